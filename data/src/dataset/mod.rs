@@ -1,0 +1,172 @@
+//! Which files a dataset holds, and their captions.
+
+mod items;
+mod manifest;
+mod msrvtt;
+mod table;
+mod webvid;
+
+use std::path::PathBuf;
+
+use crate::random::{Purpose, generator};
+use crate::{Error, Result};
+use items::Items;
+
+const MISSING_FILES_NAMED: usize = 3;
+const SYNTHETIC_CAPTION: &str = "a man rides a bicycle along a quiet road on a sunny day";
+
+/// The part of a dataset to read, or the way to sample it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Split {
+    /// What the model learns from, with random draws.
+    Training,
+    /// What the model is scored on, without randomness.
+    Inference,
+}
+
+/// Where a dataset lies, and in which layout.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// WebVid, as published.
+    WebVid {
+        /// Holds `videos/{page_dir}/{videoid}.mp4`.
+        data_dir: PathBuf,
+        /// Holds `metadata/results_{cut}_{split}.csv`.
+        metadata_dir: PathBuf,
+        /// Part of the table's name, such as `2M`.
+        cut: String,
+    },
+    /// MSR-VTT, in the layout of Frozen in Time's author.
+    MsrVtt {
+        /// Holds `videos/all/{id}.mp4`.
+        data_dir: PathBuf,
+        /// Holds `annotation/` and `high-quality/structured-symlinks/`.
+        metadata_dir: PathBuf,
+        /// Chooses the lists of training and test videos, such as `jsfusion`.
+        cut: String,
+    },
+    /// The user's own videos or images.
+    Manifest {
+        /// What `manifest`, and the paths in it, are relative to.
+        data_dir: PathBuf,
+        /// A CSV, TSV or JSON Lines file with `path` and `caption`.
+        manifest: PathBuf,
+    },
+    /// One random clip and one sentence, repeated: for timing, not for learning.
+    Synthetic,
+}
+
+/// A list of at least one item, each with at least one caption.
+#[derive(Clone, Debug)]
+pub struct Dataset {
+    contents: Contents,
+    dropped_rows: usize,
+}
+
+#[derive(Clone, Debug)]
+enum Contents {
+    Files { folder: PathBuf, items: Items },
+    Synthetic { len: usize },
+}
+
+impl Dataset {
+    /// Reads the dataset's tables. It opens no video.
+    pub fn open(source: &Source, split: Split) -> Result<Self> {
+        match source {
+            Source::WebVid { data_dir, metadata_dir, cut } => {
+                webvid::open(data_dir, metadata_dir, cut, split)
+            }
+            Source::MsrVtt { data_dir, metadata_dir, cut } => {
+                msrvtt::open(data_dir, metadata_dir, cut, split)
+            }
+            Source::Manifest { data_dir, manifest } => manifest::open(data_dir, manifest),
+            Source::Synthetic => {
+                let len = if split == Split::Training { 500_000 } else { 1_000 };
+                Ok(Self { contents: Contents::Synthetic { len }, dropped_rows: 0 })
+            }
+        }
+    }
+
+    /// The number of items.
+    #[expect(clippy::len_without_is_empty, reason = "a dataset is never empty")]
+    pub fn len(&self) -> usize {
+        match &self.contents {
+            Contents::Files { items, .. } => items.len(),
+            Contents::Synthetic { len } => *len,
+        }
+    }
+
+    /// The rows of its tables that were left out for lack of a path or a caption.
+    pub fn dropped_rows(&self) -> usize {
+        self.dropped_rows
+    }
+
+    /// Keeps a random `fraction` of the items, at least one, in their order. From 1 up, keeps all.
+    pub fn subsample(self, fraction: f64, seed: u64) -> Self {
+        let count = (self.len() as f64 * fraction).round() as usize;
+        self.keep_at_most(count.max(1), seed)
+    }
+
+    /// The video or image of `item`, which is below [`len`](Self::len). Synthetic items have none.
+    pub fn path(&self, item: usize) -> Option<PathBuf> {
+        match &self.contents {
+            Contents::Files { folder, items } => Some(folder.join(items.path(item))),
+            Contents::Synthetic { .. } => None,
+        }
+    }
+
+    /// The captions of `item`, which is below [`len`](Self::len), in the order of their table.
+    pub fn captions(&self, item: usize) -> impl ExactSizeIterator<Item = &str> {
+        let numbers = match &self.contents {
+            Contents::Files { items, .. } => items.caption_numbers(item),
+            Contents::Synthetic { .. } => 0..1,
+        };
+        numbers.map(|number| match &self.contents {
+            Contents::Files { items, .. } => items.caption(number),
+            Contents::Synthetic { .. } => SYNTHETIC_CAPTION,
+        })
+    }
+
+    /// Fails unless every item's file exists, so that a strict run stops before it starts.
+    pub fn check_files_exist(&self) -> Result<()> {
+        let mut missing =
+            (0..self.len()).filter_map(|item| self.path(item)).filter(|path| !path.is_file());
+        let named: Vec<_> = missing
+            .by_ref()
+            .take(MISSING_FILES_NAMED)
+            .map(|path| path.display().to_string())
+            .collect();
+        if named.is_empty() {
+            return Ok(());
+        }
+        let others = missing.count();
+        Err(Error::new(format!(
+            "{} of the dataset's {} files cannot be found: {}{}; check `data_dir`, or set \
+             `loading: \"lax\"` to skip them",
+            named.len() + others,
+            self.len(),
+            named.join(", "),
+            if others > 0 { format!(" and {others} more") } else { String::new() },
+        )))
+    }
+
+    fn of_files(folder: PathBuf, items: Items, dropped_rows: usize) -> Self {
+        Self { contents: Contents::Files { folder, items }, dropped_rows }
+    }
+
+    fn keep_at_most(mut self, count: usize, seed: u64) -> Self {
+        if count >= self.len() {
+            return self;
+        }
+        match &mut self.contents {
+            Contents::Files { items, .. } => {
+                let mut random = generator(seed, Purpose::Subsample, [0; 3]);
+                let mut kept = rand::seq::index::sample(&mut random, items.len(), count).into_vec();
+                kept.sort_unstable();
+                *items = items.select(&kept);
+            }
+            Contents::Synthetic { len } => *len = count,
+        }
+        self
+    }
+}

@@ -1,0 +1,50 @@
+//! WebVid: one table per split, one caption per video.
+
+use std::path::{Path, PathBuf};
+
+use super::{Dataset, Items, Split, table};
+use crate::{Error, Result};
+
+const CAPTION_CHARACTERS: usize = 350;
+const INFERENCE_ROWS: usize = 1_000;
+
+pub(super) fn open(
+    data_dir: &Path,
+    metadata_dir: &Path,
+    cut: &str,
+    split: Split,
+) -> Result<Dataset> {
+    let mut items = Items::default();
+    let table = find_table(&metadata_dir.join("metadata"), cut, split)?;
+    let dropped_rows = table::read(&table, ["videoid", "page_dir", "name"], |[id, page, name]| {
+        items.push(&format!("{page}/{id}.mp4"), [shortened(name)]);
+    })?;
+    let dataset = Dataset::of_files(data_dir.join("videos"), items, dropped_rows);
+    Ok(match split {
+        Split::Training => dataset,
+        // The seed is fixed, so that every run is scored on the same videos.
+        Split::Inference => dataset.keep_at_most(INFERENCE_ROWS, 0),
+    })
+}
+
+fn find_table(folder: &Path, cut: &str, split: Split) -> Result<PathBuf> {
+    let names = match split {
+        Split::Training => ["training", "train"],
+        Split::Inference => ["inference", "val"],
+    }
+    .map(|split| format!("results_{cut}_{split}.csv"));
+    names.iter().map(|name| folder.join(name)).find(|path| path.is_file()).ok_or_else(|| {
+        let names = names.join(" or ");
+        Error::in_file(
+            folder,
+            format!("found no {names}; check `data_dir`, `metadata_dir` and `cut`"),
+        )
+    })
+}
+
+fn shortened(caption: &str) -> &str {
+    if caption.len() <= CAPTION_CHARACTERS {
+        return caption;
+    }
+    caption.char_indices().nth(CAPTION_CHARACTERS).map_or(caption, |(end, _)| &caption[..end])
+}

@@ -1,0 +1,27 @@
+//! Datasets, video decoding, tokenising and ordered prefetching.
+//!
+//! A [`Dataset`] lists items, each a file with its captions. A [`Loader`] turns them into plain
+//! vectors of pixels and token ids. Every sample is a pure function of the seed, the epoch and its
+//! position, so neither the number of workers nor a resume changes a result.
+//!
+//! This crate knows no tensor library, device, schedule or model.
+
+mod dataset;
+mod error;
+mod hub;
+mod image;
+mod loader;
+mod random;
+#[cfg(feature = "video")]
+pub mod shapes;
+mod tokenizer;
+mod transform;
+#[cfg(feature = "video")]
+mod video;
+
+pub use dataset::{Dataset, Source, Split};
+pub use error::{Error, Result};
+pub use hub::model_file;
+pub use loader::{Loaded, Loader, LoaderOptions, Loading, Sample, Skipped, Stream};
+pub use tokenizer::Tokenizer;
+pub use transform::Transform;

@@ -1,0 +1,153 @@
+//! The sample at each position of an epoch: a pure function of (seed, epoch, position).
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rand::Rng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
+
+use super::{Loaded, LoaderOptions, Loading, Sample, Shared, Skipped, frames};
+use crate::image::Image;
+use crate::random::{Purpose, generator};
+use crate::{Error, Result, Split, Transform};
+
+const MAX_FRAMES: usize = 1024;
+/// Items that lax training tries for one position before it gives up on the dataset.
+const ATTEMPTS: u64 = 100;
+
+pub(super) struct Epoch {
+    shared: Arc<Shared>,
+    number: u64,
+    /// The item at each position, unless that is the dataset's own order.
+    shuffled: Option<Vec<usize>>,
+}
+
+impl Epoch {
+    pub fn new(shared: Arc<Shared>, number: u64) -> Self {
+        let LoaderOptions { split, shuffle, seed, .. } = shared.options;
+        let shuffled = (shuffle && split == Split::Training).then(|| {
+            let mut items: Vec<_> = (0..shared.dataset.len()).collect();
+            items.shuffle(&mut generator(seed, Purpose::Order, [number, 0, 0]));
+            items
+        });
+        // Every validation sees the same pixels, even through a training transform.
+        let number = if split == Split::Training { number } else { 0 };
+        Self { shared, number, shuffled }
+    }
+
+    pub fn load(&self, position: usize, stop: &AtomicBool) -> Result<Loaded> {
+        let Shared { dataset, options, .. } = &*self.shared;
+        self.check(position)?;
+        let mut skipped = Vec::new();
+        for attempt in 0..ATTEMPTS {
+            let place = [self.number, position as u64, attempt];
+            let random = |purpose| generator(options.seed, purpose, place);
+            let item = match attempt {
+                0 => self.shuffled.as_ref().map_or(position, |items| items[position]),
+                _ => random(Purpose::Replacement).random_range(0..dataset.len()),
+            };
+            match self.frames(item, random, stop)? {
+                Ok(frames) => {
+                    let captions = self.captions(item, &mut random(Purpose::Caption))?;
+                    return Ok(Loaded { sample: Some(Sample { item, frames, captions }), skipped });
+                }
+                Err(Skipped { path, reason }) if options.loading == Loading::Strict => {
+                    let fix = "repair or remove it, or set `loading: \"lax\"` to skip such files";
+                    return Err(Error::in_file(&path, format!("{reason}; {fix}")));
+                }
+                Err(failure) => skipped.push(failure),
+            }
+            if options.split == Split::Inference || stop.load(Ordering::Relaxed) {
+                return Ok(Loaded { sample: None, skipped });
+            }
+        }
+        let Skipped { path, reason } = &skipped[0];
+        Err(Error::new(format!(
+            "{ATTEMPTS} files in a row could not be loaded, so the dataset is unusable; check \
+             `data_dir`. The first was {}: {reason}",
+            path.display()
+        )))
+    }
+
+    fn check(&self, position: usize) -> Result<()> {
+        let Shared { dataset, options, .. } = &*self.shared;
+        let (items, frames) = (dataset.len(), options.num_frames);
+        if position >= items {
+            return Err(Error::new(format!(
+                "position {position} is past the dataset's {items} items"
+            )));
+        }
+        if !(1..=MAX_FRAMES).contains(&frames) {
+            return Err(Error::new(format!("`num_frames` is {frames}; use 1 to {MAX_FRAMES}")));
+        }
+        options.transform.check()
+    }
+
+    /// The inner error is the file's own fault, which lax loading may pass over.
+    fn frames(
+        &self,
+        item: usize,
+        random: impl Fn(Purpose) -> ChaCha8Rng,
+        stop: &AtomicBool,
+    ) -> Result<std::result::Result<Vec<f32>, Skipped>> {
+        let Shared { dataset, options, synthetic_frames, .. } = &*self.shared;
+        let Some(path) = dataset.path(item) else {
+            return Ok(Ok(synthetic_frames.get_or_init(|| noise(options)).clone()));
+        };
+        let choose = |available| {
+            let mut random = random(Purpose::Frames);
+            frames::choose(available, options.num_frames, options.split, &mut random)
+        };
+        Ok(match decode(&path, &choose, stop)? {
+            Ok(images) => Ok(transformed(&images, &options.transform, &random(Purpose::Crop))),
+            Err(reason) => Err(Skipped { path, reason }),
+        })
+    }
+
+    fn captions(&self, item: usize, random: &mut ChaCha8Rng) -> Result<Vec<Vec<u32>>> {
+        let Shared { dataset, tokenizer, options, .. } = &*self.shared;
+        let captions = dataset.captions(item);
+        let (first, count) = match options.split {
+            Split::Training => (random.random_range(0..captions.len()), 1),
+            Split::Inference => (0, captions.len()),
+        };
+        captions.skip(first).take(count).map(|caption| tokenizer.encode(caption)).collect()
+    }
+}
+
+type Decoded = std::result::Result<Vec<Image>, String>;
+
+#[cfg(feature = "video")]
+fn decode(path: &Path, choose: &dyn Fn(usize) -> Vec<usize>, stop: &AtomicBool) -> Result<Decoded> {
+    Ok(crate::video::read_frames(path, choose, stop).map_err(|fault| fault.to_string()))
+}
+
+#[cfg(not(feature = "video"))]
+fn decode(path: &Path, _: &dyn Fn(usize) -> Vec<usize>, _: &AtomicBool) -> Result<Decoded> {
+    Err(Error::in_file(path, "this build cannot decode videos; rebuild with the `video` feature"))
+}
+
+/// Every frame starts from the same generator, so the clip has one crop and one flip.
+fn transformed(images: &[Image], transform: &Transform, random: &ChaCha8Rng) -> Vec<f32> {
+    let frame_len = 3 * transform.input_res.pow(2);
+    let mut frames = vec![0.0; images.len() * frame_len];
+    for (image, frame) in images.iter().zip(frames.chunks_exact_mut(frame_len)) {
+        transform.apply(image, &mut random.clone(), frame);
+    }
+    frames
+}
+
+fn noise(options: &LoaderOptions) -> Vec<f32> {
+    let mut random = generator(options.seed, Purpose::Synthetic, [0; 3]);
+    let side = options.transform.input_res;
+    let images: Vec<_> = (0..options.num_frames)
+        .map(|_| {
+            let mut rgb = vec![0; side * side * 3];
+            random.fill(&mut rgb[..]);
+            Image { width: side, height: side, rgb }
+        })
+        .collect();
+    transformed(&images, &options.transform, &random)
+}

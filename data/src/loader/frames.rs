@@ -1,0 +1,60 @@
+//! The published choice of frames: one from each of `wanted` equal segments of the clip.
+
+use rand::Rng;
+
+use crate::Split;
+
+/// `wanted` rising indices below `available`, which is at least 1. Too few frames are repeated.
+pub(super) fn choose(
+    available: usize,
+    wanted: usize,
+    split: Split,
+    random: &mut impl Rng,
+) -> Vec<usize> {
+    if available < wanted {
+        return (0..wanted).map(|segment| segment * available / wanted).collect();
+    }
+    // In floating point, as NumPy's `linspace` has it: exact division gives other edges at times.
+    let step = available as f64 / wanted as f64;
+    let edge = |at: usize| if at == wanted { available } else { (at as f64 * step) as usize };
+    (0..wanted)
+        .map(|segment| (edge(segment), edge(segment + 1) - 1))
+        .map(|(first, last)| match split {
+            // As published, a segment's last frame is never drawn, unless it is the only one.
+            Split::Training => random.random_range(first..last.max(first + 1)),
+            Split::Inference => (first + last) / 2,
+        })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::random::{Purpose, generator};
+
+    #[test]
+    fn inference_takes_the_middle_of_each_segment() {
+        let mut random = generator(0, Purpose::Frames, [0; 3]);
+        for (available, expected) in [
+            (300, [37, 112, 187, 262]),
+            (10, [0, 3, 5, 8]),
+            (4, [0, 1, 2, 3]),
+            (2, [0, 0, 1, 1]),
+            (1, [0, 0, 0, 0]),
+        ] {
+            assert_eq!(choose(available, 4, Split::Inference, &mut random), expected);
+        }
+    }
+
+    #[test]
+    fn training_draws_all_but_the_last_frame_of_each_segment() {
+        let mut random = generator(0, Purpose::Frames, [0; 3]);
+        for (available, expected) in [(8, vec![0, 1, 2, 4, 5, 6]), (3, vec![0, 1]), (1, vec![0])] {
+            let drawn: BTreeSet<_> =
+                (0..100).flat_map(|_| choose(available, 2, Split::Training, &mut random)).collect();
+            assert_eq!(Vec::from_iter(drawn), expected);
+        }
+    }
+}

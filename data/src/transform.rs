@@ -1,0 +1,237 @@
+//! The published crops and resizes.
+//!
+//! Bilinear resizing is linear and works on each axis alone, so a whole chain of resizes, crops and
+//! flips folds into a few weighted source positions per output row and column. No picture is made
+//! in between.
+
+use rand::Rng;
+
+use crate::image::Image;
+use crate::{Error, Result, Split};
+
+const MAX_SIDE: usize = 4096;
+const CROP_TRIES: usize = 10;
+const MIN_ASPECT: f64 = 3.0 / 4.0;
+const MAX_ASPECT: f64 = 4.0 / 3.0;
+
+/// How a frame of any size becomes `[3, input_res, input_res]` normalised values.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Transform {
+    /// Training: a random resized crop, one draw per clip. Inference: the short side is resized to
+    /// `center_crop`, and the central square of that to `input_res`.
+    pub split: Split,
+    /// The side of the output.
+    pub input_res: usize,
+    /// The side of the square that inference takes from the centre.
+    pub center_crop: usize,
+    /// The least and greatest share of the frame's area that a training crop covers.
+    pub randcrop_scale: (f64, f64),
+    /// Whether training mirrors half of the clips from left to right.
+    pub flip: bool,
+    /// Subtracted from red, green and blue, on a scale of 0 to 1.
+    pub norm_mean: [f32; 3],
+    /// Divides each channel after that.
+    pub norm_std: [f32; 3],
+}
+
+/// A source position along one axis, and its weight in an output position.
+type Tap = (usize, f32);
+
+/// A run of positions along one axis.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Span {
+    start: usize,
+    length: usize,
+}
+
+impl Transform {
+    pub(crate) fn check(&self) -> Result<()> {
+        for (key, side) in [("input_res", self.input_res), ("center_crop", self.center_crop)] {
+            if !(1..=MAX_SIDE).contains(&side) {
+                return Err(Error::new(format!("`{key}` is {side}; use 1 to {MAX_SIDE}")));
+            }
+        }
+        let (least, greatest) = self.randcrop_scale;
+        if !(0.0 <= least && least <= greatest && greatest.is_finite()) {
+            return Err(Error::new(format!(
+                "`randcrop_scale` is [{least}, {greatest}]; use two rising shares, as [0.5, 1.0]"
+            )));
+        }
+        if !self.norm_std.iter().all(|std| std.is_normal()) {
+            return Err(Error::new(format!("`norm_std` is {:?}; none may be 0", self.norm_std)));
+        }
+        Ok(())
+    }
+
+    /// Writes `[3, input_res, input_res]` values. Equal generators give equal crops and flips.
+    pub(crate) fn apply(&self, image: &Image, random: &mut impl Rng, output: &mut [f32]) {
+        match self.split {
+            Split::Training => {
+                let (rows, columns) = self.draw_crop(image.height, image.width, random);
+                let mut columns = self.resized_crop_taps(columns);
+                if self.flip && random.random() {
+                    columns.reverse();
+                }
+                self.resample(image, &self.resized_crop_taps(rows), &columns, output);
+            }
+            Split::Inference => {
+                let short_side = image.width.min(image.height);
+                let rows = self.centre_taps(image.height, short_side);
+                self.resample(image, &rows, &self.centre_taps(image.width, short_side), output);
+            }
+        }
+    }
+
+    /// torchvision's `RandomResizedCrop`: the crop's rows and columns.
+    fn draw_crop(&self, height: usize, width: usize, random: &mut impl Rng) -> (Span, Span) {
+        let round = |length: f64| length.round_ties_even() as usize;
+        let (least, greatest) = self.randcrop_scale;
+        for _ in 0..CROP_TRIES {
+            let area = (height * width) as f64 * random.random_range(least..=greatest);
+            let aspect = random.random_range(MIN_ASPECT.ln()..MAX_ASPECT.ln()).exp();
+            let (rows, columns) = (round((area / aspect).sqrt()), round((area * aspect).sqrt()));
+            if (1..=height).contains(&rows) && (1..=width).contains(&columns) {
+                let mut place =
+                    |length, side| Span { start: random.random_range(0..=side - length), length };
+                return (place(rows, height), place(columns, width));
+            }
+        }
+        let centred = |longest: f64, side: usize| {
+            let length = round(longest).min(side);
+            Span { start: (side - length) / 2, length }
+        };
+        (centred(width as f64 / MIN_ASPECT, height), centred(height as f64 * MAX_ASPECT, width))
+    }
+
+    fn resized_crop_taps(&self, crop: Span) -> Vec<[Tap; 2]> {
+        (0..self.input_res)
+            .map(|position| bilinear(position, crop.length, self.input_res))
+            .map(|taps| taps.map(|(source, weight)| (crop.start + source, weight)))
+            .collect()
+    }
+
+    fn centre_taps(&self, side: usize, short_side: usize) -> Vec<[Tap; 4]> {
+        let resized = self.center_crop * side / short_side;
+        let start = ((resized - self.center_crop) as f64 / 2.0).round_ties_even() as usize;
+        self.resized_crop_taps(Span { start, length: self.center_crop })
+            .into_iter()
+            .map(|second_resize| {
+                let [[a, b], [c, d]] = second_resize.map(|(position, share)| {
+                    bilinear(position, side, resized)
+                        .map(|(source, weight)| (source, weight * share))
+                });
+                [a, b, c, d]
+            })
+            .collect()
+    }
+
+    fn resample<const TAPS: usize>(
+        &self,
+        image: &Image,
+        rows: &[[Tap; TAPS]],
+        columns: &[[Tap; TAPS]],
+        output: &mut [f32],
+    ) {
+        let sources = || columns.as_flattened().iter().map(|&(source, _)| source);
+        let (left, right) = (sources().min().unwrap_or(0), sources().max().unwrap_or(0));
+        let mut blended = vec![0.0; (right + 1 - left) * 3];
+        let scale = self.norm_std.map(|std| 1.0 / (255.0 * std));
+        let mean = self.norm_mean.map(|mean| 255.0 * mean);
+        let side = self.input_res;
+        for (y, row_taps) in rows.iter().enumerate() {
+            blended.fill(0.0);
+            for &(source, weight) in row_taps {
+                let bytes = &image.rgb[(source * image.width + left) * 3..];
+                for (sum, &byte) in blended.iter_mut().zip(bytes) {
+                    *sum += weight * f32::from(byte);
+                }
+            }
+            for (x, column_taps) in columns.iter().enumerate() {
+                let mut pixel = [0.0; 3];
+                for &(source, weight) in column_taps {
+                    for (sum, value) in pixel.iter_mut().zip(&blended[(source - left) * 3..][..3]) {
+                        *sum += weight * value;
+                    }
+                }
+                for (channel, value) in pixel.into_iter().enumerate() {
+                    output[(channel * side + y) * side + x] =
+                        (value - mean[channel]) * scale[channel];
+                }
+            }
+        }
+    }
+}
+
+/// The two sources of `position` when `from` positions are resized to `to`, as in PyTorch with
+/// `align_corners=False` and no antialiasing.
+fn bilinear(position: usize, from: usize, to: usize) -> [Tap; 2] {
+    let source = (from as f32 / to as f32).mul_add(position as f32 + 0.5, -0.5).max(0.0);
+    let lower = (source as usize).min(from - 1);
+    let share = (source - lower as f32).min(1.0);
+    [(lower, 1.0 - share), ((lower + 1).min(from - 1), share)]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::random::{Purpose, generator};
+
+    fn transform(split: Split, input_res: usize, center_crop: usize) -> Transform {
+        Transform {
+            split,
+            input_res,
+            center_crop,
+            randcrop_scale: (0.5, 1.0),
+            flip: true,
+            norm_mean: [0.0; 3],
+            norm_std: [1.0 / 255.0; 3],
+        }
+    }
+
+    /// The first red row of a transformed grey picture whose rows all equal `row`.
+    fn first_row(transform: &Transform, row: &[u8], height: usize, seed: u64) -> Vec<u8> {
+        let rgb = row.repeat(height).into_iter().flat_map(|grey| [grey; 3]).collect();
+        let mut output = vec![0.0; 3 * transform.input_res.pow(2)];
+        let image = Image { width: row.len(), height, rgb };
+        transform.apply(&image, &mut generator(seed, Purpose::Crop, [0; 3]), &mut output);
+        output[..transform.input_res].iter().map(|value| value.round() as u8).collect()
+    }
+
+    #[test]
+    fn inference_resizes_crops_and_resizes_again() {
+        let row = |side, crop, row: &[u8], height| {
+            first_row(&transform(Split::Inference, side, crop), row, height, 0)
+        };
+        assert_eq!(row(4, 2, &[0, 100], 2), [0, 25, 75, 100]);
+        assert_eq!(row(2, 2, &[0, 10, 20, 30, 40, 50, 60, 70], 4), [25, 45]);
+        // Offsets of 0.5 and 1.5 round to the even 0 and 2.
+        assert_eq!(row(2, 2, &[1, 2, 3], 2), [1, 2]);
+        assert_eq!(row(2, 2, &[1, 2, 3, 4, 5], 2), [3, 4]);
+        assert_eq!(row(2, 4, &[9], 1), [9, 9]);
+    }
+
+    #[test]
+    fn training_flips_about_half_of_the_clips_and_only_when_asked() {
+        let flipped = |flip| {
+            let transform = Transform { flip, ..transform(Split::Training, 4, 4) };
+            let ramp = [0, 30, 60, 90, 120, 150, 180, 210];
+            (0..200).filter(|&seed| !first_row(&transform, &ramp, 8, seed).is_sorted()).count()
+        };
+        assert!((80..120).contains(&flipped(true)));
+        assert_eq!(flipped(false), 0);
+    }
+
+    #[test]
+    fn crops_keep_to_the_frame_the_area_and_the_aspect() {
+        let transform = transform(Split::Training, 4, 4);
+        let mut random = generator(0, Purpose::Crop, [0; 3]);
+        for _ in 0..500 {
+            let (rows, columns) = transform.draw_crop(300, 400, &mut random);
+            assert!(rows.start + rows.length <= 300 && columns.start + columns.length <= 400);
+            assert!(rows.length * columns.length >= 59_500);
+            assert!((0.74..1.34).contains(&(columns.length as f64 / rows.length as f64)));
+        }
+        let central = (Span { start: 0, length: 30 }, Span { start: 480, length: 40 });
+        assert_eq!(transform.draw_crop(30, 1000, &mut random), central);
+    }
+}

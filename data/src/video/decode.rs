@@ -1,0 +1,168 @@
+//! Runs the decoder over some or all of a clip's packets.
+
+use std::ops::ControlFlow;
+
+use ffmpeg_next::codec::{self, Id};
+use ffmpeg_next::error::EAGAIN;
+use ffmpeg_next::{Dictionary, Discard, Error, Packet, decoder, frame};
+
+use super::container::Clip;
+use super::index::Index;
+use super::picture::Converter;
+use super::{Fault, Result};
+use crate::image::Image;
+
+/// The decoder refuses larger frames before it allocates them.
+const MAX_PIXELS: usize = 16_384 * 8_192;
+
+/// Decodes only what `frames` need. `None` when the decoder does not bear the index out.
+pub(super) fn from_keyframes(
+    clip: &Clip,
+    index: &Index,
+    frames: &[usize],
+) -> Result<Option<Vec<Image>>> {
+    let mut wanted = Wanted::new(clip, frames.iter().map(|&frame| index.timestamp(frame)));
+    let mut decoder = Decoder::open(clip)?;
+    let mut runs = index.runs(frames).into_iter().peekable();
+    // Other codecs let a picture that is marked unreferenced serve a higher temporal layer.
+    let may_skip = clip.parameters.id() == Id::H264;
+    let mut is_interlaced = false;
+    clip.for_each_packet(|place, packet| {
+        let Some(run) = runs.peek() else { return Ok(ControlFlow::Break(())) };
+        if run.contains(&place) {
+            decoder.skip_unreferenced(may_skip && !wanted.includes(packet.pts()));
+            let mut take = |picture: &frame::Video| {
+                is_interlaced |= picture.is_interlaced();
+                wanted.offer(picture.pts(), picture)
+            };
+            decoder.decode(packet, &mut take)?;
+            if place + 1 == run.end {
+                decoder.drain(&mut take)?;
+                runs.next();
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    })?;
+    // Interlaced video may have a packet for each field.
+    Ok(wanted.into_images().filter(|_| !is_interlaced && !decoder.met_damage))
+}
+
+/// The number of frames in a full decode, which is at least 1.
+pub(super) fn count_frames(clip: &Clip) -> Result<usize> {
+    match decode_in_order(clip, usize::MAX, |_, _| Ok(()))? {
+        0 => Err(Fault::NoFrames),
+        count => Ok(count),
+    }
+}
+
+/// Decodes everything up to the last of `frames`.
+pub(super) fn from_start(clip: &Clip, frames: &[usize]) -> Result<Vec<Image>> {
+    let mut wanted = Wanted::new(clip, frames.iter().map(|&frame| frame as i64));
+    let last = frames.iter().copied().max().unwrap_or(0);
+    decode_in_order(clip, last, |frame, picture| wanted.offer(Some(frame as i64), picture))?;
+    wanted.into_images().ok_or(Fault::NoFrames)
+}
+
+/// Visits each picture with its number, at least up to `last`, and returns how many there were.
+fn decode_in_order(
+    clip: &Clip,
+    last: usize,
+    mut visit: impl FnMut(usize, &frame::Video) -> Result<()>,
+) -> Result<usize> {
+    let mut decoder = Decoder::open(clip)?;
+    let count = std::cell::Cell::new(0);
+    let mut take = |picture: &frame::Video| visit(count.replace(count.get() + 1), picture);
+    clip.for_each_packet(|_, packet| {
+        decoder.decode(packet, &mut take)?;
+        Ok(if count.get() > last { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+    })?;
+    decoder.drain(&mut take)?;
+    Ok(count.get())
+}
+
+/// The pictures asked for, by timestamp or number, filled in as they go by. A key may repeat.
+struct Wanted {
+    slots: Vec<(i64, Option<Image>)>,
+    converter: Converter,
+}
+
+impl Wanted {
+    fn new(clip: &Clip, keys: impl Iterator<Item = i64>) -> Self {
+        let slots = keys.map(|key| (key, None)).collect();
+        Self { slots, converter: Converter::new(clip.orientation) }
+    }
+
+    fn includes(&self, key: Option<i64>) -> bool {
+        self.slots.iter().any(|(wanted, _)| Some(*wanted) == key)
+    }
+
+    fn offer(&mut self, key: Option<i64>, picture: &frame::Video) -> Result<()> {
+        let mut slots = self.slots.iter_mut().filter(|(wanted, _)| Some(*wanted) == key);
+        if let Some((_, first)) = slots.next() {
+            *first = Some(self.converter.convert(picture)?);
+            slots.for_each(|(_, repeat)| repeat.clone_from(first));
+        }
+        Ok(())
+    }
+
+    fn into_images(self) -> Option<Vec<Image>> {
+        self.slots.into_iter().map(|(_, image)| image).collect()
+    }
+}
+
+/// Passes over packets that cannot be decoded, as the `ffmpeg` program does.
+struct Decoder {
+    inner: decoder::Opened,
+    picture: frame::Video,
+    met_damage: bool,
+}
+
+impl Decoder {
+    fn open(clip: &Clip) -> Result<Self> {
+        let mut options = Dictionary::new();
+        // Clips are decoded side by side, which scales better than threads within one.
+        options.set("threads", "1");
+        options.set("max_pixels", &MAX_PIXELS.to_string());
+        if clip.is_image {
+            // Or half of a JPEG file would give half of a picture.
+            options.set("err_detect", "explode");
+        }
+        let context = codec::Context::from_parameters(clip.parameters.clone())?;
+        let inner = context.decoder().open_as_with(clip.parameters.id(), options)?;
+        Ok(Self { inner, picture: frame::Video::empty(), met_damage: false })
+    }
+
+    fn skip_unreferenced(&mut self, skip: bool) {
+        self.inner.skip_frame(if skip { Discard::NonReference } else { Discard::Default });
+    }
+
+    fn decode(
+        &mut self,
+        packet: &Packet,
+        take: &mut impl FnMut(&frame::Video) -> Result<()>,
+    ) -> Result<()> {
+        self.met_damage |= self.inner.send_packet(packet).is_err();
+        self.receive(take)
+    }
+
+    /// Gives the pictures that were held back for reordering, and gets ready for a keyframe.
+    fn drain(&mut self, take: &mut impl FnMut(&frame::Video) -> Result<()>) -> Result<()> {
+        self.met_damage |= self.inner.send_eof().is_err();
+        self.receive(take)?;
+        self.inner.flush();
+        Ok(())
+    }
+
+    fn receive(&mut self, take: &mut impl FnMut(&frame::Video) -> Result<()>) -> Result<()> {
+        loop {
+            match self.inner.receive_frame(&mut self.picture) {
+                Ok(()) => take(&self.picture)?,
+                Err(error) => {
+                    self.met_damage |=
+                        !matches!(error, Error::Eof | Error::Other { errno: EAGAIN });
+                    return Ok(());
+                }
+            }
+        }
+    }
+}

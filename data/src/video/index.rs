@@ -1,0 +1,101 @@
+//! Which packets a frame needs, worked out without decoding.
+
+use std::ops::Range;
+
+use ffmpeg_next::Packet;
+use ffmpeg_next::codec::Id;
+
+use super::container::Clip;
+use super::ffi;
+
+/// An MPEG-4 packet this small may be a placeholder, for which the decoder gives no picture.
+const MPEG4_PLACEHOLDER_BYTES: usize = 8;
+
+/// What is known about a packet before it is decoded.
+pub(super) struct Entry {
+    timestamp: Option<i64>,
+    is_key: bool,
+    /// Whether it gives a picture; `None` when only the decoder can tell.
+    is_shown: Option<bool>,
+}
+
+impl Entry {
+    pub fn of(packet: &Packet, codec: Id) -> Self {
+        let first_byte = packet.data().and_then(<[u8]>::first).copied().unwrap_or(0);
+        let is_shown = match codec {
+            _ if ffi::is_cut_by_edit_list(packet) => Some(false),
+            // The `show_frame` bit, which is clear in an alternate reference frame.
+            Id::VP8 => Some(first_byte & 0x10 != 0),
+            Id::MPEG4 => (packet.size() > MPEG4_PLACEHOLDER_BYTES).then_some(true),
+            Id::H264 | Id::HEVC | Id::VP9 | Id::AV1 | Id::MPEG2VIDEO | Id::PRORES => Some(true),
+            Id::MJPEG | Id::GIF | Id::PNG | Id::WEBP => Some(true),
+            _ => None,
+        };
+        Self { timestamp: packet.pts(), is_key: packet.is_key(), is_shown }
+    }
+}
+
+/// A packet by its presentation time, and its place in decoding order.
+#[derive(Clone, Copy)]
+struct Stamp {
+    timestamp: i64,
+    place: usize,
+}
+
+/// A clip in which every shown packet is one frame with a time of its own.
+pub(super) struct Index {
+    /// In display order.
+    frames: Vec<Stamp>,
+    /// In decoding order. The first precedes every frame.
+    keyframes: Vec<Stamp>,
+}
+
+impl Index {
+    /// `None` when the packets do not tell which frames a full decode would give.
+    pub fn of(clip: &Clip) -> Option<Self> {
+        let (mut frames, mut keyframes) = (Vec::new(), Vec::new());
+        for (place, entry) in clip.entries.iter().enumerate() {
+            let stamp = Stamp { timestamp: entry.timestamp?, place };
+            if entry.is_shown? {
+                frames.push(stamp);
+            }
+            if entry.is_key {
+                keyframes.push(stamp);
+            }
+        }
+        frames.sort_unstable_by_key(|frame| frame.timestamp);
+        let (first_key, first_frame) = (keyframes.first()?, frames.first()?);
+        let starts_cleanly = first_key.place == 0 && first_key.timestamp <= first_frame.timestamp;
+        let times_differ = frames.is_sorted_by(|a, b| a.timestamp < b.timestamp);
+        (starts_cleanly && times_differ).then_some(Self { frames, keyframes })
+    }
+
+    pub fn frame_count(&self) -> usize {
+        self.frames.len()
+    }
+
+    pub fn timestamp(&self, frame: usize) -> i64 {
+        self.frames[frame].timestamp
+    }
+
+    /// The places of the packets to decode for `frames`: rising, apart, each from a keyframe.
+    pub fn runs(&self, frames: &[usize]) -> Vec<Range<usize>> {
+        let mut needed: Vec<_> = frames.iter().map(|&frame| self.run(self.frames[frame])).collect();
+        needed.sort_unstable_by_key(|run| run.start);
+        let mut runs: Vec<Range<usize>> = Vec::new();
+        for run in needed {
+            match runs.last_mut() {
+                Some(last) if run.start <= last.end => last.end = last.end.max(run.end),
+                _ => runs.push(run),
+            }
+        }
+        runs
+    }
+
+    /// In an open group of pictures, a frame that is stored after a keyframe but shown before it
+    /// refers to the group before.
+    fn run(&self, frame: Stamp) -> Range<usize> {
+        let precedes = |key: &&Stamp| key.place <= frame.place && key.timestamp <= frame.timestamp;
+        self.keyframes.iter().rfind(precedes).map_or(0, |key| key.place)..frame.place + 1
+    }
+}
