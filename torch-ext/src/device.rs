@@ -1,0 +1,41 @@
+//! Finding and preparing devices.
+
+use std::ffi::CStr;
+use std::sync::OnceLock;
+
+use tch::TchError;
+
+use crate::ffi;
+
+/// Registers CUDA with libtorch, or says why that is not possible.
+///
+/// Binaries link only libtorch's CPU half, so that one build runs with or without CUDA. Call this
+/// before the first CUDA query: libtorch remembers its first answer.
+pub fn load_cuda() -> Result<(), String> {
+    static LOADED: OnceLock<Result<(), String>> = OnceLock::new();
+    let load = || {
+        // SAFETY: the name is a C string, and after a failure `dlerror` returns one too.
+        unsafe {
+            if libc::dlopen(c"libtorch_cuda.so".as_ptr(), libc::RTLD_NOW).is_null() {
+                return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned());
+            }
+        }
+        Ok(())
+    };
+    LOADED.get_or_init(load).clone()
+}
+
+/// The memory of a GPU that no process has taken.
+pub fn cuda_free_bytes(index: usize) -> Result<u64, TchError> {
+    let mut bytes = 0;
+    // SAFETY: the shim writes one integer.
+    unsafe { ffi::baton_cuda_free_bytes(index as i64, &mut bytes) }.check()?;
+    Ok(bytes)
+}
+
+/// Sets how many threads the calling thread's CPU kernels use.
+pub fn set_kernel_threads(count: usize) {
+    // A thread's first query resets its count to the process-wide one, so it has to come first.
+    tch::get_num_threads();
+    tch::set_num_threads(count as i32);
+}

@@ -1,0 +1,64 @@
+//! The declarations of `shim/shim.cpp`.
+
+use std::ffi::{CStr, c_char};
+
+use tch::{TchError, Tensor};
+use torch_sys::C_tensor;
+
+/// A `torch::autograd::Edge`.
+#[repr(C)]
+pub struct Edge {
+    _opaque: [u8; 0],
+}
+
+/// Null on success, else the text of a C++ exception.
+#[repr(transparent)]
+#[must_use]
+pub struct Status(*const c_char);
+
+impl Status {
+    pub fn check(self) -> Result<(), TchError> {
+        if self.0.is_null() {
+            return Ok(());
+        }
+        // SAFETY: only the shim makes a `Status`, from a string that outlives this call.
+        let message = unsafe { CStr::from_ptr(self.0) };
+        Err(TchError::Torch(message.to_string_lossy().into_owned()))
+    }
+}
+
+pub fn pointers<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Vec<*const C_tensor> {
+    tensors.into_iter().map(Tensor::as_ptr).collect()
+}
+
+unsafe extern "C" {
+    pub fn baton_gradient_edge(tensor: *const C_tensor, out: *mut *mut Edge) -> Status;
+    pub fn baton_free_edge(edge: *mut Edge);
+    pub fn baton_backward(
+        roots: *const *mut Edge,
+        root_gradients: *const *const C_tensor,
+        root_count: usize,
+        targets: *const *mut Edge,
+        target_count: usize,
+        out: *mut *mut C_tensor,
+    ) -> Status;
+    pub fn baton_compact(tensor: *const C_tensor, out: *mut *mut C_tensor) -> Status;
+    pub fn baton_fused_adamw(
+        weights: *const *const C_tensor,
+        gradients: *const *const C_tensor,
+        first_moments: *const *const C_tensor,
+        second_moments: *const *const C_tensor,
+        count: usize,
+        step: f64,
+        learning_rate: f64,
+        beta1: f64,
+        beta2: f64,
+        weight_decay: f64,
+        epsilon: f64,
+        gradient_divisor: f64,
+    ) -> Status;
+    pub fn baton_fill_uniform(tensor: *mut C_tensor, seed: u64, low: f64, high: f64) -> Status;
+    pub fn baton_fill_normal(tensor: *mut C_tensor, seed: u64, deviation: f64) -> Status;
+    pub fn baton_fill_bernoulli(tensor: *mut C_tensor, seed: u64, probability: f64) -> Status;
+    pub fn baton_cuda_free_bytes(index: i64, out: *mut u64) -> Status;
+}

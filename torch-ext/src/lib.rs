@@ -1,0 +1,10 @@
+//! The parts of libtorch that tch does not bind, behind safe functions.
+//!
+//! This crate serves Baton's other crates, and is not an interface for users' programs.
+#![allow(unsafe_code)]
+
+pub mod adamw;
+pub mod autograd;
+pub mod device;
+mod ffi;
+pub mod random;
