@@ -1,0 +1,46 @@
+use std::collections::BTreeMap;
+
+use tch::Tensor;
+
+/// One micro-batch: named tensors of any shape and dtype.
+#[derive(Debug)]
+pub struct Batch {
+    rows: usize,
+    fields: BTreeMap<String, Tensor>,
+}
+
+impl Batch {
+    /// A micro-batch of `rows` samples, with no fields yet.
+    pub fn new(rows: usize) -> Self {
+        Self { rows, fields: BTreeMap::new() }
+    }
+
+    /// Adds a field.
+    #[must_use]
+    pub fn with(mut self, name: &str, tensor: Tensor) -> Self {
+        self.insert(name, tensor);
+        self
+    }
+
+    /// The number of samples.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The field of that name, if there is one.
+    pub fn field(&self, name: &str) -> Option<&Tensor> {
+        self.fields.get(name)
+    }
+
+    pub(crate) fn insert(&mut self, name: &str, tensor: Tensor) {
+        self.fields.insert(name.to_owned(), tensor);
+    }
+}
+
+/// The clone shares its tensors' data with the original.
+impl Clone for Batch {
+    fn clone(&self) -> Self {
+        let fields = self.fields.iter().map(|(name, field)| (name.clone(), field.shallow_clone()));
+        Self { rows: self.rows, fields: fields.collect() }
+    }
+}

@@ -1,0 +1,49 @@
+use std::path::{Path, PathBuf};
+
+/// The result of a runtime call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What a layer may fail with.
+pub type LayerError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Why a runtime call failed.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The model, the split or an input is wrong. Nothing ran.
+    #[error("{0}")]
+    Invalid(String),
+    /// No allowed plan fits the budgets. The figures are those of the closest one.
+    #[error("logical device {device} needs {needed} bytes of temporary memory and has {budget}")]
+    DoesNotFit {
+        /// The logical device that lacks the most.
+        device: usize,
+        /// Its predicted peak.
+        needed: u64,
+        /// Its budget.
+        budget: u64,
+    },
+    /// A file could not be read or written.
+    #[error("{}: {reason}", path.display())]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What went wrong with it.
+        reason: String,
+    },
+    /// A device failed while running. The update in progress was applied nowhere.
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, reason: impl ToString) -> Self {
+        Self::File { path: path.to_owned(), reason: reason.to_string() }
+    }
+}
+
+impl From<tch::TchError> for Error {
+    fn from(error: tch::TchError) -> Self {
+        Self::Failed(error.to_string())
+    }
+}

@@ -1,0 +1,249 @@
+//! Runs one device's list of actions for one update or one forward run.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use baton_torch_ext::autograd::compact;
+use tch::{Device, Tensor};
+
+use super::Slot;
+use super::link::Payload;
+use super::loss::{Extremes, Terms};
+use super::panics::catching;
+use super::passes::{Held, Made};
+use super::worker::Worker;
+use crate::model::Wiring;
+use crate::plan::{Action, Message};
+use crate::update::{Outcome, Verdict, Vote};
+use crate::{Batch, Error, LossScaling, Optimizer, Plan, Result};
+
+/// What the host hands to each device.
+pub struct Job {
+    /// Counts a pipeline's jobs.
+    pub number: u64,
+    pub plan: Arc<Plan>,
+    pub batches: Vec<Batch>,
+    /// Present for an update.
+    pub optimizer: Option<Optimizer>,
+    /// Per term of the loss, one over its denominator.
+    pub term_weights: Vec<f64>,
+}
+
+#[derive(Default)]
+pub struct JobResult {
+    /// The graph's outputs that this device computed: micro-batch, name and value.
+    pub outputs: Vec<(usize, String, Tensor)>,
+    /// An update's loss and outcome.
+    pub update: Option<(f64, Outcome)>,
+    pub spans: Vec<Span>,
+}
+
+/// One measured action of one device. Time spent waiting for its inputs is not part of it.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Span {
+    /// The physical device.
+    pub device: usize,
+    /// What it did: `forward`, `weight backward`, `step` and so on.
+    pub action: &'static str,
+    /// The layer, as `group[index]`, if the action has one.
+    pub layer: Option<String>,
+    /// The micro-batch, if the action has one.
+    pub micro_batch: Option<usize>,
+    /// Since the pipeline was made.
+    pub start: Duration,
+    /// How long it took.
+    pub duration: Duration,
+}
+
+pub struct Run<'a> {
+    pub worker: &'a mut Worker,
+    pub job: &'a Job,
+    pub graph: &'a Wiring,
+    pub held: HashMap<(usize, usize), Held>,
+    pub terms: Terms,
+    pub extremes: Extremes,
+    pub result: JobResult,
+}
+
+impl<'a> Run<'a> {
+    pub fn execute(worker: &'a mut Worker, job: &'a Job) -> Result<JobResult> {
+        let actions = &job.plan.lists[worker.index];
+        let mut run = Self {
+            worker,
+            job,
+            graph: &job.plan.layout.graph,
+            held: HashMap::new(),
+            terms: Terms::default(),
+            extremes: Extremes::default(),
+            result: JobResult::default(),
+        };
+        for &action in actions {
+            run.worker.link.check()?;
+            run.perform(action)?;
+        }
+        if !run.held.is_empty() || !run.worker.link.is_drained() {
+            return Err(Error::Failed(format!("{} was left with work undone", run.worker.name())));
+        }
+        Ok(run.result)
+    }
+
+    fn perform(&mut self, action: Action) -> Result<()> {
+        let (layout, index) = (&self.job.plan.layout, self.worker.index);
+        let mut needed = Vec::new();
+        for message in layout.needs(index, action) {
+            needed.push((message, self.worker.link.take(message)?));
+        }
+        match action {
+            Action::Send { message, to } => self.worker.link.send(to, message, needed.remove(0).1),
+            Action::Receive { message, from } => self.worker.link.expect(from, message),
+            Action::Verdict => self.verdict(),
+            _ => {
+                let start = Instant::now();
+                let wanted = layout.yields(index, action);
+                catching(|| self.compute(action, needed, wanted))
+                    .map_err(|error| self.blame(action, &error))?;
+                self.trace(action, start);
+                Ok(())
+            }
+        }
+    }
+
+    fn compute(
+        &mut self,
+        action: Action,
+        mut needed: Vec<(Message, Payload)>,
+        wanted: Vec<Message>,
+    ) -> Result<()> {
+        for (_, Payload { tensor, .. }) in &mut needed {
+            *tensor =
+                tensor.take().map(|tensor| tensor.f_to_device(self.worker.device)).transpose()?;
+        }
+        let mut made = match action {
+            Action::Forward { node, micro_batch, pass, retain } => {
+                self.forward(node, micro_batch, pass, retain, needed)?
+            }
+            Action::Recompute { node, micro_batch } => self.recompute(node, micro_batch)?,
+            Action::Loss { node } => self.whole_batch_loss(node, needed)?,
+            Action::InputBackward { node, micro_batch } => {
+                self.input_backward(node, micro_batch, needed)?
+            }
+            Action::WeightBackward { node, micro_batch } => {
+                self.weight_backward(node, micro_batch)?
+            }
+            _ => self.update_parameters(action, needed)?,
+        };
+        for message in wanted {
+            let store = &mut self.worker.store;
+            let tensor = match message {
+                Message::TiedGradient { parameter, node } => store.take_sum(parameter, node),
+                // The holder copies it before its next vote, and so before the owner's next step.
+                Message::TiedWeight { parameter, .. } => {
+                    Some(store.weight(parameter).shallow_clone())
+                }
+                _ => made.remove(&message),
+            };
+            let wants_gradient = tensor.as_ref().is_some_and(Tensor::requires_grad);
+            let tensor = tensor.as_ref().map(compact).transpose()?;
+            self.worker.link.put(message, Payload { tensor, wants_gradient });
+        }
+        Ok(())
+    }
+
+    fn update_parameters(
+        &mut self,
+        action: Action,
+        needed: Vec<(Message, Payload)>,
+    ) -> Result<Made> {
+        let store = &mut self.worker.store;
+        let mut tied = needed.into_iter().filter_map(|(message, payload)| match message {
+            Message::TiedGradient { parameter, .. } | Message::TiedWeight { parameter, .. } => {
+                Some((parameter, payload.tensor?))
+            }
+            _ => None,
+        });
+        match (action, &self.result.update) {
+            (Action::Reduce, _) => store.reduce(tied.collect())?,
+            (Action::Step, Some((_, outcome))) => {
+                outcome.step.iter().try_for_each(|step| store.step(step))?;
+                self.worker.progress = outcome.next.clone();
+            }
+            _ => tied
+                .try_for_each(|(parameter, value)| store.write(parameter, Slot::Weight, &value))?,
+        }
+        Ok(Made::new())
+    }
+
+    fn verdict(&mut self) -> Result<()> {
+        let optimizer = self.job.optimizer.as_ref();
+        let vote = Vote {
+            loss: self.terms.total(&self.job.term_weights)?,
+            non_finite: self.extremes.first_non_finite()?,
+            gradients: match optimizer {
+                Some(Optimizer { loss_scaling, .. }) => {
+                    self.worker.store.gradient_sizes(*loss_scaling == LossScaling::LogMax)?
+                }
+                None => Vec::new(),
+            },
+        };
+        let verdict = Verdict::of(&self.worker.link.exchange(&vote)?, &self.worker.model);
+        if let Some((micro_batch, node)) = verdict.non_finite {
+            let place =
+                self.place(node, (self.graph.barrier() != Some(node)).then_some(micro_batch));
+            return Err(Error::Failed(format!("{place} gave a value that is not finite")));
+        }
+        if let Some(optimizer) = optimizer {
+            self.result.update =
+                Some((verdict.loss, verdict.outcome(optimizer, &self.worker.progress)?));
+        }
+        Ok(())
+    }
+
+    fn label(&self, node: usize) -> &str {
+        &self.worker.model.layers[self.graph.nodes[node].layer.0].label
+    }
+
+    /// `vid_blocks[3] on logical device 5 (micro-batch 2 of update 7)`, counting both from 1.
+    fn place(&self, node: usize, micro_batch: Option<usize>) -> String {
+        let logical = self.job.plan.layout.nodes[node].logical;
+        let micro_batch = micro_batch.map(|index| format!("micro-batch {} of ", index + 1));
+        let job = match self.job.optimizer {
+            Some(_) => format!("update {}", self.worker.progress.updates() + 1),
+            None => "a forward run".to_owned(),
+        };
+        let (label, micro_batch) = (self.label(node), micro_batch.unwrap_or_default());
+        format!("{label} on logical device {logical} ({micro_batch}{job})")
+    }
+
+    fn blame(&self, action: Action, error: &Error) -> Error {
+        let (verb, device) = (action.verb(), self.worker.name());
+        // libtorch appends its C++ stack.
+        let reason = error.to_string();
+        let reason = reason.split("\nException raised from").next().unwrap_or_default();
+        Error::Failed(match action.node() {
+            Some(node) => {
+                let place = self.place(node, action.node_and_micro_batch().map(|(_, index)| index));
+                format!("{place} failed in its {verb} pass on {device}: {reason}")
+            }
+            None => format!("{device} failed in its {verb}: {reason}"),
+        })
+    }
+
+    fn trace(&mut self, action: Action, start: Instant) {
+        if !self.worker.options.trace {
+            return;
+        }
+        if let Device::Cuda(index) = self.worker.device {
+            tch::Cuda::synchronize(index as i64);
+        }
+        self.result.spans.push(Span {
+            device: self.worker.index,
+            action: action.verb(),
+            layer: action.node().map(|node| self.label(node).to_owned()),
+            micro_batch: action.node_and_micro_batch().map(|(_, micro_batch)| micro_batch),
+            start: start - self.worker.started,
+            duration: start.elapsed(),
+        });
+    }
+}

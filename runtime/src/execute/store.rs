@@ -1,0 +1,234 @@
+//! The parameters of one physical device, with their gradients and optimizer state.
+
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use baton_torch_ext::{adamw, random};
+use tch::{Device, Kind, Tensor};
+
+use crate::seed::Seed;
+use crate::update::GradientSize;
+use crate::{Init, LayerId, Model, Parameter, Result};
+
+pub struct Store {
+    model: Arc<Model>,
+    compute_kind: Kind,
+    entries: BTreeMap<Parameter, Entry>,
+    /// The current update's gradients, one for each node that uses the parameter.
+    sums: HashMap<(Parameter, usize), Tensor>,
+}
+
+struct Entry {
+    weight: Tensor,
+    /// The weight in the compute precision, until the weight changes.
+    compute_weight: OnceCell<Tensor>,
+    /// False for the copy of a tied parameter that another device steps.
+    owned: bool,
+    /// The last update's, until the next one takes its memory over.
+    gradient: Option<Tensor>,
+    /// Made by the first step, so that inference holds none.
+    moments: Option<[Tensor; 2]>,
+}
+
+/// One of the tensors that a parameter has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Slot {
+    Weight,
+    Gradient,
+    FirstMoment,
+    SecondMoment,
+}
+
+impl Store {
+    /// Creates the parameters of the layers that are `here`, and no others.
+    pub fn new(
+        model: Arc<Model>,
+        here: impl Fn(LayerId) -> bool,
+        device: Device,
+        compute_kind: Kind,
+        seed: u64,
+    ) -> Result<Self> {
+        let mut entries = BTreeMap::new();
+        for (index, spec) in model.parameters.iter().enumerate() {
+            if !spec.users.iter().any(|&user| here(user)) {
+                continue;
+            }
+            // Drawn on the CPU, so that every kind of device starts from the same weights.
+            let mut blank = Tensor::f_empty(&spec.shape, (Kind::Float, Device::Cpu))?;
+            let seed = Seed::for_parameter(seed, &spec.name).draw();
+            let weight = match spec.init {
+                Init::Constant(value) => blank.f_fill_(value)?,
+                Init::Uniform(bound) => random::uniform(blank, seed, -bound, bound)?,
+                Init::Normal(deviation) => random::normal(blank, seed, deviation)?,
+            };
+            let entry = Entry {
+                weight: weight.f_to_device(device)?,
+                compute_weight: OnceCell::new(),
+                owned: here(spec.users[0]),
+                gradient: None,
+                moments: None,
+            };
+            entries.insert(Parameter(index), entry);
+        }
+        Ok(Self { model, compute_kind, entries, sums: HashMap::new() })
+    }
+
+    pub fn trains(&self, parameter: Parameter) -> bool {
+        !self.model.parameters[parameter.0].frozen
+    }
+
+    pub fn weight(&self, parameter: Parameter) -> &Tensor {
+        &self.entries[&parameter].weight
+    }
+
+    pub fn compute_weight(&self, parameter: Parameter) -> &Tensor {
+        let entry = &self.entries[&parameter];
+        entry.compute_weight.get_or_init(|| entry.weight.to_kind(self.compute_kind))
+    }
+
+    /// The owned tensors of that slot. They share their data with the store.
+    pub fn read(&self, slot: Slot) -> Vec<(Parameter, Tensor)> {
+        let owned = self.entries.iter().filter(|(_, entry)| entry.owned);
+        let shared = |(&parameter, entry): (&Parameter, &Entry)| {
+            let tensor = match slot {
+                Slot::Weight => &entry.weight,
+                Slot::Gradient => entry.gradient.as_ref()?,
+                Slot::FirstMoment => &entry.moments.as_ref()?[0],
+                Slot::SecondMoment => &entry.moments.as_ref()?[1],
+            };
+            Some((parameter, tensor.shallow_clone()))
+        };
+        owned.filter_map(shared).collect()
+    }
+
+    /// Copies `value` in, if this device holds such a tensor.
+    pub fn write(&mut self, parameter: Parameter, slot: Slot, value: &Tensor) -> Result<()> {
+        let steps = self.trains(parameter);
+        let Some(entry) = self.entries.get_mut(&parameter) else { return Ok(()) };
+        let target = match slot {
+            Slot::Weight => {
+                entry.compute_weight.take();
+                &mut entry.weight
+            }
+            Slot::FirstMoment if entry.owned && steps => &mut entry.moments()?[0],
+            Slot::SecondMoment if entry.owned && steps => &mut entry.moments()?[1],
+            _ => return Ok(()),
+        };
+        Ok(target.f_copy_(value)?)
+    }
+
+    pub fn accumulator(&mut self, parameter: Parameter, node: usize) -> Accumulator {
+        let blank = !self.sums.contains_key(&(parameter, node));
+        let entry =
+            self.entries.get_mut(&parameter).expect("a layer's parameters are on its device");
+        let memory = || entry.gradient.take().unwrap_or_else(|| entry.weight.empty_like());
+        let sum = self.sums.entry((parameter, node)).or_insert_with(memory).shallow_clone();
+        Accumulator { sum, blank }
+    }
+
+    /// Gives up a node's share of a tied parameter's gradient, if it has one.
+    pub fn take_sum(&mut self, parameter: Parameter, node: usize) -> Option<Tensor> {
+        self.sums.remove(&(parameter, node))
+    }
+
+    /// Settles the gradient of every owned parameter that trains: zero if nothing reached it.
+    /// `tied_shares` are added in the order given.
+    pub fn reduce(&mut self, tied_shares: Vec<(Parameter, Tensor)>) -> Result<()> {
+        let mut totals: HashMap<Parameter, Tensor> = HashMap::new();
+        let untied = self.sums.drain().map(|((parameter, _), sum)| (parameter, sum));
+        for (parameter, share) in untied.chain(tied_shares) {
+            match totals.get_mut(&parameter) {
+                Some(total) => drop(total.f_add_(&share)?),
+                None => drop(totals.insert(parameter, share)),
+            }
+        }
+        for (parameter, entry) in &mut self.entries {
+            if entry.owned && !self.model.parameters[parameter.0].frozen {
+                let total = totals.remove(parameter);
+                entry.gradient = Some(total.map_or_else(|| entry.weight.f_zeros_like(), Ok)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads the gradients' sizes back in one transfer.
+    pub fn gradient_sizes(&self, with_largest: bool) -> Result<Vec<GradientSize>> {
+        let gradients = self.read(Slot::Gradient);
+        if gradients.is_empty() {
+            return Ok(Vec::new());
+        }
+        let norms = |order: f64| -> Result<Vec<f64>> {
+            let norm =
+                |(_, gradient): &(_, Tensor)| gradient.f_norm_scalaropt_dtype(order, Kind::Float);
+            let norms = gradients.iter().map(norm).collect::<Result<Vec<_>, _>>()?;
+            Ok(Vec::try_from(Tensor::f_stack(&norms, 0)?)?)
+        };
+        let largest = if with_largest { norms(f64::INFINITY)? } else { vec![0.0; gradients.len()] };
+        let sizes = gradients.iter().zip(norms(2.0)?).zip(largest);
+        Ok(sizes
+            .map(|((&(parameter, _), norm), largest)| GradientSize { parameter, norm, largest })
+            .collect())
+    }
+
+    pub fn step(&mut self, step: &adamw::Step) -> Result<()> {
+        let mut slots = Vec::new();
+        for entry in self.entries.values_mut().filter(|entry| entry.gradient.is_some()) {
+            entry.moments()?;
+            entry.compute_weight.take();
+            if let Entry { weight, gradient: Some(gradient), moments: Some(moments), .. } = entry {
+                let [first_moment, second_moment] = moments;
+                slots.push(adamw::Slot { weight, gradient, first_moment, second_moment });
+            }
+        }
+        Ok(adamw::step(&slots, step)?)
+    }
+}
+
+impl Entry {
+    fn moments(&mut self) -> Result<&mut [Tensor; 2]> {
+        let moments = match self.moments.take() {
+            Some(moments) => moments,
+            None => [self.weight.f_zeros_like()?, self.weight.f_zeros_like()?],
+        };
+        Ok(self.moments.insert(moments))
+    }
+}
+
+/// A running f32 gradient. The first addition overwrites it, which spares a pass to zero it.
+pub struct Accumulator {
+    sum: Tensor,
+    blank: bool,
+}
+
+impl Accumulator {
+    pub fn add(mut self, gradient: &Tensor) -> Result<()> {
+        if self.blank {
+            self.sum.f_copy_(gradient)?;
+        } else {
+            let _ = self.sum.f_add_(gradient)?;
+        }
+        Ok(())
+    }
+
+    pub fn add_product(self, left: &Tensor, right: &Tensor) -> Result<()> {
+        let mut sum = self.sum.f_flatten(1, -1)?;
+        if left.kind() != Kind::Float {
+            return Self { sum, blank: self.blank }.add(&left.f_mm(right)?);
+        }
+        let _ = if self.blank { left.f_mm_out(&sum, right)? } else { sum.f_addmm_(left, right)? };
+        Ok(())
+    }
+
+    pub fn add_rows(mut self, indices: &Tensor, rows: &Tensor) -> Result<()> {
+        if self.blank {
+            let _ = self.sum.f_zero_()?;
+        }
+        // Each kind of device has one kernel that adds repeated rows in a fixed order.
+        let _ = match self.sum.device() {
+            Device::Cpu => self.sum.f_index_add_(0, indices, rows)?,
+            _ => self.sum.f_index_put_(&[Some(indices)], rows, true)?,
+        };
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+//! One layer's backward pass for one micro-batch, in its two halves.
+//!
+//! Weights never enter autograd's graph. The input half asks autograd for the gradients at the
+//! layer's inputs and at each place where a parameter was used. The weight half turns the latter
+//! into parameter gradients, so the graph is walked once, and a weight used twice counts twice.
+
+use baton_torch_ext::autograd::{self, GradientEdge};
+use tch::{Kind, Tensor};
+
+use super::store::Store;
+use crate::{Parameter, Result};
+
+/// How a parameter entered a forward pass.
+pub enum Use {
+    Whole(Parameter),
+    /// Only the parts that train. The weight comes with the product's input, `[rows, in]`.
+    Linear {
+        weight: Option<(Parameter, Tensor)>,
+        bias: Option<Parameter>,
+    },
+    Rows {
+        table: Parameter,
+        indices: Tensor,
+    },
+}
+
+/// A forward pass's activations. An edge is `None` where the tensor needs no gradient.
+pub struct Tape {
+    inputs: Vec<Option<GradientEdge>>,
+    outputs: Vec<Option<GradientEdge>>,
+    uses: Vec<(GradientEdge, Use)>,
+}
+
+/// Each use of a parameter, with the gradient that reached it.
+pub struct WeightWork(Vec<(Use, Tensor)>);
+
+impl Tape {
+    pub fn new(
+        inputs: &[Tensor],
+        outputs: &[Tensor],
+        uses: Vec<(GradientEdge, Use)>,
+    ) -> Result<Self> {
+        Ok(Self { inputs: edges(inputs)?, outputs: edges(outputs)?, uses })
+    }
+
+    /// Asks for the gradients of the tensors that the layer's inputs were made from.
+    pub fn with_inputs(self, sources: &[Tensor]) -> Result<Self> {
+        Ok(Self { inputs: edges(sources)?, ..self })
+    }
+
+    /// From one gradient per output to one per input. `None` means that there is no gradient.
+    pub fn input_backward(
+        self,
+        output_gradients: Vec<Option<Tensor>>,
+    ) -> Result<(Vec<Option<Tensor>>, WeightWork)> {
+        let roots = self.outputs.iter().zip(output_gradients);
+        let roots: Vec<_> =
+            roots.filter_map(|(edge, gradient)| edge.as_ref().zip(gradient)).collect();
+        let use_edges = self.uses.iter().map(|(edge, _)| edge);
+        let targets: Vec<_> = self.inputs.iter().flatten().chain(use_edges).collect();
+        let mut found = autograd::backward(&roots, &targets)?.into_iter();
+        let inputs =
+            self.inputs.iter().map(|edge| edge.as_ref().and_then(|_| found.next()?)).collect();
+        let reached = self.uses.into_iter().zip(found);
+        let work = reached.filter_map(|((_, usage), gradient)| Some((usage, gradient?))).collect();
+        Ok((inputs, WeightWork(work)))
+    }
+}
+
+fn edges(tensors: &[Tensor]) -> Result<Vec<Option<GradientEdge>>> {
+    Ok(tensors.iter().map(GradientEdge::of).collect::<Result<_, _>>()?)
+}
+
+impl WeightWork {
+    /// Adds in place to the f32 gradients that `store` holds for this node.
+    pub fn add_to(self, store: &mut Store, node: usize) -> Result<()> {
+        for (usage, gradient) in self.0 {
+            match usage {
+                Use::Whole(parameter) => store.accumulator(parameter, node).add(&gradient)?,
+                Use::Rows { table, indices } => {
+                    store.accumulator(table, node).add_rows(&indices, &gradient)?;
+                }
+                Use::Linear { weight, bias } => {
+                    if let Some((weight, input)) = weight {
+                        store.accumulator(weight, node).add_product(&gradient.tr(), &input)?;
+                    }
+                    if let Some(bias) = bias {
+                        let sum = gradient.f_sum_dim_intlist(0, false, Kind::Float)?;
+                        store.accumulator(bias, node).add(&sum)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,53 @@
+use tch::Tensor;
+
+use crate::{Context, LayerError};
+
+/// The unit of placement, autograd, recomputation and cost.
+///
+/// A layer holds no tensors: it names its parameters, and reaches them through the [`Context`].
+pub trait Layer: Send + Sync + 'static {
+    /// Computes the layer's outputs, in the order the graph names them.
+    ///
+    /// It may run twice for a micro-batch, and must then give the same values. So it takes its
+    /// random numbers from `context`, and leaves `inputs` unchanged. A panic counts as an error.
+    fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError>;
+
+    /// What the layer costs for a micro-batch of `rows` samples. It guides the plan, and so
+    /// changes speed and memory only. By default all layers cost the same and hold no memory.
+    fn estimate(&self, rows: usize) -> LayerCost {
+        LayerCost::from_flops(1e6 * rows as f64)
+    }
+}
+
+/// The time and temporary memory that a layer takes for one micro-batch.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[non_exhaustive]
+pub struct LayerCost {
+    /// Seconds for the forward pass.
+    pub forward: f64,
+    /// Seconds for the half of the backward pass that gives the inputs' gradients.
+    pub input_backward: f64,
+    /// Seconds for the half that adds to the parameters' gradients.
+    pub weight_backward: f64,
+    /// Activations held from the forward pass to the input backward, not counting the inputs.
+    pub saved_bytes: u64,
+    /// What is held from the input backward to the weight backward.
+    pub deferred_bytes: u64,
+    /// What is needed only while one of the passes runs.
+    pub scratch_bytes: u64,
+    /// The size of the largest output.
+    pub output_bytes: u64,
+}
+
+impl LayerCost {
+    /// The times of a layer made of matrix products, at a nominal 70 GFLOP/s (one CPU core).
+    pub fn from_flops(forward_flops: f64) -> Self {
+        let seconds = forward_flops / 70e9;
+        Self {
+            forward: seconds,
+            input_backward: seconds,
+            weight_backward: seconds,
+            ..Self::default()
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! A model as the runtime sees it: parameters, layers in named groups, and graphs over them.
+
+mod graph;
+mod layer;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use graph::Graph;
+pub(crate) use graph::{Input, Loss, Wiring};
+pub use layer::{Layer, LayerCost};
+
+use crate::{Error, Result};
+
+/// A description of a model. It holds no tensors, and knows nothing of devices.
+#[derive(Default)]
+pub struct Model {
+    pub(crate) parameters: Vec<ParameterSpec>,
+    pub(crate) parameters_by_name: BTreeMap<String, Parameter>,
+    pub(crate) layers: Vec<LayerSpec>,
+    pub(crate) graphs: Vec<Arc<Wiring>>,
+}
+
+/// Names a parameter of a model.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Parameter(pub(crate) usize);
+
+/// Names a layer of a model.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct LayerId(pub(crate) usize);
+
+/// A parameter's first value. Random ones depend on the run's seed and the parameter's name alone.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub enum Init {
+    /// This value everywhere.
+    Constant(f64),
+    /// Uniform between minus and plus this bound.
+    Uniform(f64),
+    /// Normal with mean zero and this standard deviation.
+    Normal(f64),
+}
+
+/// Declares the parameters of the layer being built.
+pub struct Scope<'a> {
+    model: &'a mut Model,
+    parameters: Vec<Parameter>,
+}
+
+pub(crate) struct ParameterSpec {
+    pub name: String,
+    pub shape: Vec<i64>,
+    pub init: Init,
+    pub frozen: bool,
+    /// In the order they were added. The first one's device owns the parameter.
+    pub users: Vec<LayerId>,
+}
+
+pub(crate) struct LayerSpec {
+    /// `None` for a loss.
+    pub group: Option<String>,
+    /// For messages: `vid_blocks[3]`.
+    pub label: String,
+    pub parameters: Vec<Parameter>,
+    pub layer: Box<dyn Layer>,
+}
+
+impl Model {
+    /// Adds a layer to the end of a group, which is what a [`Placement`](crate::Placement) names.
+    pub fn layer<L: Layer>(&mut self, group: &str, build: impl FnOnce(&mut Scope) -> L) -> LayerId {
+        self.add(Some(group), build)
+    }
+
+    /// Adds a loss. It belongs to no group, and is placed with the producer of its last input.
+    pub fn loss<L: Layer>(&mut self, build: impl FnOnce(&mut Scope) -> L) -> LayerId {
+        self.add(None, build)
+    }
+
+    /// Adds a graph, by whose name it can then be trained or run.
+    pub fn graph(&mut self, graph: Graph) -> Result<()> {
+        let wiring = graph.wire(self)?;
+        if self.wiring(&wiring.name).is_ok() {
+            return Err(Error::Invalid(format!("there are two graphs named `{}`", wiring.name)));
+        }
+        self.graphs.push(Arc::new(wiring));
+        Ok(())
+    }
+
+    /// Keeps every parameter that a group uses from training.
+    pub fn freeze(&mut self, group: &str) -> Result<()> {
+        let layers = self.group(group)?;
+        for layer in layers {
+            for parameter in &self.layers[layer.0].parameters {
+                self.parameters[parameter.0].frozen = true;
+            }
+        }
+        Ok(())
+    }
+
+    /// Every parameter's name and shape, in name order.
+    pub fn parameter_shapes(&self) -> impl Iterator<Item = (&str, &[i64])> {
+        let specs = self.parameters_by_name.values().map(|parameter| &self.parameters[parameter.0]);
+        specs.map(|spec| (spec.name.as_str(), spec.shape.as_slice()))
+    }
+
+    /// The groups' names, in the order they were started.
+    pub(crate) fn groups(&self) -> Vec<&str> {
+        let mut groups = Vec::new();
+        for group in self.layers.iter().filter_map(|layer| layer.group.as_deref()) {
+            if !groups.contains(&group) {
+                groups.push(group);
+            }
+        }
+        groups
+    }
+
+    /// A group's layers, or an error that suggests the nearest name.
+    pub(crate) fn group(&self, name: &str) -> Result<Vec<LayerId>> {
+        let layers: Vec<_> = self.members(Some(name)).collect();
+        if !layers.is_empty() {
+            return Ok(layers);
+        }
+        let groups = self.groups();
+        let nearest = groups.iter().min_by_key(|group| strsim::damerau_levenshtein(group, name));
+        let hint = nearest.map(|group| format!(" Did you mean `{group}`?")).unwrap_or_default();
+        let groups = groups.join(", ");
+        Err(Error::Invalid(format!("the model has no group `{name}`.{hint} It has {groups}")))
+    }
+
+    pub(crate) fn wiring(&self, name: &str) -> Result<&Arc<Wiring>> {
+        let found = self.graphs.iter().find(|graph| graph.name == name);
+        found.ok_or_else(|| Error::Invalid(format!("the model has no graph named `{name}`")))
+    }
+
+    /// The layer's parameters that train.
+    pub(crate) fn trainable(&self, layer: LayerId) -> impl Iterator<Item = Parameter> {
+        let parameters = self.layers[layer.0].parameters.iter().copied();
+        parameters.filter(|parameter| !self.parameters[parameter.0].frozen)
+    }
+
+    fn members(&self, group: Option<&str>) -> impl Iterator<Item = LayerId> {
+        let ids = (0..self.layers.len()).map(LayerId);
+        ids.filter(move |id| self.layers[id.0].group.as_deref() == group)
+    }
+
+    fn add<L: Layer>(
+        &mut self,
+        group: Option<&str>,
+        build: impl FnOnce(&mut Scope) -> L,
+    ) -> LayerId {
+        let id = LayerId(self.layers.len());
+        let label = match group {
+            Some(group) => format!("{group}[{}]", self.members(Some(group)).count()),
+            None => "loss".to_owned(),
+        };
+        let mut scope = Scope { model: self, parameters: Vec::new() };
+        let layer = Box::new(build(&mut scope));
+        let parameters = scope.parameters;
+        for parameter in &parameters {
+            self.parameters[parameter.0].users.push(id);
+        }
+        self.layers.push(LayerSpec { group: group.map(str::to_owned), label, parameters, layer });
+        id
+    }
+}
+
+impl Scope<'_> {
+    /// Declares an f32 parameter. Layers that declare the same name share it, on any devices.
+    ///
+    /// # Panics
+    /// If the name was declared before with another shape.
+    pub fn parameter(&mut self, name: &str, shape: &[i64], init: Init) -> Parameter {
+        let Model { parameters, parameters_by_name, .. } = self.model;
+        let parameter = *parameters_by_name.entry(name.to_owned()).or_insert_with(|| {
+            let (name, shape) = (name.to_owned(), shape.to_vec());
+            parameters.push(ParameterSpec { name, shape, init, frozen: false, users: Vec::new() });
+            Parameter(parameters.len() - 1)
+        });
+        assert_eq!(parameters[parameter.0].shape, shape, "`{name}` is declared with two shapes");
+        if !self.parameters.contains(&parameter) {
+            self.parameters.push(parameter);
+        }
+        parameter
+    }
+}
+
+impl ParameterSpec {
+    pub fn bytes(&self) -> u64 {
+        4 * self.shape.iter().product::<i64>() as u64
+    }
+}

@@ -1,0 +1,122 @@
+//! The vocabulary of a schedule. Nodes and edges are indices into the graph being run.
+
+use crate::Parameter;
+
+/// One entry in a physical device's list.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Forward {
+        node: usize,
+        micro_batch: usize,
+        pass: Pass,
+        retain: Retain,
+    },
+    /// The forward pass again, from retained inputs, to get the activations back.
+    Recompute {
+        node: usize,
+        micro_batch: usize,
+    },
+    /// A whole-batch loss: its forward pass and both halves of its backward pass.
+    Loss {
+        node: usize,
+    },
+    InputBackward {
+        node: usize,
+        micro_batch: usize,
+    },
+    WeightBackward {
+        node: usize,
+        micro_batch: usize,
+    },
+    Send {
+        message: Message,
+        to: usize,
+    },
+    /// Announces that the message is next from that device. Its user is the one who waits.
+    Receive {
+        message: Message,
+        from: usize,
+    },
+    /// Adds up the layers' gradients for each parameter that this device owns.
+    Reduce,
+    /// All devices agree on the update's outcome.
+    Verdict,
+    Step,
+    /// Takes the stepped values of tied parameters from their owners.
+    Refresh,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Pass {
+    First,
+    /// A second trip through the pipeline from the batch, for a micro-batch that retained nothing.
+    Replay,
+}
+
+/// What a forward pass leaves for the backward pass.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Retain {
+    Nothing,
+    Inputs,
+    Activations,
+}
+
+/// Names a tensor that one action yields and one other action needs, within an update.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Message {
+    Value {
+        edge: usize,
+        micro_batch: usize,
+        pass: Pass,
+    },
+    Gradient {
+        edge: usize,
+        micro_batch: usize,
+    },
+    /// One layer's share of a tied parameter's gradient, over all micro-batches.
+    TiedGradient {
+        parameter: Parameter,
+        node: usize,
+    },
+    /// A tied parameter's new value, for a physical device that holds a copy.
+    TiedWeight {
+        parameter: Parameter,
+        holder: usize,
+    },
+}
+
+impl Action {
+    pub fn node(self) -> Option<usize> {
+        match self {
+            Self::Loss { node } => Some(node),
+            _ => self.node_and_micro_batch().map(|(node, _)| node),
+        }
+    }
+
+    pub fn node_and_micro_batch(self) -> Option<(usize, usize)> {
+        match self {
+            Self::Forward { node, micro_batch, .. }
+            | Self::Recompute { node, micro_batch }
+            | Self::InputBackward { node, micro_batch }
+            | Self::WeightBackward { node, micro_batch } => Some((node, micro_batch)),
+            _ => None,
+        }
+    }
+
+    pub fn verb(self) -> &'static str {
+        match self {
+            Self::Forward { pass: Pass::First, .. } => "forward",
+            Self::Forward { pass: Pass::Replay, .. } => "replay",
+            Self::Recompute { .. } => "recompute",
+            Self::Loss { .. } => "whole-batch loss",
+            Self::InputBackward { .. } => "input backward",
+            Self::WeightBackward { .. } => "weight backward",
+            Self::Send { .. } => "send",
+            Self::Receive { .. } => "receive",
+            Self::Reduce => "reduce",
+            Self::Verdict => "verdict",
+            Self::Step => "step",
+            Self::Refresh => "refresh",
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! The time and bytes of actions and messages, from the layers' costs.
+
+use super::action::{Action, Message, Retain};
+use super::layout::Layout;
+use crate::LayerCost;
+
+/// Whole numbers, so that equal costs give exact ties.
+pub type Nanoseconds = u64;
+
+pub struct Costs<'a> {
+    pub layout: &'a Layout,
+    /// One for each node.
+    pub of_node: Vec<LayerCost>,
+    pub transfer_bytes_per_second: f64,
+}
+
+impl Costs<'_> {
+    pub fn duration(&self, action: Action) -> Nanoseconds {
+        let Some(node) = action.node() else { return 0 };
+        let cost = &self.of_node[node];
+        nanoseconds(match action {
+            Action::Loss { .. } => cost.forward + cost.input_backward + cost.weight_backward,
+            Action::InputBackward { .. } => cost.input_backward,
+            Action::WeightBackward { .. } => cost.weight_backward,
+            _ => cost.forward,
+        })
+    }
+
+    /// The size of a value or of its gradient.
+    pub fn edge_bytes(&self, edge: usize) -> u64 {
+        self.of_node[self.layout.graph.producer(edge)].output_bytes
+    }
+
+    /// How long a value or its gradient travels, which is no time within a physical device.
+    pub fn edge_delay(&self, edge: usize) -> Nanoseconds {
+        let Layout { graph, nodes, .. } = self.layout;
+        if nodes[graph.producer(edge)].physical == nodes[graph.edges[edge].consumer].physical {
+            return 0;
+        }
+        nanoseconds(self.edge_bytes(edge) as f64 / self.transfer_bytes_per_second)
+    }
+
+    pub fn message_delay(&self, message: Message) -> Nanoseconds {
+        match message {
+            Message::Value { edge, .. } | Message::Gradient { edge, .. } => self.edge_delay(edge),
+            _ => 0,
+        }
+    }
+
+    /// What a node holds for one micro-batch between its forward and backward passes.
+    pub fn retained_bytes(&self, node: usize, retain: Retain) -> u64 {
+        let inputs = || self.layout.graph.incoming(node).map(|edge| self.edge_bytes(edge)).sum();
+        match retain {
+            Retain::Nothing => 0,
+            Retain::Inputs => inputs(),
+            Retain::Activations => self.of_node[node].saved_bytes + inputs(),
+        }
+    }
+}
+
+fn nanoseconds(seconds: f64) -> Nanoseconds {
+    (seconds * 1e9).round() as Nanoseconds
+}

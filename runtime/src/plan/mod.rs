@@ -1,0 +1,160 @@
+//! From a model and a split to a schedule: plain data, one list of actions per physical device.
+//!
+//! `layout` gives the dataflow, `stages` groups the layers, `retention` says what they keep,
+//! `order` puts their work in order under a `policy`, `transfers` adds the sends and receives,
+//! `simulate` checks and measures the result, and `search` keeps the best one.
+
+mod action;
+mod costs;
+mod layout;
+mod order;
+mod placement;
+mod policy;
+mod retention;
+mod search;
+mod simulate;
+mod stages;
+mod task;
+#[cfg(test)]
+mod tests;
+mod transfers;
+
+use tch::Device;
+
+pub(crate) use action::{Action, Message, Pass, Retain};
+use costs::Costs;
+pub(crate) use layout::Layout;
+pub use placement::{GroupDevices, Placement};
+pub use policy::Schedule;
+use simulate::Simulation;
+
+use crate::{Error, Model, Result};
+
+/// Everything that changes a run's speed and memory, and nothing that changes its result.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Split {
+    /// The layers' logical devices.
+    pub placement: Placement,
+    /// The physical devices, each driven by one thread. `Device::Cpu` may be listed many times.
+    /// If there are fewer than logical devices, those are folded onto them, balanced by cost.
+    pub devices: Vec<Device>,
+    /// The order of work.
+    pub schedule: Schedule,
+    /// Whether activations are kept for the backward pass.
+    pub recompute: Recompute,
+    /// Per logical device, the bytes that temporary tensors may take. `None` sets no limit.
+    pub budgets: Option<Vec<u64>>,
+    /// The speed that the planner assumes between physical devices. By default it is infinite.
+    pub transfer_bytes_per_second: f64,
+    /// How many messages a device may send to another before that one expects them. With 0, every
+    /// send waits for its receive.
+    pub queue_depth: usize,
+}
+
+/// What becomes of activations between a forward pass and its backward pass.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Recompute {
+    /// Kept where the budgets allow.
+    #[default]
+    Auto,
+    /// Never kept: each layer runs forward again from its saved inputs, or as for `Replay` if
+    /// even those do not fit.
+    Always,
+    /// Always kept.
+    Never,
+    /// Under a whole-batch loss, nothing is saved: each micro-batch goes through the pipeline a
+    /// second time. Under a summed loss this is `Always`.
+    Replay,
+}
+
+impl Split {
+    /// A split with the automatic schedule and no memory limit.
+    pub fn new(placement: Placement, devices: Vec<Device>) -> Self {
+        Self {
+            placement,
+            devices,
+            schedule: Schedule::default(),
+            recompute: Recompute::default(),
+            budgets: None,
+            transfer_bytes_per_second: f64::INFINITY,
+            queue_depth: 16,
+        }
+    }
+
+    /// For each logical device, the index in `devices` of the physical one that runs it.
+    pub fn folding(&self, model: &Model) -> Result<Vec<usize>> {
+        self.placement.fold(model, self.devices.len())
+    }
+}
+
+/// A checked schedule for one run of a graph, with its simulated time and memory.
+///
+/// Making one touches no device, so a split may name more devices than the machine has.
+pub struct Plan {
+    pub(crate) layout: Layout,
+    pub(crate) lists: Vec<Vec<Action>>,
+    simulation: Simulation,
+}
+
+impl Plan {
+    /// Plans an update if the graph ends in a loss, and a forward run if it does not.
+    pub fn new(
+        model: &Model,
+        split: &Split,
+        graph: &str,
+        micro_batches: usize,
+        rows: usize,
+    ) -> Result<Self> {
+        let logical_count = split.placement.device_count();
+        let budgets = split.budgets.clone().unwrap_or_else(|| vec![u64::MAX; logical_count]);
+        if budgets.len() != logical_count {
+            let given = budgets.len();
+            return Err(Error::Invalid(format!(
+                "{given} budgets for {logical_count} logical devices"
+            )));
+        }
+        if micro_batches == 0 {
+            return Err(Error::Invalid("there must be at least one micro-batch".to_owned()));
+        }
+        let graph = model.wiring(graph)?;
+        let folding = split.folding(model)?;
+        let layout = Layout::new(model, graph.clone(), &split.placement, &folding, micro_batches);
+        let estimate = |node: usize| {
+            let rows = if graph.barrier() == Some(node) { rows * micro_batches } else { rows };
+            model.layers[graph.nodes[node].layer.0].layer.estimate(rows)
+        };
+        let costs = Costs {
+            layout: &layout,
+            of_node: (0..graph.nodes.len()).map(estimate).collect(),
+            transfer_bytes_per_second: split.transfer_bytes_per_second,
+        };
+        let best = search::search(&costs, &budgets, split.schedule, split.recompute)?;
+        Ok(Self { layout, lists: best.lists, simulation: best.simulation })
+    }
+
+    /// The simulated time from the first forward pass to the end of the last pass.
+    pub fn seconds(&self) -> f64 {
+        self.simulation.length as f64 / 1e9
+    }
+
+    /// Per physical device, the share of that time in which it computes nothing.
+    pub fn idle_shares(&self) -> Vec<f64> {
+        let length = self.simulation.length.max(1) as f64;
+        self.simulation.busy.iter().map(|&busy| 1.0 - busy as f64 / length).collect()
+    }
+
+    /// Per logical device, the predicted peak of temporary memory.
+    pub fn peak_bytes(&self) -> &[u64] {
+        &self.simulation.peak_bytes
+    }
+
+    /// The share of first forward passes that run a second time, to save memory.
+    pub fn recomputed_share(&self) -> f64 {
+        let count = |verbs: &[&str]| {
+            self.lists.iter().flatten().filter(|action| verbs.contains(&action.verb())).count()
+        };
+        count(&["recompute", "replay"]) as f64 / count(&["forward"]).max(1) as f64
+    }
+}

@@ -1,0 +1,184 @@
+//! Which logical device has each layer, and which physical device has each logical one.
+
+use crate::{Error, LayerId, Model, Result};
+
+/// The most logical devices a placement may have.
+const MAX_DEVICES: usize = 4096;
+
+/// The logical device of every layer of one model.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Placement {
+    of_layer: Vec<usize>,
+    device_count: usize,
+}
+
+/// Where the layers of one group go.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GroupDevices {
+    /// All on this logical device.
+    All(usize),
+    /// One logical device for each layer, in order. Surplus entries are ignored.
+    Each(Vec<usize>),
+}
+
+impl Placement {
+    /// Places every group as named. Without `device_count`, the highest index used sets it.
+    pub fn new(
+        model: &Model,
+        groups: &[(&str, GroupDevices)],
+        device_count: Option<usize>,
+    ) -> Result<Self> {
+        let limit = checked_count(device_count.unwrap_or(MAX_DEVICES))?;
+        let mut of_layer = vec![0; model.layers.len()];
+        for (position, (group, devices)) in groups.iter().enumerate() {
+            let layers = model.group(group)?;
+            if groups[..position].iter().any(|(earlier, _)| earlier == group) {
+                return Err(Error::Invalid(format!("the group `{group}` is placed twice")));
+            }
+            let devices = match devices {
+                GroupDevices::All(device) => &vec![*device; layers.len()],
+                GroupDevices::Each(devices) => devices,
+            };
+            if devices.len() < layers.len() {
+                return Err(Error::Invalid(format!(
+                    "`{group}` has {} layers but its list places {}. Give a device for each layer, \
+                     or one number for them all",
+                    layers.len(),
+                    devices.len()
+                )));
+            }
+            for (layer, &device) in layers.iter().zip(devices) {
+                if device >= limit {
+                    return Err(Error::Invalid(format!(
+                        "{} is placed on device {device}, but the devices are numbered 0 to {}",
+                        model.layers[layer.0].label,
+                        limit - 1
+                    )));
+                }
+                of_layer[layer.0] = device;
+            }
+        }
+        let mut missing = model.groups();
+        missing.retain(|group| groups.iter().all(|(placed, _)| placed != group));
+        if !missing.is_empty() {
+            let missing = missing.join("`, `");
+            return Err(Error::Invalid(format!("no device is given for `{missing}`")));
+        }
+        let used = of_layer.iter().max().map_or(1, |highest| highest + 1);
+        Ok(Self { of_layer, device_count: device_count.unwrap_or(used) }.with_losses(model))
+    }
+
+    /// Cuts the layers, in the order they were added, into runs of nearly equal cost.
+    pub fn balanced(model: &Model, device_count: usize) -> Result<Self> {
+        checked_count(device_count)?;
+        let loads = layer_loads(model);
+        let cut = |most: f64| -> Vec<usize> {
+            let (mut device, mut load) = (0, 0.0);
+            let place = |&layer_load: &f64| {
+                if load > 0.0 && load + layer_load > most {
+                    (device, load) = (device + 1, 0.0);
+                }
+                load += layer_load;
+                device
+            };
+            loads.iter().map(place).collect()
+        };
+        // Bisect for the lowest load per device with which the devices suffice.
+        let (mut too_low, mut enough) = (0.0, 2.0 * loads.iter().sum::<f64>());
+        for _ in 0..60 {
+            let middle = (too_low + enough) / 2.0;
+            match cut(middle).last() {
+                Some(&last) if last >= device_count => too_low = middle,
+                _ => enough = middle,
+            }
+        }
+        Ok(Self { of_layer: cut(enough), device_count }.with_losses(model))
+    }
+
+    /// The number of logical devices, of which some may be empty.
+    pub fn device_count(&self) -> usize {
+        self.device_count
+    }
+
+    /// Per logical device, the bytes that training holds throughout: f32 weights and, for those
+    /// that train, gradients and the optimizer's two moments.
+    pub fn resident_bytes(&self, model: &Model) -> Vec<u64> {
+        let mut bytes = vec![0; self.device_count];
+        for spec in &model.parameters {
+            let mut holders: Vec<_> = spec.users.iter().map(|&user| self.of(user)).collect();
+            if !spec.frozen {
+                bytes[holders[0]] += 2 * spec.bytes();
+                holders.iter().for_each(|&device| bytes[device] += spec.bytes());
+            }
+            holders.sort_unstable();
+            holders.dedup();
+            holders.iter().for_each(|&device| bytes[device] += spec.bytes());
+        }
+        bytes
+    }
+
+    pub(crate) fn of(&self, layer: LayerId) -> usize {
+        self.of_layer[layer.0]
+    }
+
+    /// The physical device of each logical one: heaviest first, each onto the least loaded.
+    pub(crate) fn fold(&self, model: &Model, physical_count: usize) -> Result<Vec<usize>> {
+        if physical_count == 0 {
+            return Err(Error::Invalid("a split needs at least one device".to_owned()));
+        }
+        if self.of_layer.len() != model.layers.len() {
+            return Err(Error::Invalid("the placement was made for another model".to_owned()));
+        }
+        let mut physical: Vec<usize> = (0..self.device_count).collect();
+        if physical_count >= self.device_count {
+            return Ok(physical);
+        }
+        let mut logical_loads = vec![0.0; self.device_count];
+        for (&device, load) in self.of_layer.iter().zip(layer_loads(model)) {
+            logical_loads[device] += load;
+        }
+        let mut heaviest_first = physical.clone();
+        heaviest_first.sort_by(|&a, &b| logical_loads[b].total_cmp(&logical_loads[a]));
+        let mut loads = vec![0.0_f64; physical_count];
+        for logical in heaviest_first {
+            let lightest = (0..physical_count).min_by(|&a, &b| loads[a].total_cmp(&loads[b]));
+            physical[logical] = lightest.unwrap_or(0);
+            loads[physical[logical]] += logical_loads[logical];
+        }
+        Ok(physical)
+    }
+
+    fn with_losses(mut self, model: &Model) -> Self {
+        for graph in &model.graphs {
+            for (index, node) in graph.nodes.iter().enumerate() {
+                if let (None, Some(producer)) =
+                    (&model.layers[node.layer.0].group, graph.producers(index).last())
+                {
+                    self.of_layer[node.layer.0] = self.of(graph.nodes[producer].layer);
+                }
+            }
+        }
+        self
+    }
+}
+
+fn checked_count(device_count: usize) -> Result<usize> {
+    if (1..=MAX_DEVICES).contains(&device_count) {
+        return Ok(device_count);
+    }
+    let range = format!("from 1 to {MAX_DEVICES}");
+    Err(Error::Invalid(format!("the number of devices must be {range}, not {device_count}")))
+}
+
+/// Seconds per sample for each layer.
+fn layer_loads(model: &Model) -> Vec<f64> {
+    let load = |index: usize| {
+        let cost = model.layers[index].layer.estimate(1);
+        match model.trainable(LayerId(index)).next() {
+            Some(_) => cost.forward + cost.input_backward + cost.weight_backward,
+            None => cost.forward,
+        }
+    };
+    (0..model.layers.len()).map(load).collect()
+}

@@ -1,0 +1,228 @@
+//! Runs a schedule without tensors, to check it and to find its time and memory.
+//!
+//! The check is stricter than any transport: a send and its receive must meet, with no buffer
+//! between them. The clocks are not, since real transfers overlap with computing.
+
+use std::collections::HashMap;
+
+use super::action::{Action, Message, Retain};
+use super::costs::{Costs, Nanoseconds};
+use crate::{Error, Result};
+
+#[derive(Debug)]
+pub struct Simulation {
+    pub length: Nanoseconds,
+    /// Per physical device.
+    pub busy: Vec<Nanoseconds>,
+    /// Temporary bytes per logical device.
+    pub peak_bytes: Vec<u64>,
+}
+
+/// Fails if the lists would get stuck, or would leave any work undone or any message unread.
+pub fn simulate(costs: &Costs, lists: &[Vec<Action>]) -> Result<Simulation> {
+    let layout = costs.layout;
+    let mut walk = Walk {
+        costs,
+        lists,
+        next: vec![0; lists.len()],
+        clocks: vec![0; lists.len()],
+        mailboxes: vec![HashMap::new(); lists.len()],
+        holdings: HashMap::new(),
+        finished: vec![0; layout.nodes.len()],
+        bytes: vec![0; layout.logical_count],
+        result: Simulation {
+            length: 0,
+            busy: vec![0; lists.len()],
+            peak_bytes: vec![0; layout.logical_count],
+        },
+    };
+    let mut moved = true;
+    while std::mem::take(&mut moved) {
+        for device in 0..lists.len() {
+            while walk.advance(device)? {
+                moved = true;
+            }
+        }
+    }
+    if let Some((device, action)) = (0..lists.len()).find_map(|d| Some((d, walk.current(d)?))) {
+        return Err(refusal(format!("device {device} would wait for ever at {action:?}")));
+    }
+    let unfinished = |node: usize| {
+        let expected = layout.graph.is_loss(node) || layout.nodes[node].backward;
+        expected && walk.finished[node] != layout.micro_batches
+    };
+    if (0..layout.nodes.len()).any(unfinished)
+        || !walk.holdings.is_empty()
+        || walk.mailboxes.iter().any(|mailbox| !mailbox.is_empty())
+    {
+        return Err(refusal("it would leave work undone".to_owned()));
+    }
+    walk.result.length = walk.clocks.into_iter().max().unwrap_or(0);
+    Ok(walk.result)
+}
+
+fn refusal(reason: String) -> Error {
+    Error::Invalid(format!("the schedule is refused: {reason}"))
+}
+
+/// What a node has for a micro-batch between two of its actions.
+#[derive(Clone, Copy, PartialEq)]
+enum Holding {
+    Retained(Retain),
+    WeightWork,
+}
+
+#[derive(Clone, Copy)]
+struct Delivery {
+    at: Nanoseconds,
+    /// The logical device that is charged for it, and the bytes.
+    charge: Option<(usize, u64)>,
+}
+
+struct Walk<'a> {
+    costs: &'a Costs<'a>,
+    lists: &'a [Vec<Action>],
+    next: Vec<usize>,
+    clocks: Vec<Nanoseconds>,
+    mailboxes: Vec<HashMap<Message, Delivery>>,
+    holdings: HashMap<(usize, usize), Holding>,
+    /// Per node, the micro-batches for which its last action has run.
+    finished: Vec<usize>,
+    bytes: Vec<u64>,
+    result: Simulation,
+}
+
+impl Walk<'_> {
+    fn current(&self, device: usize) -> Option<Action> {
+        self.lists[device].get(self.next[device]).copied()
+    }
+
+    /// Runs the device's next action if it can, and says whether it did.
+    fn advance(&mut self, device: usize) -> Result<bool> {
+        match self.current(device) {
+            None | Some(Action::Receive { .. }) => return Ok(false),
+            Some(action @ Action::Send { message, to }) => {
+                if self.current(to) != Some(Action::Receive { message, from: device }) {
+                    return Ok(false);
+                }
+                let sent = self.take(device, message, action)?;
+                self.release(sent.charge);
+                self.deliver(to, message, self.clocks[device] + self.costs.message_delay(message));
+                self.next[to] += 1;
+            }
+            Some(Action::Verdict) => {
+                if (0..self.lists.len()).any(|other| self.current(other) != Some(Action::Verdict)) {
+                    return Ok(false);
+                }
+                let latest = self.clocks.iter().copied().max().unwrap_or(0);
+                self.clocks.fill(latest);
+                self.next.iter_mut().for_each(|next| *next += 1);
+                return Ok(true);
+            }
+            Some(action) => self.compute(device, action)?,
+        }
+        self.next[device] += 1;
+        Ok(true)
+    }
+
+    fn compute(&mut self, device: usize, action: Action) -> Result<()> {
+        let (costs, layout) = (self.costs, self.costs.layout);
+        let mut inputs = Vec::new();
+        for message in layout.needs(device, action) {
+            let delivery = self.take(device, message, action)?;
+            self.clocks[device] = self.clocks[device].max(delivery.at);
+            inputs.push(delivery.charge);
+        }
+        self.clocks[device] += costs.duration(action);
+        self.result.busy[device] += costs.duration(action);
+        for message in layout.yields(device, action) {
+            self.deliver(device, message, self.clocks[device]);
+        }
+        let Some(node) = action.node() else { return Ok(()) };
+        let (logical, cost) = (layout.nodes[node].logical, costs.of_node[node]);
+        let working = match action {
+            Action::InputBackward { .. } | Action::WeightBackward { .. } => cost.scratch_bytes,
+            _ => cost.scratch_bytes + cost.saved_bytes,
+        };
+        self.charge(Some((logical, working)));
+        self.release(Some((logical, working)));
+        inputs.into_iter().for_each(|charge| self.release(charge));
+        self.update_holding(node, action)
+    }
+
+    fn update_holding(&mut self, node: usize, action: Action) -> Result<()> {
+        let layout = self.costs.layout;
+        let Some(key @ (_, micro_batch)) = action.node_and_micro_batch() else {
+            self.finished[node] = layout.micro_batches;
+            return Ok(());
+        };
+        let retained = |retain| Some(Holding::Retained(retain));
+        let (expected, after) = match action {
+            Action::Forward { retain: Retain::Nothing, .. } => (None, None),
+            Action::Forward { retain, .. } => (None, retained(retain)),
+            Action::Recompute { .. } => (retained(Retain::Inputs), retained(Retain::Activations)),
+            Action::InputBackward { .. } => {
+                (retained(Retain::Activations), Some(Holding::WeightWork))
+            }
+            _ => (Some(Holding::WeightWork), None),
+        };
+        let before = match after {
+            Some(holding) => self.holdings.insert(key, holding),
+            None => self.holdings.remove(&key),
+        };
+        let last = matches!(action, Action::WeightBackward { .. }) || !layout.nodes[node].backward;
+        // Gradients are added in micro-batch order, or the bits would depend on the schedule.
+        let in_order = expected != Some(Holding::WeightWork) || self.finished[node] == micro_batch;
+        if before != expected || !in_order {
+            return Err(refusal(format!("{action:?} comes out of turn")));
+        }
+        self.finished[node] += usize::from(last);
+        let costs = self.costs;
+        let charge = |holding| {
+            let bytes = match holding {
+                Holding::Retained(retain) => costs.retained_bytes(node, retain),
+                Holding::WeightWork => costs.of_node[node].deferred_bytes,
+            };
+            (layout.nodes[node].logical, bytes)
+        };
+        self.release(before.map(charge));
+        self.charge(after.map(charge));
+        Ok(())
+    }
+
+    fn take(&mut self, device: usize, message: Message, action: Action) -> Result<Delivery> {
+        let delivery = self.mailboxes[device].remove(&message);
+        delivery.ok_or_else(|| refusal(format!("{action:?} comes before its input {message:?}")))
+    }
+
+    /// A message is charged to its user if that is on this device, else to its maker.
+    fn deliver(&mut self, device: usize, message: Message, at: Nanoseconds) {
+        let (costs, layout) = (self.costs, self.costs.layout);
+        let ends = |edge: usize| (layout.graph.producer(edge), layout.graph.edges[edge].consumer);
+        let charge = match message {
+            Message::Value { edge, .. } => Some((edge, ends(edge))),
+            Message::Gradient { edge, .. } => Some((edge, (ends(edge).1, ends(edge).0))),
+            Message::TiedGradient { .. } | Message::TiedWeight { .. } => None,
+        }
+        .map(|(edge, (maker, user))| {
+            let payer = if layout.nodes[user].physical == device { user } else { maker };
+            (layout.nodes[payer].logical, costs.edge_bytes(edge))
+        });
+        self.charge(charge);
+        self.mailboxes[device].insert(message, Delivery { at, charge });
+    }
+
+    fn charge(&mut self, charge: Option<(usize, u64)>) {
+        if let Some((logical, bytes)) = charge {
+            self.bytes[logical] += bytes;
+            let peak = &mut self.result.peak_bytes[logical];
+            *peak = (*peak).max(self.bytes[logical]);
+        }
+    }
+
+    fn release(&mut self, charge: Option<(usize, u64)>) {
+        if let Some((logical, bytes)) = charge {
+            self.bytes[logical] -= bytes;
+        }
+    }
+}

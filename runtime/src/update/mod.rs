@@ -1,0 +1,68 @@
+//! What happens between an update's backward pass and the next forward pass.
+
+mod loss_scale;
+mod verdict;
+
+use std::sync::Arc;
+
+pub use loss_scale::LossScaling;
+use loss_scale::ScaleState;
+use serde::{Deserialize, Serialize};
+pub(crate) use verdict::{GradientSize, Outcome, Verdict, Vote};
+
+/// AdamW, with the rules that hold for all devices at once. Decay acts on every parameter.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Optimizer {
+    /// The learning rate of the update that follows the given progress.
+    pub learning_rate: Arc<dyn Fn(&Progress) -> f64 + Send + Sync>,
+    /// The decay of the first and of the second moment.
+    pub betas: (f64, f64),
+    /// Added to the root of the second moment.
+    pub epsilon: f64,
+    /// Decoupled weight decay.
+    pub weight_decay: f64,
+    /// If set, all gradients are scaled down together so that their global norm is at most this.
+    pub max_gradient_norm: Option<f64>,
+    /// How the loss is scaled before the backward pass.
+    pub loss_scaling: LossScaling,
+}
+
+impl Optimizer {
+    /// A constant learning rate, and PyTorch's defaults for the rest.
+    pub fn adamw(learning_rate: f64) -> Self {
+        Self {
+            learning_rate: Arc::new(move |_| learning_rate),
+            betas: (0.9, 0.999),
+            epsilon: 1e-8,
+            weight_decay: 0.01,
+            max_gradient_norm: None,
+            loss_scaling: LossScaling::Static(1.0),
+        }
+    }
+}
+
+/// How far training has come. Every device derives the same one from each update's verdict.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    updates: u64,
+    applied: u64,
+    skipped_in_a_row: u32,
+    loss_scale: ScaleState,
+}
+
+impl Progress {
+    /// The updates run so far, skipped ones included.
+    pub fn updates(&self) -> u64 {
+        self.updates
+    }
+
+    /// The updates that changed the weights.
+    pub fn applied(&self) -> u64 {
+        self.applied
+    }
+
+    pub(crate) fn loss_scale(&self, optimizer: &Optimizer) -> f64 {
+        self.loss_scale.current(optimizer.loss_scaling)
+    }
+}

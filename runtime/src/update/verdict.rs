@@ -1,0 +1,94 @@
+//! The one agreement between devices per update. Each casts a vote, each gets all the votes, and
+//! each derives the same outcome from them, so an update is applied everywhere or nowhere.
+
+use baton_torch_ext::adamw;
+
+use super::{Optimizer, Progress};
+use crate::{Error, Model, Parameter, Result};
+
+const MAX_SKIPS_IN_A_ROW: u32 = 50;
+
+/// What one device saw.
+#[derive(Debug, Clone, Default)]
+pub struct Vote {
+    /// From the device that has the loss.
+    pub loss: Option<f64>,
+    /// Of the parameters that the device owns.
+    pub gradients: Vec<GradientSize>,
+    /// The first (micro-batch, node) whose output was not finite, if those are checked.
+    pub non_finite: Option<(usize, usize)>,
+}
+
+/// Of a gradient that still carries the loss scale.
+#[derive(Debug, Clone)]
+pub struct GradientSize {
+    pub parameter: Parameter,
+    pub norm: f64,
+    /// Zero unless the loss scaling reads it.
+    pub largest: f64,
+}
+
+/// All votes together.
+#[derive(Debug, Clone)]
+pub struct Verdict {
+    pub loss: f64,
+    pub non_finite: Option<(usize, usize)>,
+    scaled_norm: f64,
+    scaled_largest: f64,
+}
+
+/// What a verdict means for the weights.
+pub struct Outcome {
+    /// `None` if the update is skipped.
+    pub step: Option<adamw::Step>,
+    pub learning_rate: f64,
+    pub loss_scale: f64,
+    /// Unscaled, before clipping.
+    pub gradient_norm: f64,
+    pub next: Progress,
+}
+
+impl Verdict {
+    pub fn of(votes: &[Vote], model: &Model) -> Self {
+        let mut sizes: Vec<_> = votes.iter().flat_map(|vote| &vote.gradients).collect();
+        // In name order, so that the sum does not depend on who owns what.
+        sizes.sort_by_key(|size| &model.parameters[size.parameter.0].name);
+        Self {
+            loss: votes.iter().filter_map(|vote| vote.loss).sum(),
+            non_finite: votes.iter().filter_map(|vote| vote.non_finite).min(),
+            scaled_norm: sizes.iter().map(|size| size.norm * size.norm).sum::<f64>().sqrt(),
+            scaled_largest: sizes.iter().map(|size| size.largest).fold(0.0, f64::max),
+        }
+    }
+
+    pub fn outcome(&self, optimizer: &Optimizer, progress: &Progress) -> Result<Outcome> {
+        let loss_scale = progress.loss_scale(optimizer);
+        let learning_rate = (optimizer.learning_rate)(progress);
+        let gradient_norm = self.scaled_norm / loss_scale;
+        let finite = gradient_norm.is_finite();
+        let mut next = progress.clone();
+        next.updates += 1;
+        next.applied += u64::from(finite);
+        next.skipped_in_a_row = if finite { 0 } else { progress.skipped_in_a_row + 1 };
+        let largest = finite.then_some(self.scaled_largest / loss_scale);
+        next.loss_scale.observe(optimizer.loss_scaling, largest);
+        if next.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW {
+            return Err(Error::Failed(format!(
+                "the gradients were not finite in {MAX_SKIPS_IN_A_ROW} updates in a row, up to \
+                 update {} (loss {}, loss scale {loss_scale}). Lower the loss scale or the \
+                 learning rate",
+                next.updates, self.loss
+            )));
+        }
+        let excess = optimizer.max_gradient_norm.map_or(1.0, |limit| gradient_norm / limit);
+        let step = finite.then_some(adamw::Step {
+            number: next.applied,
+            learning_rate,
+            betas: optimizer.betas,
+            weight_decay: optimizer.weight_decay,
+            epsilon: optimizer.epsilon,
+            gradient_divisor: loss_scale * excess.max(1.0),
+        });
+        Ok(Outcome { step, learning_rate, loss_scale, gradient_norm, next })
+    }
+}
