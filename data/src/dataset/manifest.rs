@@ -15,6 +15,7 @@ pub(super) fn open(data_dir: &Path, manifest: &Path) -> Result<Dataset> {
         let path = path.strip_prefix("./").unwrap_or(path);
         let (_, captions) = files.entry(path.to_owned()).or_insert((order, Vec::new()));
         captions.push(caption.to_owned());
+        Ok(())
     })?;
 
     let mut files: Vec<_> = files.into_iter().collect();

@@ -17,7 +17,9 @@ pub(super) fn open(
     let mut items = Items::default();
     let table = find_table(&metadata_dir.join("metadata"), cut, split)?;
     let dropped_rows = table::read(&table, ["videoid", "page_dir", "name"], |[id, page, name]| {
+        check_id(id)?;
         items.push(&format!("{page}/{id}.mp4"), [shortened(name)]);
+        Ok(())
     })?;
     let dataset = Dataset::of_files(data_dir.join("videos"), items, dropped_rows);
     Ok(match split {
@@ -40,6 +42,17 @@ fn find_table(folder: &Path, cut: &str, split: Split) -> Result<PathBuf> {
             format!("found no {names}; check `data_dir`, `metadata_dir` and `cut`"),
         )
     })
+}
+
+/// A spreadsheet turns ids into `1.05E+09` or `1,053,841`, which lax loading would skip for ever.
+fn check_id(id: &str) -> std::result::Result<(), String> {
+    if id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-') {
+        return Ok(());
+    }
+    Err(format!(
+        "`videoid` is {id:?}, but an id has only digits, letters, `_` and `-`; if a spreadsheet \
+         saved the table, format that column as text"
+    ))
 }
 
 fn shortened(caption: &str) -> &str {

@@ -75,7 +75,8 @@ impl<'a> Clip<'a> {
                 return Ok(clip);
             }
         }
-        if last_is_partial || ends_early(&input, end_seconds, clip.entries.len()) {
+        let packets = clip.entries.len();
+        if packets == 0 || last_is_partial || ends_early(&input, end_seconds, packets) {
             return Err(Fault::Truncated);
         }
         Ok(clip)
@@ -175,6 +176,6 @@ fn ends_early(input: &Input, end_seconds: f64, frames: usize) -> bool {
     let states_duration = format.name().starts_with("mov") || format.name().starts_with("matroska");
     let stated_seconds = input.duration() as f64 * f64::from(ffmpeg_next::rescale::TIME_BASE);
     // The last frame's own duration may be unknown.
-    let slack = 2.0 * end_seconds / frames.max(1) as f64;
+    let slack = 2.0 * end_seconds / frames as f64;
     states_duration && end_seconds > 0.0 && end_seconds + slack < WHOLE_SHARE * stated_seconds
 }

@@ -1,5 +1,6 @@
 //! Runs the decoder over some or all of a clip's packets.
 
+use std::cell::Cell;
 use std::ops::ControlFlow;
 
 use ffmpeg_next::codec::{self, Id};
@@ -15,17 +16,34 @@ use crate::image::Image;
 /// The decoder refuses larger frames before it allocates them.
 const MAX_PIXELS: usize = 16_384 * 8_192;
 
+/// The most pictures that H.264 holds back for reordering.
+const REORDER_PACKETS: usize = 16;
+
 /// Decodes only what `frames` need. `None` when the decoder does not bear the index out.
 pub(super) fn from_keyframes(
     clip: &Clip,
     index: &Index,
     frames: &[usize],
 ) -> Result<Option<Vec<Image>>> {
+    // After a keyframe of an open group, the H.264 decoder drops the pictures that it still holds
+    // back when it is drained. Further packets push them out.
+    match decode_runs(clip, index, frames, 0)? {
+        None => decode_runs(clip, index, frames, REORDER_PACKETS),
+        images => Ok(images),
+    }
+}
+
+fn decode_runs(
+    clip: &Clip,
+    index: &Index,
+    frames: &[usize],
+    overrun: usize,
+) -> Result<Option<Vec<Image>>> {
     let mut wanted = Wanted::new(clip, frames.iter().map(|&frame| index.timestamp(frame)));
     let mut decoder = Decoder::open(clip)?;
-    let mut runs = index.runs(frames).into_iter().peekable();
+    let mut runs = index.runs(frames, overrun).into_iter().peekable();
     // Other codecs let a picture that is marked unreferenced serve a higher temporal layer.
-    let may_skip = clip.parameters.id() == Id::H264;
+    let may_skip = clip.parameters.id() == Id::H264 && overrun == 0;
     let mut is_interlaced = false;
     clip.for_each_packet(|place, packet| {
         let Some(run) = runs.peek() else { return Ok(ControlFlow::Break(())) };
@@ -70,7 +88,7 @@ fn decode_in_order(
     mut visit: impl FnMut(usize, &frame::Video) -> Result<()>,
 ) -> Result<usize> {
     let mut decoder = Decoder::open(clip)?;
-    let count = std::cell::Cell::new(0);
+    let count = Cell::new(0);
     let mut take = |picture: &frame::Video| visit(count.replace(count.get() + 1), picture);
     clip.for_each_packet(|_, packet| {
         decoder.decode(packet, &mut take)?;

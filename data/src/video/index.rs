@@ -48,6 +48,7 @@ pub(super) struct Index {
     frames: Vec<Stamp>,
     /// In decoding order. The first precedes every frame.
     keyframes: Vec<Stamp>,
+    packets: usize,
 }
 
 impl Index {
@@ -67,7 +68,8 @@ impl Index {
         let (first_key, first_frame) = (keyframes.first()?, frames.first()?);
         let starts_cleanly = first_key.place == 0 && first_key.timestamp <= first_frame.timestamp;
         let times_differ = frames.is_sorted_by(|a, b| a.timestamp < b.timestamp);
-        (starts_cleanly && times_differ).then_some(Self { frames, keyframes })
+        let packets = clip.entries.len();
+        (starts_cleanly && times_differ).then_some(Self { frames, keyframes, packets })
     }
 
     pub fn frame_count(&self) -> usize {
@@ -79,11 +81,13 @@ impl Index {
     }
 
     /// The places of the packets to decode for `frames`: rising, apart, each from a keyframe.
-    pub fn runs(&self, frames: &[usize]) -> Vec<Range<usize>> {
+    /// Each goes on for `overrun` packets past its last frame, as far as the clip does.
+    pub fn runs(&self, frames: &[usize], overrun: usize) -> Vec<Range<usize>> {
         let mut needed: Vec<_> = frames.iter().map(|&frame| self.run(self.frames[frame])).collect();
         needed.sort_unstable_by_key(|run| run.start);
         let mut runs: Vec<Range<usize>> = Vec::new();
-        for run in needed {
+        for mut run in needed {
+            run.end = (run.end + overrun).min(self.packets);
             match runs.last_mut() {
                 Some(last) if run.start <= last.end => last.end = last.end.max(run.end),
                 _ => runs.push(run),

@@ -32,7 +32,7 @@ pub(crate) enum Fault {
     Empty,
     #[error("not a video or image in a known format, or cut short ({0})")]
     Unrecognised(ffmpeg_next::Error),
-    #[error("the file holds no video")]
+    #[error("the file holds no video, or is cut short")]
     NoVideo,
     #[error("the file is cut short")]
     Truncated,
@@ -102,10 +102,14 @@ mod tests {
             assert_eq!(index.frame_count(), 50, "{name}");
             for frame in 0..45 {
                 let frames = [frame, frame + 5];
-                let packets: usize = index.runs(&frames).iter().map(|run| run.len()).sum();
+                let packets: usize = index.runs(&frames, 0).iter().map(|run| run.len()).sum();
                 assert!(packets <= 25, "{name}: {packets} packets for {frames:?}");
                 let images = decode::from_keyframes(&clip, &index, &frames).unwrap();
-                assert!(images == decode::from_start(&clip, &frames).ok(), "{name}: {frames:?}");
+                let images = images.unwrap_or_else(|| panic!("{name}: gave up on {frames:?}"));
+                assert!(
+                    images == decode::from_start(&clip, &frames).unwrap(),
+                    "{name}: {frames:?}"
+                );
             }
         }
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use csv::{ReaderBuilder, StringRecord};
 
-use super::{NOT_UTF8, listed, names_column, trim};
+use super::{Accepted, NOT_UTF8, listed, names_column, trim};
 use crate::{Error, Result};
 
 const DELIMITERS: [u8; 4] = [b',', b'\t', b';', b'|'];
@@ -27,7 +27,7 @@ pub(super) fn read<const N: usize>(
     path: &Path,
     head: &[u8],
     columns: [&str; N],
-    mut visit: impl FnMut([&str; N]),
+    mut visit: impl FnMut([&str; N]) -> Accepted,
 ) -> Result<()> {
     let header = find_header(head, columns).map_err(|problem| Error::in_file(path, problem))?;
     let unreadable = |error: io::Error| Error::in_file(path, error);
@@ -66,7 +66,7 @@ pub(super) fn read<const N: usize>(
         // Tables that were joined end to end repeat their header.
         let is_header = cells.iter().zip(columns).all(|(cell, column)| names_column(cell, column));
         if !is_header && row.iter().any(|cell| !trim(cell).is_empty()) {
-            visit(cells);
+            visit(cells).or_else(|problem| fault(&problem))?;
         }
     }
 }
@@ -148,8 +148,8 @@ fn no_header(head: &str, columns: &[&str]) -> String {
         "this looks like a JSON list; write one object a line, without the brackets".to_owned()
     } else {
         format!(
-            "found no header with the columns {}, separated by commas, semicolons or tabs; the \
-             file starts with {:?}",
+            "found no header with the columns {}, separated by commas, semicolons or tabs, \
+             and no JSON object on the first line; the file starts with {:?}",
             listed(columns),
             first_line.chars().take(QUOTED_CHARACTERS).collect::<String>()
         )

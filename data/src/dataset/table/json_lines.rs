@@ -7,13 +7,13 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use super::{NOT_UTF8, names_column, trim};
+use super::{Accepted, NOT_UTF8, names_column, trim};
 use crate::{Error, Result};
 
 pub(super) fn read<const N: usize>(
     path: &Path,
     columns: [&str; N],
-    mut visit: impl FnMut([&str; N]),
+    mut visit: impl FnMut([&str; N]) -> Accepted,
 ) -> Result<()> {
     let file = File::open(path).map_err(|error| Error::in_file(path, error))?;
     for (number, line) in (1..).zip(BufReader::new(file).lines()) {
@@ -42,7 +42,7 @@ pub(super) fn read<const N: usize>(
                 }
             }
         }
-        visit(cells.each_ref().map(|cell| cell.as_ref()));
+        visit(cells.each_ref().map(|cell| cell.as_ref())).map_err(fault)?;
     }
     Ok(())
 }

@@ -17,6 +17,9 @@ pub(super) const NOT_UTF8: &str = "the text is not UTF-8; save the file as UTF-8
 /// The header must lie within this many bytes of the start.
 const HEAD_BYTES: u64 = 64 * 1024;
 
+/// A visitor's answer to a row. A refusal ends the reading, and gains the file's name and the line.
+type Accepted = std::result::Result<(), String>;
+
 /// Calls `visit` with the trimmed cells of each row under `columns`, which are in lower case.
 ///
 /// Returns the number of rows that were dropped because one of those cells was empty. A table
@@ -24,7 +27,7 @@ const HEAD_BYTES: u64 = 64 * 1024;
 pub(super) fn read<const N: usize>(
     path: &Path,
     columns: [&str; N],
-    mut visit: impl FnMut([&str; N]),
+    mut visit: impl FnMut([&str; N]) -> Accepted,
 ) -> Result<usize> {
     let mut head = Vec::new();
     File::open(path)
@@ -36,10 +39,10 @@ pub(super) fn read<const N: usize>(
         let cells = cells.map(trim);
         if cells.contains(&"") {
             dropped += 1;
-        } else {
-            complete += 1;
-            visit(cells);
+            return Ok(());
         }
+        complete += 1;
+        visit(cells)
     };
     if trim(&String::from_utf8_lossy(&head)).starts_with('{') {
         json_lines::read(path, columns, sort_row)?;

@@ -1,0 +1,133 @@
+//! Helpers shared by the test programs.
+#![allow(dead_code, reason = "each test program uses a part")]
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use baton_data::{
+    Dataset, Loader, LoaderOptions, Loading, Result, Source, Split, Tokenizer, Transform,
+};
+
+/// Its vocabulary: `[PAD] [UNK] [CLS] [SEP] a b c [ ] sep`.
+pub const TOKENIZER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/tokenizer.json");
+
+/// The most that a colour value may differ from the `ffmpeg` program's, on a scale of 255.
+const COLOUR_ROUNDING: f32 = 3.01;
+
+pub fn write(folder: &Path, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
+    let path = folder.join(name);
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(&path, contents).unwrap();
+    path
+}
+
+pub fn open_manifest(folder: &Path, name: &str) -> Result<Dataset> {
+    let source = Source::Manifest { data_dir: folder.to_owned(), manifest: name.into() };
+    Dataset::open(&source, Split::Training)
+}
+
+/// Leaves the central `side` pixels of a frame with that short side as they are, from 0 to 255.
+pub fn options(split: Split, num_frames: usize, side: usize) -> LoaderOptions {
+    let transform = Transform {
+        split,
+        input_res: side,
+        center_crop: side,
+        randcrop_scale: (0.5, 1.0),
+        flip: true,
+        norm_mean: [0.0; 3],
+        norm_std: [1.0 / 255.0; 3],
+    };
+    let loading = Loading::Strict;
+    LoaderOptions { split, num_frames, transform, loading, shuffle: true, seed: 0, workers: 0 }
+}
+
+pub fn loader(dataset: Dataset, options: LoaderOptions) -> Loader {
+    Loader::new(dataset, Tokenizer::open(Path::new(TOKENIZER), 8).unwrap(), options)
+}
+
+/// The frames of a dataset that holds only `file`.
+pub fn load_file(file: &Path, options: LoaderOptions) -> Result<Vec<f32>> {
+    let folder = tempfile::tempdir().unwrap();
+    write(folder.path(), "one.csv", format!("path,caption\n\"{}\",a\n", file.display()));
+    let loader = loader(open_manifest(folder.path(), "one.csv")?, options);
+    Ok(loader.stream(0, 0..1, 1).next().unwrap()?.sample.unwrap().frames)
+}
+
+/// A variable that an ignored test cannot do without.
+pub fn required_path(variable: &str) -> PathBuf {
+    std::env::var_os(variable).unwrap_or_else(|| panic!("this test needs {variable}")).into()
+}
+
+pub fn output_of(command: &mut Command) -> Vec<u8> {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    output.stdout
+}
+
+/// Runs `ffmpeg ARGUMENTS name` in `folder`.
+pub fn ffmpeg(folder: &Path, arguments: &str, name: &str) -> PathBuf {
+    let path = folder.join(name);
+    let mut command = Command::new("ffmpeg");
+    command.current_dir(folder).args(["-v", "error", "-y"]).args(arguments.split_whitespace());
+    output_of(command.arg(&path));
+    path
+}
+
+/// Every frame of a file, as the `ffmpeg` program decodes it.
+pub struct FullDecode {
+    file: PathBuf,
+    width: usize,
+    height: usize,
+    header_len: usize,
+    /// PPM pictures of one size, end to end.
+    pictures: Vec<u8>,
+}
+
+impl FullDecode {
+    pub fn of(file: &Path) -> Self {
+        let arguments = "-vsync passthrough -pix_fmt rgb24 -c:v ppm -f image2pipe -".split(' ');
+        let pictures =
+            output_of(Command::new("ffmpeg").args(["-v", "error", "-i"]).arg(file).args(arguments));
+        let header = String::from_utf8_lossy(&pictures[..20]).into_owned();
+        let mut sides = header.split_whitespace().skip(1).map(|side| side.parse().unwrap());
+        let (width, height) = (sides.next().unwrap(), sides.next().unwrap());
+        let header_len = format!("P6\n{width} {height}\n255\n").len();
+        Self { file: file.to_owned(), width, height, header_len, pictures }
+    }
+
+    pub fn frame_count(&self) -> usize {
+        self.pictures.len() / self.picture_len()
+    }
+
+    fn picture_len(&self) -> usize {
+        self.header_len + self.width * self.height * 3
+    }
+
+    /// Checks the central square of each frame that inference takes when asked for `wanted`.
+    pub fn assert_loader_agrees(&self, wanted: usize) {
+        let side = self.width.min(self.height);
+        let frames = load_file(&self.file, options(Split::Inference, wanted, side)).unwrap();
+        assert_eq!(frames.len(), wanted * 3 * side * side);
+        let margin = |length: usize| ((length - side) as f64 / 2.0).round_ties_even() as usize;
+        let (top, left) = (margin(self.height), margin(self.width));
+        for (segment, frame) in frames.chunks(3 * side * side).enumerate() {
+            let index = middle_frame(segment, wanted, self.frame_count());
+            let expected = &self.pictures[index * self.picture_len() + self.header_len..];
+            let differences = frame.iter().enumerate().map(|(at, value)| {
+                let (channel, y, x) = (at / (side * side), at / side % side, at % side);
+                (value - f32::from(expected[((top + y) * self.width + left + x) * 3 + channel]))
+                    .abs()
+            });
+            let (worst, file) = (differences.fold(0.0, f32::max), self.file.display());
+            assert!(worst <= COLOUR_ROUNDING, "{file}, frame {index}: off by {worst}");
+        }
+    }
+}
+
+fn middle_frame(segment: usize, wanted: usize, count: usize) -> usize {
+    if count < wanted {
+        return segment * count / wanted;
+    }
+    (segment * count / wanted + (segment + 1) * count / wanted - 1) / 2
+}
