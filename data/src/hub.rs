@@ -1,16 +1,15 @@
 //! Finds a pretrained model's files: in a folder, in the Hugging Face cache, or on the hub.
 
-use std::env;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::{env, fs};
 
-use hf_hub::Cache;
-use hf_hub::api::sync::{ApiBuilder, ApiError};
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClientSync, HFError, HFResult};
+use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::{Error, Result};
 
-const RETRIES: usize = 3;
-const STALL: Duration = Duration::from_secs(60);
+const BAR: &str = "{msg} [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 
 /// Models from before hub names had an owner, which published configs still name without one.
 const LEGACY_OWNERS: [(&str, &str); 2] = [("distilbert-", "distilbert"), ("bert-", "google-bert")];
@@ -39,9 +38,8 @@ pub fn model_file(model: &str, file: &str) -> Result<PathBuf> {
     }
 
     let name = with_owner(model);
-    let cache = Cache::new(cache_folder()?);
-    let cached = |name: &str| cache.model(name.to_owned()).get(file);
-    if let Some(path) = cached(&name).or_else(|| cached(model)) {
+    let cache = hf_hub::resolve_cache_dir();
+    if let Some(path) = cached(&cache, &name, file).or_else(|| cached(&cache, model, file)) {
         return Ok(path);
     }
     if folder.exists() || folder.parent().is_some_and(Path::is_dir) {
@@ -51,10 +49,10 @@ pub fn model_file(model: &str, file: &str) -> Result<PathBuf> {
         return Err(Error::new(format!(
             "{file} of `{model}` is not in {}, and HF_HUB_OFFLINE forbids downloading it; unset \
              that, or name a folder that holds the model",
-            cache.path().display()
+            cache.display()
         )));
     }
-    download(cache, &name, file).map_err(|error| {
+    download(&name, file).map_err(|error| {
         Error::new(format!("cannot download {file} of `{model}`: {}", explain(&error)))
     })
 }
@@ -74,55 +72,64 @@ fn with_owner(model: &str) -> String {
     }
 }
 
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
-}
-
 fn is_offline() -> bool {
-    variable("HF_HUB_OFFLINE")
-        .is_some_and(|value| matches!(value.to_lowercase().as_str(), "1" | "on" | "yes" | "true"))
+    env::var("HF_HUB_OFFLINE")
+        .is_ok_and(|value| matches!(value.to_lowercase().as_str(), "1" | "on" | "yes" | "true"))
 }
 
-fn cache_folder() -> Result<PathBuf> {
-    variable("HF_HUB_CACHE")
-        .map(PathBuf::from)
-        .or_else(|| variable("HF_HOME").map(|home| Path::new(&home).join("hub")))
-        .or_else(|| env::home_dir().map(|home| home.join(".cache/huggingface/hub")))
-        .ok_or_else(|| Error::new("there is no home folder to keep models in; set HF_HOME"))
+/// Looks without a client, which needs certificates and threads even to read the cache.
+fn cached(cache: &Path, name: &str, file: &str) -> Option<PathBuf> {
+    let model = cache.join(format!("models--{}", name.replace('/', "--")));
+    let commit = fs::read_to_string(model.join("refs/main")).ok()?;
+    Some(model.join("snapshots").join(commit.trim()).join(file)).filter(|path| path.is_file())
 }
 
-fn download(cache: Cache, name: &str, file: &str) -> std::result::Result<PathBuf, ApiError> {
-    let mut builder = ApiBuilder::from_cache(cache).with_retries(RETRIES);
-    if let Some(endpoint) = variable("HF_ENDPOINT") {
-        builder = builder.with_endpoint(endpoint.trim_end_matches('/').to_owned());
-    }
-    let repository = builder.build()?.model(name.to_owned());
-    loop {
-        match repository.get(file) {
-            // Another process is fetching the same file; hf-hub has already waited some seconds.
-            Err(ApiError::LockAcquisition(lock)) if is_progressing(&lock) => {}
-            result => return result,
+fn download(name: &str, file: &str) -> HFResult<PathBuf> {
+    let (owner, model) = hf_hub::split_id(name);
+    let repository = HFClientSync::new()?.model(owner, model);
+    let style = ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
+    let bar = ProgressBar::new(0).with_style(style).with_message(format!("{name}/{file}"));
+    let result = loop {
+        match repository.download_file().filename(file).progress(Bar(bar.clone())).send() {
+            // Another process is fetching the same file. Its lock ends with it.
+            Err(HFError::CacheLockTimeout { .. }) => {}
+            result => break result,
+        }
+    };
+    bar.finish_and_clear();
+    result
+}
+
+struct Bar(ProgressBar);
+
+impl ProgressHandler for Bar {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let ProgressEvent::Download(event) = event else { return };
+        match event {
+            DownloadEvent::Start { total_bytes, .. } => self.0.set_length(*total_bytes),
+            DownloadEvent::Progress { files } => {
+                files.iter().for_each(|file| self.0.set_position(file.bytes_completed));
+            }
+            DownloadEvent::AggregateProgress { bytes_completed, .. } => {
+                self.0.set_position(*bytes_completed);
+            }
+            DownloadEvent::Complete => {}
         }
     }
 }
 
-/// Tells a live download from a stalled one, for which waiting would never end.
-fn is_progressing(lock: &Path) -> bool {
-    let written = lock.with_extension("part").metadata().and_then(|part| part.modified());
-    written.is_ok_and(|written| written.elapsed().unwrap_or_default() < STALL)
-}
-
-fn explain(error: &ApiError) -> String {
+fn explain(error: &HFError) -> String {
     match error {
-        ApiError::TooManyRetries(cause) => explain(cause),
-        ApiError::RequestError(cause) => match cause.as_ref() {
-            ureq::Error::Status(status @ (401 | 403 | 404), _) => format!(
-                "the hub has no such public model or file (HTTP {status}), and no folder has that \
-                 name; check the spelling"
-            ),
-            cause => format!("{cause}; check the network, or name a folder that holds the model"),
-        },
-        other => other.to_string(),
+        HFError::RepoNotFound { .. }
+        | HFError::EntryNotFound { .. }
+        | HFError::AuthRequired { .. }
+        | HFError::Forbidden { .. } => "the hub has no such public model or file, and no folder \
+            has that name; check the spelling"
+            .to_owned(),
+        HFError::Request { .. } => {
+            format!("{error}; check the network, or name a folder that holds the model")
+        }
+        _ => error.to_string(),
     }
 }
 
@@ -148,10 +155,23 @@ mod tests {
     }
 
     #[test]
+    fn the_cache_gives_the_file_of_the_main_branch() {
+        let cache = tempfile::tempdir().unwrap();
+        let model = cache.path().join("models--owner--name");
+        for (name, contents) in [("refs/main", "abc\n"), ("snapshots/abc/config.json", "{}")] {
+            fs::create_dir_all(model.join(name).parent().unwrap()).unwrap();
+            fs::write(model.join(name), contents).unwrap();
+        }
+        let find = |file| cached(cache.path(), "owner/name", file);
+        assert_eq!(find("config.json"), Some(model.join("snapshots/abc/config.json")));
+        assert_eq!(find("tokenizer.json"), None);
+    }
+
+    #[test]
     fn a_folder_gives_its_file_or_names_the_missing_one() {
         let folder = tempfile::tempdir().unwrap();
         let config = folder.path().join("config.json");
-        std::fs::write(&config, "{}").unwrap();
+        fs::write(&config, "{}").unwrap();
         let model = folder.path().to_str().unwrap();
         assert_eq!(model_file(model, "config.json"), Ok(config));
         let message = model_file(model, "model.safetensors").unwrap_err().to_string();
