@@ -141,8 +141,10 @@ impl Pipeline {
         self.copies(Slot::Weight)
     }
 
-    /// A copy of the gradients that the last update stepped with, unscaled and clipped.
+    /// A copy of the gradients that the last update stepped with, unscaled and clipped. Those of
+    /// a skipped update are neither.
     pub fn gradients(&self) -> Result<BTreeMap<String, Tensor>> {
+        self.workers.check(self.jobs)?;
         self.copies(Slot::Gradient)
     }
 
@@ -152,12 +154,8 @@ impl Pipeline {
     }
 
     pub(crate) fn write(&mut self, name: &str, slot: Slot, value: &Tensor) -> Result<()> {
-        let unknown = || Error::Invalid(format!("the model has no parameter `{name}`"));
-        let parameter = *self.model.parameters_by_name.get(name).ok_or_else(unknown)?;
-        let (shape, given) = (&self.model.parameters[parameter.0].shape, value.size());
-        if *shape != given {
-            return Err(Error::Invalid(format!("`{name}` has shape {shape:?}, not {given:?}")));
-        }
+        self.workers.check(self.jobs)?;
+        let parameter = self.model.parameter_of_shape(name, &value.size())?;
         let written = self.workers.ask(|| {
             let value = value.detach();
             move |worker| worker.store.write(parameter, slot, &value)

@@ -54,7 +54,7 @@ impl Context<'_> {
             output = self.record(output, Use::Linear { weight, bias });
         }
         shape.push(matrix.size()[0]);
-        output.view(shape.as_slice())
+        reshaped(&output, &shape)
     }
 
     /// The rows of `table` `[count, width]` at `indices`, in f32, as `[..indices, width]`.
@@ -64,7 +64,7 @@ impl Context<'_> {
         if self.trains(table) {
             rows = self.record(rows, Use::Rows { table, indices: flat });
         }
-        rows.view([indices.size(), vec![rows.size()[1]]].concat().as_slice())
+        reshaped(&rows, &[indices.size(), vec![rows.size()[1]]].concat())
     }
 
     /// In training, zeroes each element with this probability and scales up the others. The mask
@@ -99,4 +99,10 @@ impl Context<'_> {
         self.uses.push((edge.expect("a tensor that requires a gradient has an edge"), usage));
         tensor
     }
+}
+
+/// For a tensor whose data nothing else reads. Autograd does not take the result for a view, so
+/// the layer may change it in place even where `tensor` is a leaf.
+fn reshaped(tensor: &Tensor, shape: &[i64]) -> Tensor {
+    tensor.internal_unsafe_view(shape)
 }

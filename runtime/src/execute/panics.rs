@@ -19,7 +19,10 @@ pub fn catching<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
         let previous = panic::take_hook();
         let backtraces = std::env::var_os("RUST_BACKTRACE").is_some_and(|value| value == "full");
         panic::set_hook(Box::new(move |info| {
-            LOCATION.set(info.location().map(ToString::to_string));
+            // A thread that is ending may have no `LOCATION` any more.
+            if CATCHING.get() {
+                LOCATION.set(info.location().map(ToString::to_string));
+            }
             if backtraces || !CATCHING.get() {
                 previous(info);
             }

@@ -109,7 +109,8 @@ impl Run<'_> {
         };
         let joined = (0..arity).map(join).collect::<Result<Vec<_>, _>>()?;
         let (outputs, tape) = self.call(node, 0, &joined)?;
-        self.observe(node, 0, &outputs)?;
+        // As the last micro-batch, so that it is not blamed for a NaN that any of them brought.
+        self.observe(node, micro_batches - 1, &outputs)?;
         let (gradients, work) =
             tape.with_inputs(&parts)?.input_backward(self.loss_gradients(node))?;
         work.add_to(&mut self.worker.store, node)?;
@@ -160,8 +161,14 @@ impl Run<'_> {
             records: self.job.plan.layout.nodes[node].backward,
             uses: Vec::new(),
         };
+        let versions = || inputs.iter().map(Tensor::internal_version);
+        let versions_before: Vec<_> = versions().collect();
         let outputs = model.layers[id].layer.forward(&mut context, inputs);
         let outputs = outputs.map_err(|error| Error::Failed(error.to_string()))?;
+        // Other layers and a second pass read the same data, and would see it or not by the split.
+        if context.training && !versions().eq(versions_before) {
+            return Err(Error::Failed("it changed one of its inputs in place".to_owned()));
+        }
         if outputs.len() != expected {
             let given = outputs.len();
             return Err(Error::Failed(format!(
@@ -181,7 +188,10 @@ impl Run<'_> {
             self.terms.push(outputs)?;
         }
         for (name, value) in self.graph.outputs.iter().filter(|(_, value)| value.node == node) {
-            self.result.outputs.push((micro_batch, name.clone(), compact(&outputs[value.slot])?));
+            // An output may be a weight or a field, whose data changes under the host later.
+            let output = compact(&outputs[value.slot])?;
+            let output = output.f_to_device_(output.device(), output.kind(), false, true)?;
+            self.result.outputs.push((micro_batch, name.clone(), output));
         }
         Ok(())
     }

@@ -27,7 +27,7 @@ struct Entry {
     owned: bool,
     /// The last update's, until the next one takes its memory over.
     gradient: Option<Tensor>,
-    /// Made by the first step, so that inference holds none.
+    /// Made by the first update, so that inference holds none.
     moments: Option<[Tensor; 2]>,
 }
 
@@ -147,6 +147,8 @@ impl Store {
             if entry.owned && !self.model.parameters[parameter.0].frozen {
                 let total = totals.remove(parameter);
                 entry.gradient = Some(total.map_or_else(|| entry.weight.f_zeros_like(), Ok)?);
+                // Before the verdict: a step that ran out of memory would split the update.
+                entry.moments()?;
             }
         }
         Ok(())
@@ -174,7 +176,6 @@ impl Store {
     pub fn step(&mut self, step: &adamw::Step) -> Result<()> {
         let mut slots = Vec::new();
         for entry in self.entries.values_mut().filter(|entry| entry.gradient.is_some()) {
-            entry.moments()?;
             entry.compute_weight.take();
             if let Entry { weight, gradient: Some(gradient), moments: Some(moments), .. } = entry {
                 let [first_moment, second_moment] = moments;

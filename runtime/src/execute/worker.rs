@@ -89,6 +89,11 @@ impl Workers {
         Ok(workers)
     }
 
+    /// Fails if a device has failed in this job or an earlier one.
+    pub fn check(&self, job: u64) -> Result<()> {
+        self.failure.check(job)
+    }
+
     /// Queues on each worker a command that `make` returns. Workers run commands in order.
     pub fn ask<T, F>(&self, mut make: impl FnMut() -> F) -> Pending<T>
     where

@@ -85,6 +85,9 @@ impl Graph {
         if self.loss.is_some() != self.outputs.is_empty() {
             return Err(invalid("it needs either a loss or outputs".to_owned()));
         }
+        if matches!(&self.loss, Some((_, Loss::Summed(terms))) if terms.is_empty()) {
+            return Err(invalid("a summed loss needs at least one term".to_owned()));
+        }
         let mut latest: HashMap<&str, Value> = HashMap::new();
         let (mut nodes, mut edges) = (Vec::<Node>::new(), Vec::new());
         for (node, step) in self.steps.iter().enumerate() {

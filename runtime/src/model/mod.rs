@@ -132,6 +132,16 @@ impl Model {
         found.ok_or_else(|| Error::Invalid(format!("the model has no graph named `{name}`")))
     }
 
+    pub(crate) fn parameter_of_shape(&self, name: &str, given: &[i64]) -> Result<Parameter> {
+        let unknown = || Error::Invalid(format!("the model has no parameter `{name}`"));
+        let parameter = *self.parameters_by_name.get(name).ok_or_else(unknown)?;
+        let shape = &self.parameters[parameter.0].shape;
+        if shape != given {
+            return Err(Error::Invalid(format!("`{name}` has shape {shape:?}, not {given:?}")));
+        }
+        Ok(parameter)
+    }
+
     /// The layer's parameters that train.
     pub(crate) fn trainable(&self, layer: LayerId) -> impl Iterator<Item = Parameter> {
         let parameters = self.layers[layer.0].parameters.iter().copied();

@@ -118,6 +118,12 @@ impl Plan {
         if micro_batches == 0 {
             return Err(Error::Invalid("there must be at least one micro-batch".to_owned()));
         }
+        let speed = split.transfer_bytes_per_second;
+        if speed.is_nan() || speed <= 0.0 {
+            return Err(Error::Invalid(format!(
+                "the transfer speed must be positive, not {speed}"
+            )));
+        }
         let graph = model.wiring(graph)?;
         let folding = split.folding(model)?;
         let layout = Layout::new(model, graph.clone(), &split.placement, &folding, micro_batches);
@@ -128,7 +134,7 @@ impl Plan {
         let costs = Costs {
             layout: &layout,
             of_node: (0..graph.nodes.len()).map(estimate).collect(),
-            transfer_bytes_per_second: split.transfer_bytes_per_second,
+            transfer_bytes_per_second: speed,
         };
         let best = search::search(&costs, &budgets, split.schedule, split.recompute)?;
         Ok(Self { layout, lists: best.lists, simulation: best.simulation })

@@ -93,6 +93,32 @@ fn gpipe_takes_as_long_and_holds_every_micro_batch() {
 }
 
 #[test]
+fn the_named_schedules_follow_the_timetables_drawn_for_them() {
+    let timetables = [
+        ["0123......aAbBcCdD", ".0123...aAbBcCdD..", "..0123aAbBcCdD...."],
+        ["012....aA3bB.cC.dD", ".01..aA2bB3cC.dD..", "..0aA1bB2cC3dD...."],
+        ["012..aA3bBcCdD", ".01.a2bA3cBdCD", "..0a1b2cA3dBCD"],
+    ];
+    let (model, split) = towers(&[&[0, 1, 2]], even_cost(), false);
+    for (schedule, timetable) in NAMED.into_iter().zip(timetables) {
+        let plan = Plan::new(&model, &Split { schedule, ..split.clone() }, "train", 4, 1).unwrap();
+        let letter = |action: &Action| {
+            let (node, micro_batch) = action.node_and_micro_batch()?;
+            let letters = match action {
+                Action::Forward { .. } => b"0123",
+                Action::InputBackward { .. } => b"abcd",
+                _ => b"ABCD",
+            };
+            (!plan.layout.graph.is_loss(node)).then_some(char::from(letters[micro_batch]))
+        };
+        for (list, row) in plan.lists.iter().zip(timetable) {
+            assert_eq!(list.iter().filter_map(letter).collect::<String>(), row.replace('.', ""));
+            assert_eq!(plan.seconds(), row.len() as f64);
+        }
+    }
+}
+
+#[test]
 fn zero_bubble_idles_a_ninth_in_the_same_memory() {
     let plan = plan(&towers(&[CHAIN], even_cost(), false), Schedule::ZeroBubble, 4 * UNIT).unwrap();
     assert!(idle_percent(&plan) <= 11.2, "{}", idle_percent(&plan));
@@ -167,9 +193,10 @@ fn a_falling_budget_goes_from_keeping_to_recomputing_to_replaying_to_refusal() {
     };
 
     assert_eq!(second_passes(13), [0, 0]);
-    // Devices 1 and 2 want 12.5 units: eight activations with their inputs, and one message.
-    assert_eq!(second_passes(12), [2, 0]);
-    assert!(matches!(second_passes(3), [0, 1..]));
+    // Devices 1 and 2 each drop two activations. With seven kept, and their inputs, the eighth
+    // forward pass would take them to 12.5 units while it runs.
+    assert_eq!(second_passes(12), [4, 0]);
+    assert!(matches!(second_passes(3), [0, replays] if replays > 0));
     let Err(Error::DoesNotFit { needed, budget, .. }) = with_budget(1) else { panic!("it fits") };
     assert!(needed > budget && budget == UNIT);
 }

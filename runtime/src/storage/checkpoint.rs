@@ -35,6 +35,9 @@ struct State {
 impl Checkpoint {
     /// Writes a checkpoint to a folder that does not exist yet. It appears whole or not at all.
     pub fn save(pipeline: &Pipeline, folder: &Path, caller_state: &impl Serialize) -> Result<()> {
+        if folder.exists() {
+            return Err(Error::file(folder, "it exists already"));
+        }
         let partial = folder.with_extension("partial");
         let io = |error| Error::file(&partial, error);
         fs::create_dir_all(&partial).map_err(io)?;
@@ -85,29 +88,30 @@ impl Checkpoint {
         TensorFile::open(&self.folder.join(WEIGHTS))
     }
 
-    /// Puts the checkpoint into a new pipeline of the same model, under any split.
+    /// Puts the checkpoint into a new pipeline of the same model, under any split. Both files'
+    /// lengths, names and shapes are checked before the pipeline is changed.
     pub fn restore(&self, pipeline: &mut Pipeline) -> Result<()> {
-        let another_model = |file: &TensorFile, error: Error| match error {
-            Error::Invalid(why) => {
-                Error::file(file.path(), format!("it is of another model: {why}"))
-            }
-            other => other,
+        let (weights, moments) = (self.weights()?, TensorFile::open(&self.folder.join(OPTIMIZER))?);
+        let another_model = |file: &TensorFile, why: String| {
+            Error::file(file.path(), format!("it is of another model: {why}"))
         };
-        let weights = self.weights()?;
-        let mut names = weights.shapes();
-        names.extend(pipeline.model.parameter_shapes().map(|(name, _)| (name.into(), Vec::new())));
-        for name in names.keys() {
-            let written = pipeline.write(name, Slot::Weight, &weights.read(name)?);
-            written.map_err(|error| another_model(&weights, error))?;
+        let stored = weights.shapes();
+        let mut names = pipeline.model.parameters_by_name.keys();
+        if let Some(name) = names.find(|&name| !stored.contains_key(name)) {
+            return Err(another_model(&weights, format!("it has no tensor `{name}`")));
         }
-        let moments = TensorFile::open(&self.folder.join(OPTIMIZER))?;
-        for key in moments.shapes().keys() {
-            for (prefix, slot) in MOMENTS {
-                if let Some(name) = key.strip_prefix(prefix) {
-                    let written = pipeline.write(name, slot, &moments.read(key)?);
-                    written.map_err(|error| another_model(&moments, error))?;
-                }
+        let mut entries = Vec::new();
+        let moment_sets = MOMENTS.map(|(prefix, slot)| (&moments, prefix, slot));
+        for (file, prefix, slot) in [(&weights, "", Slot::Weight)].into_iter().chain(moment_sets) {
+            for (key, shape) in file.shapes() {
+                let Some(name) = key.strip_prefix(prefix).map(str::to_owned) else { continue };
+                let known = pipeline.model.parameter_of_shape(&name, &shape);
+                known.map_err(|error| another_model(file, error.to_string()))?;
+                entries.push((file, key, name, slot));
             }
+        }
+        for (file, key, name, slot) in entries {
+            pipeline.write(&name, slot, &file.read(&key)?)?;
         }
         pipeline.set_progress(&self.state.progress)
     }

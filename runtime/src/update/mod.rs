@@ -14,7 +14,8 @@ pub(crate) use verdict::{GradientSize, Outcome, Verdict, Vote};
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Optimizer {
-    /// The learning rate of the update that follows the given progress.
+    /// The learning rate of the update that follows the given progress. Every device calls it on
+    /// its own thread, ahead of the host, so it must depend on its argument alone.
     pub learning_rate: Arc<dyn Fn(&Progress) -> f64 + Send + Sync>,
     /// The decay of the first and of the second moment.
     pub betas: (f64, f64),
