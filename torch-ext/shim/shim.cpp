@@ -112,6 +112,10 @@ const char* baton_fill_bernoulli(at::Tensor* tensor, uint64_t seed, double proba
   return guarded([&] { tensor->bernoulli_(probability, seeded_generator(tensor->device(), seed)); });
 }
 
+const char* baton_storage_holders(const at::Tensor* tensor, size_t* out) {
+  return guarded([&] { *out = tensor->storage().use_count(); });
+}
+
 const char* baton_cuda_free_bytes(int64_t index, uint64_t* out) {
   return guarded(
       [&] { *out = at::accelerator::getMemoryInfo(static_cast<c10::DeviceIndex>(index)).first; });

@@ -60,5 +60,6 @@ unsafe extern "C" {
     pub fn baton_fill_uniform(tensor: *mut C_tensor, seed: u64, low: f64, high: f64) -> Status;
     pub fn baton_fill_normal(tensor: *mut C_tensor, seed: u64, deviation: f64) -> Status;
     pub fn baton_fill_bernoulli(tensor: *mut C_tensor, seed: u64, probability: f64) -> Status;
+    pub fn baton_storage_holders(tensor: *const C_tensor, out: *mut usize) -> Status;
     pub fn baton_cuda_free_bytes(index: i64, out: *mut u64) -> Status;
 }

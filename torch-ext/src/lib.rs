@@ -8,3 +8,4 @@ pub mod autograd;
 pub mod device;
 mod ffi;
 pub mod random;
+pub mod storage;

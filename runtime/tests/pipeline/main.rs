@@ -1,0 +1,14 @@
+//! The runtime through its public interface. Unless a test says otherwise, it passes when the loss
+//! and every gradient equal those of plain autograd on the unsplit model.
+
+mod checkpoints;
+mod dataflow;
+mod failures;
+mod memory;
+mod placement;
+mod random_graphs;
+mod same_bits;
+mod shapes;
+mod support;
+mod timeline;
+mod updates;
