@@ -1,2 +1,52 @@
-//! x
-fn main(){}
+//! The `baton` command: config dialects, the one training loop, and the commands around it.
+
+mod args;
+mod config;
+mod console;
+mod demo;
+mod export;
+mod fault;
+mod frozen;
+mod machine;
+mod run_folder;
+mod train;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use args::{Arguments, Command};
+use clap::Parser;
+use serde_json::Value;
+
+/// What a command has to say when it ends, for programs and for people.
+pub struct Outcome {
+    json: Value,
+    text: String,
+}
+
+fn main() -> ExitCode {
+    let Arguments { command, json } = Arguments::parse();
+    console::start();
+    let printed = run(command).and_then(|outcome| {
+        let text = if json { outcome.json.to_string() } else { outcome.text };
+        Ok(writeln!(std::io::stdout(), "{text}")?)
+    });
+    match printed {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            ExitCode::from(fault::exit_status(&error))
+        }
+    }
+}
+
+fn run(command: Command) -> Result<Outcome> {
+    match command {
+        Command::Demo { run } => demo::run(run),
+        Command::Train { config, resume, run } => {
+            train::run(config::Config::load(&config, &run.overrides)?, &run, resume)
+        }
+        Command::Export { run, best, out } => export::run(&run, best, &out),
+    }
+}

@@ -1,0 +1,212 @@
+//! The blocks of Graphcore's dialect that describe FrozenInTime and its data.
+
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use baton_data::Split;
+use baton_stages::frozen::weights::Inflation;
+use baton_stages::frozen::{self, LossKind, Negatives, TextConfig, VideoConfig};
+use baton_stages::retrieval::Metrics;
+use tch::Kind;
+
+use super::loader::{LoaderConfig, MAX_FRAME_SIDE, MAX_FRAMES};
+use super::section::{BELOW_ONE, Notes, POSITIVE, Section, as_choice, as_list, as_text};
+use crate::fault::OrBadInput;
+
+pub const LOAD_CHECKPOINT: &str = "arch.args.load_checkpoint";
+pub const METRIC_GROUPS: [&str; 2] = ["t2v_metrics", "v2t_metrics"];
+
+const MAX_WIDTH: usize = 65536;
+const MAX_LAYERS: usize = 512;
+const MAX_TOKENS: usize = 65536;
+
+/// Each `arch_config`, with its patch size and the ViT that `pretrained` loads by default.
+const BACKBONES: [(&str, (i64, &str)); 2] = [
+    ("base_patch16_224", (16, "google/vit-base-patch16-224")),
+    ("base_patch32_224", (32, "google/vit-base-patch32-224-in21k")),
+];
+
+pub struct FrozenConfig {
+    /// Its text tower is not sized yet: see [`TextParams::size`].
+    pub model: frozen::Config,
+    pub text: TextParams,
+    /// The ViT to start from, as a hub name or folder.
+    pub vit: Option<String>,
+    pub load_checkpoint: Option<PathBuf>,
+    pub inflation: Inflation,
+    pub freeze: Vec<String>,
+    pub precision: Kind,
+    pub training: LoaderConfig,
+    pub inference: Option<LoaderConfig>,
+    /// Some of [`METRIC_GROUPS`].
+    pub metrics: Vec<&'static str>,
+}
+
+pub struct TextParams {
+    /// A hub name or folder.
+    pub model: String,
+    pub pretrained: bool,
+    max_length: Option<usize>,
+    layers: Option<usize>,
+    dropout: Option<f64>,
+    attention_dropout: Option<f64>,
+}
+
+impl FrozenConfig {
+    pub fn read(root: &Section) -> Self {
+        let arch = root.section("arch");
+        arch.choice("type", &[("FrozenInTime", ())]);
+        let args = arch.section("args");
+        let mut model = frozen::Config::default();
+        let vit = read_video(&args.section("video_params"), &mut model.video);
+        model.projection_dim =
+            size(&args, "projection_dim", MAX_WIDTH).unwrap_or(model.projection_dim);
+        read_loss(&root.section("loss"), &mut model);
+
+        let loaders = root.section("data_loader");
+        loaders.choice("type", &[("TextVideoDataLoader", ())]);
+        let training =
+            LoaderConfig::read(&loaders.section("training"), Split::Training, &model.video);
+        let inference = Some(loaders.section("inference")).filter(Section::is_present);
+        let inference =
+            inference.map(|block| LoaderConfig::read(&block, Split::Inference, &model.video));
+        model.video.planned_frames = training.frames as i64;
+
+        let inflations = [
+            ("zeros", Inflation::Zeros),
+            ("interp", Inflation::Nearest),
+            ("bilinear", Inflation::Linear),
+        ];
+        let precisions = [
+            ("32.32", Kind::Float),
+            ("16.16", Kind::Half),
+            ("16.32", Kind::Half),
+            ("bf16", Kind::BFloat16),
+        ];
+        let metrics =
+            root.parsed("metrics", "a list of \"t2v_metrics\", \"v2t_metrics\" or both", |list| {
+                let group = |name: &_| as_choice(name, &METRIC_GROUPS.map(|group| (group, group)));
+                as_list(list, group).filter(|groups| !groups.is_empty())
+            });
+        Self {
+            model,
+            text: TextParams::read(&args.section("text_params")),
+            vit,
+            load_checkpoint: args.path("load_checkpoint"),
+            inflation: args.choice("load_temporal_fix", &inflations).unwrap_or(Inflation::Zeros),
+            freeze: args
+                .parsed("freeze", "a list of groups", |list| as_list(list, as_text))
+                .unwrap_or_default(),
+            precision: arch.choice("precision", &precisions).unwrap_or(Kind::Half),
+            training,
+            inference,
+            metrics: metrics.unwrap_or(METRIC_GROUPS.into()),
+        }
+    }
+
+    pub fn loaders(&self) -> impl Iterator<Item = &LoaderConfig> {
+        [&self.training].into_iter().chain(&self.inference)
+    }
+
+    /// What `trainer.monitor` may name.
+    pub fn metric_names(&self) -> Vec<String> {
+        self.metrics
+            .iter()
+            .flat_map(|group| Metrics::NAMES.map(|name| format!("{group}@{name}")))
+            .collect()
+    }
+}
+
+impl TextParams {
+    fn read(block: &Section) -> Self {
+        block.without_effect(&["input"]);
+        Self {
+            model: block.expanded("model").unwrap_or_else(|| "distilbert-base-uncased".to_owned()),
+            pretrained: block.flag("pretrained").unwrap_or(true),
+            max_length: block.count("max_length", 3..=MAX_TOKENS),
+            layers: block.count("num_layers", 1..=MAX_LAYERS),
+            dropout: block.number("dropout", BELOW_ONE),
+            attention_dropout: block.number("attention_dropout", BELOW_ONE),
+        }
+    }
+
+    /// Sizes the tower from a DistilBERT's `config.json`, over which these parameters win.
+    pub fn size(&self, text: &mut TextConfig, file: &Path) -> Result<()> {
+        let document = super::document::read(file).or_bad_input()?;
+        let notes = RefCell::new(Notes::default());
+        let block = Section::root(&document, &notes);
+        block.choice("model_type", &[("distilbert", ())]);
+        block.choice("activation", &[("gelu", ())]);
+        text.vocabulary = size(&block, "vocab_size", 1 << 24).unwrap_or(text.vocabulary);
+        text.positions =
+            size(&block, "max_position_embeddings", MAX_TOKENS).unwrap_or(text.positions);
+        text.width = size(&block, "dim", MAX_WIDTH).unwrap_or(text.width);
+        text.hidden = size(&block, "hidden_dim", 4 * MAX_WIDTH).unwrap_or(text.hidden);
+        text.heads = size(&block, "n_heads", MAX_WIDTH).unwrap_or(text.heads);
+        text.layers =
+            self.layers.or(block.count("n_layers", 1..=MAX_LAYERS)).unwrap_or(text.layers);
+        text.dropout = self.dropout.or(block.number("dropout", BELOW_ONE)).unwrap_or(text.dropout);
+        let attention_dropout =
+            self.attention_dropout.or(block.number("attention_dropout", BELOW_ONE));
+        text.attention_dropout = attention_dropout.unwrap_or(text.attention_dropout);
+        text.max_tokens =
+            self.max_length.map_or(text.max_tokens.min(text.positions), |length| length as i64);
+        if text.max_tokens > text.positions {
+            let wanted = format!("`arch.args.text_params.max_length` ({})", text.max_tokens);
+            block.fault(
+                "max_position_embeddings",
+                format!("is {}, which is less than {wanted}", text.positions),
+            );
+        }
+        // The file is Hugging Face's, and has many keys that say nothing about the tower.
+        block.without_effect(&block.keys());
+        drop(block);
+        super::refuse(file, &notes.into_inner().faults)
+    }
+}
+
+/// Returns the ViT to start from, if any.
+fn read_video(block: &Section, video: &mut VideoConfig) -> Option<String> {
+    block.without_effect(&["model"]);
+    let (patch_size, vit) = block.choice("arch_config", &BACKBONES).unwrap_or(BACKBONES[0].1);
+    video.patch_size = size(block, "patch_size", MAX_FRAME_SIDE).unwrap_or(patch_size);
+    video.image_size = size(block, "img_size", MAX_FRAME_SIDE).unwrap_or(video.image_size);
+    video.width = size(block, "embed_dim", MAX_WIDTH).unwrap_or(video.width);
+    video.heads = size(block, "num_heads", MAX_WIDTH).unwrap_or(video.heads);
+    video.layers = block.count("num_layers", 1..=MAX_LAYERS).unwrap_or(video.layers);
+    video.max_frames = size(block, "num_frames", MAX_FRAMES).unwrap_or(video.max_frames);
+    let multiples = [
+        ("embed_dim", video.width, "num_heads", video.heads),
+        ("img_size", video.image_size, "patch_size", video.patch_size),
+    ];
+    for (whole_key, whole, part_key, part) in
+        multiples.into_iter().filter(|sizes| sizes.1 % sizes.3 != 0)
+    {
+        block.fault(
+            whole_key,
+            format!("is {whole}, and must be a multiple of `{part_key}` ({part})"),
+        );
+    }
+    let time_inits = [("zeros", true), ("random", false), ("rand", false)];
+    video.zero_time_attention = block.choice("time_init", &time_inits).unwrap_or(true);
+    let weights = block.expanded("weights").unwrap_or_else(|| vit.to_owned());
+    block.flag("pretrained").unwrap_or(true).then_some(weights)
+}
+
+fn read_loss(block: &Section, model: &mut frozen::Config) {
+    let kinds = [
+        ("CrossEntropy", (LossKind::CrossEntropy, 0.07)),
+        ("NormSoftmaxLoss", (LossKind::NormSoftmax, 0.05)),
+    ];
+    let (kind, temperature) = block.choice("type", &kinds).unwrap_or(kinds[0].1);
+    let args = block.section("args");
+    let negatives = [("micro_batch", Negatives::MicroBatch), ("batch", Negatives::Batch)];
+    model.loss = kind;
+    model.temperature = args.number("temperature", POSITIVE).unwrap_or(temperature);
+    model.negatives = args.choice("negatives", &negatives).unwrap_or(Negatives::MicroBatch);
+}
+
+fn size<'a>(block: &Section<'a>, key: &'a str, most: usize) -> Option<i64> {
+    block.count(key, 1..=most).map(|size| size as i64)
+}

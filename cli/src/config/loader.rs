@@ -1,0 +1,141 @@
+//! One video-text loader of the `data_loader` block.
+
+use std::path::PathBuf;
+
+use baton_data::{Loading, Source, Split, Transform};
+use baton_stages::frozen::VideoConfig;
+
+use super::section::{POSITIVE, SHARE, Section};
+
+const MAX_BATCH_SIZE: usize = 65536;
+pub const MAX_FRAME_SIDE: usize = 4096;
+pub const MAX_FRAMES: usize = 1024;
+
+const SPLITS: [(&str, Split); 2] = [("training", Split::Training), ("inference", Split::Inference)];
+
+pub struct LoaderConfig {
+    pub source: Source,
+    /// The keys that name folders, with their values.
+    pub folders: Vec<(String, PathBuf)>,
+    pub split: Split,
+    pub subsample: f64,
+    pub shuffle: bool,
+    pub workers: usize,
+    pub batch_size: usize,
+    pub frames: usize,
+    pub loading: Loading,
+    pub transform: Transform,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Layout {
+    WebVid,
+    MsrVtt,
+    Manifest,
+    Synthetic,
+}
+
+impl LoaderConfig {
+    /// `role` is what the loader is used for, which is also its `split` unless it names another.
+    pub fn read(block: &Section, role: Split, model: &VideoConfig) -> Self {
+        block.require(&["dataset_name", "batch_size"]);
+        block.without_effect(&["reader"]);
+        block.section("text_params").without_effect(&["model", "input", "caption_sample"]);
+        let no_windows = |value: &serde_json::Value| (value == -1).then_some(());
+        block.parsed("sliding_window_stride", "-1 (Baton has no sliding windows)", no_windows);
+        let subsample = block.number("subsample", POSITIVE).unwrap_or(1.0);
+        if subsample > 1.0 {
+            block.without_effect(&["subsample"]);
+        }
+        if role == Split::Inference {
+            block.without_effect(&["shuffle"]);
+        }
+        let video = block.section("video_params");
+        video.without_effect(&["stride", "extraction_fps", "extraction_res"]);
+        let frames = video.count("num_frames", 1..=MAX_FRAMES).unwrap_or(model.max_frames as usize);
+        if frames as i64 > model.max_frames {
+            let most =
+                format!("`arch.args.video_params.num_frames`, which is {}", model.max_frames);
+            video.fault("num_frames", format!("is {frames}, and must be at most {most}"));
+        }
+        let transforms = block.section("tsfm_params");
+        for section in [&video, &transforms] {
+            let size = section.count("input_res", 1..=MAX_FRAME_SIDE);
+            if size.is_some_and(|size| size as i64 != model.image_size) {
+                let wanted =
+                    format!("`arch.args.video_params.img_size`, which is {}", model.image_size);
+                section.fault("input_res", format!("must equal {wanted}"));
+            }
+        }
+        let split = block.choice("split", &SPLITS).unwrap_or(role);
+        let (source, folders) = read_source(block);
+        let loadings = [("strict", Loading::Strict), ("lax", Loading::Lax)];
+        Self {
+            source,
+            folders,
+            split,
+            subsample,
+            shuffle: block.flag("shuffle").unwrap_or(true) && role == Split::Training,
+            workers: block.count("num_workers", 0..=4096).unwrap_or(1),
+            batch_size: block.count("batch_size", 1..=MAX_BATCH_SIZE).unwrap_or(1),
+            frames,
+            loading: video.choice("loading", &loadings).unwrap_or(Loading::Strict),
+            transform: read_transform(
+                &transforms,
+                block.choice("tsfm_split", &SPLITS).unwrap_or(split),
+                model,
+            ),
+        }
+    }
+}
+
+fn read_source(block: &Section) -> (Source, Vec<(String, PathBuf)>) {
+    use Layout::*;
+    let layouts =
+        [("WebVid", WebVid), ("MSRVTT", MsrVtt), ("Manifest", Manifest), ("synthetic", Synthetic)];
+    let layout = block.choice("dataset_name", &layouts).unwrap_or(Synthetic);
+    let (needed, unused): (&[_], &[_]) = match layout {
+        WebVid | MsrVtt => (&["data_dir", "cut"], &["manifest"]),
+        Manifest => (&["manifest"], &["cut", "metadata_dir"]),
+        Synthetic => (&[], &["data_dir", "metadata_dir", "manifest", "cut"]),
+    };
+    block.require(needed);
+    block.without_effect(unused);
+    let mut folders = Vec::new();
+    let mut folder = |key| {
+        let path = block.path(key).filter(|_| !unused.contains(&key))?;
+        folders.push((block.path_of(key), path.clone()));
+        Some(path)
+    };
+    let data_dir = folder("data_dir").unwrap_or_else(|| ".".into());
+    let metadata_dir = folder("metadata_dir").unwrap_or_else(|| data_dir.clone());
+    let cut = || block.text("cut").unwrap_or_default();
+    let source = match layout {
+        WebVid => Source::WebVid { data_dir, metadata_dir, cut: cut() },
+        MsrVtt => Source::MsrVtt { data_dir, metadata_dir, cut: cut() },
+        Manifest => {
+            Source::Manifest { data_dir, manifest: block.path("manifest").unwrap_or_default() }
+        }
+        Synthetic => Source::Synthetic,
+    };
+    (source, folders)
+}
+
+fn read_transform(block: &Section, split: Split, model: &VideoConfig) -> Transform {
+    let [least, most] = block.numbers("randcrop_scale", SHARE).unwrap_or([0.5, 1.0]);
+    if least > most {
+        block.fault("randcrop_scale", "must give the smaller share first");
+    }
+    let channels = |key, range, default: [f64; 3]| {
+        block.numbers(key, range).unwrap_or(default).map(|value| value as f32)
+    };
+    Transform {
+        split,
+        input_res: model.image_size as usize,
+        center_crop: block.count("center_crop", 1..=MAX_FRAME_SIDE).unwrap_or(256),
+        randcrop_scale: (least, most),
+        flip: block.flag("flip").unwrap_or(true),
+        norm_mean: channels("norm_mean", f64::MIN..=f64::MAX, [0.485, 0.456, 0.406]),
+        norm_std: channels("norm_std", POSITIVE, [0.229, 0.224, 0.225]),
+    }
+}

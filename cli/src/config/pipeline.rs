@@ -1,0 +1,122 @@
+//! The `pipeline` block, published as `IPU_options`.
+
+use baton_runtime::{GroupDevices, Recompute, Schedule};
+
+use super::section::{SHARE, Section, as_count, as_list, as_text};
+
+pub const BLOCK_NAMES: [&str; 2] = ["pipeline", "IPU_options"];
+
+pub const SCHEDULES: [(&str, Schedule); 4] = [
+    ("auto", Schedule::Auto),
+    ("gpipe", Schedule::GPipe),
+    ("1f1b", Schedule::OneForwardOneBackward),
+    ("zero-bubble", Schedule::ZeroBubble),
+];
+
+const MAX_DEVICES: usize = 4096;
+const MAX_MICRO_BATCHES: usize = 16384;
+
+pub struct PipelineConfig {
+    /// The block's name in this config.
+    pub block: &'static str,
+    pub device_count: Option<usize>,
+    pub layers: Option<Vec<(String, GroupDevices)>>,
+    /// Per update.
+    pub micro_batches: usize,
+    pub updates_per_call: usize,
+    pub inference_micro_batches_per_call: usize,
+    pub schedule: Schedule,
+    pub recompute: Recompute,
+    pub device_memory: Option<u64>,
+    pub check_finite: bool,
+    pub force_precision: bool,
+    pub random_seed: Option<usize>,
+}
+
+impl PipelineConfig {
+    pub fn read(root: &Section) -> Self {
+        let given = BLOCK_NAMES.map(|name| root.value(name).is_some());
+        if given == [true, true] {
+            root.fault(BLOCK_NAMES[0], "and `IPU_options` are one block under two names; keep one");
+        }
+        let block = BLOCK_NAMES[usize::from(given[1])];
+        let top = root.section(block);
+        let (training, inference) = (top.section("training"), top.section("inference"));
+        // The nested key wins, but both are checked.
+        let nested =
+            |inner: &Section<'_>, key: &'static str| inner.count(key, 1..=MAX_MICRO_BATCHES);
+        let for_training = |key| nested(&training, key).or(nested(&top, key)).unwrap_or(1);
+        let micro_batches =
+            for_training("gradientAccumulation") * for_training("replication_factor");
+        if micro_batches > MAX_MICRO_BATCHES {
+            let limit = format!("times `gradientAccumulation` must be at most {MAX_MICRO_BATCHES}");
+            top.fault("replication_factor", limit);
+        }
+        let per_call = nested(&top, "batches_per_step").unwrap_or(8);
+        let [device_count, published_count] =
+            ["num_devices", "num_IPUs"].map(|key| top.count(key, 1..=MAX_DEVICES));
+        let device_count = device_count.or(published_count);
+
+        check_proportions(&top.section("available_memory_proportion"), device_count);
+        top.without_effect(&["available_memory_proportion", "executable_cache_dir"]);
+        for section in [&top, &training, &inference] {
+            section.without_effect(&[
+                "enableStochasticRounding",
+                "enable_half_partials",
+                "autoRoundNumIPUs",
+            ]);
+        }
+        inference.without_effect(&["replication_factor"]);
+        let recompute =
+            [("auto", Recompute::Auto), ("always", Recompute::Always), ("never", Recompute::Never)];
+        Self {
+            block,
+            device_count,
+            layers: read_layers(&top.section("pipelined_layers")),
+            micro_batches,
+            updates_per_call: nested(&training, "batches_per_step").unwrap_or(per_call),
+            inference_micro_batches_per_call: nested(&inference, "batches_per_step")
+                .unwrap_or(per_call),
+            schedule: top.choice("schedule", &SCHEDULES).unwrap_or_default(),
+            recompute: top.choice("recompute", &recompute).unwrap_or_default(),
+            device_memory: top.parsed("device_memory", "a size such as \"512MiB\"", |value| {
+                parse_bytes(&as_text(value)?).ok()
+            }),
+            check_finite: top.flag("enableFloatingPointExceptions").unwrap_or(true),
+            force_precision: top.flag("force_precision").unwrap_or(false),
+            random_seed: top.count("random_seed", 0..=usize::MAX),
+        }
+    }
+}
+
+pub fn parse_bytes(text: &str) -> Result<u64, String> {
+    let size = text.trim().parse::<bytesize::ByteSize>();
+    size.map(|size| size.as_u64()).map_err(|_| "give a size such as 512MiB or 16GB".to_owned())
+}
+
+/// The groups' names are checked against the model, when it is placed.
+fn read_layers(section: &Section) -> Option<Vec<(String, GroupDevices)>> {
+    let group = |name| {
+        let devices = section.parsed(name, "a device number from 0, or a list of them", |value| {
+            as_count(value)
+                .map(GroupDevices::All)
+                .or_else(|| as_list(value, as_count).map(GroupDevices::Each))
+        });
+        Some((String::from(name), devices?))
+    };
+    section.is_present().then(|| section.keys().into_iter().filter_map(group).collect())
+}
+
+fn check_proportions(section: &Section, device_count: Option<usize>) {
+    for key in section.keys() {
+        section.number(key, SHARE);
+        let highest = device_count.unwrap_or(MAX_DEVICES) - 1;
+        let digits = key.to_uppercase().trim_start_matches("IPU").parse::<usize>();
+        if !digits.is_ok_and(|device| device <= highest) {
+            section.fault(
+                key,
+                format!("must name a device from 0 to {highest}, as \"0\" or \"IPU0\""),
+            );
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Reads a config's objects key by key, and collects every fault instead of stopping at the first.
+//!
+//! A getter that finds a fault notes it and returns `None`, so reading goes on with a default.
+//! Nothing read is used unless there were no faults.
+
+use std::cell::RefCell;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use serde_json::{Map, Value};
+
+/// Above zero, for the keys where zero makes no sense.
+pub const POSITIVE: RangeInclusive<f64> = f64::MIN_POSITIVE..=f64::MAX;
+pub const NOT_NEGATIVE: RangeInclusive<f64> = 0.0..=f64::MAX;
+/// From 0 up to, but without, 1.
+pub const BELOW_ONE: RangeInclusive<f64> = 0.0..=1.0 - f64::EPSILON;
+pub const SHARE: RangeInclusive<f64> = f64::MIN_POSITIVE..=1.0;
+
+#[derive(Default)]
+pub struct Notes {
+    pub faults: Vec<String>,
+    /// Keys that are accepted and do nothing.
+    pub without_effect: Vec<String>,
+}
+
+/// One object of the config. When it is dropped, each key that nothing asked for is a fault.
+pub struct Section<'a> {
+    path: String,
+    map: Option<&'a Map<String, Value>>,
+    asked: RefCell<Vec<&'a str>>,
+    notes: &'a RefCell<Notes>,
+}
+
+impl<'a> Section<'a> {
+    pub fn root(document: &'a Value, notes: &'a RefCell<Notes>) -> Self {
+        Self { path: String::new(), map: document.as_object(), asked: RefCell::default(), notes }
+    }
+
+    /// An absent object reads as an empty one.
+    pub fn section(&self, key: &'a str) -> Self {
+        let map = self.parsed(key, "an object", Value::as_object);
+        Self { path: self.path_of(key), map, asked: RefCell::default(), notes: self.notes }
+    }
+
+    pub fn is_present(&self) -> bool {
+        self.map.is_some()
+    }
+
+    pub fn keys(&self) -> Vec<&'a str> {
+        self.map.into_iter().flat_map(Map::keys).map(String::as_str).collect()
+    }
+
+    /// `null` counts as absent.
+    pub fn value(&self, key: &'a str) -> Option<&'a Value> {
+        self.asked.borrow_mut().push(key);
+        self.map?.get(key).filter(|value| !value.is_null())
+    }
+
+    pub fn require(&self, keys: &[&'a str]) {
+        for key in keys.iter().filter(|key| self.value(key).is_none()) {
+            self.fault(key, "is missing");
+        }
+    }
+
+    pub fn without_effect(&self, keys: &[&'a str]) {
+        for key in keys.iter().filter(|key| self.value(key).is_some()) {
+            self.notes.borrow_mut().without_effect.push(self.path_of(key));
+        }
+    }
+
+    pub fn fault(&self, key: &str, what: impl AsRef<str>) {
+        self.notes.borrow_mut().faults.push(format!("`{}` {}", self.path_of(key), what.as_ref()));
+    }
+
+    pub fn path_of(&self, key: &str) -> String {
+        if self.path.is_empty() { key.to_owned() } else { format!("{}.{key}", self.path) }
+    }
+
+    pub fn parsed<T>(
+        &self,
+        key: &'a str,
+        expected: &str,
+        parse: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Option<T> {
+        let value = self.value(key)?;
+        let parsed = parse(value);
+        if parsed.is_none() {
+            let given: String = value.to_string().chars().take(80).collect();
+            self.fault(key, format!("must be {expected}, not {given}"));
+        }
+        parsed
+    }
+
+    pub fn flag(&self, key: &'a str) -> Option<bool> {
+        self.parsed(key, "true or false", Value::as_bool)
+    }
+
+    pub fn text(&self, key: &'a str) -> Option<String> {
+        self.parsed(key, "text", as_text)
+    }
+
+    pub fn count(&self, key: &'a str, range: RangeInclusive<usize>) -> Option<usize> {
+        let expected = match *range.end() {
+            usize::MAX => format!("a whole number from {}", range.start()),
+            most => format!("a whole number from {} to {most}", range.start()),
+        };
+        self.parsed(key, &expected, |value| as_count(value).filter(|count| range.contains(count)))
+    }
+
+    pub fn number(&self, key: &'a str, range: RangeInclusive<f64>) -> Option<f64> {
+        let expected = format!("a number{}", in_words(&range));
+        self.parsed(key, &expected, |value| value.as_f64().filter(|number| range.contains(number)))
+    }
+
+    pub fn numbers<const N: usize>(
+        &self,
+        key: &'a str,
+        range: RangeInclusive<f64>,
+    ) -> Option<[f64; N]> {
+        let number = |value: &Value| value.as_f64().filter(|number| range.contains(number));
+        let expected = format!("a list of {N} numbers{}", in_words(&range));
+        self.parsed(key, &expected, |value| as_list(value, number)?.try_into().ok())
+    }
+
+    /// One of the named options, in any letter case.
+    pub fn choice<T: Copy>(&self, key: &'a str, options: &[(&str, T)]) -> Option<T> {
+        let names: Vec<_> = options.iter().map(|(name, _)| format!("\"{name}\"")).collect();
+        let expected =
+            if names.len() == 1 { names.concat() } else { format!("one of {}", names.join(", ")) };
+        self.parsed(key, &expected, |value| as_choice(value, options))
+    }
+
+    /// Text in which `~` and environment variables are expanded. Empty text counts as absent.
+    pub fn expanded(&self, key: &'a str) -> Option<String> {
+        let text = self.text(key).filter(|text| !text.is_empty())?;
+        match shellexpand::full(&text) {
+            Ok(expanded) => Some(expanded.into_owned()),
+            Err(error) => {
+                let name = error.var_name;
+                self.fault(
+                    key,
+                    format!("uses ${name}, which is not set. Write $$ for a dollar sign"),
+                );
+                None
+            }
+        }
+    }
+
+    pub fn path(&self, key: &'a str) -> Option<PathBuf> {
+        self.expanded(key).map(PathBuf::from)
+    }
+}
+
+impl Drop for Section<'_> {
+    fn drop(&mut self) {
+        let asked = self.asked.take();
+        for key in self.keys().into_iter().filter(|key| !asked.contains(key)) {
+            let distance = |known: &&&str| {
+                strsim::damerau_levenshtein(&known.to_lowercase(), &key.to_lowercase())
+            };
+            let hint =
+                asked.iter().min_by_key(distance).map(|known| format!(" The nearest is `{known}`"));
+            self.fault(key, format!("is not a known key.{}", hint.unwrap_or_default()));
+        }
+    }
+}
+
+/// A number counts as its digits, since `--set name=2024` and `--set arch.precision=16.16` give one.
+pub fn as_text(value: &Value) -> Option<String> {
+    value.as_str().map(str::to_owned).or_else(|| value.as_number().map(ToString::to_string))
+}
+
+/// `1e5` and `8.0` are whole numbers too.
+pub fn as_count(value: &Value) -> Option<usize> {
+    let whole =
+        || value.as_f64().filter(|number| number.fract() == 0.0 && (0.0..9e15).contains(number));
+    value.as_u64().map(|count| count as usize).or_else(|| whole().map(|number| number as usize))
+}
+
+pub fn as_list<T>(value: &Value, entry: impl FnMut(&Value) -> Option<T>) -> Option<Vec<T>> {
+    value.as_array()?.iter().map(entry).collect()
+}
+
+pub fn as_choice<T: Copy>(value: &Value, options: &[(&str, T)]) -> Option<T> {
+    let text = as_text(value)?;
+    options
+        .iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case(text.trim()))
+        .map(|&(_, option)| option)
+}
+
+fn in_words(range: &RangeInclusive<f64>) -> &'static str {
+    match range.clone() {
+        range if range == POSITIVE => " above 0",
+        range if range == NOT_NEGATIVE => " from 0",
+        range if range == BELOW_ONE => " from 0 and below 1",
+        range if range == SHARE => " above 0 and at most 1",
+        _ => "",
+    }
+}

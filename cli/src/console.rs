@@ -1,0 +1,92 @@
+//! Logs and progress bars, which share standard error.
+
+use std::io::{self, Write};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::fmt::FmtContext;
+use tracing_subscriber::fmt::format::{FormatEvent, FormatFields, Writer};
+use tracing_subscriber::registry::LookupSpan;
+
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+static VERBOSITY: AtomicUsize = AtomicUsize::new(1);
+
+pub fn start() {
+    let logs = tracing_subscriber::fmt().with_max_level(Level::DEBUG);
+    logs.event_format(PlainLines).with_writer(|| AboveBars).init();
+}
+
+/// 0 shows warnings, 1 also what the run does, and 2 also details.
+pub fn set_verbosity(verbosity: usize) {
+    VERBOSITY.store(verbosity, Ordering::Relaxed);
+}
+
+/// A bar that is drawn only on a terminal, and that leaves nothing behind.
+pub fn bar(label: &str, done: u64, total: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len} {msg} {eta} left");
+    let bar = BARS.add(ProgressBar::new(total)).with_style(style.expect("the template is valid"));
+    let bar =
+        bar.with_prefix(label.to_owned()).with_position(done).with_finish(ProgressFinish::AndClear);
+    bar.reset_eta();
+    bar
+}
+
+/// `1234567` as `1,234,567`.
+pub fn count(number: impl TryInto<u64>) -> String {
+    indicatif::HumanCount(number.try_into().unwrap_or(0)).to_string()
+}
+
+/// `1 update`, `2,000 updates`.
+pub fn counted(number: impl TryInto<u64>, noun: &str) -> String {
+    let number = count(number);
+    let ending = match noun {
+        _ if number == "1" => "",
+        _ if noun.ends_with("batch") => "es",
+        _ => "s",
+    };
+    format!("{number} {noun}{ending}")
+}
+
+struct PlainLines;
+
+impl<S, N> FormatEvent<S, N> for PlainLines
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<S, N>,
+        mut line: Writer,
+        event: &Event,
+    ) -> std::fmt::Result {
+        let (least_verbosity, prefix) = match *event.metadata().level() {
+            Level::ERROR => (0, "error: "),
+            Level::WARN => (0, "warning: "),
+            Level::INFO => (1, ""),
+            _ => (2, ""),
+        };
+        if VERBOSITY.load(Ordering::Relaxed) < least_verbosity {
+            return Ok(());
+        }
+        line.write_str(prefix)?;
+        context.format_fields(line.by_ref(), event)?;
+        writeln!(line)
+    }
+}
+
+struct AboveBars;
+
+impl Write for AboveBars {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        // A closed standard error must not end a run.
+        let _ = BARS.suspend(|| io::stderr().write_all(bytes));
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+//! `baton demo`: writes clips of moving shapes, and trains on them as `baton train` would.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use crate::args::RunArguments;
+use crate::config::Config;
+use crate::fault::bad_input;
+use crate::{Outcome, train};
+
+/// Its paths name the data folder as `DATA`.
+const CONFIG: &str = include_str!("demo.json");
+
+pub fn run(mut arguments: RunArguments) -> Result<Outcome> {
+    let folder = arguments.out.get_or_insert_with(unused_folder).clone();
+    if fs::read_dir(&folder).is_ok_and(|mut entries| entries.next().is_some()) {
+        return Err(bad_input!(
+            "{} is not empty. Give the demo a new folder with --out",
+            folder.display()
+        ));
+    }
+    let (data, file) = (std::path::absolute(&folder)?.join("data"), folder.join("config.json"));
+    let config = Config::from_document(document(&data)?, &file, &arguments.overrides)?;
+    tracing::info!("Writing clips of moving shapes to {}", data.display());
+    write_clips(&data, config.frozen.model.video.image_size as usize)?;
+    let text_config = json!({
+        "model_type": "distilbert",
+        "vocab_size": 32,
+        "max_position_embeddings": 16,
+        "dim": 64,
+        "hidden_dim": 128,
+        "n_heads": 4,
+        "n_layers": 2,
+        "dropout": 0.0,
+        "attention_dropout": 0.0,
+    });
+    fs::write(data.join("text/config.json"), format!("{text_config:#}\n"))?;
+
+    let mut outcome = train::run(config, &arguments, false)?;
+    outcome.text += &format!(
+        "\nThose are 72 clips that the model did not train on, so chance is an R1 of 1.4.\n\
+         To try a change, edit {0} and give it to `baton train`.",
+        file.display()
+    );
+    Ok(outcome)
+}
+
+/// An earlier demo's folder may hold a config that its user has edited.
+fn unused_folder() -> PathBuf {
+    let numbered = (2..).map(|number| format!("baton-demo-{number}"));
+    let mut names = ["baton-demo".to_owned()].into_iter().chain(numbered).map(PathBuf::from);
+    names.find(|folder| !folder.exists()).unwrap_or_default()
+}
+
+fn document(data: &Path) -> Result<Value> {
+    // In a config's paths, one dollar sign would start a variable.
+    let path =
+        data.to_str().context("the demo's folder must have a UTF-8 path")?.replace('$', "$$");
+    let quoted = serde_json::to_string(&path)?;
+    Ok(serde_json::from_str(&CONFIG.replace("\"DATA", &quoted[..quoted.len() - 1]))?)
+}
+
+#[cfg(feature = "video")]
+fn write_clips(folder: &Path, size: usize) -> Result<()> {
+    let options = baton_data::shapes::Options { size, training_clips_per_caption: 40, seed: 0 };
+    Ok(baton_data::shapes::write(folder, &options)?)
+}
+
+#[cfg(not(feature = "video"))]
+fn write_clips(_: &Path, _: usize) -> Result<()> {
+    Err(bad_input!("the demo writes videos, and this baton was built without the `video` feature"))
+}

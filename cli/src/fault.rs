@@ -1,0 +1,37 @@
+//! Tells the user's mistakes from failures while running, for the exit status.
+
+use baton_runtime::Error;
+
+/// A bad config, argument or input file.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct BadInput(pub String);
+
+/// Builds a [`BadInput`] error from a format string.
+macro_rules! bad_input {
+    ($($format:tt)*) => {
+        anyhow::Error::new($crate::fault::BadInput(format!($($format)*)))
+    };
+}
+pub(crate) use bad_input;
+
+pub trait OrBadInput<T> {
+    /// Marks a failure to read something that the user named.
+    fn or_bad_input(self) -> anyhow::Result<T>;
+}
+
+impl<T, E: Into<anyhow::Error>> OrBadInput<T> for Result<T, E> {
+    fn or_bad_input(self) -> anyhow::Result<T> {
+        self.map_err(|error| bad_input!("{:#}", error.into()))
+    }
+}
+
+/// 2 for a bad config or input, 1 for a failure while running.
+pub fn exit_status(error: &anyhow::Error) -> u8 {
+    let is_bad_input = |cause: &(dyn std::error::Error + 'static)| {
+        cause.is::<BadInput>()
+            || cause.is::<baton_data::Error>()
+            || matches!(cause.downcast_ref(), Some(Error::Invalid(_) | Error::DoesNotFit { .. }))
+    };
+    if error.chain().any(is_bad_input) { 2 } else { 1 }
+}

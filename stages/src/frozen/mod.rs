@@ -1,0 +1,120 @@
+//! FrozenInTime (Bain et al., 2021): a text tower and a video tower under a contrastive loss.
+//!
+//! The groups are `txt_embeddings`, `txt_transformer`, `txt_proj`, `vid_patch_embed`, `vid_blocks`
+//! and `vid_proj`. Parameters have the names of the published checkpoints.
+
+mod config;
+mod divided_attention;
+mod loss;
+mod text;
+mod video;
+pub mod weights;
+
+use baton_runtime::{Batch, Error, Graph, LayerId, Model, Result};
+pub use config::{Config, LossKind, Negatives, TextConfig, VideoConfig};
+use tch::Tensor;
+
+use crate::tokens::{self, GRID_FIELDS, ID_FIELDS};
+
+/// The graph that ends in the loss.
+pub const TRAIN: &str = "train";
+/// The graph whose outputs are `text` and `video`: projected embeddings, not normalised.
+pub const EMBED: &str = "embed";
+
+const CLIPS: &str = "clips";
+
+/// Describes the model, with the graphs [`TRAIN`] and [`EMBED`].
+pub fn model(config: &Config) -> Result<Model> {
+    check(config)?;
+    let mut model = Model::default();
+    let (text, video) = (Tower::text(&mut model, config), Tower::video(&mut model, config));
+    let loss = model.loss(|scope| loss::Contrastive::new(scope, config));
+    let towers = |name| {
+        let fields = [&ID_FIELDS[..], &GRID_FIELDS, &[CLIPS]].concat();
+        let graph = text.wire(Graph::new(name, &fields), &ID_FIELDS, "text", &GRID_FIELDS);
+        video.wire(graph, &[CLIPS], "video", &[])
+    };
+    let both = ["text", "video"];
+    model.graph(match config.negatives {
+        Negatives::MicroBatch => {
+            towers(TRAIN).summed_loss(loss, &both, &[|batch| batch.rows() as f64])
+        }
+        Negatives::Batch => towers(TRAIN).whole_batch_loss(loss, &both),
+    })?;
+    model.graph(towers(EMBED).outputs(&both))?;
+    Ok(model)
+}
+
+/// A micro-batch of normalised f32 `clips` `[rows, frames, 3, size, size]`, and of captions as
+/// token ids without padding. Training takes one caption per clip; [`EMBED`] takes any number.
+pub fn batch(captions: &[Vec<u32>], clips: Tensor) -> Result<Batch> {
+    let &[rows, _, 3, _, _] = clips.size().as_slice() else {
+        let shape = clips.size();
+        return Err(Error::Invalid(format!(
+            "clips are [rows, frames, 3, size, size], not {shape:?}"
+        )));
+    };
+    if captions.is_empty() || captions.iter().any(Vec::is_empty) {
+        return Err(Error::Invalid(
+            "a micro-batch needs captions of at least one token".to_owned(),
+        ));
+    }
+    Ok(tokens::pack(Batch::new(rows as usize).with(CLIPS, clips), captions))
+}
+
+struct Tower {
+    embedding: LayerId,
+    layers: Vec<LayerId>,
+    projection: LayerId,
+}
+
+impl Tower {
+    fn text(model: &mut Model, config: &Config) -> Self {
+        let text = &config.text;
+        let embedding = model.layer("txt_embeddings", |scope| text::Embeddings::new(scope, text));
+        let layer =
+            |index| model.layer("txt_transformer", |scope| text::Block::new(scope, text, index));
+        let layers = (0..text.layers).map(layer).collect();
+        let projection = model.layer("txt_proj", |scope| text::Projection::new(scope, config));
+        Self { embedding, layers, projection }
+    }
+
+    fn video(model: &mut Model, config: &Config) -> Self {
+        let video = &config.video;
+        let embedding =
+            model.layer("vid_patch_embed", |scope| video::Embeddings::new(scope, video));
+        let layer =
+            |index| model.layer("vid_blocks", |scope| video::Block::new(scope, video, index));
+        let layers = (0..video.layers).map(layer).collect();
+        let projection = model.layer("vid_proj", |scope| video::Projection::new(scope, config));
+        Self { embedding, layers, projection }
+    }
+
+    /// A chain from `fields` to `value`, whose middle layers also read `side_fields`.
+    fn wire(&self, graph: Graph, fields: &[&str], value: &str, side_fields: &[&str]) -> Graph {
+        let inputs = [&[value], side_fields].concat();
+        let graph = graph.then(self.embedding, fields, &[value]);
+        let graph =
+            self.layers.iter().fold(graph, |graph, &layer| graph.then(layer, &inputs, &[value]));
+        graph.then(self.projection, &[value], &[value])
+    }
+}
+
+fn check(Config { text, video, .. }: &Config) -> Result<()> {
+    let multiples = [
+        ("the text width", text.width, "its heads", text.heads),
+        ("the video width", video.width, "its heads", video.heads),
+        ("the image size", video.image_size, "the patch size", video.patch_size),
+    ];
+    for (whole_name, whole, part_name, part) in multiples {
+        if part < 1 || whole < 1 || whole % part != 0 {
+            let fault =
+                format!("{whole_name} ({whole}) must be a multiple of {part_name} ({part})");
+            return Err(Error::Invalid(fault));
+        }
+    }
+    if text.layers == 0 || video.layers == 0 {
+        return Err(Error::Invalid("each tower needs at least one layer".to_owned()));
+    }
+    Ok(())
+}

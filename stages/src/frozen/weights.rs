@@ -1,0 +1,173 @@
+//! Weights from other models' files, under this model's parameter names.
+
+use std::collections::BTreeMap;
+
+use baton_runtime::{Error, Model, Result, TensorFile};
+use tch::{Kind, Tensor};
+
+use super::loss::LOGIT_SCALE;
+use super::video::TEMPORAL_EMBEDDING;
+
+/// Tensors by parameter name.
+pub type Weights = BTreeMap<String, Tensor>;
+
+/// How many mismatches an error lists.
+const MISMATCHES_SHOWN: usize = 6;
+
+/// How a temporal embedding with too few rows is stretched. One with too many is cut.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Inflation {
+    /// The new rows are zero.
+    Zeros,
+    /// Each row repeats the nearest old one.
+    Nearest,
+    /// Rows are interpolated linearly in time.
+    Linear,
+}
+
+/// The text tower's weights, from a Hugging Face DistilBERT with or without a head.
+pub fn distilbert(model: &Model, file: &TensorFile) -> Result<Weights> {
+    gather(model, file, "distilbert.", |name| {
+        Some(vec![name.strip_prefix("text_model.")?.to_owned()])
+    })
+}
+
+/// What a Hugging Face ViT has of the video tower: all but time attention and temporal embedding.
+pub fn vit(model: &Model, file: &TensorFile) -> Result<Weights> {
+    gather(model, file, "vit.", |name| vit_names(name.strip_prefix("video_model.")?))
+}
+
+/// Every weight of the model, from a FrozenInTime checkpoint. Only the learned temperature may be
+/// on one side and not the other, since just one of the two losses has it.
+pub fn checkpoint(model: &Model, file: &TensorFile, inflation: Inflation) -> Result<Weights> {
+    let mut weights = Weights::new();
+    for name in file.shapes().into_keys() {
+        let tensor = file.read(&name)?;
+        weights.insert(name, tensor);
+    }
+    let mut shapes: BTreeMap<_, _> = model.parameter_shapes().collect();
+    if !(shapes.contains_key(LOGIT_SCALE) && weights.contains_key(LOGIT_SCALE)) {
+        shapes.remove(LOGIT_SCALE);
+        weights.remove(LOGIT_SCALE);
+    }
+    if let Some(table) =
+        weights.get_mut(TEMPORAL_EMBEDDING).filter(|table| table.dim() == 3 && table.numel() > 0)
+    {
+        *table = inflate(&table.to_kind(Kind::Float), shapes[TEMPORAL_EMBEDDING][1], inflation);
+    }
+    let mut faults: Vec<_> = shapes
+        .iter()
+        .filter_map(|(&name, shape)| mismatch(name, shape, weights.get(name)))
+        .collect();
+    let surplus = weights.keys().filter(|name| !shapes.contains_key(name.as_str()));
+    faults.extend(surplus.map(|name| format!("`{name}` is not in the model")));
+    refuse(file, &faults).map(|()| weights)
+}
+
+/// `[1, frames, width]` to another number of frames.
+fn inflate(table: &Tensor, frames: i64, inflation: Inflation) -> Tensor {
+    let missing = frames - table.size()[1];
+    let over_time = table.transpose(1, 2);
+    let stretched = match inflation {
+        _ if missing <= 0 => over_time.narrow(2, 0, frames),
+        Inflation::Zeros => over_time.constant_pad_nd([0, missing]),
+        Inflation::Nearest => over_time.upsample_nearest1d([frames], None),
+        Inflation::Linear => over_time.upsample_linear1d([frames], false, None),
+    };
+    stretched.transpose(1, 2)
+}
+
+/// The file's tensors that, joined along their first dimension, make a video parameter.
+fn vit_names(name: &str) -> Option<Vec<String>> {
+    let one = |name: String| Some(vec![name]);
+    let Some((module, kind)) = name.rsplit_once('.') else {
+        return match name {
+            "cls_token" => one("embeddings.cls_token".to_owned()),
+            "pos_embed" => one("embeddings.position_embeddings".to_owned()),
+            _ => None,
+        };
+    };
+    let (index, part) = match module {
+        "patch_embed.proj" => return one(format!("embeddings.patch_embeddings.projection.{kind}")),
+        "norm" => return one(format!("layernorm.{kind}")),
+        _ => module.strip_prefix("blocks.")?.split_once('.')?,
+    };
+    let parts: &[&str] = match part {
+        "norm1" => &["layernorm_before"],
+        "attn.qkv" => {
+            &["attention.attention.query", "attention.attention.key", "attention.attention.value"]
+        }
+        "attn.proj" => &["attention.output.dense"],
+        "norm2" => &["layernorm_after"],
+        "mlp.fc1" => &["intermediate.dense"],
+        "mlp.fc2" => &["output.dense"],
+        _ => return None,
+    };
+    Some(parts.iter().map(|part| format!("encoder.layer.{index}.{part}.{kind}")).collect())
+}
+
+/// Reads each parameter for which `sources` names tensors. A model saved with a head has
+/// `prefix` before those names.
+fn gather(
+    model: &Model,
+    file: &TensorFile,
+    prefix: &str,
+    sources: impl Fn(&str) -> Option<Vec<String>>,
+) -> Result<Weights> {
+    let stored = file.shapes();
+    let prefix = if stored.keys().any(|name| name.starts_with(prefix)) { prefix } else { "" };
+    let (mut weights, mut faults) = (Weights::new(), Vec::new());
+    for (name, shape) in model.parameter_shapes() {
+        let Some(sources) = sources(name) else { continue };
+        let sources: Vec<_> = sources.iter().map(|source| format!("{prefix}{source}")).collect();
+        if let Some(absent) = sources.iter().find(|source| !stored.contains_key(*source)) {
+            faults.push(format!("`{absent}` is missing"));
+            continue;
+        }
+        let parts = sources.iter().map(|source| file.read(source)).collect::<Result<Vec<_>>>()?;
+        let tensor = Tensor::f_cat(&parts, 0)?;
+        faults.extend(mismatch(name, shape, Some(&tensor)));
+        weights.insert(name.to_owned(), tensor);
+    }
+    refuse(file, &faults).map(|()| weights)
+}
+
+fn mismatch(name: &str, shape: &[i64], tensor: Option<&Tensor>) -> Option<String> {
+    match tensor.map(Tensor::size) {
+        None => Some(format!("`{name}` {shape:?} is missing")),
+        Some(size) if size == shape => None,
+        Some(size) => Some(format!("`{name}` is {size:?}, and the model's is {shape:?}")),
+    }
+}
+
+fn refuse(file: &TensorFile, faults: &[String]) -> Result<()> {
+    if faults.is_empty() {
+        return Ok(());
+    }
+    let mut reason = "these weights do not fit the model:".to_owned();
+    for fault in faults.iter().take(MISMATCHES_SHOWN) {
+        reason += &format!("\n  {fault}");
+    }
+    if faults.len() > MISMATCHES_SHOWN {
+        reason += &format!("\n  and {} more", faults.len() - MISMATCHES_SHOWN);
+    }
+    Err(Error::File { path: file.path().to_owned(), reason })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn temporal_embeddings_stretch_and_shrink_as_published() {
+        let table = Tensor::from_slice(&[4.0_f32, 8.0]).view([1, 2, 1]);
+        let rows = |frames, inflation| {
+            Vec::<f32>::try_from(inflate(&table, frames, inflation).flatten(0, 2)).unwrap()
+        };
+        assert_eq!(rows(4, Inflation::Zeros), [4.0, 8.0, 0.0, 0.0]);
+        assert_eq!(rows(4, Inflation::Nearest), [4.0, 4.0, 8.0, 8.0]);
+        assert_eq!(rows(4, Inflation::Linear), [4.0, 5.0, 7.0, 8.0]);
+        assert_eq!(rows(1, Inflation::Linear), [4.0]);
+    }
+}

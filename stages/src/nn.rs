@@ -1,0 +1,129 @@
+//! The parts that transformers share.
+
+use baton_runtime::{Context, Init, LayerCost, Parameter, Scope};
+use tch::{Kind, Tensor};
+
+/// Bytes of an f32, for estimates.
+pub const FLOAT: u64 = 4;
+
+pub struct Linear {
+    weight: Parameter,
+    bias: Parameter,
+}
+
+/// The first values of a [`Linear`]'s weight and bias.
+#[derive(Clone, Copy)]
+pub enum LinearInit {
+    /// PyTorch's default: both uniform within one over the root of the input width.
+    FanIn,
+    /// A normal weight of deviation 0.02, and a zero bias.
+    Small,
+    /// This weight everywhere, and a zero bias.
+    Constant(f64),
+}
+
+impl Linear {
+    /// `shape` is `[out, in]`, or a convolution's `[out, channels, height, width]`.
+    pub fn new(scope: &mut Scope, name: &str, shape: &[i64], init: LinearInit) -> Self {
+        let bound = Init::Uniform((shape[1..].iter().product::<i64>() as f64).sqrt().recip());
+        let (weight, bias) = match init {
+            LinearInit::FanIn => (bound, bound),
+            LinearInit::Small => (Init::Normal(0.02), Init::Constant(0.0)),
+            LinearInit::Constant(value) => (Init::Constant(value), Init::Constant(0.0)),
+        };
+        Self {
+            weight: scope.parameter(&format!("{name}.weight"), shape, weight),
+            bias: scope.parameter(&format!("{name}.bias"), &shape[..1], bias),
+        }
+    }
+
+    pub fn apply(&self, context: &mut Context, input: &Tensor) -> Tensor {
+        context.linear(input, self.weight, Some(self.bias))
+    }
+}
+
+pub struct LayerNorm {
+    weight: Parameter,
+    bias: Parameter,
+    width: i64,
+    epsilon: f64,
+}
+
+impl LayerNorm {
+    pub fn new(scope: &mut Scope, name: &str, width: i64, epsilon: f64) -> Self {
+        let weight = scope.parameter(&format!("{name}.weight"), &[width], Init::Constant(1.0));
+        let bias = scope.parameter(&format!("{name}.bias"), &[width], Init::Constant(0.0));
+        Self { weight, bias, width, epsilon }
+    }
+
+    /// Always in f32.
+    pub fn apply(&self, context: &mut Context, input: &Tensor) -> Tensor {
+        let (weight, bias) = (context.parameter(self.weight), context.parameter(self.bias));
+        let input = input.to_kind(Kind::Float);
+        input.layer_norm([self.width], Some(weight), Some(bias), self.epsilon, false)
+    }
+}
+
+/// Two linear layers with an exact GELU between them.
+pub struct FeedForward {
+    up: Linear,
+    down: Linear,
+}
+
+impl FeedForward {
+    pub fn new(
+        scope: &mut Scope,
+        names: [&str; 2],
+        width: i64,
+        hidden: i64,
+        init: LinearInit,
+    ) -> Self {
+        Self {
+            up: Linear::new(scope, names[0], &[hidden, width], init),
+            down: Linear::new(scope, names[1], &[width, hidden], init),
+        }
+    }
+
+    pub fn apply(&self, context: &mut Context, input: &Tensor) -> Tensor {
+        let hidden = self.up.apply(context, input).gelu("none");
+        self.down.apply(context, &hidden)
+    }
+}
+
+/// Fused attention over `[batch, heads, length, head]`. `visible` says which keys a query sees.
+pub fn attention(query: &Tensor, key: &Tensor, value: &Tensor, visible: Option<&Tensor>) -> Tensor {
+    Tensor::scaled_dot_product_attention(query, key, value, visible, 0.0, false, None, false)
+}
+
+/// As [`attention`], with dropout on the probabilities. The fused kernel would draw its mask from
+/// a generator that threads share, so it serves only where nothing is dropped.
+pub fn attention_with_dropout(
+    context: &mut Context,
+    [query, key, value]: [&Tensor; 3],
+    visible: &Tensor,
+    dropout: f64,
+) -> Tensor {
+    if !context.is_training() || dropout == 0.0 {
+        return attention(query, key, value, Some(visible));
+    }
+    let scaled = query / (query.size()[3] as f64).sqrt();
+    let scores = scaled.matmul(&key.transpose(2, 3));
+    let weights =
+        scores.masked_fill(&visible.logical_not(), f64::NEG_INFINITY).softmax(-1, Kind::Float);
+    context.dropout(&weights, dropout).to_kind(value.kind()).matmul(value)
+}
+
+/// Scales each row to length one. A row of zeros stays as it is.
+pub fn unit_rows(rows: &Tensor) -> Tensor {
+    rows / rows.norm_scalaropt_dim(2, [-1], true).clamp_min(1e-8)
+}
+
+/// The cost of a layer that is little more than one product with a weight of `[out, in]`.
+pub fn linear_cost(rows: u64, [outputs, inputs]: [i64; 2]) -> LayerCost {
+    let mut cost = LayerCost::from_flops(2.0 * rows as f64 * (outputs * inputs) as f64);
+    cost.output_bytes = FLOAT * rows * outputs as u64;
+    cost.saved_bytes = FLOAT * rows * inputs as u64 + cost.output_bytes;
+    cost.deferred_bytes = cost.saved_bytes;
+    cost.scratch_bytes = 2 * cost.output_bytes;
+    cost
+}

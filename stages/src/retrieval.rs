@@ -1,0 +1,136 @@
+//! Text-to-video and video-to-text retrieval metrics.
+
+use std::ops::Range;
+
+use baton_runtime::{Error, Result};
+use tch::Tensor;
+
+pub use crate::nn::unit_rows;
+
+/// The most scores that are held at once.
+const BLOCK_SCORES: usize = 1 << 24;
+
+/// How a wrong answer that scores exactly as much as the right one counts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ties {
+    /// As half a place, in both directions.
+    Averaged,
+    /// As half a place from video to text, and not at all from text to video. A model that gives
+    /// every video the same embedding then scores 100.
+    Published,
+}
+
+/// The metrics of both directions.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Scores {
+    /// Each caption looks for its video.
+    pub text_to_video: Metrics,
+    /// Each video looks for any of its captions.
+    pub video_to_text: Metrics,
+}
+
+/// The figures of one direction.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Metrics([f64; 7]);
+
+impl Metrics {
+    /// The published names: recall in percent, then median and mean rank from 1.
+    pub const NAMES: [&str; 7] =
+        ["R1", "R5", "R10", "R50", "MedR", "MeanR", "geometric_mean_R1-R5-R10"];
+
+    /// Each figure with its name, in the order of [`Self::NAMES`].
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, f64)> + use<> {
+        Self::NAMES.into_iter().zip(self.0)
+    }
+
+    /// Ranks count from 0.
+    fn of(mut ranks: Vec<f64>) -> Self {
+        ranks.sort_by(f64::total_cmp);
+        let count = ranks.len();
+        let percent = |hits: usize| 100.0 * hits as f64 / count as f64;
+        // A tie for first place is not a hit at 1, though it is below 1.
+        let r1 = percent(ranks.partition_point(|&rank| rank == 0.0));
+        let [r5, r10, r50] =
+            [5.0, 10.0, 50.0].map(|k| percent(ranks.partition_point(|&rank| rank < k)));
+        let median = (ranks[(count - 1) / 2] + ranks[count / 2]) / 2.0;
+        let mean = ranks.iter().sum::<f64>() / count as f64;
+        let geometric = [r1, r5, r10].map(|recall| recall.max(0.1)).iter().product::<f64>().cbrt();
+        Self([r1, r5, r10, r50, median + 1.0, mean + 1.0, geometric])
+    }
+}
+
+/// Ranks by the dot product of rows, which for [`unit_rows`] is the cosine.
+///
+/// `text` holds the first video's captions, then the second's, and so on: `caption_counts` of each.
+pub fn score(
+    text: &Tensor,
+    video: &Tensor,
+    caption_counts: &[usize],
+    ties: Ties,
+) -> Result<Scores> {
+    let (captions, videos) = (text.size2()?.0 as usize, video.size2()?.0 as usize);
+    let counted =
+        caption_counts.len() == videos && caption_counts.iter().sum::<usize>() == captions;
+    if videos == 0 || !counted || caption_counts.contains(&0) {
+        return Err(Error::Invalid("retrieval needs videos that each have a caption".to_owned()));
+    }
+    let (mut videos_of_captions, mut captions_of_videos) = (Vec::new(), Vec::new());
+    for (video, &count) in caption_counts.iter().enumerate() {
+        let first = videos_of_captions.len();
+        captions_of_videos.push(first..first + count);
+        videos_of_captions.resize(first + count, video..video + 1);
+    }
+    let tie_cost = if ties == Ties::Published { 0.0 } else { 0.5 };
+    Ok(Scores {
+        text_to_video: Metrics::of(ranks(text, video, &videos_of_captions, tie_cost)?),
+        video_to_text: Metrics::of(ranks(video, text, &captions_of_videos, 0.5)?),
+    })
+}
+
+/// Per query, the rank of the best of its right answers. A score that is NaN comes last.
+fn ranks(
+    queries: &Tensor,
+    answers: &Tensor,
+    right: &[Range<usize>],
+    tie_cost: f64,
+) -> Result<Vec<f64>> {
+    let columns = answers.size()[0] as usize;
+    let mut ranks = Vec::with_capacity(right.len());
+    for block in queries.f_split((BLOCK_SCORES / columns).max(1) as i64, 0)? {
+        let scores = Vec::<f32>::try_from(block.f_mm(&answers.tr())?.view([-1]))?;
+        for row in scores.chunks(columns) {
+            let best = row[right[ranks.len()].clone()].iter().copied().fold(f32::NAN, f32::max);
+            let above = row.iter().filter(|&&score| score > best).count();
+            ranks.push(match row.iter().filter(|&&score| score == best).count() {
+                0 => columns as f64,
+                level => above as f64 + tie_cost * (level - 1) as f64,
+            });
+        }
+    }
+    Ok(ranks)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn r1_and_median(embeddings: &Tensor, ties: Ties) -> (f64, f64) {
+        let Metrics(figures) = score(embeddings, embeddings, &[1; 9], ties).unwrap().text_to_video;
+        (figures[0], figures[4])
+    }
+
+    #[test]
+    fn a_collapsed_model_scores_100_only_under_the_published_rule() {
+        let same = Tensor::ones([9, 4], tch::kind::FLOAT_CPU);
+        assert_eq!(r1_and_median(&same, Ties::Published), (100.0, 1.0));
+        assert_eq!(r1_and_median(&same, Ties::Averaged), (0.0, 5.0));
+    }
+
+    #[test]
+    fn embeddings_that_are_not_numbers_never_score() {
+        let broken = Tensor::full([9, 4], f64::NAN, tch::kind::FLOAT_CPU);
+        assert_eq!(r1_and_median(&broken, Ties::Published), (0.0, 10.0));
+    }
+}
