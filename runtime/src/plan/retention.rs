@@ -24,6 +24,16 @@ pub enum Strategy {
     ReplayAll,
 }
 
+impl Strategy {
+    /// What it comes to when room is unlimited.
+    pub fn given_all_room(self) -> Self {
+        match self {
+            Self::RecomputeAsNeeded | Self::ReplayAsNeeded => Self::KeepAll,
+            other => other,
+        }
+    }
+}
+
 impl Retention {
     /// `all_in_flight` says that every micro-batch runs forward before any runs backward.
     pub fn choose(

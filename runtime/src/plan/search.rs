@@ -1,8 +1,10 @@
 //! Finds the fastest schedule that fits the budgets, among those that a split allows.
 
+use std::borrow::Cow;
+
 use super::Recompute;
 use super::action::Action;
-use super::costs::Costs;
+use super::costs::{Costs, Nanoseconds};
 use super::order::order;
 use super::policy::{Policy, Schedule};
 use super::retention::{Retention, Strategy};
@@ -14,9 +16,12 @@ use crate::{Error, Result};
 /// How often one policy is tried again with less room before it counts as not fitting.
 const ATTEMPTS: usize = 8;
 
+#[derive(Clone)]
 pub struct Candidate {
     pub lists: Vec<Vec<Action>>,
     pub simulation: Simulation,
+    /// Per logical device, the most bytes that its stages held between tasks.
+    most_held: Vec<u64>,
 }
 
 /// A pure function of its arguments. `budgets` has one entry per logical device.
@@ -27,25 +32,30 @@ pub fn search(
     recompute: Recompute,
 ) -> Result<Candidate> {
     let search = Search { costs, stages: stages(costs), budgets };
-    let mut candidates = Vec::new();
+    let unlimited = vec![u64::MAX; budgets.len()];
+    let mut best: Option<Candidate> = None;
     for policy in schedule.policies() {
-        for (position, &strategy) in search.strategies(recompute).iter().enumerate() {
-            let unlimited = vec![u64::MAX; budgets.len()];
-            let (free, most_held) = search.attempt(policy, strategy, &unlimited)?;
-            // The first strategy does the least work: if it fits unhindered, no other is faster.
-            let settled = position == 0 && search.shortfall(&free).1 == 0;
-            candidates.push(search.squeeze(policy, strategy, free, most_held)?);
-            candidates.sort_by_key(|one| {
-                let work: u64 = one.simulation.busy.iter().sum();
-                (search.shortfall(one).1, one.simulation.length, work)
-            });
-            candidates.truncate(1);
-            if settled {
-                break;
+        let strategies = search.strategies(recompute);
+        let first = search.attempt(policy, strategies[0], &unlimited)?;
+        // The first strategy does the least work: if it fits unhindered, no other is faster.
+        let tried = if search.shortfall(&first).1 == 0 { &strategies[..1] } else { strategies };
+        for &strategy in tried {
+            let unhindered = match strategy.given_all_room() == strategies[0] {
+                true => Cow::Borrowed(&first),
+                false => Cow::Owned(search.attempt(policy, strategy, &unlimited)?),
+            };
+            // Less room never means less work.
+            let least_length = unhindered.simulation.busy.iter().copied().max().unwrap_or(0);
+            if best.as_ref().is_some_and(|best| search.rank(best) < (0, least_length, 0)) {
+                continue;
+            }
+            let candidate = search.squeeze(policy, strategy, unhindered)?;
+            if best.as_ref().is_none_or(|best| search.rank(&candidate) < search.rank(best)) {
+                best = Some(candidate.into_owned());
             }
         }
     }
-    let best = candidates.remove(0);
+    let best = best.expect("every schedule has a policy");
     match search.shortfall(&best) {
         (_, 0) => Ok(best),
         (device, _) => {
@@ -70,7 +80,7 @@ impl Search<'_> {
             (Recompute::Never, _) => &[KeepAll],
             (Recompute::Auto, None) => &[KeepAll, RecomputeAsNeeded, RecomputeAll],
             (Recompute::Auto, Some(_)) => {
-                &[KeepAll, RecomputeAsNeeded, RecomputeAll, ReplayAsNeeded]
+                &[KeepAll, RecomputeAsNeeded, RecomputeAll, ReplayAsNeeded, ReplayAll]
             }
             (Recompute::Always | Recompute::Replay, None) => &[RecomputeAll],
             (Recompute::Always, Some(_)) => &[RecomputeAll, ReplayAll],
@@ -80,49 +90,51 @@ impl Search<'_> {
 
     /// The scheduler counts only what stages hold between tasks, and the simulator adds scratch and
     /// messages. So each device's room is lowered by what it overshot, until the plan fits.
-    fn squeeze(
+    fn squeeze<'c>(
         &self,
         policy: Policy,
         strategy: Strategy,
-        mut candidate: Candidate,
-        mut most_held: Vec<u64>,
-    ) -> Result<Candidate> {
+        mut candidate: Cow<'c, Candidate>,
+    ) -> Result<Cow<'c, Candidate>> {
         let mut room = vec![u64::MAX; self.budgets.len()];
+        let mut stalled = false;
         for attempt in 1..=ATTEMPTS {
-            if self.shortfall(&candidate).1 == 0 {
-                break;
-            }
             let previous_room = room.clone();
             for (device, room) in room.iter_mut().enumerate() {
                 let excess =
                     candidate.simulation.peak_bytes[device].saturating_sub(self.budgets[device]);
                 if excess > 0 {
-                    let lowered =
-                        most_held[device].saturating_sub(excess).min(room.saturating_sub(1));
-                    *room = if attempt == ATTEMPTS { 0 } else { lowered };
+                    let lowered = candidate.most_held[device].saturating_sub(excess);
+                    let last = stalled || attempt == ATTEMPTS;
+                    *room = if last { 0 } else { lowered.min(room.saturating_sub(1)) };
                 }
             }
             if room == previous_room {
                 break;
             }
-            (candidate, most_held) = self.attempt(policy, strategy, &room)?;
+            let next = self.attempt(policy, strategy, &room)?;
+            // With the same figures, the next attempt would have only one byte less.
+            stalled = next.most_held == candidate.most_held
+                && next.simulation.peak_bytes == candidate.simulation.peak_bytes;
+            candidate = Cow::Owned(next);
         }
         Ok(candidate)
     }
 
-    fn attempt(
-        &self,
-        policy: Policy,
-        strategy: Strategy,
-        room: &[u64],
-    ) -> Result<(Candidate, Vec<u64>)> {
+    fn attempt(&self, policy: Policy, strategy: Strategy, room: &[u64]) -> Result<Candidate> {
         let Self { costs, stages, .. } = self;
         let all_in_flight = policy.holds_all(costs.layout);
         let retention = Retention::choose(strategy, costs, stages, room, all_in_flight);
         let order = order(costs, stages, &retention, policy, room);
         let lists = with_transfers(costs.layout, order.actions);
         let simulation = simulate(costs, &lists)?;
-        Ok((Candidate { lists, simulation }, order.most_held))
+        Ok(Candidate { lists, simulation, most_held: order.most_held })
+    }
+
+    /// The lowest is the best: by the bytes that it lacks, then by its length, then by its work.
+    fn rank(&self, candidate: &Candidate) -> (u64, Nanoseconds, Nanoseconds) {
+        let Simulation { length, busy, .. } = &candidate.simulation;
+        (self.shortfall(candidate).1, *length, busy.iter().sum())
     }
 
     /// The logical device that is furthest over its budget, and by how many bytes.

@@ -9,7 +9,7 @@ use super::action::{Action, Message, Retain};
 use super::costs::{Costs, Nanoseconds};
 use crate::{Error, Result};
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Simulation {
     pub length: Nanoseconds,
     /// Per physical device.
@@ -27,7 +27,7 @@ pub fn simulate(costs: &Costs, lists: &[Vec<Action>]) -> Result<Simulation> {
         next: vec![0; lists.len()],
         clocks: vec![0; lists.len()],
         mailboxes: vec![HashMap::new(); lists.len()],
-        holdings: HashMap::new(),
+        holdings: vec![vec![None; layout.micro_batches]; layout.nodes.len()],
         finished: vec![0; layout.nodes.len()],
         bytes: vec![0; layout.logical_count],
         result: Simulation {
@@ -52,7 +52,7 @@ pub fn simulate(costs: &Costs, lists: &[Vec<Action>]) -> Result<Simulation> {
         expected && walk.finished[node] != layout.micro_batches
     };
     if (0..layout.nodes.len()).any(unfinished)
-        || !walk.holdings.is_empty()
+        || walk.holdings.iter().flatten().any(Option::is_some)
         || walk.mailboxes.iter().any(|mailbox| !mailbox.is_empty())
     {
         return Err(refusal("it would leave work undone".to_owned()));
@@ -85,7 +85,8 @@ struct Walk<'a> {
     next: Vec<usize>,
     clocks: Vec<Nanoseconds>,
     mailboxes: Vec<HashMap<Message, Delivery>>,
-    holdings: HashMap<(usize, usize), Holding>,
+    /// Per node and micro-batch.
+    holdings: Vec<Vec<Option<Holding>>>,
     /// Per node, the micro-batches for which its last action has run.
     finished: Vec<usize>,
     bytes: Vec<u64>,
@@ -152,7 +153,7 @@ impl Walk<'_> {
 
     fn update_holding(&mut self, node: usize, action: Action) -> Result<()> {
         let layout = self.costs.layout;
-        let Some(key @ (_, micro_batch)) = action.node_and_micro_batch() else {
+        let Some((_, micro_batch)) = action.node_and_micro_batch() else {
             self.finished[node] = layout.micro_batches;
             return Ok(());
         };
@@ -166,10 +167,7 @@ impl Walk<'_> {
             }
             _ => (Some(Holding::WeightWork), None),
         };
-        let before = match after {
-            Some(holding) => self.holdings.insert(key, holding),
-            None => self.holdings.remove(&key),
-        };
+        let before = std::mem::replace(&mut self.holdings[node][micro_batch], after);
         let last = matches!(action, Action::WeightBackward { .. }) || !layout.nodes[node].backward;
         // Gradients are added in micro-batch order, or the bits would depend on the schedule.
         let in_order = expected != Some(Holding::WeightWork) || self.finished[node] == micro_batch;

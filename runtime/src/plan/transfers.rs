@@ -28,15 +28,17 @@ pub fn with_transfers(layout: &Layout, timed: Vec<Timed>) -> Vec<Vec<Action>> {
             let to = layout.destination(message);
             if to != device {
                 sequence.push((end, device, Action::Send { message, to }));
-                sequence.push((end, to, Action::Receive { message, from: device }));
             }
         }
     }
     // Stable, so that among equal times an action still follows what it depends on.
-    sequence.sort_by_key(|&(time, ..)| time);
+    sequence.sort_by_cached_key(|&(time, ..)| time);
     let mut lists = vec![Vec::new(); layout.physical_count];
     for (_, device, action) in sequence {
         lists[device].push(action);
+        if let Action::Send { message, to } = action {
+            lists[to].push(Action::Receive { message, from: device });
+        }
     }
     lists
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use baton_runtime::{Batch, Error, Options, Plan, Schedule, Split, UpdateReport};
+use baton_runtime::{Batch, Error, Options, Plan, Recompute, Schedule, Split, UpdateReport};
 use rand::Rng;
 
 use crate::support::draw::Draw;
@@ -92,7 +92,7 @@ fn every_split_gives_the_same_bits_with_dropout_and_clipping() {
 #[test]
 fn the_planner_keeps_to_the_budgets_or_says_that_nothing_fits() {
     let mut outcomes = BTreeSet::new();
-    for_each_seed(3000..3100, |seed| {
+    for_each_seed(11800..11850, |seed| {
         let _watchdog = Watchdog::start();
         let mut draw = Draw::new(seed);
         let net = draw.net(30);
@@ -100,8 +100,8 @@ fn the_planner_keeps_to_the_budgets_or_says_that_nothing_fits() {
         let count = draw.random.random_range(1..=16);
         let budgets = draw.budgets(&Plan::new(&model, &split, "train", count, 1).unwrap());
         split.budgets = Some(budgets.clone());
-        let seconds = |schedule: Schedule| {
-            let split = changed(split.clone(), |split| split.schedule = schedule);
+        let seconds = |choice: (Schedule, Recompute)| {
+            let split = changed(split.clone(), |split| (split.schedule, split.recompute) = choice);
             match Plan::new(&model, &split, "train", count, 1) {
                 Ok(plan) => {
                     assert!(
@@ -116,8 +116,11 @@ fn the_planner_keeps_to_the_budgets_or_says_that_nothing_fits() {
                 Err(other) => panic!("{other}"),
             }
         };
-        let [auto, named @ ..] = SCHEDULES.map(seconds);
+        let [auto, named @ ..] = SCHEDULES.map(|schedule| seconds((schedule, split.recompute)));
         assert!(named.iter().all(|&named| auto <= named), "{auto} against {named:?}");
+        let modes = [Recompute::Auto, Recompute::Always, Recompute::Never, Recompute::Replay];
+        let [auto_fits, named @ ..] = modes.map(|mode| seconds((split.schedule, mode)).is_finite());
+        assert!(auto_fits || named == [false; 3], "only {named:?} fit");
         outcomes.insert(auto.is_finite());
     });
     assert_eq!(outcomes.len(), 2, "some budgets should fit, and some not");

@@ -103,6 +103,33 @@ fn half_precision_gives_the_same_bits_under_every_split() {
 }
 
 #[test]
+fn tensors_large_enough_for_threaded_kernels_give_the_same_bits() {
+    let block = |name: &'static str| {
+        let node = Node::new(name, "x ids -> x", move |ops, inputs| {
+            let wide = ops.linear(&inputs[0], name, None) + ops.embedding("table", &inputs[1]);
+            let normed = wide.layer_norm::<Tensor>([301], None, None, 1e-6, false).gelu("none");
+            let scaled = ops.dropout(&normed, 0.1) * ops.parameter("gain");
+            vec![ops.linear(&scaled, "narrow", None).softmax(0, None)]
+        });
+        let node = node.with(name, &[301, WIDTH]).with("table", &[VOCABULARY, 301]);
+        node.with("gain", &[301]).with("narrow", &[WIDTH, 301])
+    };
+    let net = Net::whole_batch(["a", "b", "c"].map(block).into(), contrastive("y x"));
+    let options = changed(Options::default(), |options| options.threads = 2);
+    let trained = |split| {
+        let mut rig = Rig::with_options(&net, split, &options);
+        rig.optimizer.max_gradient_norm = Some(1e-4);
+        rig.train((0..2).map(|seed| batches(seed, &[233, 121]))).unwrap();
+        bits(&rig.weights())
+    };
+    let expected = trained(net.unsplit());
+    for recompute in [Recompute::Never, Recompute::Always, Recompute::Replay] {
+        let split = changed(net.split(&[0, 1, 2]), |split| split.recompute = recompute);
+        assert!(trained(split) == expected, "{recompute:?}");
+    }
+}
+
+#[test]
 fn planning_runs_no_layer_and_a_kept_pass_runs_once() {
     let (net, passes) = (chain(3, 0.5), Arc::default());
     let split = changed(net.split(&[0, 1, 2]), |split| split.recompute = Recompute::Never);

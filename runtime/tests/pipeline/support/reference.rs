@@ -67,7 +67,7 @@ impl<'a> Reference<'a> {
             for (sum, count) in self.call(node, index, part).into_iter().zip(denominators) {
                 let total: f64 = batches.iter().map(count).sum();
                 if total > 0.0 {
-                    loss = loss + sum / total;
+                    loss += sum / total;
                 }
             }
         }
