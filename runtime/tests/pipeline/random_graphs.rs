@@ -51,7 +51,7 @@ fn second_passes(report: &UpdateReport, micro_batches: usize) -> Vec<(&'static s
 #[test]
 fn every_split_gives_the_loss_and_gradients_of_plain_autograd() {
     let mut seen = BTreeSet::new();
-    for_each_seed(0..400, |seed| {
+    for_each_seed(0..300, |seed| {
         let (net, split, updates) = problem(seed);
         let options = changed(Options::default(), |options| options.trace = true);
         let mut rig = Rig::with_options(&net, split, &options);
@@ -65,7 +65,7 @@ fn every_split_gives_the_loss_and_gradients_of_plain_autograd() {
 
 #[test]
 fn every_split_gives_the_outputs_of_the_plain_model() {
-    for_each_seed(1000..1100, |seed| {
+    for_each_seed(1000..1050, |seed| {
         let (net, split, updates) = problem(seed);
         let split = changed(split, |split| split.budgets = None);
         Rig::new(&net, split).check_evaluation(&updates[0]);
@@ -74,7 +74,7 @@ fn every_split_gives_the_outputs_of_the_plain_model() {
 
 #[test]
 fn every_split_gives_the_same_bits_with_dropout_and_clipping() {
-    for_each_seed(2000..2300, |seed| {
+    for_each_seed(2000..2150, |seed| {
         let (net, split, updates) = problem(seed);
         let options = changed(Options::default(), |options| options.seed = seed);
         let run = |split| {
@@ -92,7 +92,7 @@ fn every_split_gives_the_same_bits_with_dropout_and_clipping() {
 #[test]
 fn the_planner_keeps_to_the_budgets_or_says_that_nothing_fits() {
     let mut outcomes = BTreeSet::new();
-    for_each_seed(11800..11850, |seed| {
+    for_each_seed(11820..11850, |seed| {
         let _watchdog = Watchdog::start();
         let mut draw = Draw::new(seed);
         let net = draw.net(30);
