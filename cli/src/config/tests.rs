@@ -1,1 +1,149 @@
+use baton_runtime::{GroupDevices, LossScaling, Schedule};
+use serde_json::json;
 
+use super::learning_rate::RateSchedule;
+use super::*;
+
+const SMALLEST: &str = r#"{
+  "arch": {},
+  "data_loader": {"training": {"dataset_name": "synthetic", "batch_size": 2}},
+  "optimizer": {"args": {"lr": 0.5}},
+  "trainer": {"epochs": 1},
+  "IPU_options": {"batches_per_step": 3, "training": {"gradientAccumulation": 5}}
+}"#;
+
+fn load(text: &str, overrides: &[&str]) -> Result<Config, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    let overrides: Vec<Override> = overrides.iter().map(|text| text.parse().unwrap()).collect();
+    Config::load(file.path(), &overrides).map_err(|error| error.to_string())
+}
+
+#[test]
+fn the_projects_own_configs_load_and_every_key_acts() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("configs");
+    let files: Vec<_> =
+        std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(!files.is_empty());
+    for file in files {
+        assert_eq!(Config::load(&file, &[]).unwrap().without_effect, [""; 0], "{file:?}");
+    }
+}
+
+#[test]
+fn a_config_reads_the_same_however_an_editor_saved_it() {
+    let clean = load(SMALLEST, &[]).unwrap().document;
+    let forms = [
+        format!("\u{feff}{SMALLEST}"),
+        SMALLEST.replace('\n', "\r\n"),
+        SMALLEST.replace("\"arch\"", "// the model\n/* all defaults */ \"arch\""),
+        SMALLEST.replace("5}}\n", "5,},},\n"),
+    ];
+    for form in forms {
+        assert_eq!(load(&form, &[]).unwrap().document, clean, "{form}");
+    }
+}
+
+#[test]
+fn a_file_that_is_no_config_says_why() {
+    let cases = [
+        (
+            SMALLEST.replace("\"epochs\": 1", "\"epochs\": 1, \"epochs\": 2"),
+            "`trainer.epochs` is given twice",
+        ),
+        (SMALLEST.replace("0.5", "0.5]"), "line 4"),
+        (String::new(), "one JSON object"),
+        ("{}".to_owned(), "no `arch`"),
+        ("[".repeat(10_000), "depth"),
+        (" ".repeat(2 << 20), "1 MiB"),
+    ];
+    for (text, expected) in cases {
+        let error = load(&text, &[]).err().unwrap();
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn overrides_set_json_or_text_and_remove_with_null() {
+    let overrides = [
+        "name=my run",
+        "optimizer.args.loss_scaling=backoff",
+        "pipeline.schedule=1F1B",
+        "pipeline.pipelined_layers.vid_blocks=[0,0]",
+        "IPU_options.pipelined_layers.vid_blocks.1=1",
+        "pipeline.training.gradientAccumulation=null",
+        "loss.args.temperature=null",
+        "trainer.max_samples_per_epoch=1e5",
+    ];
+    let config = load(SMALLEST, &overrides).unwrap();
+    assert_eq!(config.name, "my run");
+    assert_eq!(config.optimizer.build(1, 1).loss_scaling, LossScaling::Backoff);
+    assert_eq!(config.pipeline.schedule, Schedule::OneForwardOneBackward);
+    assert_eq!(
+        config.pipeline.layers.unwrap(),
+        [("vid_blocks".to_owned(), GroupDevices::Each(vec![0, 1]))]
+    );
+    assert_eq!((config.pipeline.micro_batches, config.trainer.max_samples_per_epoch), (1, 100_000));
+    assert!(
+        load(SMALLEST, &["trainer.epochs.first=1"])
+            .err()
+            .unwrap()
+            .contains("`trainer.epochs` is 1")
+    );
+}
+
+#[test]
+fn nested_keys_win_and_replication_multiplies_the_micro_batches() {
+    let overrides = ["pipeline.inference.batches_per_step=7", "pipeline.replication_factor=2"];
+    let pipeline = load(SMALLEST, &overrides).unwrap().pipeline;
+    assert_eq!(
+        (
+            pipeline.updates_per_call,
+            pipeline.inference_micro_batches_per_call,
+            pipeline.micro_batches
+        ),
+        (3, 7, 10)
+    );
+}
+
+#[test]
+fn learning_rates_follow_their_namesakes() {
+    // Over three epochs of two updates, from a base of 8.
+    let rates = |block: Value| {
+        let notes = RefCell::new(Notes::default());
+        let schedule = RateSchedule::read(&Section::root(&block, &notes)).unwrap();
+        assert_eq!(notes.into_inner().faults, [""; 0]);
+        [0, 1, 2, 3, 4, 5].map(|done| (schedule.rate(8.0, done, 2, 3) * 1e3).round() / 1e3)
+    };
+    let per_update =
+        |kind: &str, args: Value| rates(json!({"type": kind, "interval": "update", "args": args}));
+    let warm_up = || json!({"num_warmup_steps": 2});
+    assert_eq!(
+        per_update("get_constant_schedule_with_warmup", warm_up()),
+        [0.0, 4.0, 8.0, 8.0, 8.0, 8.0]
+    );
+    assert_eq!(
+        per_update("get_linear_schedule_with_warmup", warm_up()),
+        [0.0, 4.0, 8.0, 6.0, 4.0, 2.0]
+    );
+    assert_eq!(
+        per_update("get_cosine_schedule_with_warmup", warm_up()),
+        [0.0, 4.0, 8.0, 6.828, 4.0, 1.172]
+    );
+    assert_eq!(
+        per_update("StepLR", json!({"step_size": 3, "gamma": 0.5})),
+        [8.0, 8.0, 8.0, 4.0, 4.0, 4.0]
+    );
+    assert_eq!(
+        per_update("MultiStepLR", json!({"milestones": [1, 4]})),
+        [8.0, 0.8, 0.8, 0.8, 0.08, 0.08]
+    );
+    assert_eq!(
+        rates(json!({"type": "ExponentialLR", "args": {"gamma": 0.5}})),
+        [8.0, 8.0, 4.0, 4.0, 2.0, 2.0]
+    );
+    assert_eq!(
+        rates(json!({"type": "CosineAnnealingLR", "args": {"eta_min": 4}})),
+        [8.0, 8.0, 7.0, 7.0, 5.0, 5.0]
+    );
+}

@@ -12,6 +12,9 @@ const GROUND: f32 = 16.0;
 const RADIUS: Range<f32> = 0.21..0.26;
 /// The distance from the first frame's position to the last one's.
 const TRAVEL: Range<f32> = 0.34..0.46;
+/// How far a path's middle may be from the frame's. With paths all over the frame, a small model
+/// first learns to ignore position, and then takes thousands of updates to find motion.
+const OFF_CENTRE: f32 = 0.06;
 const BRIGHTNESS: Range<f32> = 0.85..1.0;
 
 const COLOURS: [(&str, [f32; 3]); 6] = [
@@ -70,8 +73,8 @@ impl Scene {
         let brightness = random.random_range(BRIGHTNESS);
         let path = self.direction.1.map(|sign| sign * travel);
         let middle = path.map(|length| {
-            let margin = radius + length.abs() / 2.0;
-            random.random_range(margin..1.0 - margin)
+            let slack = (0.5 - radius - length.abs() / 2.0).min(OFF_CENTRE);
+            0.5 + random.random_range(-slack..slack)
         });
         (0..FRAMES)
             .map(|frame| {

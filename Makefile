@@ -1,0 +1,48 @@
+# Every target installs what it needs. All use the release profile, so that libtorch's bindings
+# are compiled once.
+
+CARGO_FLAGS := --release --workspace --locked
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/baton
+PYTHON_TOOLS := $(CACHE)/python-tools
+WITH_SAMPLES := BATON_SAMPLES="$(abspath $(BATON_SAMPLES))" BATON_ORACLE_PYTHON="$(PYTHON_TOOLS)/bin/python"
+
+.PHONY: build demo test test-samples test-full lint setup test-setup python-tools samples
+
+build: setup
+	cargo build $(CARGO_FLAGS)
+
+demo: build
+	target/release/baton demo
+
+test: test-setup
+	cargo test $(CARGO_FLAGS)
+
+# Checks against published configs, real clips, torchvision and transformers.
+test-samples: samples test-setup python-tools
+	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --skip full_size
+
+test-full: test test-samples
+	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --test integration -- --ignored --test-threads 1 --nocapture full_size
+
+lint: setup python-tools
+	cargo fmt --all --check
+	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	cargo clippy $(CARGO_FLAGS) --all-targets --no-default-features -- -D warnings
+	"$(PYTHON_TOOLS)/bin/ruff" check .
+	"$(PYTHON_TOOLS)/bin/ruff" format --check .
+	"$(PYTHON_TOOLS)/bin/mypy" $$(git ls-files '*.py')
+
+setup:
+	@scripts/setup.sh
+
+# The tests make their videos with the ffmpeg program.
+test-setup:
+	@scripts/setup.sh ffmpeg
+
+python-tools:
+	@scripts/setup.sh python3-venv
+	@test -x "$(PYTHON_TOOLS)/bin/pip" || python3 -m venv "$(PYTHON_TOOLS)"
+	@"$(PYTHON_TOOLS)/bin/pip" install --quiet --no-compile -r scripts/python-tools.txt
+
+samples:
+	@test -d "$(BATON_SAMPLES)/clips" || { echo "Set BATON_SAMPLES to the folder of samples; see docs/testing.md" >&2; exit 1; }

@@ -1,0 +1,14 @@
+//! Whole runs, through the library and through the binary.
+//!
+//! Ignored tests need more than a checkout: `BATON_SAMPLES` names a folder of published configs
+//! and real clips, and `BATON_ORACLE_PYTHON` a Python with `transformers`. `make test-samples` runs
+//! them, but for those in `full_size`, which `make test-full` adds.
+
+mod bad_input;
+mod full_size;
+mod golden;
+mod pretrained;
+mod published;
+mod same_bits;
+mod support;
+mod trainer;

@@ -1,0 +1,96 @@
+//! The published configs, unedited, on datasets laid out as published.
+
+use std::fmt::Write;
+
+use baton_data::{Dataset, Source};
+
+use crate::support::{Scratch, column, sample};
+
+/// Lays out `WebVid` with this many rows and `MSRVTT` with one of each, from the sample clips.
+/// The sample folder appears as `samples`.
+pub fn lay_out_datasets(scratch: &Scratch, webvid_rows: usize) {
+    scratch.link("samples", &sample(""));
+    let source = Source::Manifest { data_dir: sample("clips"), manifest: "clips.csv".into() };
+    let clips = Dataset::open(&source, baton_data::Split::Training).unwrap();
+    let caption = |item| clips.captions(item).next().unwrap();
+
+    let mut table = "videoid,name,page_idx,page_dir,duration,contentUrl\n".to_owned();
+    for row in 0..webvid_rows {
+        let item = row % clips.len();
+        scratch.link(&format!("WebVid/videos/000001_000050/{row}.mp4"), &clips.path(item).unwrap());
+        writeln!(table, "{row},{},1,000001_000050,PT00H00M05S,none", caption(item)).unwrap();
+    }
+    scratch.write("WebVid/metadata/results_2M_training.csv", table);
+
+    // A protocol 0 pickle of {id: 0}, which picks each video's only caption.
+    let (mut annotations, mut list, mut pickle) = (Vec::new(), String::new(), "(d".to_owned());
+    for item in 0..clips.len() {
+        let id = format!("video{item}");
+        scratch.link(&format!("MSRVTT/videos/all/{id}.mp4"), &clips.path(item).unwrap());
+        annotations.push(serde_json::json!({"image_id": id, "caption": caption(item)}));
+        writeln!(list, "{id}").unwrap();
+        write!(pickle, "V{id}\nI0\ns").unwrap();
+    }
+    scratch.write(
+        "MSRVTT/annotation/MSR_VTT.json",
+        serde_json::json!({"annotations": annotations}).to_string(),
+    );
+    let lists = "MSRVTT/high-quality/structured-symlinks";
+    scratch.write(&format!("{lists}/train_list_jsfusion.txt"), &list);
+    scratch.write(&format!("{lists}/val_list_jsfusion.txt"), &list);
+    scratch.write(&format!("{lists}/jsfusion_val_caption_idx.pkl"), pickle + ".");
+}
+
+pub const TARGET: &str = "samples/configs/target/webvid2m-8ipu-2f.json";
+
+#[test]
+#[ignore = "needs BATON_SAMPLES"]
+fn unedited_the_target_config_names_all_three_placeholders() {
+    let scratch = Scratch::new();
+    scratch.link("samples", &sample(""));
+    let keys = [
+        "arch.args.load_checkpoint",
+        "data_loader.training.data_dir",
+        "data_loader.inference.data_dir",
+    ];
+    scratch.fails(
+        &format!("train {TARGET}"),
+        2,
+        &[&keys[..], &["3 faults", "placeholder", "--set"]].concat(),
+    );
+}
+
+#[test]
+#[ignore = "needs BATON_SAMPLES"]
+fn every_graphcore_config_trains_once_its_model_is_narrowed() {
+    let scratch = Scratch::new();
+    lay_out_datasets(&scratch, 40);
+    scratch.link("text/tokenizer.json", &sample("golden/text/tokenizer.json"));
+    scratch.write(
+        "text/config.json",
+        r#"{"vocab_size": 64, "dim": 24, "hidden_dim": 48, "n_heads": 3}"#,
+    );
+    let narrow = "--set arch.args.load_checkpoint= --set arch.args.video_params.pretrained=false \
+        --set arch.args.video_params.embed_dim=24 --set arch.args.text_params.pretrained=false \
+        --set arch.args.text_params.model=text --set arch.precision=32.32 --set trainer.init_val=false";
+    let sibling = |name| format!("samples/configs/siblings/graphcore/{name}.json");
+    let cases = [
+        (TARGET.to_owned(), "WebVid", 40, 8),
+        (sibling("webvid2m-8ipu-1f"), "WebVid", 40, 8),
+        (sibling("webvid2m-8ipu-4f"), "WebVid", 40, 8),
+        (sibling("msrvtt_8ipu_4f"), "MSRVTT", 33, 8),
+        (sibling("unit_test"), "", 6, 2),
+    ];
+    for (index, (config, training, samples, devices)) in cases.into_iter().enumerate() {
+        let data = format!(
+            "--set data_loader.training.data_dir={training} --set data_loader.inference.data_dir=MSRVTT"
+        );
+        let summary =
+            scratch.json(&format!("train {config} {narrow} {data} --max-updates 1 --out {index}"));
+        assert_eq!(summary["devices"].as_array().unwrap().len(), devices, "{config}");
+        assert_eq!(
+            column(&scratch.lines(&format!("{index}/metrics.jsonl"), "loss"), "/samples"),
+            [f64::from(samples)]
+        );
+    }
+}

@@ -1,0 +1,132 @@
+//! Runs the binary in a scratch folder, and compares tensors.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use baton_data::shapes;
+use serde_json::Value;
+use tch::{Kind, Tensor};
+use tempfile::TempDir;
+
+/// Where the tiny config's `$CLIPS` points: one clip per caption in each of its two sets.
+pub static CLIPS: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("shapes");
+    let options = shapes::Options { size: 32, training_clips_per_caption: 1, seed: 0 };
+    shapes::write(&folder, &options).unwrap();
+    folder
+});
+
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
+}
+
+pub fn fixture(path: &str) -> PathBuf {
+    repository("integration-tests/fixtures").join(path)
+}
+
+pub fn sample(path: &str) -> PathBuf {
+    PathBuf::from(std::env::var_os("BATON_SAMPLES").expect("BATON_SAMPLES is not set")).join(path)
+}
+
+/// A working directory. Commands are split at spaces, and `TINY` stands for the tiny config.
+pub struct Scratch(TempDir);
+
+pub struct Finished {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    /// Makes `target` appear as `name`, so that commands need no path that may have a space.
+    pub fn link(&self, name: &str, target: &Path) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::os::unix::fs::symlink(target, self.path(name)).unwrap();
+    }
+
+    /// Always on the CPU, where the same bits are promised.
+    pub fn run(&self, command: &str) -> Finished {
+        let word = |word| if word == "TINY" { fixture("tiny.json") } else { PathBuf::from(word) };
+        let output = Command::new(env!("CARGO_BIN_EXE_baton"))
+            .args(command.split_whitespace().map(word))
+            .current_dir(self.0.path())
+            .env("FIXTURES", fixture(""))
+            .env("CLIPS", &*CLIPS)
+            .env("CUDA_VISIBLE_DEVICES", "")
+            .output()
+            .unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Finished {
+            status: output.status.code(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
+    }
+
+    /// Runs a command that must succeed, and returns its JSON.
+    pub fn json(&self, command: &str) -> Value {
+        let finished = self.run(&format!("{command} --json"));
+        assert_eq!(finished.status, Some(0), "{command}\n{}", finished.stderr);
+        serde_json::from_str(&finished.stdout).unwrap()
+    }
+
+    /// Runs a command that must end with this status and with one error that has all these parts.
+    pub fn fails(&self, command: &str, status: i32, parts: &[&str]) {
+        let Finished { status: actual, stdout, stderr } = self.run(command);
+        assert_eq!((actual, stdout.as_str()), (Some(status), ""), "{command}\n{stderr}");
+        let errors: Vec<_> = stderr.split("error: ").skip(1).collect();
+        assert!(errors.len() == 1 && !stderr.contains("panicked"), "{command}\n{stderr}");
+        for part in parts {
+            assert!(errors[0].contains(part), "{command}\nlacks `{part}`:\n{stderr}");
+        }
+    }
+
+    /// The bytes of `baton export` with these arguments.
+    pub fn export(&self, arguments: &str) -> Vec<u8> {
+        self.json(&format!("export {arguments} --out exported.safetensors"));
+        fs::read(self.path("exported.safetensors")).unwrap()
+    }
+
+    /// The lines of a JSON Lines file that have this key.
+    pub fn lines(&self, file: &str, key: &str) -> Vec<Value> {
+        let text = fs::read_to_string(self.path(file)).unwrap();
+        let lines = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        lines.filter(|line| line.get(key).is_some()).collect()
+    }
+}
+
+/// One value of each line, by JSON pointer.
+pub fn column(lines: &[Value], pointer: &str) -> Vec<f64> {
+    lines.iter().map(|line| line.pointer(pointer).and_then(Value::as_f64).unwrap()).collect()
+}
+
+/// max|got - expected| <= `share` x max|expected| + 1e-6.
+#[track_caller]
+pub fn assert_within(share: f64, got: &Tensor, expected: &Tensor, what: &str) {
+    assert_eq!(got.size(), expected.size(), "{what}");
+    let largest = |tensor: Tensor| tensor.abs().max().double_value(&[]);
+    let error = largest(got.to_kind(Kind::Double) - expected);
+    let allowed = share * largest(expected.shallow_clone()) + 1e-6;
+    assert!(error <= allowed, "{what}: off by {error:e}, and {allowed:e} is allowed");
+}
+
+/// The tolerance of the golden numbers.
+#[track_caller]
+pub fn assert_close(got: &Tensor, expected: &Tensor, what: &str) {
+    assert_within(1e-4, got, expected, what);
+}

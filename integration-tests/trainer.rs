@@ -1,0 +1,213 @@
+//! The keys of the `trainer` block, the run's folder, and the commands around a run.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use baton_runtime::TensorFile;
+use serde_json::Value;
+
+use crate::support::{CLIPS, Scratch, column, fixture};
+
+fn checkpoints(scratch: &Scratch, run: &str) -> Vec<String> {
+    let entries = fs::read_dir(scratch.path(run).join("checkpoints")).unwrap();
+    let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    names.collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+#[test]
+fn a_run_logs_each_update_and_validation_and_keeps_a_short_last_update() {
+    let scratch = Scratch::new();
+    let summary = scratch.json("train TINY --set trainer.init_val=true");
+
+    let updates = scratch.lines("exps/tiny/metrics.jsonl", "loss");
+    assert_eq!(column(&updates, "/update"), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
+    assert_eq!(column(&updates, "/samples"), [12.0, 12.0, 12.0, 6.0].repeat(2));
+    assert_eq!(column(&updates, "/lr"), [0.001; 8]);
+    let validations = scratch.lines("exps/tiny/metrics.jsonl", "metrics");
+    assert_eq!(column(&validations, "/update"), [0.0, 4.0, 8.0]);
+    assert_eq!(column(&validations, "/items"), [18.0; 3]);
+
+    assert_eq!((&summary["updates"], &summary["run_dir"]), (&8.into(), &"exps/tiny".into()));
+    assert_eq!(
+        (&summary["loss"], &summary["metrics"]),
+        (&updates[7]["loss"], &validations[2]["metrics"])
+    );
+    assert_eq!(column(summary["devices"].as_array().unwrap(), "/index"), [0.0, 1.0, 2.0, 3.0]);
+    let kept = |name: &str| fs::read(scratch.path("exps/tiny").join(name)).unwrap();
+    assert_eq!(
+        kept("text/tokenizer.json"),
+        fs::read(fixture("golden/text/tokenizer.json")).unwrap()
+    );
+    assert_eq!(
+        serde_json::from_slice::<Value>(&kept("config.json")).unwrap()["trainer"]["init_val"],
+        true
+    );
+}
+
+#[test]
+fn without_a_validation_set_it_saves_by_period_and_at_the_end() {
+    let scratch = Scratch::new();
+    let summary = scratch.json(
+        "train TINY --out run --set data_loader.inference=null --set trainer.epochs=5 \
+         --set trainer.save_period=2 --set trainer.early_stop=0",
+    );
+    assert_eq!(summary["metrics"], Value::Null);
+    let expected =
+        ["update-00000008-epoch-2", "update-00000016-epoch-4", "update-00000020-epoch-5"];
+    assert_eq!(checkpoints(&scratch, "run"), expected);
+    scratch.fails(
+        "export run --best --out best.safetensors",
+        2,
+        &["no best checkpoint", "trainer.monitor"],
+    );
+}
+
+#[test]
+fn the_monitor_picks_the_best_epoch_and_early_stop_ends_the_run() {
+    for mode in ["max", "min"] {
+        let scratch = Scratch::new();
+        let mut config: Value =
+            serde_json::from_slice(&fs::read(fixture("tiny.json")).unwrap()).unwrap();
+        config["trainer"]["monitor"] = format!("{mode} v2t_metrics@MeanR").into();
+        scratch.write("config.json", config.to_string());
+        scratch.json("train config.json --out run --set trainer.epochs=50 --set trainer.save_period=99 --set trainer.early_stop=1");
+
+        let sign = if mode == "max" { 1.0 } else { -1.0 };
+        let scores =
+            column(&scratch.lines("run/metrics.jsonl", "metrics"), "/metrics/v2t_metrics/MeanR");
+        let improves = |epoch: &usize| {
+            scores[..*epoch].iter().all(|earlier| sign * scores[*epoch] >= sign * earlier)
+        };
+        let best_epochs: Vec<usize> =
+            (0..scores.len()).filter(improves).map(|index| index + 1).collect();
+        let best = *best_epochs.last().unwrap();
+        assert_eq!(scores.len(), best + 2, "it stops on the second epoch in a row without a best");
+        assert!(best_epochs.windows(2).all(|pair| pair[1] - pair[0] <= 2));
+
+        let name = |epoch: &usize| format!("update-{:08}-epoch-{epoch}", 4 * epoch);
+        assert_eq!(
+            checkpoints(&scratch, "run"),
+            best_epochs.iter().chain([&scores.len()]).map(name).collect::<Vec<_>>()
+        );
+        assert!(
+            scratch.export("run --best")
+                == scratch.export(&format!("run/checkpoints/{}", name(&best)))
+        );
+        assert!(scratch.export("run --best") != scratch.export("run"));
+    }
+}
+
+#[test]
+fn an_export_has_the_published_names_and_starts_a_new_run() {
+    let scratch = Scratch::new();
+    scratch.json("train TINY --out first --max-updates 2");
+    let exported = scratch.export("first");
+    let shapes = |path: std::path::PathBuf| TensorFile::open(&path).unwrap().shapes();
+    assert_eq!(
+        shapes(scratch.path("exported.safetensors")),
+        shapes(fixture("golden/weights.safetensors"))
+    );
+
+    scratch.write("first.safetensors", &exported);
+    for (index, source) in ["first.safetensors", "first"].into_iter().enumerate() {
+        scratch.json(&format!("train TINY --out {index} --max-updates 0 --set seed=9 --set arch.args.load_checkpoint={source}"));
+        assert!(scratch.export(&index.to_string()) == exported);
+    }
+}
+
+#[test]
+fn frozen_groups_keep_their_weights_and_the_others_train() {
+    let scratch = Scratch::new();
+    let freeze = r#"--set arch.args.freeze=["txt_embeddings","txt_transformer","vid_blocks"]"#;
+    let [before, after] = [0, 3].map(|updates| {
+        scratch.json(&format!("train TINY --out run --resume --max-updates {updates} {freeze}"));
+        scratch.json(&format!("export run --out {updates}.safetensors"));
+        TensorFile::open(&scratch.path(&format!("{updates}.safetensors"))).unwrap()
+    });
+    for name in before.shapes().keys() {
+        let frozen = name.starts_with("text_model.") || name.starts_with("video_model.blocks.");
+        assert_eq!(before.read(name).unwrap().equal(&after.read(name).unwrap()), frozen, "{name}");
+    }
+}
+
+#[test]
+fn lax_loading_replaces_and_lists_what_it_cannot_read() {
+    let scratch = Scratch::new();
+    scratch.link("clips/train", &CLIPS.join("train"));
+    let rows: Vec<_> = fs::read_to_string(CLIPS.join("train.csv"))
+        .unwrap()
+        .lines()
+        .take(11)
+        .map(String::from)
+        .collect();
+    scratch.write("clips/empty.mp4", "");
+    scratch.write(
+        "clips/list.csv",
+        rows.join("\n") + "\ngone.mp4,a red ball\nempty.mp4,a blue ball\n",
+    );
+    let loaders = ["training", "inference"].map(|loader| {
+        let key = format!("--set data_loader.{loader}");
+        format!("{key}.data_dir=clips {key}.manifest=list.csv {key}.subsample=1 {key}.video_params.loading=lax")
+    });
+    let summary =
+        scratch.json(&format!("train TINY --out run --set trainer.epochs=1 {}", loaders.join(" ")));
+
+    assert_eq!(column(&scratch.lines("run/metrics.jsonl", "loss"), "/samples"), [12.0]);
+    assert_eq!(column(&scratch.lines("run/metrics.jsonl", "metrics"), "/items"), [10.0]);
+    let skipped = scratch.lines("run/skipped.jsonl", "path");
+    assert_eq!(summary["skipped_samples"], skipped.len());
+    let listed: BTreeSet<_> = skipped
+        .iter()
+        .map(|line| format!("{} {}", line["during"], line["path"]).replace('"', ""))
+        .collect();
+    let expected = [
+        "training clips/empty.mp4",
+        "training clips/gone.mp4",
+        "validation clips/empty.mp4",
+        "validation clips/gone.mp4",
+    ];
+    assert_eq!(Vec::from_iter(listed), expected);
+}
+
+#[test]
+fn the_trace_has_every_action_once_and_none_overlap_on_a_device() {
+    let scratch = Scratch::new();
+    scratch.json(
+        "train TINY --max-updates 2 --devices 2 --set pipeline.recompute=always --trace trace.json",
+    );
+    let trace: Value =
+        serde_json::from_slice(&fs::read(scratch.path("trace.json")).unwrap()).unwrap();
+    let spans: Vec<_> = trace["traceEvents"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|event| event["ph"] == "X")
+        .collect();
+    let count = |action: &str| spans.iter().filter(|span| span["cat"] == action).count();
+    // Two updates of three micro-batches through nine layers.
+    assert_eq!(["forward", "recompute", "input backward", "weight backward"].map(count), [54; 4]);
+    assert_eq!(["whole-batch loss", "step"].map(count), [2, 4]);
+    for device in [1, 2] {
+        let spans: Vec<_> =
+            spans.iter().filter(|span| span["tid"] == device).map(|&span| span.clone()).collect();
+        let (starts, durations) = (column(&spans, "/ts"), column(&spans, "/dur"));
+        assert!(
+            spans.len() > 20
+                && (1..spans.len())
+                    .all(|next| starts[next - 1] + durations[next - 1] <= starts[next])
+        );
+    }
+}
+
+#[test]
+fn the_demo_leaves_a_config_that_trains_to_the_same_weights() {
+    let scratch = Scratch::new();
+    let summary = scratch.json("demo --max-updates 3");
+    assert_eq!(
+        (&summary["run_dir"], summary["devices"].as_array().unwrap().len()),
+        (&"baton-demo".into(), 4)
+    );
+    scratch.json("train baton-demo/config.json --max-updates 3");
+    assert!(scratch.export("exps/shapes") == scratch.export("baton-demo"));
+    scratch.fails("demo --out baton-demo", 2, &["not empty", "--out"]);
+}
