@@ -10,7 +10,7 @@ fn main() {
         .std("c++17")
         .flag(format!("-isystem{}", include.display()))
         .define("GLOG_USE_GLOG_EXPORT", None)
-        .file("shim/shim.cpp")
+        .files(["shim/shim.cpp", "shim/memory.cpp"])
         .compile("baton_shim");
     println!("cargo::rerun-if-changed=shim");
     println!("cargo::metadata=libtorch_lib={libraries}");

@@ -1,6 +1,7 @@
 //! The command line.
 
 use std::num::NonZeroU16;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -8,7 +9,7 @@ use baton_runtime::Schedule;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::config::{Override, SCHEDULES, parse_bytes};
+use crate::config::{Config, Override, SCHEDULES, parse_bytes};
 
 /// Trains models through a pipeline of devices. The split changes speed and memory, never the result.
 #[derive(Parser)]
@@ -49,13 +50,85 @@ pub enum Command {
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
     },
+    /// Show a split's memory, speed and timetable, with no dataset and no weights
+    Plan {
+        #[command(flatten)]
+        plan: PlanArguments,
+    },
+    /// Search for a faster split on --devices and --device-memory, and write it as a config
+    Tune {
+        #[command(flatten)]
+        plan: PlanArguments,
+        /// The config to write
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+        /// Run the best few splits, and keep the fastest
+        #[arg(long)]
+        measure: bool,
+    },
+    /// Measure throughput on generated tensors
+    Bench {
+        #[command(flatten)]
+        plan: PlanArguments,
+        /// Time forward runs, not updates
+        #[arg(long)]
+        inference: bool,
+        /// How many to time, after one that warms up
+        #[arg(long, value_name = "N", default_value = "5")]
+        updates: NonZeroU16,
+    },
+    /// Turn a throughput into the device-hours of a set of runs
+    Budget {
+        #[command(flatten)]
+        budget: BudgetArguments,
+    },
+}
+
+#[derive(Args)]
+pub struct PlanArguments {
+    /// A JSON config
+    pub config: PathBuf,
+    /// The usual lengths of captions, such as 8..32 [default: max_length]
+    #[arg(long, value_name = "A..B", value_parser = parse_range)]
+    pub caption_tokens: Option<RangeInclusive<usize>>,
+    #[command(flatten)]
+    pub machine: MachineArguments,
+}
+
+impl PlanArguments {
+    pub fn load(&self) -> anyhow::Result<Config> {
+        Config::load(&self.config, &self.machine.overrides)
+    }
+}
+
+#[derive(Args)]
+pub struct BudgetArguments {
+    /// A config or a run's folder, to take the samples, throughput and devices from
+    pub source: Option<PathBuf>,
+    /// How many configurations are trained. A shorter one counts as a fraction
+    #[arg(long, value_name = "N", default_value = "1", value_parser = parse_positive)]
+    pub configurations: f64,
+    /// Runs of each configuration
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
+    pub seeds: u32,
+    /// Samples in one run, such as 1e8
+    #[arg(long, value_name = "N", value_parser = parse_positive)]
+    pub samples: Option<f64>,
+    /// One run's samples a second: one figure, or one for each share
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = parse_positive)]
+    pub throughput: Vec<f64>,
+    /// The devices that one run takes, such as 0.5 or 8. Several are compared
+    #[arg(long, value_name = "N,..", value_delimiter = ',', value_parser = parse_positive)]
+    pub device_share: Vec<f64>,
+    /// The price of a device-hour
+    #[arg(long, value_parser = parse_positive)]
+    pub price: Option<f64>,
+    #[command(flatten)]
+    pub machine: MachineArguments,
 }
 
 #[derive(Args)]
 pub struct RunArguments {
-    /// Replace a config value. VALUE is JSON, else a string; null removes the key
-    #[arg(long = "set", value_name = "a.b.c=VALUE")]
-    pub overrides: Vec<Override>,
     /// The run's folder [default: <save_dir>/<name>, or for the demo baton-demo]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -65,6 +138,15 @@ pub struct RunArguments {
     /// Write the devices' measured actions to a file that Perfetto opens
     #[arg(long, value_name = "FILE")]
     pub trace: Option<PathBuf>,
+    #[command(flatten)]
+    pub machine: MachineArguments,
+}
+
+#[derive(Args, Clone)]
+pub struct MachineArguments {
+    /// Replace a config value. VALUE is JSON, else a string; null removes the key
+    #[arg(long = "set", value_name = "a.b.c=VALUE")]
+    pub overrides: Vec<Override>,
     /// The kind of physical device
     #[arg(long, value_enum, default_value_t = Accelerator::Auto)]
     pub accelerator: Accelerator,
@@ -80,6 +162,12 @@ pub struct RunArguments {
     /// The memory of each logical device, such as 512MiB
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     pub device_memory: Option<u64>,
+}
+
+impl MachineArguments {
+    pub fn threads_or_default(&self) -> usize {
+        self.threads.map_or_else(crate::setup::default_threads, |threads| threads.get().into())
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -111,6 +199,23 @@ impl FromStr for Devices {
             gpus.push(gpu.ok_or(EXPECTED)?);
         }
         Ok(Self::Gpus(gpus))
+    }
+}
+
+fn parse_positive(text: &str) -> Result<f64, &'static str> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|number: &f64| number.is_finite() && *number > 0.0)
+        .ok_or("give a number above 0")
+}
+
+/// Both ends count. One number is both.
+fn parse_range(text: &str) -> Result<RangeInclusive<usize>, &'static str> {
+    let (least, most) = text.split_once("..").unwrap_or((text, text));
+    match (least.trim().parse(), most.trim().parse()) {
+        (Ok(least @ 1..), Ok(most)) if least <= most => Ok(least..=most),
+        _ => Err("give a number from 1, or a range such as 8..32"),
     }
 }
 

@@ -33,6 +33,42 @@ pub fn bar(label: &str, done: u64, total: u64) -> ProgressBar {
     bar
 }
 
+/// For work of unknown length. It goes when it is dropped.
+pub fn spinner(label: &'static str) -> ProgressBar {
+    let spinner = BARS
+        .add(ProgressBar::new_spinner())
+        .with_message(label)
+        .with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(std::time::Duration::from_millis(200));
+    spinner
+}
+
+/// Aligns the first `numeric` columns to the right, and the others to the left.
+pub fn table(rows: &[Vec<String>], numeric: usize) -> String {
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cell = |(column, (cell, &width)): (usize, (&String, &usize))| match column < numeric {
+            true => format!("{cell:>width$}"),
+            false => format!("{cell:width$}"),
+        };
+        row.iter()
+            .zip(&widths)
+            .enumerate()
+            .map(cell)
+            .collect::<Vec<_>>()
+            .join("  ")
+            .trim_end()
+            .to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn seconds(seconds: f64) -> String {
+    if seconds < 1.0 { format!("{:.1} ms", 1e3 * seconds) } else { format!("{seconds:.2} s") }
+}
+
 /// `1234567` as `1,234,567`.
 pub fn count(number: impl TryInto<u64>) -> String {
     indicatif::HumanCount(number.try_into().unwrap_or(0)).to_string()

@@ -1,14 +1,13 @@
 //! The `baton` command: config dialects, the one training loop, and the commands around it.
 
 mod args;
+mod commands;
 mod config;
 mod console;
-mod demo;
-mod export;
 mod fault;
 mod frozen;
-mod machine;
 mod run_folder;
+mod setup;
 mod train;
 
 use std::io::Write;
@@ -17,6 +16,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use args::{Arguments, Command};
 use clap::Parser;
+use commands::{bench, budget, demo, export, plan, tune};
 use serde_json::Value;
 
 /// What a command has to say when it ends, for programs and for people.
@@ -45,8 +45,14 @@ fn run(command: Command) -> Result<Outcome> {
     match command {
         Command::Demo { run } => demo::run(run),
         Command::Train { config, resume, run } => {
-            train::run(config::Config::load(&config, &run.overrides)?, &run, resume)
+            train::run(config::Config::load(&config, &run.machine.overrides)?, &run, resume)
         }
         Command::Export { run, best, out } => export::run(&run, best, &out),
+        Command::Plan { plan } => plan::run(&plan),
+        Command::Tune { plan, out, measure } => tune::run(&plan, &out, measure),
+        Command::Bench { plan, inference, updates } => {
+            bench::run(&plan, inference, updates.get().into())
+        }
+        Command::Budget { budget } => budget::run(budget),
     }
 }

@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::fault::{OrBadInput, bad_input};
 
 const CHECKPOINTS: &str = "checkpoints";
-const METRICS: &str = "metrics.jsonl";
+pub const METRICS: &str = "metrics.jsonl";
 const SKIPPED: &str = "skipped.jsonl";
 
 /// The training loop's part of a checkpoint.
@@ -24,6 +24,7 @@ pub struct RunState {
     pub best: Option<Best>,
     pub epochs_since_best: u64,
     pub threads: usize,
+    pub physical_devices: usize,
     pub last_loss: Option<f64>,
     /// The last validation's, if the weights have not changed since.
     pub metrics: Option<Value>,
@@ -125,6 +126,11 @@ pub fn newest(run: &Path) -> Option<PathBuf> {
     checkpoints.max().map(|(_, folder)| folder)
 }
 
+/// The state in a run's newest checkpoint.
+pub fn newest_state(run: &Path) -> Result<Option<RunState>> {
+    newest(run).map(|folder| Checkpoint::open(&folder)?.caller_state()).transpose().or_bad_input()
+}
+
 /// Which of a run's checkpoints is meant.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pick {
@@ -148,18 +154,14 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
         None if path.join("state.json").exists() => path.to_owned(),
         None => return Err(bad_input!("{} holds no checkpoint", path.display())),
         Some(newest) if pick == Pick::Newest => newest,
-        Some(newest) => {
-            let state: RunState =
-                Checkpoint::open(&newest).and_then(|found| found.caller_state()).or_bad_input()?;
-            match state.best {
-                Some(best) => newest.with_file_name(best.checkpoint),
-                None if pick == Pick::BestElseNewest => newest,
-                None => {
-                    let why = "it needs `trainer.monitor` and a validation at the end of an epoch";
-                    return Err(bad_input!("{} has no best checkpoint: {why}", path.display()));
-                }
+        Some(newest) => match newest_state(path)?.and_then(|state| state.best) {
+            Some(best) => newest.with_file_name(best.checkpoint),
+            None if pick == Pick::BestElseNewest => newest,
+            None => {
+                let why = "it needs `trainer.monitor` and a validation at the end of an epoch";
+                return Err(bad_input!("{} has no best checkpoint: {why}", path.display()));
             }
-        }
+        },
     };
     Checkpoint::open(&folder).and_then(|checkpoint| checkpoint.weights()).or_bad_input()
 }

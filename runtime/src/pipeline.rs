@@ -31,6 +31,23 @@ impl Default for Options {
     }
 }
 
+impl Options {
+    /// Checks the options, and loads what the devices need.
+    pub(crate) fn prepare(&self, devices: &[Device]) -> Result<()> {
+        if !matches!(self.compute, Kind::Float | Kind::Half | Kind::BFloat16) {
+            return Err(Error::Invalid(format!("layers cannot compute in {:?}", self.compute)));
+        }
+        if self.threads == 0 {
+            return Err(Error::Invalid("a device needs at least one thread".to_owned()));
+        }
+        if devices.iter().any(|device| device.is_cuda()) {
+            let unusable = |reason| Error::Invalid(format!("CUDA cannot be loaded: {reason}"));
+            baton_torch_ext::device::load_cuda().map_err(unusable)?;
+        }
+        Ok(())
+    }
+}
+
 /// What one update did.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -63,23 +80,16 @@ pub struct Pipeline {
     split: Split,
     plans: HashMap<(String, usize, usize), Arc<Plan>>,
     jobs: u64,
+    peak_bytes: Vec<u64>,
     progress: Progress,
 }
 
 impl Pipeline {
     /// Creates each parameter on the devices that use it.
-    pub fn new(model: Model, split: Split, options: &Options) -> Result<Self> {
-        if !matches!(options.compute, Kind::Float | Kind::Half | Kind::BFloat16) {
-            return Err(Error::Invalid(format!("layers cannot compute in {:?}", options.compute)));
-        }
-        if options.threads == 0 {
-            return Err(Error::Invalid("a device needs at least one thread".to_owned()));
-        }
-        if split.devices.iter().any(|device| device.is_cuda()) {
-            let unusable = |reason| Error::Invalid(format!("CUDA cannot be loaded: {reason}"));
-            baton_torch_ext::device::load_cuda().map_err(unusable)?;
-        }
-        let model = Arc::new(model);
+    pub fn new(model: impl Into<Arc<Model>>, split: Split, options: &Options) -> Result<Self> {
+        options.prepare(&split.devices)?;
+        let model = model.into();
+        let peak_bytes = vec![0; split.placement.device_count()];
         let workers = Workers::spawn(&model, &split, options)?;
         Ok(Self {
             workers,
@@ -87,6 +97,7 @@ impl Pipeline {
             split,
             plans: HashMap::new(),
             jobs: 0,
+            peak_bytes,
             progress: Progress::default(),
         })
     }
@@ -134,6 +145,22 @@ impl Pipeline {
     /// How far training has come.
     pub fn progress(&self) -> &Progress {
         &self.progress
+    }
+
+    /// Per logical device, the most temporary memory that it has really had allocated.
+    pub fn peak_bytes(&mut self) -> &[u64] {
+        for (peak, account) in self.peak_bytes.iter_mut().zip(&self.workers.accounts) {
+            *peak = account.take_peak().max(*peak);
+        }
+        &self.peak_bytes
+    }
+
+    /// Per logical device, the most temporary memory in the plan of anything that has run.
+    pub fn predicted_bytes(&self) -> Vec<u64> {
+        let most = |device: usize| {
+            self.plans.values().map(|plan| plan.peak_bytes()[device]).max().unwrap_or(0)
+        };
+        (0..self.peak_bytes.len()).map(most).collect()
     }
 
     /// A copy of every weight, on the CPU.
@@ -209,11 +236,7 @@ impl Pipeline {
             }
             (_, None) => return Err(Error::Invalid(format!("graph `{name}` has no outputs"))),
         };
-        for field in &graph.fields {
-            if batches.iter().any(|batch| batch.field(field).is_none()) {
-                return Err(Error::Invalid(format!("a micro-batch lacks the field `{field}`")));
-            }
-        }
+        batches.iter().try_for_each(|batch| graph.check_fields(batch))?;
         let rows = batches.iter().map(Batch::rows).max().unwrap_or(0);
         let key = (name.to_owned(), batches.len(), rows);
         if !self.plans.contains_key(&key) {

@@ -124,6 +124,6 @@ pub fn linear_cost(rows: u64, [outputs, inputs]: [i64; 2]) -> LayerCost {
     cost.output_bytes = FLOAT * rows * outputs as u64;
     cost.saved_bytes = FLOAT * rows * inputs as u64 + cost.output_bytes;
     cost.deferred_bytes = cost.saved_bytes;
-    cost.scratch_bytes = 2 * cost.output_bytes;
+    cost.input_backward_scratch_bytes = 2 * cost.output_bytes;
     cost
 }

@@ -1,7 +1,4 @@
 // The libtorch calls that tch does not bind. `src/ffi.rs` declares them for Rust.
-//
-// A fallible function returns null, or the text of the exception that it caught. That text
-// belongs to the calling thread and lasts until the thread's next failure.
 
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
@@ -10,27 +7,11 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include <string>
+#include "guarded.h"
 
 using torch::autograd::Edge;
 
 namespace {
-
-template <typename Body>
-const char* guarded(Body&& body) noexcept {
-  thread_local std::string message;
-  try {
-    body();
-    return nullptr;
-  } catch (const c10::Error& error) {
-    message = error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    message = error.what();
-  } catch (...) {
-    message = "an unknown C++ exception";
-  }
-  return message.c_str();
-}
 
 template <typename T>
 std::vector<T> gather(const T* const* items, size_t count) {

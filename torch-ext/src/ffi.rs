@@ -1,4 +1,4 @@
-//! The declarations of `shim/shim.cpp`.
+//! The declarations of the C++ files in `shim/`.
 
 use std::ffi::{CStr, c_char};
 
@@ -8,6 +8,12 @@ use torch_sys::C_tensor;
 /// A `torch::autograd::Edge`.
 #[repr(C)]
 pub struct Edge {
+    _opaque: [u8; 0],
+}
+
+/// An `Account` of `shim/memory.cpp`.
+#[repr(C)]
+pub struct Account {
     _opaque: [u8; 0],
 }
 
@@ -62,4 +68,17 @@ unsafe extern "C" {
     pub fn baton_fill_bernoulli(tensor: *mut C_tensor, seed: u64, probability: f64) -> Status;
     pub fn baton_storage_holders(tensor: *const C_tensor, out: *mut usize) -> Status;
     pub fn baton_cuda_free_bytes(index: i64, out: *mut u64) -> Status;
+
+    pub safe fn baton_account_new() -> *mut Account;
+    pub fn baton_account_release(account: *mut Account);
+    pub fn baton_account_add(account: *mut Account, bytes: i64);
+    pub fn baton_account_live(account: *const Account) -> i64;
+    pub fn baton_account_take_peak(account: *mut Account) -> i64;
+    pub fn baton_charge_thread(account: *mut Account);
+    pub fn baton_recharge(
+        tensor: *const C_tensor,
+        account: *mut Account,
+        bytes: *mut i64,
+    ) -> Status;
+    pub fn baton_cuda_take_usage(index: i64, live: *mut i64, peak: *mut i64) -> Status;
 }

@@ -7,5 +7,6 @@ pub mod adamw;
 pub mod autograd;
 pub mod device;
 mod ffi;
+pub mod memory;
 pub mod random;
 pub mod storage;

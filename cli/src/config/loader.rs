@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use baton_data::{Loading, Source, Split, Transform};
+use baton_data::{Dataset, Loading, Source, Split, Transform};
 use baton_stages::frozen::VideoConfig;
 
 use super::section::{POSITIVE, SHARE, Section};
@@ -18,7 +18,7 @@ pub struct LoaderConfig {
     /// The keys that name folders, with their values.
     pub folders: Vec<(String, PathBuf)>,
     pub split: Split,
-    pub subsample: f64,
+    subsample: f64,
     pub shuffle: bool,
     pub workers: usize,
     pub batch_size: usize,
@@ -36,6 +36,9 @@ enum Layout {
 }
 
 impl LoaderConfig {
+    pub fn subsampled(&self, dataset: Dataset, seed: u64) -> Dataset {
+        if self.subsample < 1.0 { dataset.subsample(self.subsample, seed) } else { dataset }
+    }
     /// `role` is what the loader is used for, which is also its `split` unless it names another.
     pub fn read(block: &Section, role: Split, model: &VideoConfig) -> Self {
         block.require(&["dataset_name", "batch_size"]);

@@ -1,5 +1,8 @@
 //! The `pipeline` block, published as `IPU_options`.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
 use baton_runtime::{GroupDevices, Recompute, Schedule};
 
 use super::section::{SHARE, Section, as_count, as_list, as_text};
@@ -28,6 +31,10 @@ pub struct PipelineConfig {
     pub schedule: Schedule,
     pub recompute: Recompute,
     pub device_memory: Option<u64>,
+    /// By logical device.
+    pub proportions: BTreeMap<usize, f64>,
+    /// Where measured layer costs are kept.
+    pub cost_cache: Option<PathBuf>,
     pub check_finite: bool,
     pub force_precision: bool,
     pub random_seed: Option<usize>,
@@ -57,8 +64,6 @@ impl PipelineConfig {
             ["num_devices", "num_IPUs"].map(|key| top.count(key, 1..=MAX_DEVICES));
         let device_count = device_count.or(published_count);
 
-        check_proportions(&top.section("available_memory_proportion"), device_count);
-        top.without_effect(&["available_memory_proportion", "executable_cache_dir"]);
         for section in [&top, &training, &inference] {
             section.without_effect(&[
                 "enableStochasticRounding",
@@ -82,6 +87,8 @@ impl PipelineConfig {
             device_memory: top.parsed("device_memory", "a size such as \"512MiB\"", |value| {
                 parse_bytes(&as_text(value)?).ok()
             }),
+            proportions: read_proportions(&top.section("available_memory_proportion")),
+            cost_cache: read_cost_cache(&top),
             check_finite: top.flag("enableFloatingPointExceptions").unwrap_or(true),
             force_precision: top.flag("force_precision").unwrap_or(false),
             random_seed: top.count("random_seed", 0..=usize::MAX),
@@ -91,7 +98,8 @@ impl PipelineConfig {
 
 pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let size = text.trim().parse::<bytesize::ByteSize>();
-    size.map(|size| size.as_u64()).map_err(|_| "give a size such as 512MiB or 16GB".to_owned())
+    let bytes = size.ok().map(|size| size.as_u64()).filter(|&bytes| bytes <= 1 << 50);
+    bytes.ok_or_else(|| "give a size such as 512MiB or 16GB, up to 1PiB".to_owned())
 }
 
 /// The groups' names are checked against the model, when it is placed.
@@ -107,16 +115,31 @@ fn read_layers(section: &Section) -> Option<Vec<(String, GroupDevices)>> {
     section.is_present().then(|| section.keys().into_iter().filter_map(group).collect())
 }
 
-fn check_proportions(section: &Section, device_count: Option<usize>) {
-    for key in section.keys() {
-        section.number(key, SHARE);
-        let highest = device_count.unwrap_or(MAX_DEVICES) - 1;
-        let digits = key.to_uppercase().trim_start_matches("IPU").parse::<usize>();
-        if !digits.is_ok_and(|device| device <= highest) {
-            section.fault(
-                key,
-                format!("must name a device from 0 to {highest}, as \"0\" or \"IPU0\""),
-            );
+/// Whether the devices exist is checked once the model is placed.
+fn read_proportions(section: &Section) -> BTreeMap<usize, f64> {
+    let entry = |key| {
+        let proportion = section.number(key, SHARE);
+        let device = device_of(key);
+        if device.is_none() {
+            section.fault(key, "must name a device, as \"0\" or \"IPU0\"");
         }
+        device.zip(proportion)
+    };
+    // Of two spellings of one device the later wins, so `--set` overrules the file with either.
+    section.keys().into_iter().filter_map(entry).collect()
+}
+
+fn device_of(key: &str) -> Option<usize> {
+    key.to_uppercase().trim_start_matches("IPU").parse().ok()
+}
+
+/// Absent, it is the user's cache folder. Empty, there is none.
+fn read_cost_cache(block: &Section) -> Option<PathBuf> {
+    const KEY: &str = "executable_cache_dir";
+    if block.value(KEY).is_some() {
+        return block.path(KEY);
     }
+    let named =
+        std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+    Some(named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("baton/costs"))
 }

@@ -16,7 +16,11 @@ use crate::train::Inputs;
 /// The most samples that wait, decoded, for the next group to be put together.
 const MOST_SAMPLES_AHEAD: usize = 512;
 
+const CAPTIONS_TO_AVERAGE: usize = 256;
+
 pub struct Batches {
+    /// The usual length of a caption.
+    pub mean_tokens: usize,
     loader: Loader,
     batch_size: usize,
     /// Of one clip.
@@ -32,16 +36,20 @@ pub struct Group {
 
 impl Batches {
     pub fn open(config: &LoaderConfig, tokenizer: Tokenizer, seed: u64) -> Result<Self> {
-        let mut dataset = Dataset::open(&config.source, config.split)?;
+        let dataset = Dataset::open(&config.source, config.split)?;
         if let (dropped @ 1.., Some((key, _))) = (dataset.dropped_rows(), config.folders.first()) {
             warn!(
                 "left out {} with an empty cell, in the table under `{key}`",
                 counted(dropped, "row")
             );
         }
-        if config.subsample < 1.0 {
-            dataset = dataset.subsample(config.subsample, seed);
-        }
+        let dataset = config.subsampled(dataset, seed);
+        let items = (0..dataset.len()).step_by(dataset.len().div_ceil(CAPTIONS_TO_AVERAGE));
+        let captions = items.filter_map(|item| dataset.captions(item).next());
+        let lengths = captions
+            .map(|caption| Ok(tokenizer.encode(caption)?.len()))
+            .collect::<Result<Vec<_>>>()?;
+        let mean_tokens = lengths.iter().sum::<usize>().div_ceil(lengths.len()).max(1);
         if config.loading == Loading::Strict {
             dataset.check_files_exist()?;
         }
@@ -57,6 +65,7 @@ impl Batches {
         let side = config.transform.input_res as i64;
         let shape = [config.frames as i64, 3, side, side];
         Ok(Self {
+            mean_tokens,
             loader: Loader::new(dataset, tokenizer, options),
             batch_size: config.batch_size,
             shape,
@@ -65,6 +74,10 @@ impl Batches {
 
     pub fn len(&self) -> usize {
         self.loader.dataset().len()
+    }
+
+    pub fn most_captions_per_clip(&self) -> usize {
+        (0..self.len()).map(|item| self.loader.dataset().captions(item).len()).max().unwrap_or(1)
     }
 
     /// These positions of an epoch, in groups of `micro_batches`. The last may be short.

@@ -1,5 +1,6 @@
 //! FrozenInTime as a task for the training loop: its model, its first weights and its data.
 
+mod blueprint;
 mod first_weights;
 mod loading;
 
@@ -7,9 +8,11 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use baton_data::{Tokenizer, model_file};
+use baton_data::Tokenizer;
 use baton_runtime::{Model, Pipeline};
 use baton_stages::{frozen, retrieval};
+pub use blueprint::Blueprint;
+use blueprint::{TEXT_MODEL, text_file};
 use loading::Batches;
 use serde_json::{Map, Value};
 use tch::Tensor;
@@ -18,16 +21,13 @@ use crate::config::Config;
 use crate::config::frozen::METRIC_GROUPS;
 use crate::console;
 use crate::fault::bad_input;
+use crate::setup::Workload;
 use crate::train::{Inputs, Task, Validation};
-
-const TEXT_FILES: [&str; 2] = ["config.json", "tokenizer.json"];
-const TEXT_MODEL: &str = "arch.args.text_params.model";
 
 pub struct FrozenTask<'a> {
     config: &'a Config,
-    sizes: frozen::Config,
-    /// Where each of `TEXT_FILES` is.
-    text_files: [PathBuf; 2],
+    blueprint: Blueprint<'a>,
+    tokenizer: PathBuf,
     training: Batches,
     inference: Option<Batches>,
 }
@@ -36,14 +36,11 @@ impl<'a> FrozenTask<'a> {
     /// Fetches the text model's config and tokenizer, and opens the datasets.
     pub fn open(config: &'a Config) -> Result<Self> {
         let frozen = &config.frozen;
-        let [text_config, tokenizer] = TEXT_FILES.map(|name| {
-            model_file(&frozen.text.model, name).map_err(|error| config.fault(TEXT_MODEL, error))
-        });
-        let text_files = [text_config?, tokenizer?];
-        let mut sizes = frozen.model.clone();
-        frozen.text.size(&mut sizes.text, &text_files[0])?;
+        let (blueprint, tokenizer) =
+            (Blueprint::open(config)?, text_file(config, "tokenizer.json")?);
+        let sizes = &blueprint.sizes;
         let open = |loader| {
-            let tokenizer = Tokenizer::open(&text_files[1], sizes.text.max_tokens as usize)?;
+            let tokenizer = Tokenizer::open(&tokenizer, sizes.text.max_tokens as usize)?;
             let (tokens, rows) = (tokenizer.vocabulary_size(), sizes.text.vocabulary);
             if tokens as i64 > rows {
                 let fault =
@@ -54,18 +51,21 @@ impl<'a> FrozenTask<'a> {
         };
         let (training, inference) =
             (open(&frozen.training)?, frozen.inference.as_ref().map(open).transpose()?);
-        Ok(Self { config, sizes, text_files, training, inference })
+        Ok(Self { config, blueprint, tokenizer, training, inference })
     }
 }
 
 impl Task for FrozenTask<'_> {
     fn model(&self) -> Result<Model> {
-        let mut model =
-            frozen::model(&self.sizes).map_err(|error| self.config.fault(TEXT_MODEL, error))?;
-        for group in &self.config.frozen.freeze {
-            model.freeze(group).map_err(|error| self.config.fault("arch.args.freeze", error))?;
-        }
-        Ok(model)
+        self.blueprint.model()
+    }
+
+    fn workloads(&self, epoch_samples: usize) -> Result<Vec<Workload>> {
+        let usual = |set: &Batches| Some(set.mean_tokens..=set.mean_tokens);
+        let training = self.blueprint.training(&usual(&self.training), epoch_samples);
+        let inference =
+            |set| self.blueprint.inference(&usual(set), set.len(), set.most_captions_per_clip());
+        [training].into_iter().chain(self.inference.as_ref().map(inference)).collect()
     }
 
     fn training_graph(&self) -> &str {
@@ -81,15 +81,14 @@ impl Task for FrozenTask<'_> {
             let contents = std::fs::read(path).with_context(|| path.display().to_string())?;
             Ok((format!("text/{name}"), contents))
         };
-        TEXT_FILES.into_iter().zip(&self.text_files).map(read).collect()
+        [("config.json", &self.blueprint.text_config), ("tokenizer.json", &self.tokenizer)]
+            .into_iter()
+            .map(read)
+            .collect()
     }
 
     fn samples(&self) -> usize {
         self.training.len()
-    }
-
-    fn micro_batch_rows(&self) -> usize {
-        self.config.frozen.training.batch_size
     }
 
     fn updates(

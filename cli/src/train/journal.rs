@@ -142,15 +142,15 @@ impl<'a> Journal<'a> {
 /// A row for each group of metrics, under a row of names.
 pub fn metrics_table(metrics: &Value) -> String {
     let names = entries(metrics).take(1).flat_map(|(_, figures)| entries(figures));
-    let mut table = format!("{:12}", "");
-    table.extend(names.map(|(name, _)| format!(" {name:>6}")));
+    let mut rows = vec![
+        [String::new()].into_iter().chain(names.map(|(name, _)| name.clone())).collect::<Vec<_>>(),
+    ];
     for (group, figures) in entries(metrics) {
-        table += &format!("\n{group:12}");
-        table.extend(entries(figures).map(|(name, figure)| {
-            format!(" {:>width$.1}", figure.as_f64().unwrap_or(f64::NAN), width = name.len().max(6))
-        }));
+        let cells = entries(figures)
+            .map(|(_, figure)| format!("{:.1}", figure.as_f64().unwrap_or(f64::NAN)));
+        rows.push([group.clone()].into_iter().chain(cells).collect());
     }
-    table
+    console::table(&rows, usize::MAX)
 }
 
 fn entries(object: &Value) -> impl Iterator<Item = (&String, &Value)> {

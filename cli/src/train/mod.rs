@@ -8,21 +8,21 @@ mod trace;
 use std::path::Path;
 
 use anyhow::Result;
-use baton_runtime::{Checkpoint, Error, Model, Optimizer, Options, Pipeline, Plan, Split};
-use bytesize::ByteSize;
+use baton_runtime::{Checkpoint, Optimizer, Pipeline};
 use epochs::Trainer;
 use journal::Journal;
 use serde_json::{Value, json};
 pub use task::{Inputs, Task, Validation};
 use tracing::{debug, info, warn};
 
+use crate::Outcome;
 use crate::args::RunArguments;
 use crate::config::Config;
 use crate::console::{self, counted};
 use crate::fault::{OrBadInput, bad_input};
 use crate::frozen::FrozenTask;
 use crate::run_folder::{self, RunFolder, RunState};
-use crate::{Outcome, machine};
+use crate::setup::{Purpose, Setup};
 
 pub fn run(config: Config, arguments: &RunArguments, resume: bool) -> Result<Outcome> {
     console::set_verbosity(config.trainer.verbosity);
@@ -30,40 +30,31 @@ pub fn run(config: Config, arguments: &RunArguments, resume: bool) -> Result<Out
     let (checkpoint, mut state) = starting_point(&path, resume)?;
     config.check_paths(checkpoint.is_some())?;
     state.threads = threads(arguments, checkpoint.as_ref().map(|_| state.threads));
-    baton_torch_ext::device::set_kernel_threads(state.threads);
-
     let task = FrozenTask::open(&config)?;
-    let model = task.model()?;
-    let split = machine::split(&config, arguments, &model, state.threads)?;
     let epoch_samples = task.samples().min(config.trainer.max_samples_per_epoch);
-    let plan = plan(&config, &task, &model, &split, epoch_samples)?;
-    let devices = describe_devices(&model, &split, &plan)?;
+    let (model, workloads) = (task.model()?, task.workloads(epoch_samples)?);
+    let mut setup =
+        Setup::new(&config, &arguments.machine, model, workloads, state.threads, Purpose::Run)?;
+    setup.options.trace = arguments.trace.is_some();
+    info!("{}: {}", config.name, setup.describe());
+    let plans = setup.checked_plans()?;
+    state.physical_devices = plans[0].idle_shares().len();
+    debug!("The plan is for {} an update", console::seconds(plans[0].seconds()));
 
-    let update_samples = task.micro_batch_rows() * config.pipeline.micro_batches;
+    let (rows, micro_batches) = (setup.workloads[0].rows, setup.workloads[0].micro_batches);
+    let update_samples = (rows * micro_batches).min(epoch_samples);
     let updates_per_epoch = epoch_samples.div_ceil(update_samples) as u64;
     let all_updates = updates_per_epoch.saturating_mul(config.trainer.epochs);
     let last_update = arguments.max_updates.unwrap_or(u64::MAX).min(all_updates);
     let optimizer = config.optimizer.build(updates_per_epoch, config.trainer.epochs);
-    announce(&config, &model, &split, &optimizer, state.threads);
+    announce(&config, &optimizer);
     info!(
-        "{} of {} ({} of {}), {updates_per_epoch} to an epoch",
+        "{} of {} ({} of up to {rows}), {updates_per_epoch} to an epoch",
         counted(last_update, "update"),
         counted(update_samples, "sample"),
-        counted(config.pipeline.micro_batches, "micro-batch"),
-        task.micro_batch_rows()
+        counted(micro_batches, "micro-batch"),
     );
-
-    let mut options = Options::default();
-    options.seed = config.seed;
-    options.compute = machine::compute_kind(
-        config.frozen.precision,
-        split.devices[0],
-        config.pipeline.force_precision,
-    );
-    options.threads = state.threads;
-    options.check_finite = config.pipeline.check_finite;
-    options.trace = arguments.trace.is_some();
-    let pipeline = build_pipeline(&task, model, split, &options, checkpoint.as_ref())?;
+    let pipeline = build_pipeline(&task, &setup, checkpoint.as_ref())?;
 
     let folder = RunFolder::open(&path, &state)?;
     folder.write("config.json", format!("{:#}\n", config.document).as_bytes())?;
@@ -86,7 +77,8 @@ pub fn run(config: Config, arguments: &RunArguments, resume: bool) -> Result<Out
         journal,
     };
     let saved = trainer.run(epoch_samples, arguments.max_updates.unwrap_or(u64::MAX))?;
-    Ok(summary(&trainer, &saved, devices))
+    let devices = setup.devices_json(&plans, Some(&mut trainer.pipeline))?;
+    Ok(summary(&trainer, &saved, devices.into()))
 }
 
 fn starting_point(path: &Path, resume: bool) -> Result<(Option<Checkpoint>, RunState)> {
@@ -102,7 +94,7 @@ fn starting_point(path: &Path, resume: bool) -> Result<(Option<Checkpoint>, RunS
 }
 
 fn threads(arguments: &RunArguments, recorded: Option<usize>) -> usize {
-    let given = arguments.threads.map(|threads| usize::from(threads.get()));
+    let given = arguments.machine.threads.map(|threads| usize::from(threads.get()));
     if let Some((given, recorded)) =
         given.zip(recorded).filter(|(given, recorded)| given != recorded)
     {
@@ -110,61 +102,10 @@ fn threads(arguments: &RunArguments, recorded: Option<usize>) -> usize {
             "the run used --threads {recorded}; with {given} it will differ by rounding from an unbroken run"
         );
     }
-    given.or(recorded).unwrap_or_else(machine::default_threads)
+    given.or(recorded).unwrap_or_else(crate::setup::default_threads)
 }
 
-/// Plans the largest update now, so that one that cannot fit is refused before anything is loaded.
-fn plan(
-    config: &Config,
-    task: &dyn Task,
-    model: &Model,
-    split: &Split,
-    epoch_samples: usize,
-) -> Result<Plan> {
-    let rows = task.micro_batch_rows().min(epoch_samples);
-    let micro_batches = config.pipeline.micro_batches.min(epoch_samples.div_ceil(rows));
-    Plan::new(model, split, task.training_graph(), micro_batches, rows).map_err(|error| match error {
-        Error::DoesNotFit { device, needed, budget } => bad_input!(
-            "logical device {device} needs {} of temporary memory and has {}. Raise --device-memory, lower \
-             `batch_size`, move layers off it, or leave `schedule` and `recompute` at \"auto\"",
-            ByteSize(needed),
-            ByteSize(budget)
-        ),
-        other => other.into(),
-    })
-}
-
-fn describe_devices(model: &Model, split: &Split, plan: &Plan) -> Result<Value> {
-    if plan.recomputed_share() > 0.0 {
-        info!(
-            "{:.0}% of the forward passes run twice, to save memory",
-            100.0 * plan.recomputed_share()
-        );
-    }
-    let (folding, budgets) = (split.folding(model)?, split.budgets.iter().flatten());
-    let describe = |(index, (&budget, &predicted)): (usize, (&u64, &u64))| {
-        let (physical, planned, allowed) = (folding[index], ByteSize(predicted), ByteSize(budget));
-        debug!(
-            "Logical device {index} is on physical device {physical}, and plans for {planned} of {allowed}"
-        );
-        json!({"index": index, "physical": physical, "budget_bytes": budget, "predicted_bytes": predicted})
-    };
-    Ok(budgets.zip(plan.peak_bytes()).enumerate().map(describe).collect())
-}
-
-fn announce(config: &Config, model: &Model, split: &Split, optimizer: &Optimizer, threads: usize) {
-    let parameters: i64 =
-        model.parameter_shapes().map(|(_, shape)| shape.iter().product::<i64>()).sum();
-    let physical = match split.devices[0].is_cuda() {
-        true => counted(split.devices.len(), "GPU"),
-        false => format!(
-            "{} of {}",
-            counted(split.devices.len(), "CPU device"),
-            counted(threads, "thread")
-        ),
-    };
-    let logical = counted(split.placement.device_count(), "logical device");
-    info!("{}: {} on {logical}, run by {physical}", config.name, counted(parameters, "parameter"));
+fn announce(config: &Config, optimizer: &Optimizer) {
     if !config.without_effect.is_empty() {
         info!("Keys with no effect: {}", config.without_effect.join(", "));
     }
@@ -179,13 +120,12 @@ fn announce(config: &Config, model: &Model, split: &Split, optimizer: &Optimizer
 
 fn build_pipeline(
     task: &dyn Task,
-    model: Model,
-    split: Split,
-    options: &Options,
+    setup: &Setup,
     checkpoint: Option<&Checkpoint>,
 ) -> Result<Pipeline> {
-    let first_weights = if checkpoint.is_none() { task.first_weights(&model)? } else { Vec::new() };
-    let mut pipeline = Pipeline::new(model, split, options)?;
+    let first_weights =
+        if checkpoint.is_none() { task.first_weights(&setup.model)? } else { Vec::new() };
+    let mut pipeline = setup.pipeline(&setup.split)?;
     for (name, weight) in first_weights {
         pipeline.set_weight(&name, &weight)?;
     }

@@ -8,6 +8,8 @@ use baton_runtime::{Batch, Model, Pipeline};
 use serde_json::Value;
 use tch::Tensor;
 
+use crate::setup::Workload;
+
 pub trait Task {
     fn model(&self) -> Result<Model>;
 
@@ -22,7 +24,8 @@ pub trait Task {
     /// The size of the training set.
     fn samples(&self) -> usize;
 
-    fn micro_batch_rows(&self) -> usize;
+    /// The largest update of an epoch of this size, then the largest forward run, if there are any.
+    fn workloads(&self, epoch_samples: usize) -> Result<Vec<Workload>>;
 
     /// The updates that these positions of an epoch make. They depend on the arguments alone.
     fn updates(

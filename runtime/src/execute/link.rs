@@ -7,6 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use baton_torch_ext::memory::Account;
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use parking_lot::Mutex;
 use tch::Tensor;
@@ -83,7 +84,7 @@ struct Peer {
     sent: usize,
     /// How many of our messages it has announced.
     announced: usize,
-    expected: VecDeque<(u64, Message)>,
+    expected: VecDeque<((u64, Message), Option<Account>)>,
     arrived: VecDeque<((u64, Message), Payload)>,
     votes: VecDeque<Vote>,
 }
@@ -143,8 +144,14 @@ impl Link {
         Ok(())
     }
 
-    pub fn expect(&mut self, from: usize, message: Message) -> Result<()> {
-        self.peers[from].expected.push_back((self.job, message));
+    /// From its arrival on, the message is charged to `account`.
+    pub fn expect(
+        &mut self,
+        from: usize,
+        message: Message,
+        account: Option<Account>,
+    ) -> Result<()> {
+        self.peers[from].expected.push_back(((self.job, message), account));
         self.post(from, Post::Expected);
         self.match_arrivals(from)
     }
@@ -183,10 +190,15 @@ impl Link {
     fn match_arrivals(&mut self, from: usize) -> Result<()> {
         let Peer { expected, arrived, .. } = &mut self.peers[from];
         let count = expected.len().min(arrived.len());
-        for (expected, (arrived, payload)) in expected.drain(..count).zip(arrived.drain(..count)) {
+        for ((expected, account), (arrived, payload)) in
+            expected.drain(..count).zip(arrived.drain(..count))
+        {
             if expected != arrived {
                 let mismatch = format!("device {from} sent {arrived:?} in place of {expected:?}");
                 return Err(Error::Failed(mismatch));
+            }
+            if let Some((account, tensor)) = account.zip(payload.tensor.as_ref()) {
+                account.adopt(tensor)?;
             }
             self.mailbox.insert(arrived.1, payload);
         }

@@ -1,18 +1,22 @@
 //! The one executor. Each physical device has a `worker` thread that owns a `store` of parameters
-//! and a `link` to the others, and runs its list of actions as a `run`.
+//! and a `link` to the others, and runs its list of actions as a `run`. The `profiler` runs
+//! the same code on one layer at a time.
 
 mod context;
+mod cost_cache;
 mod link;
 mod loss;
 mod panics;
 mod passes;
+mod probe;
+mod profiler;
 mod run;
 mod store;
 mod tape;
 mod worker;
 
 pub use context::Context;
-pub use run::Span;
+pub use profiler::Profiler;
 pub(crate) use run::{Job, JobResult};
 pub(crate) use store::Slot;
 pub(crate) use worker::{Pending, Workers};

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use baton_torch_ext::autograd::compact;
+use baton_torch_ext::memory::uncharged;
 use tch::Tensor;
 
 use super::context::Context;
@@ -20,7 +21,8 @@ pub type Made = HashMap<Message, Tensor>;
 
 /// What a node has for a micro-batch between two of its actions.
 pub enum Held {
-    Inputs(Vec<Tensor>),
+    /// Only those from other layers: the batch still has the fields.
+    Inputs(Vec<(Message, Payload)>),
     Activations(Tape),
     WeightWork(WeightWork),
 }
@@ -34,14 +36,14 @@ impl Run<'_> {
         retain: Retain,
         needed: Vec<(Message, Payload)>,
     ) -> Result<Made> {
-        let inputs = self.inputs(node, micro_batch, &mut needed.into_iter())?;
+        let inputs = self.inputs(node, micro_batch, &mut needed.iter())?;
         let (outputs, tape) = self.call(node, micro_batch, &inputs)?;
         if pass == Pass::First {
-            self.observe(node, micro_batch, &outputs)?;
+            uncharged(|| self.observe(node, micro_batch, &outputs))?;
         }
         match retain {
             Retain::Nothing => None,
-            Retain::Inputs => self.held.insert((node, micro_batch), Held::Inputs(inputs)),
+            Retain::Inputs => self.held.insert((node, micro_batch), Held::Inputs(needed)),
             Retain::Activations => self.held.insert((node, micro_batch), Held::Activations(tape)),
         };
         let value = |&edge: &usize| {
@@ -52,9 +54,10 @@ impl Run<'_> {
     }
 
     pub fn recompute(&mut self, node: usize, micro_batch: usize) -> Result<Made> {
-        let Some(Held::Inputs(inputs)) = self.held.remove(&(node, micro_batch)) else {
+        let Some(Held::Inputs(values)) = self.held.remove(&(node, micro_batch)) else {
             unreachable!("the schedule was checked")
         };
+        let inputs = self.inputs(node, micro_batch, &mut values.iter())?;
         let (_, tape) = self.call(node, micro_batch, &inputs)?;
         self.held.insert((node, micro_batch), Held::Activations(tape));
         Ok(Made::new())
@@ -99,7 +102,7 @@ impl Run<'_> {
         needed: Vec<(Message, Payload)>,
     ) -> Result<Made> {
         let (micro_batches, arity) = (self.job.batches.len(), self.graph.nodes[node].inputs.len());
-        let mut needed = needed.into_iter();
+        let mut needed = needed.iter();
         let mut parts = Vec::new();
         for micro_batch in 0..micro_batches {
             parts.extend(self.inputs(node, micro_batch, &mut needed)?);
@@ -110,7 +113,7 @@ impl Run<'_> {
         let joined = (0..arity).map(join).collect::<Result<Vec<_>, _>>()?;
         let (outputs, tape) = self.call(node, 0, &joined)?;
         // As the last micro-batch, so that it is not blamed for a NaN that any of them brought.
-        self.observe(node, micro_batches - 1, &outputs)?;
+        uncharged(|| self.observe(node, micro_batches - 1, &outputs))?;
         let (gradients, work) =
             tape.with_inputs(&parts)?.input_backward(self.loss_gradients(node))?;
         work.add_to(&mut self.worker.store, node)?;
@@ -121,11 +124,11 @@ impl Run<'_> {
     }
 
     /// The node's inputs on this device, from the batch and from the next of `values`.
-    fn inputs(
+    fn inputs<'v>(
         &self,
         node: usize,
         micro_batch: usize,
-        values: &mut impl Iterator<Item = (Message, Payload)>,
+        values: &mut impl Iterator<Item = &'v (Message, Payload)>,
     ) -> Result<Vec<Tensor>> {
         let backward = self.job.plan.layout.nodes[node].backward;
         let input = |input: &Input| match input {
@@ -135,7 +138,7 @@ impl Run<'_> {
             }
             Input::Edge(_) => match values.next() {
                 Some((_, Payload { tensor: Some(tensor), wants_gradient })) => {
-                    Ok(tensor.f_set_requires_grad(wants_gradient && backward)?)
+                    Ok(tensor.f_set_requires_grad(*wants_gradient && backward)?)
                 }
                 _ => unreachable!("every edge carries a value"),
             },
@@ -179,7 +182,8 @@ impl Run<'_> {
         Ok((outputs, tape))
     }
 
-    /// Takes from a first forward pass what the verdict and the host want to know.
+    /// Takes from a first forward pass what the verdict and the host want to know. It is theirs,
+    /// and so is not charged to the device.
     fn observe(&mut self, node: usize, micro_batch: usize, outputs: &[Tensor]) -> Result<()> {
         if self.worker.options.check_finite {
             self.extremes.watch(micro_batch, node, outputs)?;

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use baton_torch_ext::autograd::compact;
-use tch::{Device, Tensor};
+use baton_torch_ext::{memory, storage};
+use tch::Tensor;
 
 use super::Slot;
 use super::link::Payload;
@@ -16,7 +17,7 @@ use super::worker::Worker;
 use crate::model::Wiring;
 use crate::plan::{Action, Message};
 use crate::update::{Outcome, Verdict, Vote};
-use crate::{Batch, Error, LossScaling, Optimizer, Plan, Result};
+use crate::{Batch, Error, LossScaling, Optimizer, Plan, Result, Span};
 
 /// What the host hands to each device.
 pub struct Job {
@@ -39,24 +40,6 @@ pub struct JobResult {
     pub spans: Vec<Span>,
 }
 
-/// One measured action of one device. Time spent waiting for its inputs is not part of it.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Span {
-    /// The physical device.
-    pub device: usize,
-    /// What it did: `forward`, `weight backward`, `step` and so on.
-    pub action: &'static str,
-    /// The layer, as `group[index]`, if the action has one.
-    pub layer: Option<String>,
-    /// The micro-batch, if the action has one.
-    pub micro_batch: Option<usize>,
-    /// Since the pipeline was made.
-    pub start: Duration,
-    /// How long it took.
-    pub duration: Duration,
-}
-
 pub struct Run<'a> {
     pub worker: &'a mut Worker,
     pub job: &'a Job,
@@ -68,9 +51,8 @@ pub struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    pub fn execute(worker: &'a mut Worker, job: &'a Job) -> Result<JobResult> {
-        let actions = &job.plan.lists[worker.index];
-        let mut run = Self {
+    pub fn new(worker: &'a mut Worker, job: &'a Job) -> Self {
+        Self {
             worker,
             job,
             graph: &job.plan.layout.graph,
@@ -78,7 +60,12 @@ impl<'a> Run<'a> {
             terms: Terms::default(),
             extremes: Extremes::default(),
             result: JobResult::default(),
-        };
+        }
+    }
+
+    pub fn execute(worker: &'a mut Worker, job: &'a Job) -> Result<JobResult> {
+        let actions = &job.plan.lists[worker.index];
+        let mut run = Self::new(worker, job);
         for &action in actions {
             run.worker.link.check()?;
             run.perform(action)?;
@@ -89,21 +76,38 @@ impl<'a> Run<'a> {
         Ok(run.result)
     }
 
-    fn perform(&mut self, action: Action) -> Result<()> {
+    pub fn perform(&mut self, action: Action) -> Result<()> {
         let (layout, index) = (&self.job.plan.layout, self.worker.index);
         let mut needed = Vec::new();
         for message in layout.needs(index, action) {
             needed.push((message, self.worker.link.take(message)?));
         }
+        let Worker { link, accounts, .. } = &mut *self.worker;
         match action {
-            Action::Send { message, to } => self.worker.link.send(to, message, needed.remove(0).1),
-            Action::Receive { message, from } => self.worker.link.expect(from, message),
+            Action::Send { message, to } => {
+                let (_, payload) = needed.remove(0);
+                if let Some((route, tensor)) = layout.route(message).zip(payload.tensor.as_ref()) {
+                    accounts[route.maker.logical].give_up(tensor)?;
+                }
+                link.send(to, message, payload)
+            }
+            Action::Receive { message, from } => {
+                let account =
+                    layout.route(message).map(|route| accounts[route.user.logical].clone());
+                link.expect(from, message, account)
+            }
             Action::Verdict => self.verdict(),
             _ => {
                 let start = Instant::now();
-                let wanted = layout.yields(index, action);
-                catching(|| self.compute(action, needed, wanted))
-                    .map_err(|error| self.blame(action, &error))?;
+                let account =
+                    action.node().map(|node| accounts[layout.nodes[node].logical].clone());
+                let compute =
+                    || catching(|| self.compute(action, needed, layout.yields(index, action)));
+                match account {
+                    Some(account) => account.charging(compute),
+                    None => compute(),
+                }
+                .map_err(|error| self.blame(action, &error))?;
                 self.trace(action, start);
                 Ok(())
             }
@@ -117,8 +121,10 @@ impl<'a> Run<'a> {
         wanted: Vec<Message>,
     ) -> Result<()> {
         for (_, Payload { tensor, .. }) in &mut needed {
-            *tensor =
-                tensor.take().map(|tensor| tensor.f_to_device(self.worker.device)).transpose()?;
+            *tensor = tensor
+                .take()
+                .map(|tensor| memory::fetch(tensor, self.worker.device))
+                .transpose()?;
         }
         let mut made = match action {
             Action::Forward { node, micro_batch, pass, retain } => {
@@ -145,10 +151,28 @@ impl<'a> Run<'a> {
                 _ => made.remove(&message),
             };
             let wants_gradient = tensor.as_ref().is_some_and(Tensor::requires_grad);
-            let tensor = tensor.as_ref().map(compact).transpose()?;
+            let tensor = tensor.map(|tensor| self.hand_over(message, tensor)).transpose()?;
             self.worker.link.put(message, Payload { tensor, wants_gradient });
         }
         Ok(())
+    }
+
+    /// Makes a tensor fit to be a message. One for another logical device gets memory of its own,
+    /// which is charged to its user as soon as it is on the user's physical device.
+    fn hand_over(&self, message: Message, made: Tensor) -> Result<Tensor> {
+        let mut tensor = compact(&made)?;
+        drop(made);
+        let route = self.job.plan.layout.route(message);
+        if let Some(route) = route.filter(|route| route.maker.logical != route.user.logical) {
+            if storage::is_shared(&tensor)? {
+                tensor = tensor.f_to_device_(tensor.device(), tensor.kind(), false, true)?;
+            }
+            if route.user.physical == route.maker.physical {
+                self.worker.accounts[route.maker.logical].give_up(&tensor)?;
+                self.worker.accounts[route.user.logical].adopt(&tensor)?;
+            }
+        }
+        Ok(tensor)
     }
 
     fn update_parameters(
@@ -234,16 +258,16 @@ impl<'a> Run<'a> {
         if !self.worker.options.trace {
             return;
         }
-        if let Device::Cuda(index) = self.worker.device {
-            tch::Cuda::synchronize(index as i64);
-        }
-        self.result.spans.push(Span {
-            device: self.worker.index,
-            action: action.verb(),
-            layer: action.node().map(|node| self.label(node).to_owned()),
-            micro_batch: action.node_and_micro_batch().map(|(_, micro_batch)| micro_batch),
-            start: start - self.worker.started,
-            duration: start.elapsed(),
-        });
+        self.worker.synchronize();
+        let Worker { model, index, started, .. } = &*self.worker;
+        let span = Span::of(
+            model,
+            &self.job.plan.layout,
+            *index,
+            action,
+            start - *started,
+            start.elapsed(),
+        );
+        self.result.spans.push(span);
     }
 }

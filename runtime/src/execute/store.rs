@@ -1,9 +1,11 @@
-//! The parameters of one physical device, with their gradients and optimizer state.
+//! The parameters of one physical device, with their gradients and optimizer state. None of
+//! these is temporary memory, so none is charged to an account.
 
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use baton_torch_ext::memory::uncharged;
 use baton_torch_ext::{adamw, random};
 use tch::{Device, Kind, Tensor};
 
@@ -74,6 +76,11 @@ impl Store {
         Ok(Self { model, compute_kind, entries, sums: HashMap::new() })
     }
 
+    pub fn clear(&mut self) {
+        self.entries.clear();
+        self.sums.clear();
+    }
+
     pub fn trains(&self, parameter: Parameter) -> bool {
         !self.model.parameters[parameter.0].frozen
     }
@@ -84,7 +91,7 @@ impl Store {
 
     pub fn compute_weight(&self, parameter: Parameter) -> &Tensor {
         let entry = &self.entries[&parameter];
-        entry.compute_weight.get_or_init(|| entry.weight.to_kind(self.compute_kind))
+        entry.compute_weight.get_or_init(|| uncharged(|| entry.weight.to_kind(self.compute_kind)))
     }
 
     /// The owned tensors of that slot. They share their data with the store.
@@ -122,7 +129,8 @@ impl Store {
         let blank = !self.sums.contains_key(&(parameter, node));
         let entry =
             self.entries.get_mut(&parameter).expect("a layer's parameters are on its device");
-        let memory = || entry.gradient.take().unwrap_or_else(|| entry.weight.empty_like());
+        let memory =
+            || entry.gradient.take().unwrap_or_else(|| uncharged(|| entry.weight.empty_like()));
         let sum = self.sums.entry((parameter, node)).or_insert_with(memory).shallow_clone();
         Accumulator { sum, blank }
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
+use baton_torch_ext::memory::Account;
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use tch::Device;
 
@@ -23,6 +24,8 @@ pub struct Worker {
     pub store: Store,
     pub link: Link,
     pub progress: Progress,
+    /// The temporary memory of each logical device.
+    pub accounts: Vec<Account>,
 }
 
 impl Worker {
@@ -30,6 +33,13 @@ impl Worker {
         match self.device {
             Device::Cuda(index) => format!("GPU {index}"),
             _ => format!("CPU device {}", self.index),
+        }
+    }
+
+    /// Waits until the device has done what it was given.
+    pub fn synchronize(&self) {
+        if let Device::Cuda(index) = self.device {
+            tch::Cuda::synchronize(index as i64);
         }
     }
 
@@ -46,6 +56,7 @@ pub struct Workers {
     commands: Vec<Sender<Command>>,
     threads: Vec<JoinHandle<()>>,
     failure: Arc<Failure>,
+    pub accounts: Vec<Account>,
 }
 
 /// One answer to come from each worker.
@@ -57,13 +68,16 @@ impl Workers {
         let folding = split.folding(model)?;
         let count = folding.iter().max().map_or(1, |highest| highest + 1);
         let (links, failure) = connect(count, split.queue_depth);
-        let mut workers = Self { commands: Vec::new(), threads: Vec::new(), failure };
+        let accounts =
+            folding.iter().map(|&physical| Account::new(split.devices[physical])).collect();
+        let mut workers = Self { commands: Vec::new(), threads: Vec::new(), failure, accounts };
         let (started, mut readiness) = (Instant::now(), Vec::new());
         for (index, link) in links.into_iter().enumerate() {
             let (model, options, device) = (model.clone(), options.clone(), split.devices[index]);
             let (placement, folding) = (split.placement.clone(), folding.clone());
             let (commands, inbox) = unbounded::<Command>();
             let (ready, is_ready) = bounded(1);
+            let accounts = workers.accounts.clone();
             let serve = move || {
                 baton_torch_ext::device::set_kernel_threads(options.threads);
                 let here = |layer: LayerId| folding[placement.of(layer)] == index;
@@ -73,8 +87,17 @@ impl Workers {
                         Err(error) => return drop(ready.send(Err(error))),
                     };
                 let progress = Progress::default();
-                let mut worker =
-                    Worker { index, device, model, options, started, store, link, progress };
+                let mut worker = Worker {
+                    index,
+                    device,
+                    model,
+                    options,
+                    started,
+                    store,
+                    link,
+                    progress,
+                    accounts,
+                };
                 let _ = ready.send(Ok(()));
                 inbox.into_iter().for_each(|command| command(&mut worker));
             };

@@ -1,3 +1,4 @@
+use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
 use crate::{Context, LayerError};
@@ -12,15 +13,22 @@ pub trait Layer: Send + Sync + 'static {
     /// random numbers from `context`, and leaves `inputs` unchanged. A panic counts as an error.
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError>;
 
-    /// What the layer costs for a micro-batch of `rows` samples. It guides the plan, and so
-    /// changes speed and memory only. By default all layers cost the same and hold no memory.
+    /// What the layer costs for a micro-batch of `rows` samples, for a plan that has no measured
+    /// costs. By default all layers cost the same and hold no memory.
     fn estimate(&self, rows: usize) -> LayerCost {
         LayerCost::from_flops(1e6 * rows as f64)
+    }
+
+    /// Whatever decides the layer's cost, besides its type and the shapes of its inputs and
+    /// parameters. A [`Profiler`](crate::Profiler) measures layers that agree in all of these
+    /// once, and remembers the result. A layer that gives `None` is measured every time.
+    fn cost_key(&self) -> Option<String> {
+        None
     }
 }
 
 /// The time and temporary memory that a layer takes for one micro-batch.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LayerCost {
     /// Seconds for the forward pass.
@@ -29,12 +37,19 @@ pub struct LayerCost {
     pub input_backward: f64,
     /// Seconds for the half that adds to the parameters' gradients.
     pub weight_backward: f64,
+    /// Seconds, once per update, for its parameters' gradient norms and optimizer step.
+    pub step: f64,
     /// Activations held from the forward pass to the input backward, not counting the inputs.
     pub saved_bytes: u64,
     /// What is held from the input backward to the weight backward.
     pub deferred_bytes: u64,
-    /// What is needed only while one of the passes runs.
-    pub scratch_bytes: u64,
+    /// The most that the forward pass takes beyond what is held when it starts. It counts as at
+    /// least the activations and an output.
+    pub forward_scratch_bytes: u64,
+    /// The same for the input backward.
+    pub input_backward_scratch_bytes: u64,
+    /// The same for the weight backward.
+    pub weight_backward_scratch_bytes: u64,
     /// The size of the largest output.
     pub output_bytes: u64,
 }

@@ -63,6 +63,7 @@ pub(crate) struct LayerSpec {
     pub label: String,
     pub parameters: Vec<Parameter>,
     pub layer: Box<dyn Layer>,
+    pub type_name: &'static str,
 }
 
 impl Model {
@@ -169,7 +170,13 @@ impl Model {
         for parameter in &parameters {
             self.parameters[parameter.0].users.push(id);
         }
-        self.layers.push(LayerSpec { group: group.map(str::to_owned), label, parameters, layer });
+        self.layers.push(LayerSpec {
+            group: group.map(str::to_owned),
+            label,
+            parameters,
+            layer,
+            type_name: std::any::type_name::<L>(),
+        });
         id
     }
 }

@@ -103,6 +103,11 @@ impl Action {
         }
     }
 
+    /// Whether the device works during it, and does not just post or wait.
+    pub fn computes(self) -> bool {
+        !matches!(self, Self::Send { .. } | Self::Receive { .. } | Self::Verdict)
+    }
+
     pub fn verb(self) -> &'static str {
         match self {
             Self::Forward { pass: Pass::First, .. } => "forward",

@@ -11,12 +11,22 @@ pub struct Costs<'a> {
     pub layout: &'a Layout,
     /// One for each node.
     pub of_node: Vec<LayerCost>,
+    pub transfer_latency: f64,
     pub transfer_bytes_per_second: f64,
 }
 
 impl Costs<'_> {
-    pub fn duration(&self, action: Action) -> Nanoseconds {
-        let Some(node) = action.node() else { return 0 };
+    pub fn duration(&self, device: usize, action: Action) -> Nanoseconds {
+        let Some(node) = action.node() else {
+            let here = self
+                .layout
+                .nodes
+                .iter()
+                .zip(&self.of_node)
+                .filter(|(node, _)| node.physical == device);
+            let stepping = here.filter(|_| action == Action::Step);
+            return nanoseconds(stepping.map(|(_, cost)| cost.step).sum());
+        };
         let cost = &self.of_node[node];
         nanoseconds(match action {
             Action::Loss { .. } => cost.forward + cost.input_backward + cost.weight_backward,
@@ -24,6 +34,20 @@ impl Costs<'_> {
             Action::WeightBackward { .. } => cost.weight_backward,
             _ => cost.forward,
         })
+    }
+
+    /// The most that a node's action takes beyond what is held when it starts.
+    pub fn working_bytes(&self, node: usize, action: Action) -> u64 {
+        let (cost, graph) = (&self.of_node[node], &self.layout.graph);
+        match action {
+            Action::InputBackward { .. } => {
+                // Adding up the gradients from several consumers takes two sums at a time.
+                let forks = graph.nodes[node].outgoing.len() > graph.nodes[node].output_count;
+                cost.input_backward_scratch_bytes + if forks { 2 * cost.output_bytes } else { 0 }
+            }
+            Action::WeightBackward { .. } => cost.weight_backward_scratch_bytes,
+            _ => cost.forward_scratch_bytes.max(cost.saved_bytes + cost.output_bytes),
+        }
     }
 
     /// The size of a value or of its gradient.
@@ -37,7 +61,9 @@ impl Costs<'_> {
         if nodes[graph.producer(edge)].physical == nodes[graph.edges[edge].consumer].physical {
             return 0;
         }
-        nanoseconds(self.edge_bytes(edge) as f64 / self.transfer_bytes_per_second)
+        nanoseconds(
+            self.transfer_latency + self.edge_bytes(edge) as f64 / self.transfer_bytes_per_second,
+        )
     }
 
     pub fn message_delay(&self, message: Message) -> Nanoseconds {

@@ -29,6 +29,13 @@ pub struct PlacedNode {
     pub replays: bool,
 }
 
+/// The way of a value or of its gradient.
+pub struct Route<'a> {
+    pub edge: usize,
+    pub maker: &'a PlacedNode,
+    pub user: &'a PlacedNode,
+}
+
 struct Tied {
     parameter: Parameter,
     /// Physical devices with a copy, the owner first.
@@ -154,17 +161,31 @@ impl Layout {
         }
     }
 
+    /// `None` for the messages of tied parameters, which are not temporary memory.
+    pub fn route(&self, message: Message) -> Option<Route<'_>> {
+        let (Message::Value { edge, .. } | Message::Gradient { edge, .. }) = message else {
+            return None;
+        };
+        let (producer, consumer) =
+            (&self.nodes[self.graph.producer(edge)], &self.nodes[self.graph.edges[edge].consumer]);
+        Some(match message {
+            Message::Value { .. } => Route { edge, maker: producer, user: consumer },
+            _ => Route { edge, maker: consumer, user: producer },
+        })
+    }
+
     /// The physical device whose action needs the message.
     pub fn destination(&self, message: Message) -> usize {
-        match message {
-            Message::Value { edge, .. } => self.nodes[self.graph.edges[edge].consumer].physical,
-            Message::Gradient { edge, .. } => self.nodes[self.graph.producer(edge)].physical,
-            Message::TiedGradient { parameter, .. } => {
-                let tied = self.tied.iter().find(|tied| tied.parameter == parameter);
-                tied.expect("only tied parameters travel").holders[0]
-            }
-            Message::TiedWeight { holder, .. } => holder,
-        }
+        let destination = match message {
+            Message::TiedGradient { parameter, .. } => self
+                .tied
+                .iter()
+                .find(|tied| tied.parameter == parameter)
+                .map(|tied| tied.holders[0]),
+            Message::TiedWeight { holder, .. } => Some(holder),
+            _ => self.route(message).map(|route| route.user.physical),
+        };
+        destination.expect("only tied parameters travel")
     }
 
     fn with_gradients(

@@ -2,11 +2,13 @@
 //!
 //! `layout` gives the dataflow, `stages` groups the layers, `retention` says what they keep,
 //! `order` puts their work in order under a `policy`, `transfers` adds the sends and receives,
-//! `simulate` checks and measures the result, and `search` keeps the best one.
+//! `simulate` checks and measures the result, and `search` keeps the best one. `tune` does all
+//! that for many placements.
 
 mod action;
 mod costs;
 mod layout;
+mod measured;
 mod order;
 mod placement;
 mod policy;
@@ -18,17 +20,21 @@ mod task;
 #[cfg(test)]
 mod tests;
 mod transfers;
+mod tune;
+
+use std::time::Duration;
 
 use tch::Device;
 
 pub(crate) use action::{Action, Message, Pass, Retain};
 use costs::Costs;
 pub(crate) use layout::Layout;
-pub use placement::{GroupDevices, Placement};
+pub use measured::MeasuredCosts;
+pub use placement::{GroupDevices, Placement, Resident};
 pub use policy::Schedule;
 use simulate::Simulation;
 
-use crate::{Error, Model, Result};
+use crate::{Error, Model, Result, Span};
 
 /// Everything that changes a run's speed and memory, and nothing that changes its result.
 #[derive(Debug, Clone)]
@@ -45,6 +51,10 @@ pub struct Split {
     pub recompute: Recompute,
     /// Per logical device, the bytes that temporary tensors may take. `None` sets no limit.
     pub budgets: Option<Vec<u64>>,
+    /// What the planner takes the layers to cost. For a graph that is not here, it asks the layers.
+    pub costs: MeasuredCosts,
+    /// The seconds that the planner assumes any message between physical devices to take.
+    pub transfer_latency: f64,
     /// The speed that the planner assumes between physical devices. By default it is infinite.
     pub transfer_bytes_per_second: f64,
     /// How many messages a device may send to another before that one expects them. With 0, every
@@ -78,6 +88,8 @@ impl Split {
             schedule: Schedule::default(),
             recompute: Recompute::default(),
             budgets: None,
+            costs: MeasuredCosts::default(),
+            transfer_latency: 0.0,
             transfer_bytes_per_second: f64::INFINITY,
             queue_depth: 16,
         }
@@ -85,7 +97,7 @@ impl Split {
 
     /// For each logical device, the index in `devices` of the physical one that runs it.
     pub fn folding(&self, model: &Model) -> Result<Vec<usize>> {
-        self.placement.fold(model, self.devices.len())
+        self.placement.fold(model, &self.costs, self.devices.len())
     }
 }
 
@@ -127,20 +139,36 @@ impl Plan {
         let graph = model.wiring(graph)?;
         let folding = split.folding(model)?;
         let layout = Layout::new(model, graph.clone(), &split.placement, &folding, micro_batches);
-        let estimate = |node: usize| {
-            let rows = if graph.barrier() == Some(node) { rows * micro_batches } else { rows };
-            model.layers[graph.nodes[node].layer.0].layer.estimate(rows)
-        };
         let costs = Costs {
             layout: &layout,
-            of_node: (0..graph.nodes.len()).map(estimate).collect(),
+            of_node: split.costs.of_nodes(model, graph, micro_batches, rows)?,
+            transfer_latency: split.transfer_latency,
             transfer_bytes_per_second: speed,
         };
         let best = search::search(&costs, &budgets, split.schedule, split.recompute)?;
         Ok(Self { layout, lists: best.lists, simulation: best.simulation })
     }
 
-    /// The simulated time from the first forward pass to the end of the last pass.
+    /// A layout with no actions, for whoever runs them one by one.
+    pub(crate) fn unscheduled(layout: Layout) -> Self {
+        Self { layout, lists: Vec::new(), simulation: Simulation::default() }
+    }
+
+    /// The simulated actions of every device, timed from the start of the run.
+    pub fn timeline(&self, model: &Model) -> Vec<Span> {
+        let mut spans = Vec::new();
+        for (device, (list, times)) in self.lists.iter().zip(&self.simulation.times).enumerate() {
+            for (&action, &(start, end)) in
+                list.iter().filter(|action| action.computes()).zip(times)
+            {
+                let [start, duration] = [start, end - start].map(Duration::from_nanos);
+                spans.push(Span::of(model, &self.layout, device, action, start, duration));
+            }
+        }
+        spans
+    }
+
+    /// The simulated time from the first forward pass to the end of the last action.
     pub fn seconds(&self) -> f64 {
         self.simulation.length as f64 / 1e9
     }

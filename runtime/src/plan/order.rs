@@ -291,7 +291,7 @@ impl Play<'_> {
         let (first, mut end) = (self.order.actions.len(), now);
         for action in task.actions(layout, stage, self.retention) {
             let start = end;
-            end += self.costs.duration(action);
+            end += self.costs.duration(stage.physical, action);
             self.order.actions.push(Timed { device: stage.physical, action, start, end });
         }
         if matches!(task.phase, Phase::Backward { .. }) && !self.policy.defers_weights {

@@ -1,6 +1,8 @@
 //! Which logical device has each layer, and which physical device has each logical one.
 
-use crate::{Error, LayerId, Model, Result};
+use tch::Kind;
+
+use crate::{Error, LayerId, MeasuredCosts, Model, Result};
 
 /// The most logical devices a placement may have.
 const MAX_DEVICES: usize = 4096;
@@ -20,6 +22,23 @@ pub enum GroupDevices {
     All(usize),
     /// One logical device for each layer, in order. Surplus entries are ignored.
     Each(Vec<usize>),
+}
+
+/// What a logical device holds throughout training, beside its temporary tensors.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Resident {
+    /// The f32 weights, and their copies in a lower compute precision.
+    pub parameter_bytes: u64,
+    /// The gradients and the optimizer's two moments, of the parameters that train.
+    pub optimizer_bytes: u64,
+}
+
+impl Resident {
+    /// Both together.
+    pub fn total(self) -> u64 {
+        self.parameter_bytes + self.optimizer_bytes
+    }
 }
 
 impl Placement {
@@ -66,13 +85,18 @@ impl Placement {
             return Err(Error::Invalid(format!("no device is given for `{missing}`")));
         }
         let used = of_layer.iter().max().map_or(1, |highest| highest + 1);
-        Ok(Self { of_layer, device_count: device_count.unwrap_or(used) }.with_losses(model))
+        Ok(Self::of_layers(model, of_layer, device_count.unwrap_or(used)))
     }
 
-    /// Cuts the layers, in the order they were added, into runs of nearly equal cost.
+    /// Cuts the layers, in the order they were added, into runs of nearly equal estimated cost.
     pub fn balanced(model: &Model, device_count: usize) -> Result<Self> {
+        Self::balanced_by(model, &MeasuredCosts::default(), device_count)
+    }
+
+    /// As [`Self::balanced`], by measured costs where there are any.
+    pub fn balanced_by(model: &Model, costs: &MeasuredCosts, device_count: usize) -> Result<Self> {
         checked_count(device_count)?;
-        let loads = layer_loads(model);
+        let loads = costs.layer_loads(model);
         let cut = |most: f64| -> Vec<usize> {
             let (mut device, mut load) = (0, 0.0);
             let place = |&layer_load: &f64| {
@@ -93,7 +117,7 @@ impl Placement {
                 _ => enough = middle,
             }
         }
-        Ok(Self { of_layer: cut(enough), device_count }.with_losses(model))
+        Ok(Self::of_layers(model, cut(enough), device_count))
     }
 
     /// The number of logical devices, of which some may be empty.
@@ -101,21 +125,40 @@ impl Placement {
         self.device_count
     }
 
-    /// Per logical device, the bytes that training holds throughout: f32 weights and, for those
-    /// that train, gradients and the optimizer's two moments.
-    pub fn resident_bytes(&self, model: &Model) -> Vec<u64> {
-        let mut bytes = vec![0; self.device_count];
+    /// Each group with the logical devices of its layers, as [`Self::new`] takes them.
+    pub fn groups<'a>(&self, model: &'a Model) -> Vec<(&'a str, Vec<usize>)> {
+        let devices =
+            |group| model.group(group).into_iter().flatten().map(|layer| self.of(layer)).collect();
+        model.groups().into_iter().map(|group| (group, devices(group))).collect()
+    }
+
+    /// One entry per logical device, when layers compute in this dtype.
+    pub fn resident(&self, model: &Model, compute: Kind) -> Vec<Resident> {
+        let mut devices = vec![Resident::default(); self.device_count];
         for spec in &model.parameters {
             let mut holders: Vec<_> = spec.users.iter().map(|&user| self.of(user)).collect();
             if !spec.frozen {
-                bytes[holders[0]] += 2 * spec.bytes();
-                holders.iter().for_each(|&device| bytes[device] += spec.bytes());
+                devices[holders[0]].optimizer_bytes += 2 * spec.bytes();
+                holders.iter().for_each(|&device| devices[device].optimizer_bytes += spec.bytes());
             }
             holders.sort_unstable();
             holders.dedup();
-            holders.iter().for_each(|&device| bytes[device] += spec.bytes());
+            let copy = if compute == Kind::Float { 0 } else { spec.bytes() / 2 };
+            holders
+                .iter()
+                .for_each(|&device| devices[device].parameter_bytes += spec.bytes() + copy);
         }
-        bytes
+        devices
+    }
+
+    /// `of_layer` has an entry for every layer. Those of losses are overruled.
+    pub(crate) fn of_layers(model: &Model, of_layer: Vec<usize>, device_count: usize) -> Self {
+        Self { of_layer, device_count }.with_losses(model)
+    }
+
+    /// Every layer on a logical device of its own, losses too.
+    pub(crate) fn apart(model: &Model) -> Self {
+        Self { of_layer: (0..model.layers.len()).collect(), device_count: model.layers.len() }
     }
 
     pub(crate) fn of(&self, layer: LayerId) -> usize {
@@ -123,7 +166,12 @@ impl Placement {
     }
 
     /// The physical device of each logical one: heaviest first, each onto the least loaded.
-    pub(crate) fn fold(&self, model: &Model, physical_count: usize) -> Result<Vec<usize>> {
+    pub(crate) fn fold(
+        &self,
+        model: &Model,
+        costs: &MeasuredCosts,
+        physical_count: usize,
+    ) -> Result<Vec<usize>> {
         if physical_count == 0 {
             return Err(Error::Invalid("a split needs at least one device".to_owned()));
         }
@@ -135,7 +183,7 @@ impl Placement {
             return Ok(physical);
         }
         let mut logical_loads = vec![0.0; self.device_count];
-        for (&device, load) in self.of_layer.iter().zip(layer_loads(model)) {
+        for (&device, load) in self.of_layer.iter().zip(costs.layer_loads(model)) {
             logical_loads[device] += load;
         }
         let mut heaviest_first = physical.clone();
@@ -169,16 +217,4 @@ fn checked_count(device_count: usize) -> Result<usize> {
     }
     let range = format!("from 1 to {MAX_DEVICES}");
     Err(Error::Invalid(format!("the number of devices must be {range}, not {device_count}")))
-}
-
-/// Seconds per sample for each layer.
-fn layer_loads(model: &Model) -> Vec<f64> {
-    let load = |index: usize| {
-        let cost = model.layers[index].layer.estimate(1);
-        match model.trainable(LayerId(index)).next() {
-            Some(_) => cost.forward + cost.input_backward + cost.weight_backward,
-            None => cost.forward,
-        }
-    };
-    (0..model.layers.len()).map(load).collect()
 }

@@ -7,15 +7,18 @@ use std::collections::HashMap;
 
 use super::action::{Action, Message, Retain};
 use super::costs::{Costs, Nanoseconds};
+use super::layout::Route;
 use crate::{Error, Result};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Simulation {
     pub length: Nanoseconds,
     /// Per physical device.
     pub busy: Vec<Nanoseconds>,
     /// Temporary bytes per logical device.
     pub peak_bytes: Vec<u64>,
+    /// Per physical device, the start and end of each of its actions that computes.
+    pub times: Vec<Vec<(Nanoseconds, Nanoseconds)>>,
 }
 
 /// Fails if the lists would get stuck, or would leave any work undone or any message unread.
@@ -34,6 +37,7 @@ pub fn simulate(costs: &Costs, lists: &[Vec<Action>]) -> Result<Simulation> {
             length: 0,
             busy: vec![0; lists.len()],
             peak_bytes: vec![0; layout.logical_count],
+            times: vec![Vec::new(); lists.len()],
         },
     };
     let mut moved = true;
@@ -134,21 +138,21 @@ impl Walk<'_> {
             self.clocks[device] = self.clocks[device].max(delivery.at);
             inputs.push(delivery.charge);
         }
-        self.clocks[device] += costs.duration(action);
-        self.result.busy[device] += costs.duration(action);
+        let (start, duration) = (self.clocks[device], costs.duration(device, action));
+        self.clocks[device] += duration;
+        self.result.busy[device] += duration;
+        self.result.times[device].push((start, start + duration));
+        if let Some(node) = action.node() {
+            let working = Some((layout.nodes[node].logical, costs.working_bytes(node, action)));
+            self.charge(working);
+            self.release(working);
+            inputs.into_iter().for_each(|charge| self.release(charge));
+            self.update_holding(node, action)?;
+        }
         for message in layout.yields(device, action) {
             self.deliver(device, message, self.clocks[device]);
         }
-        let Some(node) = action.node() else { return Ok(()) };
-        let (logical, cost) = (layout.nodes[node].logical, costs.of_node[node]);
-        let working = match action {
-            Action::InputBackward { .. } | Action::WeightBackward { .. } => cost.scratch_bytes,
-            _ => cost.scratch_bytes + cost.saved_bytes,
-        };
-        self.charge(Some((logical, working)));
-        self.release(Some((logical, working)));
-        inputs.into_iter().for_each(|charge| self.release(charge));
-        self.update_holding(node, action)
+        Ok(())
     }
 
     fn update_holding(&mut self, node: usize, action: Action) -> Result<()> {
@@ -196,15 +200,8 @@ impl Walk<'_> {
     /// A message is charged to its user if that is on this device, else to its maker.
     fn deliver(&mut self, device: usize, message: Message, at: Nanoseconds) {
         let (costs, layout) = (self.costs, self.costs.layout);
-        let ends = |edge: usize| (layout.graph.producer(edge), layout.graph.edges[edge].consumer);
-        let charge = match message {
-            Message::Value { edge, .. } => Some((edge, ends(edge))),
-            Message::Gradient { edge, .. } => Some((edge, (ends(edge).1, ends(edge).0))),
-            Message::TiedGradient { .. } | Message::TiedWeight { .. } => None,
-        }
-        .map(|(edge, (maker, user))| {
-            let payer = if layout.nodes[user].physical == device { user } else { maker };
-            (layout.nodes[payer].logical, costs.edge_bytes(edge))
+        let charge = layout.route(message).map(|Route { edge, maker, user }| {
+            (if user.physical == device { user } else { maker }.logical, costs.edge_bytes(edge))
         });
         self.charge(charge);
         self.mailboxes[device].insert(message, Delivery { at, charge });

@@ -208,6 +208,7 @@ fn a_schedule_that_would_hang_or_change_the_result_is_refused() {
     let costs = Costs {
         layout: &plan.layout,
         of_node: vec![even_cost(); 3],
+        transfer_latency: 0.0,
         transfer_bytes_per_second: 1.0,
     };
     let refusal = |spoil: &dyn Fn(&mut Vec<Action>)| {

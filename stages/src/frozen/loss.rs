@@ -45,12 +45,17 @@ impl Layer for Contrastive {
         Ok(vec![cross_entropy_both_ways(&text, &video, TILE) / (directions * pairs) as f64])
     }
 
+    fn cost_key(&self) -> Option<String> {
+        Some(String::new())
+    }
+
     fn estimate(&self, rows: usize) -> LayerCost {
         let (rows, width) = (rows as u64, self.config.projection_dim as u64);
         let mut cost = LayerCost::from_flops(8.0 * (rows as f64).powi(2) * width as f64);
         (cost.input_backward, cost.weight_backward) = (0.0, 0.0);
         cost.saved_bytes = FLOAT * 7 * rows * width;
-        cost.scratch_bytes = FLOAT * 4 * (rows * width + rows.min(TILE as u64).pow(2));
+        cost.forward_scratch_bytes =
+            cost.saved_bytes + FLOAT * 4 * (rows * width + rows.min(TILE as u64).pow(2));
         cost
     }
 }

@@ -48,13 +48,17 @@ impl Layer for Embeddings {
         Ok(vec![context.dropout(&normed, self.config.dropout)])
     }
 
+    fn cost_key(&self) -> Option<String> {
+        Some(format!("{:?}", self.config))
+    }
+
     fn estimate(&self, rows: usize) -> LayerCost {
         let tokens = rows as u64 * (self.config.max_tokens * self.config.width) as u64;
         let mut cost = LayerCost::from_flops(100.0 * tokens as f64);
         cost.output_bytes = FLOAT * tokens;
         cost.saved_bytes = 4 * cost.output_bytes;
         cost.deferred_bytes = cost.output_bytes;
-        cost.scratch_bytes = 2 * cost.output_bytes;
+        cost.input_backward_scratch_bytes = 2 * cost.output_bytes;
         cost
     }
 }
@@ -133,6 +137,10 @@ impl Layer for Block {
         Ok(vec![self.output_norm.apply(context, &sum)])
     }
 
+    fn cost_key(&self) -> Option<String> {
+        Some(format!("{:?} {}", self.config, self.is_last))
+    }
+
     fn estimate(&self, rows: usize) -> LayerCost {
         let TextConfig { width, hidden, heads, max_tokens, .. } = self.config;
         let asking = |tokens: i64| if self.is_last { 1 } else { tokens };
@@ -145,7 +153,8 @@ impl Layer for Block {
         cost.saved_bytes =
             bytes(all * 2 * width + asking * (7 * width + 2 * hidden + 3 * heads * all));
         cost.deferred_bytes = bytes(all * 3 * width + asking * (5 * width + 2 * hidden));
-        cost.scratch_bytes = bytes(all * 3 * width + asking * (4 * width + 2 * hidden));
+        cost.input_backward_scratch_bytes =
+            bytes(all * 3 * width + asking * (4 * width + 2 * hidden));
         cost
     }
 }
@@ -166,6 +175,10 @@ impl Projection {
 impl Layer for Projection {
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
         Ok(vec![self.linear.apply(context, &inputs[0].relu()).to_kind(Kind::Float)])
+    }
+
+    fn cost_key(&self) -> Option<String> {
+        Some(String::new())
     }
 
     fn estimate(&self, rows: usize) -> LayerCost {

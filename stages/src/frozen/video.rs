@@ -63,6 +63,10 @@ impl Layer for Embeddings {
         Ok(vec![Tensor::cat(&[class.expand([clips, -1, -1], false), patches.flatten(1, 2)], 1)])
     }
 
+    fn cost_key(&self) -> Option<String> {
+        Some(format!("{:?}", self.config))
+    }
+
     fn estimate(&self, rows: usize) -> LayerCost {
         let VideoConfig { width, patch_size, .. } = self.config;
         let tokens = rows as u64 * self.config.planned_tokens();
@@ -130,6 +134,10 @@ impl Layer for Block {
         Ok(vec![spaced + self.feed_forward.apply(context, &normed)])
     }
 
+    fn cost_key(&self) -> Option<String> {
+        Some(format!("{:?} {}", self.config, self.is_last))
+    }
+
     fn estimate(&self, rows: usize) -> LayerCost {
         let (width, all) = (self.config.width as u64, self.config.planned_tokens());
         let asking = if self.is_last { 1 } else { all };
@@ -140,7 +148,7 @@ impl Layer for Block {
         cost.output_bytes = FLOAT * floats(0, 1);
         cost.saved_bytes = FLOAT * floats(10, 11);
         cost.deferred_bytes = FLOAT * floats(10, 12);
-        cost.scratch_bytes = FLOAT * floats(7, 9);
+        cost.input_backward_scratch_bytes = FLOAT * floats(7, 9);
         cost
     }
 }
@@ -167,6 +175,10 @@ impl Layer for Projection {
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
         let class = self.norm.apply(context, &inputs[0].squeeze_dim(1));
         Ok(vec![self.linear.apply(context, &class).to_kind(Kind::Float)])
+    }
+
+    fn cost_key(&self) -> Option<String> {
+        Some(String::new())
     }
 
     fn estimate(&self, rows: usize) -> LayerCost {

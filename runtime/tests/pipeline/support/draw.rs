@@ -209,7 +209,7 @@ impl Draw {
                 [(); 3].map(|()| pick(&[0, 1, 1, 2, 7]) as f64 * 1e-3);
             cost.saved_bytes = pick(&[0, 300, 1000, 4000]);
             cost.deferred_bytes = pick(&[0, 200, 1000]);
-            cost.scratch_bytes = pick(&[0, 0, 100]);
+            cost.input_backward_scratch_bytes = pick(&[0, 0, 100]);
             cost.output_bytes = pick(&[0, 50, 400]);
         })
     }

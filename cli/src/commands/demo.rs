@@ -23,7 +23,7 @@ pub fn run(mut arguments: RunArguments) -> Result<Outcome> {
         ));
     }
     let (data, file) = (std::path::absolute(&folder)?.join("data"), folder.join("config.json"));
-    let config = Config::from_document(document(&data)?, &file, &arguments.overrides)?;
+    let config = Config::from_document(document(&data)?, &file, &arguments.machine.overrides)?;
     tracing::info!("Writing clips of moving shapes to {}", data.display());
     write_clips(&data, config.frozen.model.video.image_size as usize)?;
     let text_config = json!({

@@ -1,0 +1,102 @@
+//! `baton bench`: steady throughput on generated tensors and random weights.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use baton_runtime::{Batch, Pipeline};
+use bytesize::ByteSize;
+use serde_json::json;
+
+use crate::Outcome;
+use crate::args::PlanArguments;
+use crate::config::Config;
+use crate::console::{self, counted, table};
+use crate::frozen::Blueprint;
+use crate::setup::{Example, Purpose, Setup, Workload};
+
+pub fn run(arguments: &PlanArguments, inference: bool, updates: usize) -> Result<Outcome> {
+    let config = arguments.load()?;
+    let (blueprint, tokens, machine) =
+        (Blueprint::open(&config)?, &arguments.caption_tokens, &arguments.machine);
+    let work = if inference {
+        blueprint.inference(tokens, usize::MAX, 1)?
+    } else {
+        blueprint.training(tokens, usize::MAX)?
+    };
+    let setup = Setup::new(
+        &config,
+        machine,
+        blueprint.model()?,
+        vec![work],
+        machine.threads_or_default(),
+        Purpose::Run,
+    )?;
+    tracing::info!("{}: {}", config.name, setup.describe());
+    let plans = setup.checked_plans()?;
+    let (work, mut pipeline) = (&setup.workloads[0], setup.pipeline(&setup.split)?);
+    let seconds = median_seconds(&config, &mut pipeline, work, inference, updates)?;
+
+    let devices = setup.devices_json(&plans, Some(&mut pipeline))?;
+    let mut rows = vec![["device", "budget", "predicted", "peak"].map(String::from).to_vec()];
+    rows.extend(devices.iter().map(|device| {
+        let size = |key: &str| ByteSize(device[key].as_u64().unwrap_or(0)).to_string();
+        vec![
+            device["index"].to_string(),
+            size("budget_bytes"),
+            size("predicted_bytes"),
+            size("peak_bytes"),
+        ]
+    }));
+    let samples = work.micro_batches * work.rows;
+    let text = format!(
+        "{}\n{:.2} samples a second: {} for {} (the median of {updates}; predicted {})",
+        table(&rows, 4),
+        samples as f64 / seconds,
+        console::seconds(seconds),
+        counted(samples, "sample"),
+        console::seconds(plans[0].seconds())
+    );
+    let json = json!({
+        "samples_per_second": samples as f64 / seconds,
+        "update_seconds": seconds,
+        "predicted_update_seconds": plans[0].seconds(),
+        "updates": updates,
+        "devices": devices,
+    });
+    Ok(Outcome { json, text })
+}
+
+/// The median time of `timed` updates, or forward runs, that follow one to warm up.
+pub fn median_seconds(
+    config: &Config,
+    pipeline: &mut Pipeline,
+    work: &Workload,
+    inference: bool,
+    timed: usize,
+) -> Result<f64> {
+    let batches = (0..work.micro_batches).map(|number| (work.generate)(Example::Typical(number)));
+    let batches = batches.collect::<Result<Vec<Batch>>>()?;
+    let bar = console::bar("timing", 0, timed as u64 + 1);
+    let mut ends = Vec::new();
+    let mut mark_end = || {
+        ends.push(Instant::now());
+        bar.inc(1);
+    };
+    if inference {
+        for _ in 0..=timed {
+            pipeline.forward(work.graph, &batches)?;
+            mark_end();
+        }
+    } else {
+        let optimizer = config.optimizer.build(timed as u64 + 1, 1);
+        let mut updates = (0..=timed).map(|_| anyhow::Ok(batches.clone())).peekable();
+        while updates.peek().is_some() {
+            let call = updates.by_ref().take(config.pipeline.updates_per_call);
+            pipeline.train(work.graph, &optimizer, call, |_| mark_end())?;
+        }
+    }
+    let mut seconds: Vec<f64> =
+        ends.windows(2).map(|pair| (pair[1] - pair[0]).as_secs_f64()).collect();
+    seconds.sort_by(f64::total_cmp);
+    Ok((seconds[(timed - 1) / 2] + seconds[timed / 2]) / 2.0)
+}

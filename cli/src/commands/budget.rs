@@ -1,0 +1,165 @@
+//! `baton budget`: turns a throughput into the device-hours of a set of runs.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use baton_data::Dataset;
+use serde_json::{Value, json};
+use tracing::{info, warn};
+
+use super::plan;
+use crate::Outcome;
+use crate::args::{BudgetArguments, PlanArguments};
+use crate::config::Config;
+use crate::console::table;
+use crate::fault::{OrBadInput, bad_input};
+use crate::run_folder;
+use crate::setup::Purpose;
+
+/// What a config or a run says about one run.
+struct Known {
+    samples: f64,
+    throughput: f64,
+    devices: usize,
+}
+
+pub fn run(arguments: BudgetArguments) -> Result<Outcome> {
+    let BudgetArguments { configurations, seeds, price, .. } = arguments;
+    let known = match &arguments.source {
+        Some(folder) if folder.is_dir() => Some(of_run(folder)?),
+        Some(file) => Some(of_config(file, &arguments)?),
+        None => None,
+    };
+    let needed = |flag: &str| bad_input!("give {flag}, or a config or a run to take it from");
+    let samples = arguments
+        .samples
+        .or(known.as_ref().map(|known| known.samples))
+        .ok_or_else(|| needed("--samples"))?;
+    let (mut throughputs, mut shares) = (arguments.throughput, arguments.device_share);
+    if throughputs.is_empty() {
+        throughputs.push(known.as_ref().ok_or_else(|| needed("--throughput"))?.throughput);
+    }
+    if shares.is_empty() {
+        shares.push(known.map_or(1.0, |known| known.devices as f64));
+    }
+    let count = throughputs.len().max(shares.len());
+    if [&throughputs, &shares].iter().any(|list| list.len() != 1 && list.len() != count) {
+        return Err(bad_input!(
+            "give one --throughput for each --device-share, or one for them all"
+        ));
+    }
+
+    let mut rows =
+        vec![["device share", "samples/s", "one run", "device-hours"].map(String::from).to_vec()];
+    rows[0].extend(price.map(|_| "cost".to_owned()));
+    let mut entries = Vec::new();
+    for (&share, &throughput) in shares.iter().cycle().zip(throughputs.iter().cycle()).take(count) {
+        let run_hours = samples / (throughput * 3600.0);
+        let device_hours =
+            configurations * f64::from(seeds) * share * samples / (throughput * 3600.0);
+        let cost = price.map(|price| price * device_hours);
+        let mut row = vec![
+            share.to_string(),
+            format!("{throughput:.1}"),
+            in_words(run_hours),
+            format!("{device_hours:.2}"),
+        ];
+        row.extend(cost.map(|cost| format!("{cost:.2}")));
+        rows.push(row);
+        entries.push(json!({
+            "device_share": share,
+            "throughput": throughput,
+            "run_hours": run_hours,
+            "device_hours": device_hours,
+            "cost": cost,
+        }));
+    }
+    let mut json = entries[0].clone();
+    (json["samples"], json["shares"]) = (samples.into(), entries.into());
+    let text = format!(
+        "{configurations} configurations x {seeds} seeds x {samples} samples\n{}",
+        table(&rows, 5)
+    );
+    Ok(Outcome { json, text })
+}
+
+/// The samples that the run has trained on, at its mean speed.
+fn of_run(folder: &Path) -> Result<Known> {
+    let path = folder.join(run_folder::METRICS);
+    let log =
+        fs::read_to_string(&path).with_context(|| path.display().to_string()).or_bad_input()?;
+    let update = |line: &str| {
+        let line: Value = serde_json::from_str(line).ok()?;
+        line["samples"].as_f64().zip(line["samples_per_second"].as_f64())
+    };
+    let add =
+        |(samples, seconds), (count, speed): (f64, f64)| (samples + count, seconds + count / speed);
+    let (samples, seconds) = log.lines().filter_map(update).fold((0.0, 0.0), add);
+    if samples == 0.0 {
+        return Err(bad_input!("{} has no update yet", path.display()));
+    }
+    let devices = run_folder::newest_state(folder)?.map_or(1, |state| state.physical_devices);
+    Ok(Known { samples, throughput: samples / seconds, devices })
+}
+
+/// All epochs' samples, at the speed that `plan` predicts. Only what is not given is worked out.
+fn of_config(file: &Path, arguments: &BudgetArguments) -> Result<Known> {
+    let arguments_of_plan = PlanArguments {
+        config: file.to_owned(),
+        machine: arguments.machine.clone(),
+        caption_tokens: None,
+    };
+    let config = arguments_of_plan.load()?;
+    let samples = arguments.samples.map_or_else(|| samples_of(&config), Ok)?;
+    if let Some(&throughput) = arguments.throughput.first() {
+        return Ok(Known { samples, throughput, devices: 1 });
+    }
+    let setup = plan::set_up(&config, &arguments_of_plan, Purpose::Plan)?;
+    let (plan, work) = (setup.checked_plans()?.remove(0), &setup.workloads[0]);
+    info!("The throughput is the one predicted for {}", setup.describe());
+    let throughput = (work.micro_batches * work.rows) as f64 / plan.seconds();
+    Ok(Known { samples, throughput, devices: plan.idle_shares().len() })
+}
+
+fn samples_of(config: &Config) -> Result<f64> {
+    let (loader, most) = (&config.frozen.training, config.trainer.max_samples_per_epoch);
+    let per_epoch = match Dataset::open(&loader.source, loader.split) {
+        Ok(dataset) => loader.subsampled(dataset, config.seed).len().min(most),
+        Err(error) if most == usize::MAX => return Err(bad_input!("{error}\nOr give --samples")),
+        Err(_) => {
+            warn!("the training set cannot be read, so an epoch counts as `max_samples_per_epoch`");
+            most
+        }
+    };
+    Ok(per_epoch as f64 * config.trainer.epochs as f64)
+}
+
+/// In the two largest units. It is rounded first and split after, so 47.9 hours are "2d 0h".
+fn in_words(hours: f64) -> String {
+    let [seconds, minutes, hours] =
+        [3600.0, 60.0, 1.0].map(|per_hour| (hours * per_hour).round() as u64);
+    match (seconds, minutes) {
+        (..3600, _) => format!("{}m {}s", seconds / 60, seconds % 60),
+        (_, ..1440) => format!("{}h {}m", minutes / 60, minutes % 60),
+        _ => format!("{}d {}h", hours / 24, hours % 24),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_carries_into_the_larger_unit() {
+        let cases = [
+            (47.892, "2d 0h"),
+            (75.075, "3d 3h"),
+            (23.995, "1d 0h"),
+            (1.999, "2h 0m"),
+            (0.9999, "1h 0m"),
+            (0.4789, "28m 44s"),
+        ];
+        assert_eq!(cases.map(|(hours, _)| in_words(hours)), cases.map(|(_, words)| words));
+    }
+}

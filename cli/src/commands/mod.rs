@@ -1,0 +1,9 @@
+//! The commands other than `train`.
+
+pub mod bench;
+pub mod budget;
+pub mod demo;
+pub mod export;
+pub mod plan;
+mod timetable;
+pub mod tune;

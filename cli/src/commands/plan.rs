@@ -1,0 +1,147 @@
+//! `baton plan`: what a split would take, with no dataset and no weights.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use baton_runtime::{Plan, Span};
+use bytesize::ByteSize;
+use serde_json::{Value, json};
+
+use super::timetable::timetable;
+use crate::Outcome;
+use crate::args::PlanArguments;
+use crate::config::Config;
+use crate::console::{self, counted, table};
+use crate::frozen::Blueprint;
+use crate::setup::{Purpose, Setup};
+
+pub fn run(arguments: &PlanArguments) -> Result<Outcome> {
+    let config = arguments.load()?;
+    let setup = set_up(&config, arguments, Purpose::Plan)?;
+    let mut outcome = describe(&setup, &setup.checked_plans()?)?;
+    outcome.text = format!("{}: {}", config.name, outcome.text);
+    Ok(outcome)
+}
+
+/// What `train` would set up, but for the dataset's own sizes.
+pub fn set_up(config: &Config, arguments: &PlanArguments, purpose: Purpose) -> Result<Setup> {
+    let (blueprint, machine) = (Blueprint::open(config)?, &arguments.machine);
+    let workloads = blueprint.workloads(&arguments.caption_tokens)?;
+    Setup::new(
+        config,
+        machine,
+        blueprint.model()?,
+        workloads,
+        machine.threads_or_default(),
+        purpose,
+    )
+}
+
+pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
+    let (plan, work) = (&plans[0], &setup.workloads[0]);
+    let (timeline, idle_shares) = (plan.timeline(&setup.model), plan.idle_shares());
+    let mut devices = setup.devices_json(plans, None)?;
+    let mut rows = vec![
+        [
+            "device",
+            "on",
+            "parameters",
+            "optimizer",
+            "budget",
+            "predicted",
+            "busy",
+            "idle",
+            "layers",
+            "recomputed",
+        ]
+        .map(String::from)
+        .to_vec(),
+    ];
+    let groups = setup.split.placement.groups(&setup.model);
+    let resident = setup.split.placement.resident(&setup.model, setup.options.compute);
+    for (index, device) in devices.iter_mut().enumerate() {
+        let here = groups.iter().flat_map(|(group, devices)| {
+            (0..devices.len())
+                .filter(|&layer| devices[layer] == index)
+                .map(move |layer| (*group, layer))
+        });
+        let layers: Vec<Layer> = here.collect();
+        let labels: BTreeSet<_> = layers.iter().map(label).collect();
+        let spans: Vec<&Span> = timeline
+            .iter()
+            .filter(|span| span.layer.as_ref().is_some_and(|layer| labels.contains(layer)))
+            .collect();
+        let twice = spans.iter().filter(|span| matches!(span.action, "recompute" | "replay"));
+        let twice: BTreeSet<_> = twice.filter_map(|span| span.layer.clone()).collect();
+        let recomputed: Vec<Layer> =
+            layers.iter().copied().filter(|layer| twice.contains(&label(layer))).collect();
+        let busy =
+            spans.iter().map(|span| span.duration).sum::<std::time::Duration>().as_secs_f64()
+                / plan.seconds();
+        let idle =
+            device["physical"].as_u64().map_or(1.0, |physical| idle_shares[physical as usize]);
+
+        device["layers"] = layers.iter().map(label).collect();
+        device["recomputed_layers"] = recomputed.iter().map(label).collect();
+        device["parameter_bytes"] = resident[index].parameter_bytes.into();
+        device["optimizer_bytes"] = resident[index].optimizer_bytes.into();
+        (device["busy_share"], device["idle_share"]) = (busy.into(), idle.into());
+        let mut row = vec![index.to_string(), device["physical"].to_string()];
+        let sizes = ["parameter_bytes", "optimizer_bytes", "budget_bytes", "predicted_bytes"];
+        row.extend(sizes.map(|key| ByteSize(device[key].as_u64().unwrap_or(0)).to_string()));
+        row.extend([
+            percent(busy),
+            percent(idle),
+            runs(&layers, &groups),
+            runs(&recomputed, &groups),
+        ]);
+        rows.push(row);
+    }
+    let samples = work.micro_batches * work.rows;
+    let idle_share = idle_shares.iter().sum::<f64>() / idle_shares.len() as f64;
+    let text = format!(
+        "{}\n\n{}\n\n{}\n\nAn update of {} takes {}: {:.1} samples a second, with the devices idle for {} of the time.\n\
+         The loader holds up to {} of inputs besides.",
+        setup.describe(),
+        table(&rows, 8),
+        timetable(&timeline, idle_shares.len(), plan.seconds()),
+        counted(samples, "sample"),
+        console::seconds(plan.seconds()),
+        samples as f64 / plan.seconds(),
+        percent(idle_share),
+        ByteSize(setup.memory.loader_bytes)
+    );
+    let json = json!({
+        "devices": Value::from(devices),
+        "update_seconds": plan.seconds(),
+        "samples_per_second": samples as f64 / plan.seconds(),
+        "idle_share": idle_share,
+        "recomputed_share": plan.recomputed_share(),
+        "loader_bytes": setup.memory.loader_bytes,
+    });
+    Ok(Outcome { json, text })
+}
+
+/// A group, and an index in it.
+type Layer<'a> = (&'a str, usize);
+
+fn label((group, index): &Layer) -> String {
+    format!("{group}[{index}]")
+}
+
+/// `txt_transformer[3-5] txt_proj`.
+fn runs(layers: &[Layer], groups: &[(&str, Vec<usize>)]) -> String {
+    let name = |run: &[Layer]| {
+        let ((group, first), (_, last)) = (run[0], run[run.len() - 1]);
+        match groups.iter().any(|(name, devices)| *name == group && devices.len() == run.len()) {
+            true => group.to_owned(),
+            false if first == last => format!("{group}[{first}]"),
+            false => format!("{group}[{first}-{last}]"),
+        }
+    };
+    layers.chunk_by(|a, b| a.0 == b.0 && a.1 + 1 == b.1).map(name).collect::<Vec<_>>().join(" ")
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
+}

@@ -1,0 +1,226 @@
+//! `baton tune`: searches for a faster split, and writes it as a config.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use baton_runtime::{Placement, Plan, Split};
+use baton_stages::frozen::Negatives;
+use serde_json::{Map, Value, json};
+use tracing::info;
+
+use super::{bench, plan};
+use crate::Outcome;
+use crate::args::PlanArguments;
+use crate::config::Config;
+use crate::console;
+use crate::fault::{OrBadInput, bad_input};
+use crate::setup::{Purpose, Setup, predicted_bytes};
+
+/// How many micro-batch sizes are tried on each side of the config's.
+const NEIGHBOURING_SIZES: usize = 2;
+/// How many candidates `--measure` runs, and for how many updates each.
+const MEASURED_CANDIDATES: usize = 3;
+const MEASURED_UPDATES: usize = 3;
+/// A tuned budget is this much above the predicted peak, since another run's plan may differ.
+const MARGIN: f64 = 1.1;
+
+struct Candidate {
+    /// An index into the setups, one for each micro-batch size.
+    size: usize,
+    split: Split,
+    plans: Vec<Plan>,
+    seconds: f64,
+}
+
+pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outcome> {
+    let config = arguments.load()?;
+    let purpose = if measure { Purpose::Run } else { Purpose::Plan };
+    let original = plan::set_up(&config, arguments, purpose)?;
+    let before = original.checked_plans().and_then(|plans| plan::describe(&original, &plans));
+
+    let mut setups = vec![original];
+    for rows in other_micro_batch_sizes(&config) {
+        let resized = Config::from_document(with_micro_batch(&config, rows), &config.file, &[])?;
+        match plan::set_up(&resized, arguments, purpose) {
+            Ok(setup) => setups.push(setup),
+            Err(error) => info!("Micro-batches of {rows} are left out: {error:#}"),
+        }
+    }
+    let spinner = console::spinner("searching");
+    let mut candidates = Vec::new();
+    for (size, setup) in setups.iter_mut().enumerate() {
+        setup.memory.proportions.clear();
+        candidates.extend(best_splits(setup, size)?);
+    }
+    drop(spinner);
+    candidates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    candidates.truncate(MEASURED_CANDIDATES);
+    if measure {
+        for candidate in &mut candidates {
+            let (setup, predicted) = (&setups[candidate.size], console::seconds(candidate.seconds));
+            setup.memory.check_machine(
+                &setup.model,
+                &candidate.split,
+                &predicted_bytes(&candidate.plans),
+            )?;
+            let mut pipeline = setup.pipeline(&candidate.split)?;
+            candidate.seconds = bench::median_seconds(
+                &config,
+                &mut pipeline,
+                &setup.workloads[0],
+                false,
+                MEASURED_UPDATES,
+            )?;
+            info!(
+                "A split predicted to take {predicted} took {}",
+                console::seconds(candidate.seconds)
+            );
+        }
+    }
+    let best = candidates.into_iter().min_by(|a, b| a.seconds.total_cmp(&b.seconds)).ok_or_else(|| {
+        bad_input!("no placement that was tried fits. Give more --devices or more --device-memory, or lower `batch_size`")
+    })?;
+
+    let mut setup = setups.swap_remove(best.size);
+    setup.split = best.split;
+    tighten_proportions(&mut setup, &best.plans)?;
+    let document = tuned_document(&config, arguments, &setup);
+    fs::write(out, format!("{document:#}\n"))
+        .with_context(|| format!("cannot write {}", out.display()))
+        .or_bad_input()?;
+    let after = plan::describe(&setup, &setup.plans(&setup.split)?)?;
+    Ok(report(before, after, out, measure.then_some(best.seconds)))
+}
+
+/// The size of a micro-batch leaves the loss alone only if the negatives are the whole batch's.
+fn other_micro_batch_sizes(config: &Config) -> Vec<usize> {
+    if config.frozen.model.negatives != Negatives::Batch {
+        return Vec::new();
+    }
+    let rows = config.frozen.training.batch_size;
+    let batch = rows * config.pipeline.micro_batches;
+    let divides = |size: &usize| batch.is_multiple_of(*size);
+    let smaller = (rows.div_ceil(4)..rows).rev().filter(divides).take(NEIGHBOURING_SIZES);
+    smaller.chain((rows + 1..=4 * rows).filter(divides).take(NEIGHBOURING_SIZES)).collect()
+}
+
+/// The config's JSON with the same batch cut into micro-batches of this size.
+fn with_micro_batch(config: &Config, rows: usize) -> Value {
+    let mut document = config.document.clone();
+    let batch = config.frozen.training.batch_size * config.pipeline.micro_batches;
+    if rows != config.frozen.training.batch_size {
+        document["data_loader"]["training"]["batch_size"] = rows.into();
+        let block = &mut document[config.pipeline.block];
+        remove(block, "replication_factor");
+        remove(&mut block["training"], "replication_factor");
+        block["training"]["gradientAccumulation"] = (batch / rows).into();
+    }
+    document
+}
+
+fn best_splits(setup: &Setup, size: usize) -> Result<Vec<Candidate>> {
+    let work = &setup.workloads[0];
+    let budgets = |placement: &Placement| {
+        let split = Split::new(placement.clone(), setup.split.devices.clone());
+        let allowances = setup.memory.allowances(&setup.model, &split).into_iter().flatten();
+        allowances.map(|allowance| allowance.budget()).collect()
+    };
+    let mut candidates = Vec::new();
+    for placement in
+        setup.split.tune(&setup.model, work.graph, work.micro_batches, work.rows, budgets)?
+    {
+        let split = setup.split_with(placement, &setup.memory)?;
+        // Validation has to fit too.
+        if let Ok(plans) = setup.plans(&split) {
+            candidates.push(Candidate { size, seconds: plans[0].seconds(), split, plans });
+        }
+        if candidates.len() == MEASURED_CANDIDATES {
+            break;
+        }
+    }
+    Ok(candidates)
+}
+
+/// Lowers the proportions to what the plans need. A share of the default memory would change with
+/// whatever is free, so that gets none, and neither does a split that they would slow down.
+fn tighten_proportions(setup: &mut Setup, plans: &[Plan]) -> Result<()> {
+    let Some(device_memory) = setup.memory.device_memory else { return Ok(()) };
+    let proportion = |needed: u64| {
+        (100.0 * MARGIN * needed as f64 / device_memory as f64).ceil().clamp(1.0, 100.0) / 100.0
+    };
+    let mut memory = setup.memory.clone();
+    memory.proportions = predicted_bytes(plans).into_iter().map(proportion).enumerate().collect();
+    let split = setup.split_with(setup.split.placement.clone(), &memory)?;
+    if setup.plans(&split).is_ok_and(|tight| tight[0].seconds() <= plans[0].seconds()) {
+        (setup.memory, setup.split) = (memory, split);
+    }
+    Ok(())
+}
+
+/// In the config's own dialect.
+fn tuned_document(config: &Config, arguments: &PlanArguments, setup: &Setup) -> Value {
+    let mut document = with_micro_batch(config, setup.workloads[0].rows);
+    let block = &mut document[config.pipeline.block];
+    let (count_key, other_key, prefix) = match config.pipeline.block {
+        "pipeline" => ("num_devices", "num_IPUs", ""),
+        _ => ("num_IPUs", "num_devices", "IPU"),
+    };
+    remove(block, other_key);
+    block[count_key] = setup.split.placement.device_count().into();
+    let group = |(name, devices): (&str, Vec<usize>)| {
+        (name.to_owned(), if let [only] = devices[..] { only.into() } else { devices.into() })
+    };
+    block["pipelined_layers"] = setup
+        .split
+        .placement
+        .groups(&setup.model)
+        .into_iter()
+        .map(group)
+        .collect::<Map<_, _>>()
+        .into();
+    remove(block, "available_memory_proportion");
+    for (device, &proportion) in &setup.memory.proportions {
+        block["available_memory_proportion"][format!("{prefix}{device}")] = proportion.into();
+    }
+    if let Some(bytes) = arguments.machine.device_memory {
+        block["device_memory"] = if bytes.is_multiple_of(1 << 20) {
+            format!("{}MiB", bytes >> 20).into()
+        } else {
+            bytes.into()
+        };
+    }
+    if let Some((name, _)) = crate::config::SCHEDULES
+        .iter()
+        .find(|(_, schedule)| Some(*schedule) == arguments.machine.schedule)
+    {
+        block["schedule"] = (*name).into();
+    }
+    document
+}
+
+fn remove(object: &mut Value, key: &str) {
+    if let Some(map) = object.as_object_mut() {
+        map.shift_remove(key);
+    }
+}
+
+fn report(before: Result<Outcome>, after: Outcome, out: &Path, measured: Option<f64>) -> Outcome {
+    let before =
+        before.unwrap_or_else(|error| Outcome { json: Value::Null, text: format!("{error:#}") });
+    let seconds = |outcome: &Outcome| outcome.json["update_seconds"].as_f64();
+    let speed_up = seconds(&before).zip(seconds(&after)).map(|(before, after)| before / after);
+    let mut text =
+        format!("Before: {}\n\nAfter: {}\n\nWrote {}", before.text, after.text, out.display());
+    text.extend(
+        speed_up.map(|factor| format!(", which is predicted to be {factor:.2} times as fast")),
+    );
+    let json = json!({
+        "before": before.json,
+        "after": after.json,
+        "speed_up": speed_up,
+        "measured_update_seconds": measured,
+        "out": out.to_string_lossy(),
+    });
+    Outcome { json, text }
+}

@@ -1,0 +1,115 @@
+//! This machine's devices, threads, precision and free memory.
+
+use std::path::Path;
+
+use anyhow::Result;
+use baton_torch_ext::device;
+use tch::{Device, Kind};
+use tracing::info;
+
+use super::Purpose;
+use crate::args::{Accelerator, Devices, MachineArguments};
+use crate::fault::bad_input;
+
+/// The default depends on the core count alone, since the number of threads changes the bits.
+pub fn default_threads() -> usize {
+    (cores() / 4).clamp(1, 16)
+}
+
+/// Half precision without instructions for it is many times slower than f32.
+pub fn compute_kind(wanted: Kind, device: Device, forced: bool) -> Kind {
+    if wanted == Kind::Float || device.is_cuda() || forced || cpu_is_fast_in(wanted) {
+        return wanted;
+    }
+    info!(
+        "This CPU has no fast half precision, so it computes in f32 (`pipeline.force_precision` overrides that)"
+    );
+    Kind::Float
+}
+
+fn cpu_is_fast_in(kind: Kind) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return match kind {
+        Kind::BFloat16 => is_x86_feature_detected!("avx512bf16"),
+        _ => is_x86_feature_detected!("avx512fp16"),
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+fn cores() -> usize {
+    num_cpus::get().min(num_cpus::get_physical())
+}
+
+pub fn physical_devices(
+    arguments: &MachineArguments,
+    threads: usize,
+    purpose: Purpose,
+) -> Result<Vec<Device>> {
+    let (accelerator, listed) =
+        (arguments.accelerator, matches!(arguments.devices, Some(Devices::Gpus(_))));
+    if accelerator == Accelerator::Cpu && listed {
+        return Err(bad_input!(
+            "--devices lists GPUs, but --accelerator is cpu. Give a number of devices"
+        ));
+    }
+    let on_gpus = accelerator == Accelerator::Cuda
+        || listed
+        || (accelerator == Accelerator::Auto && gpu_is_present());
+    if !on_gpus {
+        let count = match arguments.devices {
+            Some(Devices::Count(count)) => count,
+            _ => (cores() / threads).max(1),
+        };
+        return Ok(vec![Device::Cpu; count]);
+    }
+    let visible = usable_gpus().map_err(|cause| {
+        bad_input!("no GPU can be used: {cause}. Use --accelerator cpu to do without")
+    })?;
+    let gpus = match arguments.devices.clone() {
+        Some(Devices::Gpus(gpus)) => gpus,
+        Some(Devices::Count(count)) => (0..count).collect(),
+        None => (0..visible).collect(),
+    };
+    match gpus.iter().find(|&&gpu| gpu >= visible && (listed || purpose == Purpose::Run)) {
+        Some(gpu) => Err(bad_input!(
+            "--devices asks for GPU {gpu}, but the GPUs are numbered 0 to {}",
+            visible - 1
+        )),
+        None => Ok(gpus.into_iter().map(Device::Cuda).collect()),
+    }
+}
+
+fn gpu_is_present() -> bool {
+    let hidden =
+        std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| matches!(list.trim(), "" | "-1"));
+    // The second is how WSL shows a GPU.
+    !hidden
+        && ["/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1"]
+            .iter()
+            .any(|file| Path::new(file).exists())
+}
+
+fn usable_gpus() -> Result<usize, String> {
+    device::load_cuda().map_err(|reason| {
+        format!("this libtorch has no working CUDA ({reason}); `make build` installs it where `nvidia-smi` shows a GPU")
+    })?;
+    match tch::Cuda::device_count() {
+        count @ 1.. => Ok(count as usize),
+        _ => Err("CUDA finds none; check that `nvidia-smi` shows one, with a driver for CUDA 13"
+            .to_owned()),
+    }
+}
+
+/// A GPU that is only planned for counts as another like the first.
+pub fn free_bytes(device: Device) -> Result<u64> {
+    if let Device::Cuda(index) = device {
+        let present = index < tch::Cuda::device_count() as usize;
+        return Ok(device::cuda_free_bytes(if present { index } else { 0 })?);
+    }
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    // A control group's use includes file cache that would give way, so only its own pages count.
+    let in_group = system.cgroup_limits().map(|group| group.total_memory.saturating_sub(group.rss));
+    Ok(system.available_memory().min(in_group.unwrap_or(u64::MAX)))
+}

@@ -1,0 +1,180 @@
+//! How much temporary memory each logical device may take.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use baton_runtime::{Model, Split};
+use bytesize::ByteSize;
+use tch::{Device, Kind};
+
+use super::{Purpose, Workload, machine};
+use crate::args::MachineArguments;
+use crate::config::Config;
+use crate::fault::bad_input;
+
+/// The share of free memory that a run plans with.
+const USABLE_SHARE: f64 = 0.8;
+/// The loader holds the update that runs, the one that is queued, and at most one more.
+const UPDATES_IN_THE_LOADER: u64 = 3;
+
+#[derive(Clone)]
+pub struct Memory {
+    /// Of each logical device. `None`: its resident bytes, and an equal share of what is left.
+    pub device_memory: Option<u64>,
+    /// By logical device. One that is absent may take all that is left.
+    pub proportions: BTreeMap<usize, f64>,
+    /// The config key of the proportions.
+    pub proportions_key: String,
+    /// The most that inputs take in the host's memory. No device is charged for them.
+    pub loader_bytes: u64,
+    compute: Kind,
+    /// Before anything was allocated.
+    free: Vec<(Device, u64)>,
+}
+
+/// One logical device's memory.
+#[derive(Clone, Copy)]
+pub struct Allowance {
+    pub memory: u64,
+    pub resident: u64,
+    pub proportion: f64,
+}
+
+impl Allowance {
+    /// For temporary tensors. Below zero if not even the resident ones fit.
+    pub fn budget(self) -> i64 {
+        let left = self.memory as i64 - self.resident as i64;
+        left.min((self.proportion * self.memory as f64) as i64)
+    }
+}
+
+impl Memory {
+    pub fn new(
+        config: &Config,
+        arguments: &MachineArguments,
+        split: &Split,
+        workloads: &[Workload],
+        compute: Kind,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        let pipeline = &config.pipeline;
+        let proportions_key = format!("{}.available_memory_proportion", pipeline.block);
+        let highest = split.placement.device_count() - 1;
+        if let Some(device) = pipeline.proportions.keys().find(|&&device| device > highest) {
+            return Err(config.fault(
+                &proportions_key,
+                format!("it names device {device}, but the devices are numbered 0 to {highest}"),
+            ));
+        }
+        let mut free = vec![(Device::Cpu, machine::free_bytes(Device::Cpu)?)];
+        for &device in split.devices.iter().filter(|device| device.is_cuda()) {
+            free.push((device, machine::free_bytes(device)?));
+        }
+        // A plan makes two example micro-batches, and loads nothing.
+        let held = |work: &Workload| match purpose {
+            Purpose::Run => UPDATES_IN_THE_LOADER * work.micro_batches as u64,
+            Purpose::Plan => 2,
+        };
+        let inputs = workloads
+            .iter()
+            .map(|work| held(work).saturating_mul(work.input_bytes))
+            .max()
+            .unwrap_or(0);
+        if inputs > free[0].1 {
+            return Err(bad_input!(
+                "the inputs that are loaded at once would take {}, and this machine has {} free. Lower `batch_size`, \
+                 `gradientAccumulation` or the inference `batches_per_step`",
+                ByteSize(inputs),
+                ByteSize(free[0].1)
+            ));
+        }
+        let update_bytes =
+            workloads.iter().map(|work| work.micro_batches as u64 * work.input_bytes).max();
+        Ok(Self {
+            device_memory: arguments.device_memory.or(pipeline.device_memory),
+            proportions: pipeline.proportions.clone(),
+            proportions_key,
+            loader_bytes: UPDATES_IN_THE_LOADER * update_bytes.unwrap_or(0),
+            compute,
+            free,
+        })
+    }
+
+    pub fn free(&self, device: Device) -> u64 {
+        self.free.iter().find(|(known, _)| *known == device).map_or(0, |&(_, bytes)| bytes)
+    }
+
+    pub fn allowances(&self, model: &Model, split: &Split) -> Result<Vec<Allowance>> {
+        let (resident, homes) = (self.resident(model, split), homes(model, split)?);
+        let allowance = |logical: usize| {
+            let sharing = || (0..homes.len()).filter(|&other| homes[other] == homes[logical]);
+            let usable = (USABLE_SHARE * self.free(homes[logical]) as f64) as u64;
+            let left = usable.saturating_sub(sharing().map(|other| resident[other]).sum());
+            Allowance {
+                memory: self
+                    .device_memory
+                    .unwrap_or(resident[logical] + left / sharing().count() as u64),
+                resident: resident[logical],
+                proportion: self.proportions.get(&logical).copied().unwrap_or(1.0),
+            }
+        };
+        Ok((0..homes.len()).map(allowance).collect())
+    }
+
+    pub fn budgets(&self, model: &Model, split: &Split) -> Result<Vec<u64>> {
+        Ok(self
+            .allowances(model, split)?
+            .into_iter()
+            .map(|one| one.budget().max(0) as u64)
+            .collect())
+    }
+
+    /// Refuses a split whose resident and `temporary` bytes are more than this machine has free.
+    pub fn check_machine(&self, model: &Model, split: &Split, temporary: &[u64]) -> Result<()> {
+        let (resident, homes) = (self.resident(model, split), homes(model, split)?);
+        for &(device, free) in &self.free {
+            let here = |bytes: &[u64]| -> u64 {
+                bytes
+                    .iter()
+                    .zip(&homes)
+                    .filter(|(_, home)| **home == device)
+                    .map(|(bytes, _)| bytes)
+                    .sum()
+            };
+            let (resident, temporary) = (here(&resident), here(temporary));
+            if resident + temporary > free {
+                let name = if let Device::Cuda(index) = device {
+                    format!("GPU {index}")
+                } else {
+                    "this machine".into()
+                };
+                let (free, resident) = (ByteSize(free), ByteSize(resident));
+                let more = match temporary {
+                    0 => ". Use more devices or a smaller model".to_owned(),
+                    _ => format!(
+                        ", and the plan {} more. Lower --device-memory",
+                        ByteSize(temporary)
+                    ),
+                };
+                return Err(bad_input!(
+                    "{name} has {free} free, but parameters, gradients and optimizer state take {resident}{more}"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn resident(&self, model: &Model, split: &Split) -> Vec<u64> {
+        split
+            .placement
+            .resident(model, self.compute)
+            .into_iter()
+            .map(|device| device.total())
+            .collect()
+    }
+}
+
+/// Whose memory each logical device uses. All CPU devices use the same.
+fn homes(model: &Model, split: &Split) -> Result<Vec<Device>> {
+    Ok(split.folding(model)?.into_iter().map(|physical| split.devices[physical]).collect())
+}

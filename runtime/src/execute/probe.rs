@@ -1,0 +1,280 @@
+//! Runs one node's actions through the executor, with a stopwatch and an account.
+//!
+//! Each layer counts as a logical device of its own, so every figure includes handing over the
+//! results, and holds under any placement.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use baton_torch_ext::memory::Account;
+use baton_torch_ext::random;
+use serde::{Deserialize, Serialize};
+use tch::{Device, Kind, Tensor};
+
+use super::link::{Payload, connect};
+use super::profiler::Profiler;
+use super::run::{Job, Run};
+use super::store::Store;
+use super::worker::Worker;
+use crate::model::{Input, Wiring};
+use crate::plan::{Action, Layout, Message, Pass, Retain};
+use crate::update::Verdict;
+use crate::{
+    Batch, Error, LayerCost, Model, Optimizer, Options, Placement, Plan, Progress, Result,
+};
+
+/// After a first round that warms up, rounds go on for this long, within `TIMED_ROUNDS`.
+const TIME_PER_LAYER: Duration = Duration::from_millis(1500);
+const TIMED_ROUNDS: std::ops::RangeInclusive<usize> = 1..=9;
+
+const KINDS: [Kind; 10] = {
+    use Kind::*;
+    [Float, Half, BFloat16, Double, Int64, Int, Int16, Int8, Uint8, Bool]
+};
+
+/// All that a layer's cost may depend on, of a value that it reads.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Form {
+    shape: Vec<i64>,
+    /// An index into `KINDS`.
+    kind: usize,
+    wants_gradient: bool,
+}
+
+pub struct Value {
+    pub form: Form,
+    /// `None` if its producer's cost was known, so that it did not run.
+    tensor: Option<Tensor>,
+}
+
+impl Value {
+    pub fn like(form: Form) -> Self {
+        Self { form, tensor: None }
+    }
+
+    fn of(Payload { tensor, wants_gradient }: Payload) -> Result<Self> {
+        let tensor = tensor.expect("every edge carries a value");
+        let unknown =
+            || Error::Invalid(format!("a value of {:?} cannot be measured", tensor.kind()));
+        let kind = KINDS.iter().position(|&kind| kind == tensor.kind()).ok_or_else(unknown)?;
+        Ok(Self { form: Form { shape: tensor.size(), kind, wants_gradient }, tensor: Some(tensor) })
+    }
+
+    /// A new tensor with the value, or else with noise, or with zeros that are valid indices.
+    fn materialise(&self, device: Device) -> Result<Tensor> {
+        let mut fresh = Tensor::f_zeros(&self.form.shape, (KINDS[self.form.kind], device))?;
+        match &self.tensor {
+            Some(tensor) => fresh.f_copy_(tensor)?,
+            None if fresh.is_floating_point() => fresh = random::normal(fresh, 0, 1.0)?,
+            None => {}
+        }
+        Ok(fresh)
+    }
+
+    fn bytes(&self) -> u64 {
+        self.form.shape.iter().product::<i64>() as u64
+            * KINDS[self.form.kind].elt_size_in_bytes() as u64
+    }
+}
+
+pub struct Probe {
+    worker: Worker,
+    job: Job,
+}
+
+/// One action's figures. The bytes are counted from an empty account.
+#[derive(Default, Clone, Copy)]
+struct Reading {
+    seconds: f64,
+    before: u64,
+    peak: u64,
+    after: u64,
+}
+
+impl Probe {
+    pub fn new(
+        model: &Arc<Model>,
+        graph: &Arc<Wiring>,
+        profiler: &Profiler,
+        batch: Batch,
+        micro_batches: usize,
+    ) -> Result<Self> {
+        graph.check_fields(&batch)?;
+        let (device, options) =
+            (profiler.device, Options { trace: false, ..profiler.options.clone() });
+        let layers = model.layers.len();
+        let layout = Layout::new(
+            model,
+            graph.clone(),
+            &Placement::apart(model),
+            &vec![0; layers],
+            micro_batches,
+        );
+        let job = Job {
+            number: 0,
+            plan: Arc::new(Plan::unscheduled(layout)),
+            batches: vec![batch; micro_batches],
+            optimizer: graph.loss.as_ref().map(|_| Optimizer::adamw(0.0)),
+            term_weights: vec![1.0; graph.nodes.last().map_or(0, |node| node.output_count)],
+        };
+        let worker = Worker {
+            index: 0,
+            device,
+            model: model.clone(),
+            started: Instant::now(),
+            store: Store::new(model.clone(), |_| false, device, options.compute, 0)?,
+            options,
+            link: connect(1, 0).0.remove(0),
+            progress: Progress::default(),
+            accounts: (0..layers).map(|_| Account::new(device)).collect(),
+        };
+        Ok(Self { worker, job })
+    }
+
+    /// Equal for nodes that cost the same. `None` if the layer does not say.
+    pub fn cost_key(&self, node: usize, inputs: &[Value]) -> Option<String> {
+        let (model, layout) = (&self.worker.model, &self.job.plan.layout);
+        let (graph, spec) = (&layout.graph, &model.layers[layout.graph.nodes[node].layer.0]);
+        let parameters = spec.parameters.iter().map(|parameter| &model.parameters[parameter.0]);
+        let parameters: Vec<_> = parameters.map(|spec| (&spec.shape, spec.frozen)).collect();
+        let field = |input: &Input| match input {
+            Input::Field(name) => {
+                self.job.batches[0].field(name).map(|field| (field.size(), field.kind()))
+            }
+            Input::Edge(_) => None,
+        };
+        let fields: Vec<_> = graph.nodes[node].inputs.iter().map(field).collect();
+        let forms: Vec<_> = inputs.iter().map(|input| &input.form).collect();
+        let uses = graph.nodes[node].outgoing.iter().map(|&edge| &graph.edges[edge]);
+        let uses: Vec<_> =
+            uses.map(|edge| (edge.value.slot, layout.nodes[edge.consumer].backward)).collect();
+        let joined = (graph.barrier() == Some(node)).then_some(layout.micro_batches);
+        let role = (graph.loss.is_some(), graph.is_loss(node), layout.nodes[node].backward, joined);
+        Some(format!(
+            "{} {} {parameters:?} {fields:?} {forms:?} {uses:?} {role:?}",
+            spec.type_name,
+            spec.layer.cost_key()?
+        ))
+    }
+
+    /// Returns the node's cost, and the value on each of its outgoing edges.
+    pub fn measure(&mut self, node: usize, inputs: &[Value]) -> Result<(LayerCost, Vec<Value>)> {
+        let Worker { model, device, options, .. } = &self.worker;
+        let layer = self.job.plan.layout.graph.nodes[node].layer;
+        self.worker.store =
+            Store::new(model.clone(), |user| user == layer, *device, options.compute, 0)?;
+        let (first, outputs) = self.round(node, inputs)?;
+        let (started, mut rounds) = (Instant::now(), Vec::new());
+        while rounds.len() < *TIMED_ROUNDS.start()
+            || (rounds.len() < *TIMED_ROUNDS.end() && started.elapsed() < TIME_PER_LAYER)
+        {
+            rounds.push(self.round(node, inputs)?.0);
+        }
+        let [forward, input_backward, weight_backward] =
+            [0, 1, 2].map(|pass| median(rounds.iter().map(|round| round[pass].seconds).collect()));
+        // The first round overwrites the gradients, and the others add to them.
+        rounds.push(first);
+        let most = |pass: usize, bytes: fn(&Reading) -> u64| {
+            rounds.iter().map(|round| bytes(&round[pass])).max().unwrap_or(0)
+        };
+        let scratch = |pass| most(pass, |reading| reading.peak - reading.before);
+        let cost = LayerCost {
+            forward,
+            input_backward,
+            weight_backward,
+            step: self.time_step()?,
+            saved_bytes: most(0, |reading| reading.after.saturating_sub(reading.before)),
+            deferred_bytes: most(1, |reading| reading.after),
+            forward_scratch_bytes: scratch(0),
+            input_backward_scratch_bytes: scratch(1),
+            weight_backward_scratch_bytes: scratch(2),
+            output_bytes: outputs.iter().map(Value::bytes).max().unwrap_or(0),
+        };
+        self.worker.store.clear();
+        Ok((cost, outputs))
+    }
+
+    /// The forward pass and both backward halves. A whole-batch loss is all in the first.
+    fn round(&mut self, node: usize, inputs: &[Value]) -> Result<([Reading; 3], Vec<Value>)> {
+        let layout = &self.job.plan.layout;
+        let mut run = Run::new(&mut self.worker, &self.job);
+        let on_edge = |edge: usize, edges: &mut dyn Iterator<Item = usize>| {
+            edges.take_while(|&other| other != edge).count()
+        };
+        let input = |edge| &inputs[on_edge(edge, &mut layout.graph.incoming(node))];
+        let mut readings = [Reading::default(); 3];
+        if layout.graph.barrier() == Some(node) {
+            readings[0] = read(&mut run, Action::Loss { node }, &input)?.0;
+            return Ok((readings, Vec::new()));
+        }
+        let (micro_batch, backward) = (0, layout.nodes[node].backward);
+        let retain = if backward { Retain::Activations } else { Retain::Nothing };
+        let (reading, made) = read(
+            &mut run,
+            Action::Forward { node, micro_batch, pass: Pass::First, retain },
+            &input,
+        )?;
+        let outputs = made.into_iter().map(Value::of).collect::<Result<Vec<_>>>()?;
+        readings[0] = reading;
+        if backward {
+            // An output serves as its own gradient: it has the right form.
+            let output = |edge| {
+                &outputs[on_edge(edge, &mut layout.graph.nodes[node].outgoing.iter().copied())]
+            };
+            readings[1] = read(&mut run, Action::InputBackward { node, micro_batch }, &output)?.0;
+            readings[2] = read(&mut run, Action::WeightBackward { node, micro_batch }, &output)?.0;
+        }
+        Ok((readings, outputs))
+    }
+
+    fn time_step(&mut self) -> Result<f64> {
+        let Some(optimizer) = &self.job.optimizer else { return Ok(0.0) };
+        let outcome =
+            Verdict::of(&[], &self.worker.model).outcome(optimizer, &Progress::default())?;
+        self.worker.store.reduce(Vec::new())?;
+        let mut time = || {
+            let start = Instant::now();
+            self.worker.store.gradient_sizes(false)?;
+            outcome.step.iter().try_for_each(|step| self.worker.store.step(step))?;
+            self.worker.synchronize();
+            Ok(start.elapsed().as_secs_f64())
+        };
+        Ok(median((0..3).map(|_| time()).collect::<Result<_>>()?))
+    }
+}
+
+/// Performs an action on copies of the values on its edges. Returns what it yields, too.
+fn read<'v>(
+    run: &mut Run,
+    action: Action,
+    on_edge: &dyn Fn(usize) -> &'v Value,
+) -> Result<(Reading, Vec<Payload>)> {
+    let layout = &run.job.plan.layout;
+    let account =
+        run.worker.accounts[layout.nodes[action.node().expect("it runs a layer")].logical].clone();
+    for message in layout.needs(0, action) {
+        let value = on_edge(layout.route(message).expect("layers need values and gradients").edge);
+        let wants_gradient = value.form.wants_gradient;
+        let present = wants_gradient || matches!(message, Message::Value { .. });
+        let tensor = present
+            .then(|| account.charging(|| value.materialise(run.worker.device)))
+            .transpose()?;
+        run.worker.link.put(message, Payload { tensor, wants_gradient });
+    }
+    run.worker.synchronize();
+    account.take_peak();
+    let (before, start) = (account.live(), Instant::now());
+    run.perform(action)?;
+    run.worker.synchronize();
+    let seconds = start.elapsed().as_secs_f64();
+    let made = layout.yields(0, action).into_iter().map(|message| run.worker.link.take(message));
+    Ok((
+        Reading { seconds, before, peak: account.take_peak(), after: account.live() },
+        made.collect::<Result<_>>()?,
+    ))
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2]
+}

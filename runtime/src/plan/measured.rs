@@ -1,0 +1,63 @@
+use std::collections::BTreeMap;
+
+use crate::model::Wiring;
+use crate::{Error, LayerCost, LayerId, Model, Result};
+
+/// The costs of the layers of some of a model's graphs, as a [`Profiler`](crate::Profiler) found
+/// them. They hold for the shapes that it was given, and bound the memory of smaller ones.
+#[derive(Debug, Clone, Default)]
+pub struct MeasuredCosts {
+    /// By graph, one for each node.
+    pub(crate) graphs: BTreeMap<String, Vec<LayerCost>>,
+}
+
+impl MeasuredCosts {
+    /// Adds the graphs of `other`, in place of any of the same name.
+    pub fn merge(&mut self, mut other: Self) {
+        self.graphs.append(&mut other.graphs);
+    }
+
+    /// Estimates if the graph was not measured.
+    pub(crate) fn of_nodes(
+        &self,
+        model: &Model,
+        graph: &Wiring,
+        micro_batches: usize,
+        rows: usize,
+    ) -> Result<Vec<LayerCost>> {
+        let estimate = |node: usize| {
+            let rows = if graph.barrier() == Some(node) { rows * micro_batches } else { rows };
+            model.layers[graph.nodes[node].layer.0].layer.estimate(rows)
+        };
+        match self.graphs.get(&graph.name) {
+            None => Ok((0..graph.nodes.len()).map(estimate).collect()),
+            Some(costs) if costs.len() == graph.nodes.len() => Ok(costs.clone()),
+            Some(_) => Err(Error::Invalid("the costs were measured on another model".to_owned())),
+        }
+    }
+
+    /// Each layer's share of the work on a micro-batch, in any unit. A measured graph decides, and
+    /// of several, one that trains.
+    pub(crate) fn layer_loads(&self, model: &Model) -> Vec<f64> {
+        let passes = |cost: &LayerCost| cost.forward + cost.input_backward + cost.weight_backward;
+        let measured =
+            model.graphs.iter().filter_map(|graph| Some((graph, self.graphs.get(&graph.name)?)));
+        let Some((graph, costs)) = measured.min_by_key(|(graph, _)| graph.loss.is_none()) else {
+            let estimate = |index: usize| {
+                let cost = model.layers[index].layer.estimate(1);
+                if model.trainable(LayerId(index)).next().is_some() {
+                    passes(&cost)
+                } else {
+                    cost.forward
+                }
+            };
+            return (0..model.layers.len()).map(estimate).collect();
+        };
+        let mut loads = vec![0.0; model.layers.len()];
+        for (index, (node, cost)) in graph.nodes.iter().zip(costs).enumerate() {
+            // All other devices wait for a whole-batch loss, so no placement can hide its time.
+            loads[node.layer.0] = if graph.barrier() == Some(index) { 0.0 } else { passes(cost) };
+        }
+        loads
+    }
+}
