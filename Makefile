@@ -35,9 +35,9 @@ lint: setup python-tools
 setup:
 	@scripts/setup.sh
 
-# The tests make their videos with the ffmpeg program.
+# The tests make their videos with the ffmpeg program, and read peak memory from GNU time.
 test-setup:
-	@scripts/setup.sh ffmpeg
+	@scripts/setup.sh ffmpeg time
 
 python-tools:
 	@scripts/setup.sh python3-venv

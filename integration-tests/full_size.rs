@@ -1,5 +1,8 @@
 //! Runs that take minutes each. They download DistilBERT and ViT, and need about 16 GiB of memory.
 
+use baton_runtime::TensorFile;
+
+use crate::memory::check_devices;
 use crate::published::{TARGET, lay_out_datasets};
 use crate::support::{Scratch, column, repository, sample};
 
@@ -8,14 +11,22 @@ use crate::support::{Scratch, column, repository, sample};
 fn the_target_config_validates_and_trains_with_only_its_paths_replaced() {
     let scratch = Scratch::new();
     lay_out_datasets(&scratch, 420);
-    let finished = scratch.run(&format!(
+    let (summary, bytes) = scratch.json_and_memory(&format!(
         "train {TARGET} --max-updates 2 --out run --set arch.args.load_checkpoint= \
          --set data_loader.training.data_dir=WebVid --set data_loader.inference.data_dir=MSRVTT"
     ));
-    println!("{}{}", finished.stderr, finished.stdout);
-    assert_eq!(finished.status, Some(0));
+    println!("{summary}\n{} MiB", bytes >> 20);
+    check_devices(&summary);
+    assert!(bytes < 10 << 30);
     // The published 182,581,760, and the learned temperature.
-    assert!(finished.stderr.contains("182,581,761 parameters"));
+    let weights = TensorFile::open(
+        &scratch.path(summary["checkpoint"].as_str().unwrap()).join("weights.safetensors"),
+    );
+    let shapes = weights.unwrap().shapes();
+    assert_eq!(
+        shapes.values().map(|shape| shape.iter().product::<i64>()).sum::<i64>(),
+        182_581_761
+    );
     let updates = scratch.lines("run/metrics.jsonl", "loss");
     assert_eq!(column(&updates, "/samples"), [210.0; 2]);
     let losses = column(&updates, "/loss");
@@ -49,4 +60,48 @@ fn the_demo_learns_shape_colour_and_motion() {
     let summary = Scratch::new().json("demo");
     // Without motion, four captions fit each clip equally well, and R1 stays near 25.
     assert!(summary["metrics"]["t2v_metrics"]["R1"].as_f64().unwrap() >= 50.0, "{summary}");
+}
+
+#[test]
+#[ignore = "full size"]
+fn under_three_budgets_the_full_model_takes_less_memory_and_gives_the_same_bits() {
+    let scratch = Scratch::new();
+    scratch.link("webvid.json", &repository("configs/webvid-2f.json"));
+    // One long caption and one clip, so that every micro-batch has the largest shapes.
+    scratch.link("clip.mp4", &sample("clips/mdn/flower.mp4"));
+    let rows = (0..56).map(|row| {
+        scratch.link(&format!("{row}.mp4"), &scratch.path("clip.mp4"));
+        format!("{row}.mp4,{}\n", format!("flower {row} ").repeat(40))
+    });
+    scratch.write("clips.csv", format!("path,caption\n{}", rows.collect::<String>()));
+    let one_update = "train webvid.json --max-updates 1 --set data_loader.inference=null \
+        --set data_loader.training.dataset_name=Manifest --set data_loader.training.data_dir=. \
+        --set data_loader.training.manifest=clips.csv --set pipeline.training.gradientAccumulation=4 \
+        --set optimizer.args.loss_scaling=1";
+    let [roomy, middling, tight] = ["2GiB", "1000MiB", "700MiB"].map(|memory| {
+        let (summary, bytes) = scratch
+            .json_and_memory(&format!("{one_update} --device-memory {memory} --out {memory}"));
+        let closeness = check_devices(&summary);
+        println!(
+            "{memory}: {} MiB, {} samples/s, peak over prediction {closeness:.3?}",
+            bytes >> 20,
+            summary["samples_per_second"]
+        );
+        assert!(closeness.iter().all(|&share| share >= 0.9));
+        (bytes, scratch.export(memory))
+    });
+    assert!(roomy.0 > middling.0 && middling.0 > tight.0);
+    assert!(roomy.1 == middling.1 && roomy.1 == tight.1);
+}
+
+#[test]
+#[ignore = "full size"]
+fn whole_batch_negatives_over_32768_pairs_stay_under_two_gibibytes() {
+    let (summary, bytes) = Scratch::new().json_and_memory(
+        "bench TINY --updates 1 --device-memory 256MiB --set data_loader.training.batch_size=256 \
+         --set pipeline.training.gradientAccumulation=128",
+    );
+    println!("{summary}\n{} MiB", bytes >> 20);
+    check_devices(&summary);
+    assert!(bytes < 2 << 30);
 }

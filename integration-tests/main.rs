@@ -7,6 +7,8 @@
 mod bad_input;
 mod full_size;
 mod golden;
+mod memory;
+mod planning;
 mod pretrained;
 mod published;
 mod same_bits;

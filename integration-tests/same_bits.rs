@@ -68,19 +68,6 @@ fn half_precision_with_a_moving_loss_scale_gives_the_same_bits_under_every_split
 }
 
 #[test]
-fn a_memory_budget_changes_what_is_recomputed_and_nothing_else() {
-    let scratch = Scratch::new();
-    let train = |memory: &str| {
-        let finished = scratch.run(&format!("train TINY --device-memory {memory} --out {memory}"));
-        assert_eq!(finished.status, Some(0), "{}", finished.stderr);
-        (finished.stderr.contains("run twice"), scratch.export(memory))
-    };
-    let (roomy, tight) = (train("1GiB"), train("900KiB"));
-    assert_eq!((roomy.0, tight.0), (false, true));
-    assert!(roomy.1 == tight.1);
-}
-
-#[test]
 fn a_run_resumed_under_other_splits_equals_an_unbroken_one() {
     let scratch = Scratch::new();
     let schedule = r#"--set lr_scheduler={"type":"ExponentialLR","args":{"gamma":0.8}} --set trainer.init_val=true"#;

@@ -10,6 +10,14 @@ use serde_json::Value;
 use tch::{Kind, Tensor};
 use tempfile::TempDir;
 
+const BATON: &str = env!("CARGO_BIN_EXE_baton");
+
+/// The user's, so that models are downloaded once.
+static HF_HOME: LazyLock<PathBuf> = LazyLock::new(|| {
+    let in_home = || std::env::home_dir().unwrap().join(".cache/huggingface");
+    std::env::var_os("HF_HOME").map_or_else(in_home, PathBuf::from)
+});
+
 /// Where the tiny config's `$CLIPS` points: one clip per caption in each of its two sets.
 pub static CLIPS: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("shapes");
@@ -39,6 +47,13 @@ pub struct Finished {
     pub stderr: String,
 }
 
+impl Finished {
+    fn json(self, command: &str) -> Value {
+        assert_eq!(self.status, Some(0), "{command}\n{}", self.stderr);
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+}
+
 impl Scratch {
     pub fn new() -> Self {
         Self(TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
@@ -59,15 +74,21 @@ impl Scratch {
         std::os::unix::fs::symlink(target, self.path(name)).unwrap();
     }
 
-    /// Always on the CPU, where the same bits are promised.
     pub fn run(&self, command: &str) -> Finished {
+        self.run_with(Command::new(BATON), command)
+    }
+
+    /// Always on the CPU, where the same bits are promised, and with a cost cache of its own.
+    fn run_with(&self, mut program: Command, command: &str) -> Finished {
         let word = |word| if word == "TINY" { fixture("tiny.json") } else { PathBuf::from(word) };
-        let output = Command::new(env!("CARGO_BIN_EXE_baton"))
+        let output = program
             .args(command.split_whitespace().map(word))
             .current_dir(self.0.path())
             .env("FIXTURES", fixture(""))
             .env("CLIPS", &*CLIPS)
             .env("CUDA_VISIBLE_DEVICES", "")
+            .env("HF_HOME", &*HF_HOME)
+            .env("XDG_CACHE_HOME", self.path("cache"))
             .output()
             .unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
@@ -80,9 +101,19 @@ impl Scratch {
 
     /// Runs a command that must succeed, and returns its JSON.
     pub fn json(&self, command: &str) -> Value {
-        let finished = self.run(&format!("{command} --json"));
-        assert_eq!(finished.status, Some(0), "{command}\n{}", finished.stderr);
-        serde_json::from_str(&finished.stdout).unwrap()
+        self.run(&format!("{command} --json")).json(command)
+    }
+
+    /// The same, with the most memory that the process had resident, in bytes.
+    pub fn json_and_memory(&self, command: &str) -> (Value, u64) {
+        let mut time = Command::new("/usr/bin/time");
+        time.args(["--format=%M", "--output=kibibytes", BATON]);
+        let json = self.run_with(time, &format!("{command} --json")).json(command);
+        (
+            json,
+            fs::read_to_string(self.path("kibibytes")).unwrap().trim().parse::<u64>().unwrap()
+                << 10,
+        )
     }
 
     /// Runs a command that must end with this status and with one error that has all these parts.

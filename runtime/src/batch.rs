@@ -1,6 +1,9 @@
 use std::collections::BTreeMap;
 
+use baton_torch_ext::autograd::compact;
 use tch::Tensor;
+
+use crate::{Error, Result};
 
 /// One micro-batch: named tensors of any shape and dtype.
 #[derive(Debug)]
@@ -30,6 +33,16 @@ impl Batch {
     /// The field of that name, if there is one.
     pub fn field(&self, name: &str) -> Option<&Tensor> {
         self.fields.get(name)
+    }
+
+    /// Just these fields, each laid out as a fresh copy would be. Views are copied here, once, and
+    /// not by every layer that reads them.
+    pub(crate) fn with_only(&self, names: &[String]) -> Result<Self> {
+        let field = |name: &String| match self.field(name) {
+            Some(tensor) => Ok((name.clone(), compact(tensor)?)),
+            None => Err(Error::Invalid(format!("a micro-batch lacks the field `{name}`"))),
+        };
+        Ok(Self { rows: self.rows, fields: names.iter().map(field).collect::<Result<_>>()? })
     }
 
     pub(crate) fn insert(&mut self, name: &str, tensor: Tensor) {

@@ -135,7 +135,8 @@ impl Pipeline {
     pub fn forward(&mut self, graph: &str, micro_batches: &[Batch]) -> Result<Vec<Batch>> {
         let mut outputs: Vec<_> =
             micro_batches.iter().map(|batch| Batch::new(batch.rows())).collect();
-        let results = self.submit(graph, None, micro_batches)?.wait()?;
+        let pending = self.submit(graph, None, micro_batches)?;
+        let results = self.wait(pending)?;
         for (index, name, output) in results.into_iter().flat_map(|result| result.outputs) {
             outputs[index].insert(&name, output.f_to_device(Device::Cpu)?);
         }
@@ -147,11 +148,8 @@ impl Pipeline {
         &self.progress
     }
 
-    /// Per logical device, the most temporary memory that it has really had allocated.
-    pub fn peak_bytes(&mut self) -> &[u64] {
-        for (peak, account) in self.peak_bytes.iter_mut().zip(&self.workers.accounts) {
-            *peak = account.take_peak().max(*peak);
-        }
+    /// Per logical device, the most temporary memory that it has had, by the allocator's count.
+    pub fn peak_bytes(&self) -> &[u64] {
         &self.peak_bytes
     }
 
@@ -236,7 +234,10 @@ impl Pipeline {
             }
             (_, None) => return Err(Error::Invalid(format!("graph `{name}` has no outputs"))),
         };
-        batches.iter().try_for_each(|batch| graph.check_fields(batch))?;
+        let batches = batches
+            .iter()
+            .map(|batch| batch.with_only(&graph.fields))
+            .collect::<Result<Vec<_>>>()?;
         let rows = batches.iter().map(Batch::rows).max().unwrap_or(0);
         let key = (name.to_owned(), batches.len(), rows);
         if !self.plans.contains_key(&key) {
@@ -248,7 +249,7 @@ impl Pipeline {
             let job = Job {
                 number: self.jobs,
                 plan: self.plans[&key].clone(),
-                batches: batches.to_vec(),
+                batches: batches.clone(),
                 optimizer: optimizer.cloned(),
                 term_weights: term_weights.clone(),
             };
@@ -256,8 +257,18 @@ impl Pipeline {
         }))
     }
 
+    fn wait(&mut self, pending: Pending<JobResult>) -> Result<Vec<JobResult>> {
+        let results = pending.wait()?;
+        for (device, &bytes) in
+            results.iter().flat_map(|result| result.peak_bytes.iter().enumerate())
+        {
+            self.peak_bytes[device] = self.peak_bytes[device].max(bytes);
+        }
+        Ok(results)
+    }
+
     fn finish_update(&mut self, pending: Pending<JobResult>, rows: usize) -> Result<UpdateReport> {
-        let mut results = pending.wait()?;
+        let mut results = self.wait(pending)?;
         let (loss, outcome) = results[0].update.take().expect("every device has the outcome");
         self.progress = outcome.next;
         Ok(UpdateReport {

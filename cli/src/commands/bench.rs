@@ -36,7 +36,7 @@ pub fn run(arguments: &PlanArguments, inference: bool, updates: usize) -> Result
     let (work, mut pipeline) = (&setup.workloads[0], setup.pipeline(&setup.split)?);
     let seconds = median_seconds(&config, &mut pipeline, work, inference, updates)?;
 
-    let devices = setup.devices_json(&plans, Some(&mut pipeline))?;
+    let devices = setup.devices_json(&plans, Some(&pipeline))?;
     let mut rows = vec![["device", "budget", "predicted", "peak"].map(String::from).to_vec()];
     rows.extend(devices.iter().map(|device| {
         let size = |key: &str| ByteSize(device[key].as_u64().unwrap_or(0)).to_string();

@@ -180,11 +180,7 @@ impl Setup {
     }
 
     /// The `devices` of a command's JSON. With a pipeline, it has what that has planned and used.
-    pub fn devices_json(
-        &self,
-        plans: &[Plan],
-        pipeline: Option<&mut Pipeline>,
-    ) -> Result<Vec<Value>> {
+    pub fn devices_json(&self, plans: &[Plan], pipeline: Option<&Pipeline>) -> Result<Vec<Value>> {
         let (folding, predicted) = (self.split.folding(&self.model)?, predicted_bytes(plans));
         let budgets = self.split.budgets.iter().flatten().enumerate();
         let entry = |(index, budget): (usize, &u64)| json!({"index": index, "physical": folding[index], "budget_bytes": budget, "predicted_bytes": predicted[index]});

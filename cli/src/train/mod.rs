@@ -77,7 +77,7 @@ pub fn run(config: Config, arguments: &RunArguments, resume: bool) -> Result<Out
         journal,
     };
     let saved = trainer.run(epoch_samples, arguments.max_updates.unwrap_or(u64::MAX))?;
-    let devices = setup.devices_json(&plans, Some(&mut trainer.pipeline))?;
+    let devices = setup.devices_json(&plans, Some(&trainer.pipeline))?;
     Ok(summary(&trainer, &saved, devices.into()))
 }
 

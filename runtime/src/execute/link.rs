@@ -76,6 +76,8 @@ pub struct Link {
     inbox: Receiver<(usize, Post)>,
     peers: Vec<Peer>,
     mailbox: HashMap<Message, Payload>,
+    /// Of the current job's messages from other devices.
+    arrived_bytes: HashMap<Message, u64>,
     failure: Arc<Failure>,
 }
 
@@ -100,6 +102,7 @@ pub fn connect(count: usize, queue_depth: usize) -> (Vec<Link>, Arc<Failure>) {
         inbox,
         peers: (0..count).map(|_| Peer::default()).collect(),
         mailbox: HashMap::new(),
+        arrived_bytes: HashMap::new(),
         failure: failure.clone(),
     };
     (inboxes.into_iter().enumerate().map(link).collect(), failure)
@@ -108,6 +111,7 @@ pub fn connect(count: usize, queue_depth: usize) -> (Vec<Link>, Arc<Failure>) {
 impl Link {
     pub fn begin(&mut self, job: u64) {
         self.job = job;
+        self.arrived_bytes.clear();
     }
 
     /// Fails if any device has failed in this job or an earlier one.
@@ -121,7 +125,16 @@ impl Link {
     }
 
     pub fn is_drained(&self) -> bool {
-        self.mailbox.is_empty() && self.peers.iter().all(|peer| peer.expected.is_empty())
+        self.mailbox.is_empty() && self.awaited().next().is_none()
+    }
+
+    /// The messages that were announced and have not been taken in yet.
+    pub fn awaited(&self) -> impl Iterator<Item = Message> {
+        self.peers.iter().flat_map(|peer| peer.expected.iter().map(|&((_, message), _)| message))
+    }
+
+    pub fn arrived_bytes(&self, message: Message) -> u64 {
+        self.arrived_bytes.get(&message).copied().unwrap_or(0)
     }
 
     pub fn put(&mut self, message: Message, payload: Payload) {
@@ -199,6 +212,8 @@ impl Link {
             }
             if let Some((account, tensor)) = account.zip(payload.tensor.as_ref()) {
                 account.adopt(tensor)?;
+                self.arrived_bytes
+                    .insert(arrived.1, (tensor.numel() * tensor.kind().elt_size_in_bytes()) as u64);
             }
             self.mailbox.insert(arrived.1, payload);
         }

@@ -8,6 +8,7 @@ mod link;
 mod loss;
 mod panics;
 mod passes;
+mod peaks;
 mod probe;
 mod profiler;
 mod run;

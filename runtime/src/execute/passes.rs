@@ -134,7 +134,7 @@ impl Run<'_> {
         let input = |input: &Input| match input {
             Input::Field(name) => {
                 let field = self.job.batches[micro_batch].field(name).expect("the host checked it");
-                Ok(compact(field)?.f_to_device(self.worker.device)?)
+                Ok(field.f_detach()?.f_to_device(self.worker.device)?)
             }
             Input::Edge(_) => match values.next() {
                 Some((_, Payload { tensor: Some(tensor), wants_gradient })) => {

@@ -99,7 +99,7 @@ impl Probe {
         batch: Batch,
         micro_batches: usize,
     ) -> Result<Self> {
-        graph.check_fields(&batch)?;
+        let batch = batch.with_only(&graph.fields)?;
         let (device, options) =
             (profiler.device, Options { trace: false, ..profiler.options.clone() });
         let layers = model.layers.len();

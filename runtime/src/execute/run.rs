@@ -13,6 +13,7 @@ use super::link::Payload;
 use super::loss::{Extremes, Terms};
 use super::panics::catching;
 use super::passes::{Held, Made};
+use super::peaks::Peaks;
 use super::worker::Worker;
 use crate::model::Wiring;
 use crate::plan::{Action, Message};
@@ -38,6 +39,8 @@ pub struct JobResult {
     /// An update's loss and outcome.
     pub update: Option<(f64, Outcome)>,
     pub spans: Vec<Span>,
+    /// Temporary memory per logical device, zero for those of other workers.
+    pub peak_bytes: Vec<u64>,
 }
 
 pub struct Run<'a> {
@@ -65,15 +68,18 @@ impl<'a> Run<'a> {
 
     pub fn execute(worker: &'a mut Worker, job: &'a Job) -> Result<JobResult> {
         let actions = &job.plan.lists[worker.index];
-        let mut run = Self::new(worker, job);
+        let (mut run, mut peaks) = (Self::new(worker, job), Peaks::default());
         for &action in actions {
             run.worker.link.check()?;
             run.perform(action)?;
+            if let Some(node) = action.node() {
+                peaks.read(run.worker, &job.plan.layout, job.plan.layout.nodes[node].logical);
+            }
         }
         if !run.held.is_empty() || !run.worker.link.is_drained() {
             return Err(Error::Failed(format!("{} was left with work undone", run.worker.name())));
         }
-        Ok(run.result)
+        Ok(JobResult { peak_bytes: peaks.finish(run.worker), ..run.result })
     }
 
     pub fn perform(&mut self, action: Action) -> Result<()> {

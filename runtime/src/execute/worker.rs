@@ -56,7 +56,6 @@ pub struct Workers {
     commands: Vec<Sender<Command>>,
     threads: Vec<JoinHandle<()>>,
     failure: Arc<Failure>,
-    pub accounts: Vec<Account>,
 }
 
 /// One answer to come from each worker.
@@ -68,16 +67,16 @@ impl Workers {
         let folding = split.folding(model)?;
         let count = folding.iter().max().map_or(1, |highest| highest + 1);
         let (links, failure) = connect(count, split.queue_depth);
-        let accounts =
+        let accounts: Vec<_> =
             folding.iter().map(|&physical| Account::new(split.devices[physical])).collect();
-        let mut workers = Self { commands: Vec::new(), threads: Vec::new(), failure, accounts };
+        let mut workers = Self { commands: Vec::new(), threads: Vec::new(), failure };
         let (started, mut readiness) = (Instant::now(), Vec::new());
         for (index, link) in links.into_iter().enumerate() {
             let (model, options, device) = (model.clone(), options.clone(), split.devices[index]);
             let (placement, folding) = (split.placement.clone(), folding.clone());
             let (commands, inbox) = unbounded::<Command>();
             let (ready, is_ready) = bounded(1);
-            let accounts = workers.accounts.clone();
+            let accounts = accounts.clone();
             let serve = move || {
                 baton_torch_ext::device::set_kernel_threads(options.threads);
                 let here = |layer: LayerId| folding[placement.of(layer)] == index;

@@ -169,12 +169,6 @@ pub(crate) struct Edge {
 }
 
 impl Wiring {
-    pub fn check_fields(&self, batch: &Batch) -> Result<()> {
-        match self.fields.iter().find(|field| batch.field(field).is_none()) {
-            Some(field) => Err(Error::Invalid(format!("a micro-batch lacks the field `{field}`"))),
-            None => Ok(()),
-        }
-    }
     /// The edges that enter a node, in the order of its inputs.
     pub fn incoming(&self, node: usize) -> impl Iterator<Item = usize> + Clone {
         self.nodes[node].inputs.iter().filter_map(|input| match input {

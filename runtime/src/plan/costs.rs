@@ -38,13 +38,9 @@ impl Costs<'_> {
 
     /// The most that a node's action takes beyond what is held when it starts.
     pub fn working_bytes(&self, node: usize, action: Action) -> u64 {
-        let (cost, graph) = (&self.of_node[node], &self.layout.graph);
+        let cost = &self.of_node[node];
         match action {
-            Action::InputBackward { .. } => {
-                // Adding up the gradients from several consumers takes two sums at a time.
-                let forks = graph.nodes[node].outgoing.len() > graph.nodes[node].output_count;
-                cost.input_backward_scratch_bytes + if forks { 2 * cost.output_bytes } else { 0 }
-            }
+            Action::InputBackward { .. } => cost.input_backward_scratch_bytes,
             Action::WeightBackward { .. } => cost.weight_backward_scratch_bytes,
             _ => cost.forward_scratch_bytes.max(cost.saved_bytes + cost.output_bytes),
         }

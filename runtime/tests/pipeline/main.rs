@@ -6,6 +6,7 @@ mod dataflow;
 mod failures;
 mod memory;
 mod placement;
+mod profiling;
 mod random_graphs;
 mod same_bits;
 mod shapes;

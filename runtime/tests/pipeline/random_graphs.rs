@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use baton_runtime::{Batch, Error, Options, Plan, Recompute, Schedule, Split, UpdateReport};
+use baton_runtime::{
+    Batch, Error, Options, Plan, Profiler, Recompute, Schedule, Split, UpdateReport,
+};
 use rand::Rng;
 
 use crate::support::draw::Draw;
@@ -124,4 +126,29 @@ fn the_planner_keeps_to_the_budgets_or_says_that_nothing_fits() {
         outcomes.insert(auto.is_finite());
     });
     assert_eq!(outcomes.len(), 2, "some budgets should fit, and some not");
+}
+
+#[test]
+fn with_measured_costs_no_device_allocates_more_than_its_plan_says() {
+    for_each_seed(3000..3150, |seed| {
+        let mut draw = Draw::new(seed);
+        let net = draw.net(9);
+        let (model, mut split) = (Arc::new(net.model(&Arc::default())), draw.split(&net, 5));
+        let count = draw.random.random_range(1..=8);
+        let largest = indexed(&batches(seed, &[4])).remove(0);
+        let profiler = Profiler::new(tch::Device::Cpu, Options::default());
+        split.costs = profiler.measure(&model, "train", [largest.clone(), largest], count).unwrap();
+        draw.tighten(&mut split, |split| Plan::new(&model, split, "train", count, 4));
+
+        let mut rig = Rig::new(&net, split);
+        let rows: Vec<_> = (0..count).map(|_| draw.random.random_range(3..=4)).collect();
+        rig.train([batches(seed, &vec![4; count]), batches(seed, &rows)]).unwrap();
+        let predicted = rig.pipeline.predicted_bytes();
+        let peaks = rig.pipeline.peak_bytes();
+        assert!(
+            peaks.iter().zip(&predicted).all(|(peak, most)| peak <= most),
+            "{peaks:?} {predicted:?}"
+        );
+        assert!(peaks.iter().any(|&peak| peak > 0));
+    });
 }

@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use baton_runtime::{Recompute, Schedule, Split};
 pub use net::{Net, Node, Ops};
 pub use nets::*;
-pub use rig::Rig;
+pub use rig::{Rig, indexed};
 use tch::Tensor;
 pub use watchdog::Watchdog;
 

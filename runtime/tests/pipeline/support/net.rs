@@ -195,7 +195,8 @@ impl Ops for InRuntime<'_, '_> {
 
     fn dropout(&mut self, input: &Tensor, probability: f64) -> Tensor {
         let mask = self.context.dropout(&input.ones_like(), probability);
-        self.masks.push(mask.shallow_clone());
+        // The record is the test's, and not the device's.
+        self.masks.push(baton_torch_ext::memory::uncharged(|| mask.copy()));
         input * mask
     }
 

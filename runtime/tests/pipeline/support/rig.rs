@@ -94,7 +94,7 @@ impl Rig {
     }
 }
 
-fn indexed(batches: &[Batch]) -> Vec<Batch> {
+pub fn indexed(batches: &[Batch]) -> Vec<Batch> {
     let number =
         |(batch, index): (&Batch, i64)| batch.clone().with(INDEX, Tensor::from_slice(&[index]));
     batches.iter().zip(0..).map(number).collect()

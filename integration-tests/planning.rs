@@ -1,0 +1,185 @@
+//! `plan`, `tune`, `bench` and `budget`.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::memory::check_devices;
+use crate::support::{Scratch, column, fixture};
+
+const LOPSIDED: &str = "--set pipeline.num_devices=2 --set pipeline.pipelined_layers.txt_transformer=0 \
+    --set pipeline.pipelined_layers.txt_proj=1 --set pipeline.pipelined_layers.vid_patch_embed=0 \
+    --set pipeline.pipelined_layers.vid_blocks=0 --set pipeline.pipelined_layers.vid_proj=0";
+
+fn read(scratch: &Scratch, file: &str) -> Value {
+    serde_json::from_slice(&fs::read(scratch.path(file)).unwrap()).unwrap()
+}
+
+#[test]
+fn a_plan_needs_no_dataset_no_weights_and_no_tokenizer() {
+    let scratch = Scratch::new();
+    scratch.link("text/config.json", &fixture("golden/text/config.json"));
+    let nothing = "--set data_loader.training.data_dir=none --set arch.args.load_checkpoint=none \
+        --set arch.args.text_params.model=text --set pipeline.executable_cache_dir=costs";
+    let plan = scratch.json(&format!("plan TINY {nothing} --devices 4"));
+
+    let devices = plan["devices"].as_array().unwrap();
+    assert_eq!(devices[3]["layers"], json!(["vid_blocks[1]", "vid_blocks[2]", "vid_proj[0]"]));
+    // 51,073 parameters in f32, and three times that for their gradients and moments.
+    let total = |key| column(devices, key).iter().sum::<f64>();
+    assert_eq!((total("/parameter_bytes"), total("/optimizer_bytes")), (204_292.0, 612_876.0));
+    assert_eq!(plan["idle_share"].as_f64().unwrap(), total("/idle_share") / 4.0);
+    // The second plan reads the first one's costs, so even its times are the same.
+    assert_eq!(
+        scratch.json(&format!("plan TINY {nothing} --devices 4"))["update_seconds"],
+        plan["update_seconds"]
+    );
+    assert!(fs::read_dir(scratch.path("costs")).unwrap().count() >= 10);
+
+    let text = scratch.run(&format!("plan TINY {nothing} --devices 4")).stdout;
+    assert!(text.contains("vid_blocks[1-2] vid_proj") && text.contains("\n  0 F"), "{text}");
+}
+
+#[test]
+fn a_plan_may_have_more_devices_and_memory_than_the_machine() {
+    let scratch = Scratch::new();
+    let deep = "--set pipeline.pipelined_layers=null --set pipeline.num_devices=null --set arch.args.video_params.num_layers=128";
+    let plan = scratch.json(&format!("plan TINY {deep} --devices 64 --device-memory 1TiB"));
+    let devices = plan["devices"].as_array().unwrap();
+    assert_eq!((devices.len(), &devices[63]["physical"]), (64, &63.into()));
+}
+
+#[test]
+fn tuning_writes_a_faster_config_that_trains_to_the_same_bits() {
+    let scratch = Scratch::new();
+    let original = format!(
+        "TINY {LOPSIDED} --set loss.args.negatives=micro_batch --set pipeline.training.gradientAccumulation=8"
+    );
+    let tuned = scratch
+        .json(&format!("tune {original} --devices 2 --device-memory 16MiB --out tuned.json"));
+    assert!(tuned["speed_up"].as_f64().unwrap() > 1.0, "{tuned}");
+    assert_eq!(
+        scratch.json("plan tuned.json --devices 2")["update_seconds"],
+        tuned["after"]["update_seconds"]
+    );
+
+    let config = read(&scratch, "tuned.json");
+    assert_eq!(
+        (&config["data_loader"]["training"]["batch_size"], &config["pipeline"]["device_memory"]),
+        (&4.into(), &"16MiB".into())
+    );
+    assert!(config["pipeline"]["available_memory_proportion"]["1"].as_f64().unwrap() < 0.5);
+    check_devices(&scratch.json("train tuned.json --out tuned --devices 2"));
+    scratch.json(&format!("train {original} --out original"));
+    assert!(scratch.export("tuned") == scratch.export("original"));
+}
+
+#[test]
+fn tuning_keeps_the_dialect_and_the_batch_and_can_measure() {
+    let scratch = Scratch::new();
+    let published = fs::read_to_string(fixture("tiny.json")).unwrap();
+    scratch.write(
+        "ipu.json",
+        published.replace("\"pipeline\"", "\"IPU_options\"").replace("num_devices", "num_IPUs"),
+    );
+    // Micro-batches of twelve do not fit, so it has to find smaller ones.
+    let one_large =
+        "--set data_loader.training.batch_size=12 --set pipeline.training.gradientAccumulation=1";
+    let tuned = scratch.json(&format!(
+        "tune ipu.json {one_large} --devices 2 --device-memory 900KiB --measure --out tuned.json"
+    ));
+    assert!(
+        tuned["before"].is_null() && tuned["measured_update_seconds"].as_f64().unwrap() > 0.0,
+        "{tuned}"
+    );
+
+    let config = read(&scratch, "tuned.json");
+    let (block, rows) =
+        (&config["IPU_options"], config["data_loader"]["training"]["batch_size"].as_u64().unwrap());
+    assert!(rows < 12 && rows * block["training"]["gradientAccumulation"].as_u64().unwrap() == 12);
+    assert!(
+        block["num_IPUs"] == 2
+            && block["available_memory_proportion"]["IPU1"].is_number()
+            && config["pipeline"].is_null()
+    );
+    scratch.fails(
+        "tune ipu.json --devices 2 --device-memory 100KiB --out none.json",
+        2,
+        &["no placement", "--device-memory"],
+    );
+}
+
+#[test]
+fn bench_counts_the_samples_of_an_update_or_of_a_call() {
+    let scratch = Scratch::new();
+    for (arguments, samples) in [("--caption-tokens 4..9", 12.0), ("--inference", 40.0)] {
+        let bench = scratch.json(&format!("bench TINY --updates 2 {arguments}"));
+        let counted = bench["samples_per_second"].as_f64().unwrap()
+            * bench["update_seconds"].as_f64().unwrap();
+        assert!((counted - samples).abs() < 1e-9, "{bench}");
+    }
+    scratch.fails(
+        "bench TINY --caption-tokens 8..32",
+        2,
+        &["--caption-tokens", "`max_length` is 16"],
+    );
+}
+
+/// The totals of `gpuh.py` in flowersteam/social-ai.
+#[test]
+fn budget_gives_the_published_totals() {
+    let scratch = Scratch::new();
+    let totals = |configurations: f64, arguments: &str| {
+        let budget = scratch.json(&format!(
+            "budget --configurations {configurations} --seeds 8 --samples 1e8 {arguments}"
+        ));
+        assert_eq!(budget["device_hours"], budget["shares"][0]["device_hours"]);
+        column(budget["shares"].as_array().unwrap(), "/device_hours")
+    };
+    assert_eq!(
+        totals(
+            0.06,
+            "--device-share 1,0.5,0.5,0.5,0.33,0.25,1,1 --throughput 580,370,275,300,250,190,500,300"
+        ),
+        [
+            22.988505747126435,
+            18.01801801801802,
+            24.242424242424242,
+            22.22222222222222,
+            17.6,
+            17.54385964912281,
+            26.666666666666668,
+            44.44444444444444
+        ]
+    );
+    let others =
+        [8.5, 3.3, 2.18, 1.0].map(|configurations| totals(configurations, "--throughput 580")[0]);
+    assert_eq!(others, [3256.704980842912, 1264.367816091954, 835.249042145594, 383.1417624521073]);
+
+    let text = scratch.run("budget --samples 1e8 --throughput 580 --price 2").stdout;
+    assert!(text.contains("2d 0h") && text.contains("95.79"), "{text}");
+    scratch.fails("budget --samples 1e8", 2, &["--throughput"]);
+    scratch.fails(
+        "budget --samples 1 --throughput 1,2 --device-share 1,2,3",
+        2,
+        &["for each --device-share"],
+    );
+}
+
+#[test]
+fn budget_takes_samples_and_throughput_from_a_config_or_a_run() {
+    let scratch = Scratch::new();
+    let of_config = scratch.json("budget TINY --devices 3");
+    assert_eq!((&of_config["samples"], &of_config["device_share"]), (&84.0.into(), &3.0.into()));
+    assert_eq!(
+        of_config["throughput"],
+        scratch.json("plan TINY --devices 3")["samples_per_second"]
+    );
+
+    let trained = scratch.json("train TINY --out run --devices 2 --max-updates 5");
+    let of_run = scratch.json("budget run");
+    assert_eq!((&of_run["samples"], &of_run["device_share"]), (&54.0.into(), &2.0.into()));
+    let ratio =
+        of_run["throughput"].as_f64().unwrap() / trained["samples_per_second"].as_f64().unwrap();
+    assert!((ratio - 1.0).abs() < 1e-9);
+}
