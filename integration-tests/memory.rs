@@ -22,7 +22,7 @@ pub fn check_devices(summary: &Value) -> Vec<f64> {
 fn over_a_sweep_of_budgets_peaks_stay_within_predictions_and_the_bits_stay_the_same() {
     for negatives in ["batch", "micro_batch"] {
         let scratch = Scratch::new();
-        let (mut exports, mut recomputed) = (Vec::new(), Vec::new());
+        let (mut exports, mut plans) = (Vec::new(), Vec::new());
         for (index, memory) in
             ["1GiB", "1100KiB", "900KiB", "750KiB", "640KiB", "600KiB"].into_iter().enumerate()
         {
@@ -32,15 +32,17 @@ fn over_a_sweep_of_budgets_peaks_stay_within_predictions_and_the_bits_stay_the_s
             );
             check_devices(&scratch.json(&format!("train {config} --out {memory}")));
             exports.push(scratch.export(memory));
-            recomputed.push(
-                scratch.json(&format!("plan {config}"))["recomputed_share"].as_f64().unwrap(),
-            );
+            plans.push(scratch.json(&format!("plan {config}")));
             // By default its captions have the largest length.
             let closeness = check_devices(&scratch.json(&format!("bench {config}")));
             assert!(closeness.iter().all(|&share| share >= 0.9), "{config}: {closeness:?}");
         }
         assert!(exports.iter().all(|export| *export == exports[0]));
-        assert!(recomputed[0] == 0.0 && recomputed[5] > 0.0, "{recomputed:?}");
+        let (peaks, recomputed) =
+            (column(&plans, "/devices/3/predicted_bytes"), column(&plans, "/recomputed_share"));
+        assert!(peaks[5] < peaks[0] / 2.0, "{peaks:?}");
+        // A loss per micro-batch can also save memory by having fewer in flight.
+        assert!(recomputed[0] == 0.0 && (recomputed[5] > 0.0 || negatives == "micro_batch"));
     }
 }
 

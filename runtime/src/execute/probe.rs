@@ -163,6 +163,8 @@ impl Probe {
         let layer = self.job.plan.layout.graph.nodes[node].layer;
         self.worker.store =
             Store::new(model.clone(), |user| user == layer, *device, options.compute, 0)?;
+        // The old account is still charged for `inputs`, which their producers handed over to it.
+        self.worker.accounts[layer.0] = Account::new(self.worker.device);
         let (first, outputs) = self.round(node, inputs)?;
         let (started, mut rounds) = (Instant::now(), Vec::new());
         while rounds.len() < *TIMED_ROUNDS.start()
