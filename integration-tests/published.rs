@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use baton_data::{Dataset, Source};
 
-use crate::support::{Scratch, column, sample};
+use crate::support::{Scratch, column, fixture, sample};
 
 /// Lays out `WebVid` with this many rows and `MSRVTT` with one of each, from the sample clips.
 /// The sample folder appears as `samples`.
@@ -65,7 +65,7 @@ fn unedited_the_target_config_names_all_three_placeholders() {
 fn every_graphcore_config_trains_once_its_model_is_narrowed() {
     let scratch = Scratch::new();
     lay_out_datasets(&scratch, 40);
-    scratch.link("text/tokenizer.json", &sample("golden/text/tokenizer.json"));
+    scratch.link("text/tokenizer.json", &fixture("golden/text/tokenizer.json"));
     scratch.write(
         "text/config.json",
         r#"{"vocab_size": 64, "dim": 24, "hidden_dim": 48, "n_heads": 3}"#,

@@ -28,6 +28,7 @@ pub struct Outcome {
 fn main() -> ExitCode {
     let Arguments { command, json } = Arguments::parse();
     console::start();
+    baton_torch_ext::memory::keep_freed_pages();
     let printed = run(command).and_then(|outcome| {
         let text = if json { outcome.json.to_string() } else { outcome.text };
         Ok(writeln!(std::io::stdout(), "{text}")?)

@@ -122,6 +122,21 @@ pub fn fetch(tensor: Tensor, device: Device) -> Result<Tensor, TchError> {
     Ok(copy)
 }
 
+/// Makes the C library keep freed memory for reuse, for the whole process.
+///
+/// Every update allocates and frees the same blocks. By default those go back to the kernel, and
+/// each page then faults when it is next written, which costs about a tenth of the time.
+pub fn keep_freed_pages() {
+    // A thread's heaps have 64 MiB each, and one is unmapped only if it is larger than the padding.
+    #[cfg(target_env = "gnu")]
+    for (option, mebibytes) in
+        [(libc::M_TOP_PAD, 64), (libc::M_TRIM_THRESHOLD, 1024), (libc::M_MMAP_THRESHOLD, 32)]
+    {
+        // SAFETY: it takes two integers, and locks the allocator itself.
+        unsafe { libc::mallopt(option, mebibytes << 20) };
+    }
+}
+
 struct Restore(Option<Account>);
 
 impl Drop for Restore {

@@ -25,7 +25,7 @@ use crate::{
 
 /// After a first round that warms up, rounds go on for this long, within `TIMED_ROUNDS`.
 const TIME_PER_LAYER: Duration = Duration::from_millis(1500);
-const TIMED_ROUNDS: std::ops::RangeInclusive<usize> = 1..=9;
+const TIMED_ROUNDS: std::ops::RangeInclusive<usize> = 1..=12;
 
 const KINDS: [Kind; 10] = {
     use Kind::*;
@@ -173,7 +173,7 @@ impl Probe {
             rounds.push(self.round(node, inputs)?.0);
         }
         let [forward, input_backward, weight_backward] =
-            [0, 1, 2].map(|pass| median(rounds.iter().map(|round| round[pass].seconds).collect()));
+            [0, 1, 2].map(|pass| usual(rounds.iter().map(|round| round[pass].seconds).collect()));
         // The first round overwrites the gradients, and the others add to them.
         rounds.push(first);
         let most = |pass: usize, bytes: fn(&Reading) -> u64| {
@@ -241,7 +241,7 @@ impl Probe {
             self.worker.synchronize();
             Ok(start.elapsed().as_secs_f64())
         };
-        Ok(median((0..3).map(|_| time()).collect::<Result<_>>()?))
+        Ok(usual((0..3).map(|_| time()).collect::<Result<_>>()?))
     }
 }
 
@@ -276,7 +276,9 @@ fn read<'v>(
     ))
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[(values.len() - 1) / 2]
+/// The mean without the slowest. An update adds up many passes, so a median would be too hopeful.
+fn usual(mut seconds: Vec<f64>) -> f64 {
+    seconds.sort_by(f64::total_cmp);
+    seconds.truncate(seconds.len().saturating_sub(1).max(1));
+    seconds.iter().sum::<f64>() / seconds.len() as f64
 }

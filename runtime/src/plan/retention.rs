@@ -18,6 +18,8 @@ pub struct Retention {
 pub enum Strategy {
     KeepAll,
     RecomputeAsNeeded,
+    /// Every layer, on the devices whose room is limited.
+    RecomputeWhereShort,
     RecomputeAll,
     /// Only under a whole-batch loss, as is the next.
     ReplayAsNeeded,
@@ -28,7 +30,9 @@ impl Strategy {
     /// What it comes to when room is unlimited.
     pub fn given_all_room(self) -> Self {
         match self {
-            Self::RecomputeAsNeeded | Self::ReplayAsNeeded => Self::KeepAll,
+            Self::RecomputeAsNeeded | Self::RecomputeWhereShort | Self::ReplayAsNeeded => {
+                Self::KeepAll
+            }
             other => other,
         }
     }
@@ -48,6 +52,10 @@ impl Retention {
         match strategy {
             Strategy::KeepAll => {}
             Strategy::RecomputeAll => retention.kept.fill(0),
+            Strategy::RecomputeWhereShort => {
+                let short = costs.layout.nodes.iter().map(|node| room[node.logical] < u64::MAX);
+                retention.kept = short.map(|short| if short { 0 } else { micro_batches }).collect();
+            }
             Strategy::ReplayAll => retention.replay_from = 0,
             Strategy::RecomputeAsNeeded => {
                 for (logical, &room) in room.iter().enumerate() {

@@ -78,10 +78,17 @@ impl Search<'_> {
         match (recompute, graph.barrier()) {
             _ if graph.loss.is_none() => &[KeepAll],
             (Recompute::Never, _) => &[KeepAll],
-            (Recompute::Auto, None) => &[KeepAll, RecomputeAsNeeded, RecomputeAll],
-            (Recompute::Auto, Some(_)) => {
-                &[KeepAll, RecomputeAsNeeded, RecomputeAll, ReplayAsNeeded, ReplayAll]
+            (Recompute::Auto, None) => {
+                &[KeepAll, RecomputeAsNeeded, RecomputeWhereShort, RecomputeAll]
             }
+            (Recompute::Auto, Some(_)) => &[
+                KeepAll,
+                RecomputeAsNeeded,
+                RecomputeWhereShort,
+                RecomputeAll,
+                ReplayAsNeeded,
+                ReplayAll,
+            ],
             (Recompute::Always | Recompute::Replay, None) => &[RecomputeAll],
             (Recompute::Always, Some(_)) => &[RecomputeAll, ReplayAll],
             (Recompute::Replay, Some(_)) => &[ReplayAll],
