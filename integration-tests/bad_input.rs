@@ -53,6 +53,10 @@ fn a_bad_config_is_refused_before_anything_is_written() {
             "--device-memory 900KiB --set pipeline.recompute=never",
             &["logical device 3", "--device-memory"],
         ),
+        (
+            r#"--set loss.type=NormSoftmaxLoss --set arch.args.freeze=["txt_embeddings","txt_transformer","txt_proj","vid_patch_embed","vid_blocks","vid_proj"]"#,
+            &["arch.args.freeze", "nothing to train"],
+        ),
         ("--accelerator cuda", &["no GPU", "--accelerator cpu"]),
     ];
     let scratch = Scratch::new();
@@ -149,4 +153,20 @@ fn two_processes_cannot_train_in_one_folder() {
     let held = fs::File::open(scratch.path("run/metrics.jsonl")).unwrap();
     held.lock().unwrap();
     scratch.fails("train TINY --out run --resume", 2, &["another process"]);
+}
+
+#[test]
+fn neither_a_users_config_nor_a_log_without_a_checkpoint_is_lost() {
+    let scratch = Scratch::new();
+    let own = format!("// mine\n{}", fs::read_to_string(fixture("tiny.json")).unwrap());
+    scratch.write("own/config.json", &own);
+    scratch.fails("train own/config.json --out own", 2, &["config.json", "overwrite"]);
+    assert_eq!(fs::read_to_string(scratch.path("own/config.json")).unwrap(), own);
+
+    scratch.json("train TINY --out run --max-updates 3");
+    fs::remove_dir_all(scratch.path("run/checkpoints")).unwrap();
+    scratch.fails("train TINY --out run", 2, &["no checkpoint", "--resume"]);
+    scratch.json("train TINY --out run --resume --max-updates 1");
+    let updates = |log| scratch.lines(log, "loss").len();
+    assert_eq!((updates("run/metrics.previous.jsonl"), updates("run/metrics.jsonl")), (3, 1));
 }

@@ -54,7 +54,8 @@ fn predictions_hold_in_half_precision_with_frozen_groups_and_for_inference() {
         r#"--set arch.args.freeze=["txt_embeddings","vid_patch_embed","vid_blocks"]"#,
         "--set pipeline.recompute=always --caption-tokens 3..16 --schedule gpipe",
         "--threads 2 --devices 1",
-        "--inference",
+        // Enough for the weights, but not for their training state.
+        "--inference --device-memory 400KiB",
     ];
     for case in cases {
         check_devices(&scratch.json(&format!("bench TINY --updates 2 {case}")));

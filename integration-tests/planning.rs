@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::memory::check_devices;
-use crate::support::{Scratch, column, fixture};
+use crate::support::{CLIPS, Scratch, column, fixture};
 
 const LOPSIDED: &str = "--set pipeline.num_devices=2 --set pipeline.pipelined_layers.txt_transformer=0 \
     --set pipeline.pipelined_layers.txt_proj=1 --set pipeline.pipelined_layers.vid_patch_embed=0 \
@@ -176,10 +176,33 @@ fn budget_takes_samples_and_throughput_from_a_config_or_a_run() {
         scratch.json("plan TINY --devices 3")["samples_per_second"]
     );
 
+    assert_eq!(scratch.json("budget TINY --throughput 100 --devices 8")["device_share"], 8.0);
+
     let trained = scratch.json("train TINY --out run --devices 2 --max-updates 5");
     let of_run = scratch.json("budget run");
     assert_eq!((&of_run["samples"], &of_run["device_share"]), (&54.0.into(), &2.0.into()));
     let ratio =
         of_run["throughput"].as_f64().unwrap() / trained["samples_per_second"].as_f64().unwrap();
     assert!((ratio - 1.0).abs() < 1e-9);
+}
+
+#[test]
+fn tuned_proportions_leave_room_for_every_validation_caption() {
+    let scratch = Scratch::new();
+    scratch.link("clips/test", &CLIPS.join("test"));
+    let manifest = fs::read_to_string(CLIPS.join("test.csv")).unwrap();
+    let rows =
+        manifest.lines().skip(1).flat_map(|row| (0..20).map(move |copy| format!("{row} {copy}\n")));
+    scratch.write("clips/test.csv", format!("path,caption\n{}", rows.collect::<String>()));
+    let many = "--set data_loader.inference.data_dir=clips";
+    scratch
+        .json(&format!("tune TINY {many} --devices 2 --device-memory 16MiB --out new/tuned.json"));
+    check_devices(&scratch.json("train new/tuned.json --max-updates 1"));
+}
+
+#[test]
+fn tuning_keeps_a_split_that_it_cannot_beat() {
+    let scratch = Scratch::new();
+    scratch.json("tune TINY --set loss.args.negatives=micro_batch --devices 1 --device-memory 900KiB --out tuned.json");
+    assert_eq!(read(&scratch, "tuned.json")["pipeline"]["num_devices"], 4);
 }

@@ -211,3 +211,18 @@ fn the_demo_leaves_a_config_that_trains_to_the_same_weights() {
     assert!(scratch.export("exps/shapes") == scratch.export("baton-demo"));
     scratch.fails("demo --out baton-demo", 2, &["not empty", "--out"]);
 }
+
+#[test]
+fn a_resume_under_another_monitor_forgets_the_best_score() {
+    let scratch = Scratch::new();
+    let mut config: Value =
+        serde_json::from_slice(&fs::read(fixture("tiny.json")).unwrap()).unwrap();
+    // R50 of 18 items is 100, which no R1 of this model reaches.
+    for (epochs, monitor) in [(1, "max t2v_metrics@R50"), (2, "max t2v_metrics@R1")] {
+        config["trainer"]["monitor"] = monitor.into();
+        scratch.write("changed.json", config.to_string());
+        scratch
+            .json(&format!("train changed.json --out run --resume --set trainer.epochs={epochs}"));
+    }
+    assert!(scratch.export("run --best") == scratch.export("run"));
+}

@@ -12,6 +12,29 @@ fail() {
   exit 1
 }
 
+at_least() {
+  [[ $(printf '%s\n' "$1" "$2" | sort -V | head -n 1) == "$1" ]]
+}
+
+check_rust() {
+  local needed
+  needed=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$root/Cargo.toml")
+  command -v cargo >/dev/null || fail "Rust is not installed; see https://rustup.rs"
+  at_least "$needed" "$(rustc -V | cut -d ' ' -f 2)" ||
+    fail "Baton needs Rust $needed or newer. Run \`rustup update\`, or see https://rustup.rs"
+}
+
+# The wheel has kernels for compute capability 7.5 and later, and needs a driver for CUDA 13.
+check_gpu() {
+  local driver capability
+  IFS=', ' read -r driver capability \
+    < <(nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader) || true
+  at_least 580 "$driver" && at_least 7.5 "$capability" ||
+    fail "this GPU (driver $driver, compute capability $capability) cannot run the default libtorch,
+which needs driver 580 and capability 7.5. Set LIBTORCH to a libtorch $TORCH_VERSION for CUDA 12, or
+set CUDA_VISIBLE_DEVICES= (empty) to use the CPU."
+}
+
 install_system_packages() {
   local wanted=(g++ clang libclang-dev pkg-config ca-certificates
     libavcodec-dev libavformat-dev libavutil-dev libswscale-dev "$@")
@@ -46,24 +69,29 @@ install_libtorch() {
   local flavour=cpu size="1.2 GB"
   local wheels=(--no-deps "torch==$TORCH_VERSION"
     nvidia-cuda-cupti==13.0.85 nvidia-cuda-runtime==13.0.96)
-  if nvidia-smi -L >/dev/null 2>&1; then
+  if [[ -n ${CUDA_VISIBLE_DEVICES-all} ]] && nvidia-smi -L >/dev/null 2>&1; then
+    check_gpu
     flavour=cuda size="5 GB" wheels=("torch==$TORCH_VERSION")
   fi
   local folder=$cache/libtorch-$TORCH_VERSION-$flavour
   if [[ ! -d $folder ]]; then
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+      fail "fetching libtorch needs Python 3.10 or newer. Or set LIBTORCH to a libtorch $TORCH_VERSION."
     echo "Installing libtorch $TORCH_VERSION ($flavour, $size) into $folder" >&2
     mkdir -p "$cache"
     partial=$(mktemp -d "$folder.XXXXXX")
     trap 'rm -rf "$partial"' EXIT
-    python3 -m pip install --quiet --no-compile --no-cache-dir --target "$partial/wheels" \
-      "${wheels[@]}" || fail "pip could not install libtorch; it needs Python 3.10 or newer.
-Or set LIBTORCH to a libtorch $TORCH_VERSION that you already have."
+    # /tmp may be too small to unpack into.
+    TMPDIR=$partial python3 -m pip install --quiet --no-compile --no-cache-dir \
+      --target "$partial/wheels" "${wheels[@]}" ||
+      fail "pip could not install libtorch. Try again, or set LIBTORCH to a libtorch $TORCH_VERSION."
     mv -T "$partial/wheels" "$folder"
   fi
   LIBTORCH=$folder/torch
 }
 
 check_libtorch() {
+  [[ $LIBTORCH == /* ]] || fail "LIBTORCH must be an absolute path, not $LIBTORCH"
   [[ -f $LIBTORCH/lib/libtorch_cpu.so ]] ||
     fail "LIBTORCH is $LIBTORCH, which has no lib/libtorch_cpu.so. Correct it or unset it."
   grep -qsF "\"$TORCH_VERSION\"" "$LIBTORCH"/include/torch/{headeronly,csrc/api/include/torch}/version.h ||
@@ -72,11 +100,11 @@ check_libtorch() {
 
 record_libtorch() {
   mkdir -p "$root/.cargo"
-  printf "# Written by scripts/setup.sh.\n[env]\nLIBTORCH = '%s'\n" "$(realpath "$LIBTORCH")" \
+  printf "# Written by scripts/setup.sh.\n[env]\nLIBTORCH = '%s'\n" "$LIBTORCH" \
     >"$root/.cargo/config.toml"
 }
 
-command -v cargo >/dev/null || fail "Rust is not installed; see https://rustup.rs"
+check_rust
 install_system_packages "$@"
 [[ -n ${LIBTORCH:-} ]] || install_libtorch
 check_libtorch

@@ -184,6 +184,15 @@ pub enum Devices {
     Gpus(Vec<usize>),
 }
 
+impl Devices {
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Count(count) => *count,
+            Self::Gpus(gpus) => gpus.len(),
+        }
+    }
+}
+
 impl FromStr for Devices {
     type Err = &'static str;
 

@@ -30,7 +30,7 @@ impl<T, E: Into<anyhow::Error>> OrBadInput<T> for Result<T, E> {
 pub fn exit_status(error: &anyhow::Error) -> u8 {
     let is_bad_input = |cause: &(dyn std::error::Error + 'static)| {
         cause.is::<BadInput>()
-            || cause.is::<baton_data::Error>()
+            || cause.downcast_ref().is_some_and(baton_data::Error::is_bad_input)
             || matches!(cause.downcast_ref(), Some(Error::Invalid(_) | Error::DoesNotFit { .. }))
     };
     if error.chain().any(is_bad_input) { 2 } else { 1 }

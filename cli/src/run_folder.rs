@@ -13,7 +13,8 @@ use crate::fault::{OrBadInput, bad_input};
 
 const CHECKPOINTS: &str = "checkpoints";
 pub const METRICS: &str = "metrics.jsonl";
-const SKIPPED: &str = "skipped.jsonl";
+pub const SKIPPED: &str = "skipped.jsonl";
+const CONFIG: &str = "config.json";
 
 /// The training loop's part of a checkpoint.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -36,6 +37,8 @@ pub struct RunState {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Best {
     pub score: f64,
+    /// What the score is of, as `trainer.monitor` writes it.
+    pub monitor: String,
     /// The name of its folder.
     pub checkpoint: String,
 }
@@ -47,29 +50,92 @@ pub struct RunFolder {
     skipped: File,
 }
 
-impl RunFolder {
-    /// Whether a run has left anything here that a new one would overwrite.
-    pub fn is_used(path: &Path) -> bool {
-        newest(path).is_some() || fs::metadata(path.join(METRICS)).is_ok_and(|log| log.len() > 0)
+/// The right to train in a folder, taken before its state is read. It creates nothing.
+pub struct Claim {
+    path: PathBuf,
+    /// The locked log, if there is one yet.
+    metrics: Option<File>,
+}
+
+impl Claim {
+    /// Refuses a folder in which training would overwrite anything that it should not.
+    pub fn new(path: &Path, resume: bool) -> Result<Self> {
+        let claim = Self { path: path.to_owned(), metrics: None };
+        let metrics = path.join(METRICS).exists().then(|| claim.locked_metrics()).transpose()?;
+        let (folder, new_one) = (path.display(), "give a new folder with --out");
+        if path.join(CONFIG).exists() && !path.join(CHECKPOINTS).exists() && metrics.is_none() {
+            return Err(bad_input!(
+                "{folder} has a {CONFIG} that the run would overwrite; {new_one}"
+            ));
+        }
+        match (resume, newest(path)) {
+            (false, Some(_)) => Err(bad_input!(
+                "{folder} already holds a run. Add --resume to go on with it, or {new_one}"
+            )),
+            (false, None) if has_lines(metrics.as_ref()) => Err(bad_input!(
+                "{folder} holds the log of a run with no checkpoint. Add --resume to start it again, or {new_one}"
+            )),
+            _ => Ok(Self { metrics, ..claim }),
+        }
     }
 
-    /// Creates or locks the folder, and cuts its logs back to where `state` was saved.
-    pub fn open(path: &Path, state: &RunState) -> Result<Self> {
-        let unwritable = || format!("cannot write to the run's folder {}", path.display());
-        fs::create_dir_all(path.join(CHECKPOINTS)).with_context(unwritable).or_bad_input()?;
-        let log = |name| File::options().create(true).append(true).open(path.join(name));
-        let (metrics, skipped) =
-            (log(METRICS).with_context(unwritable)?, log(SKIPPED).with_context(unwritable)?);
-        // Some network file systems have no locks, and a run must still work there.
-        if let Err(TryLockError::WouldBlock) = metrics.try_lock() {
-            return Err(bad_input!("another process is training in {}", path.display()));
+    /// Creates what is missing, and cuts the logs back to where `state` was saved.
+    pub fn open(mut self, state: &RunState, config: &Value) -> Result<RunFolder> {
+        let unwritable = format!("cannot write to the run's folder {}", self.path.display());
+        fs::create_dir_all(self.path.join(CHECKPOINTS))
+            .context(unwritable.clone())
+            .or_bad_input()?;
+        let metrics = match self.metrics.take() {
+            Some(metrics) => metrics,
+            None => Some(self.locked_metrics()?)
+                .filter(|log| !has_lines(Some(log)))
+                .ok_or_else(|| self.taken())?,
+        };
+        if has_lines(Some(&metrics)) && newest(&self.path).is_none() {
+            let kept = self.path.join("metrics.previous.jsonl");
+            fs::copy(self.path.join(METRICS), &kept).context(unwritable.clone())?;
+            tracing::warn!(
+                "there is no checkpoint, so the run starts again. Its log so far is in {}",
+                kept.display()
+            );
         }
+        let skipped = self.log(SKIPPED)?;
         for (log, length) in [&metrics, &skipped].into_iter().zip(state.log_bytes) {
-            log.set_len(length.min(log.metadata()?.len())).with_context(unwritable)?;
+            log.set_len(length.min(log.metadata()?.len())).context(unwritable.clone())?;
         }
-        Ok(Self { path: path.to_owned(), metrics, skipped })
+        let folder = RunFolder { path: self.path, metrics, skipped };
+        // The user may have resumed with this very file, and have comments in it.
+        if crate::config::read_document(&folder.path.join(CONFIG)).ok().as_ref() != Some(config) {
+            folder.write(CONFIG, format!("{config:#}\n").as_bytes())?;
+        }
+        Ok(folder)
     }
 
+    fn log(&self, name: &str) -> Result<File> {
+        let path = self.path.join(name);
+        let opened = File::options().create(true).append(true).open(&path);
+        opened.with_context(|| format!("cannot write {}", path.display())).or_bad_input()
+    }
+
+    fn locked_metrics(&self) -> Result<File> {
+        let metrics = self.log(METRICS)?;
+        match metrics.try_lock() {
+            Err(TryLockError::WouldBlock) => Err(self.taken()),
+            // Some network file systems have no locks, and a run must still work there.
+            _ => Ok(metrics),
+        }
+    }
+
+    fn taken(&self) -> anyhow::Error {
+        bad_input!("another process is training in {}", self.path.display())
+    }
+}
+
+fn has_lines(log: Option<&File>) -> bool {
+    log.is_some_and(|log| log.metadata().is_ok_and(|log| log.len() > 0))
+}
+
+impl RunFolder {
     pub fn path(&self) -> &Path {
         &self.path
     }

@@ -3,22 +3,34 @@ use std::path::Path;
 
 /// A fault in the user's data or its settings. The message names the file, the place and the fix.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(String);
+#[error("{message}")]
+pub struct Error {
+    message: String,
+    bad_input: bool,
+}
 
 /// The result of every fallible call in this crate.
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
+    /// False for the rare failure that is Baton's own, and that no change to the data would mend.
+    pub fn is_bad_input(&self) -> bool {
+        self.bad_input
+    }
+
     pub(crate) fn new(message: impl Into<String>) -> Self {
-        Self(message.into())
+        Self { message: message.into(), bad_input: true }
+    }
+
+    pub(crate) fn internal(message: impl Into<String>) -> Self {
+        Self { message: message.into(), bad_input: false }
     }
 
     pub(crate) fn in_file(path: &Path, problem: impl Display) -> Self {
-        Self(format!("{}: {problem}", path.display()))
+        Self::new(format!("{}: {problem}", path.display()))
     }
 
     pub(crate) fn at_line(path: &Path, line: u64, problem: impl Display) -> Self {
-        Self(format!("{}, line {line}: {problem}", path.display()))
+        Self::new(format!("{}, line {line}: {problem}", path.display()))
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::sync::OnceLock;
 
-use tch::TchError;
+use tch::{Device, Kind, TchError, Tensor};
 
 use crate::ffi;
 
@@ -31,6 +31,17 @@ pub fn cuda_free_bytes(index: usize) -> Result<u64, TchError> {
     // SAFETY: the shim writes one integer.
     unsafe { ffi::baton_cuda_free_bytes(index as i64, &mut bytes) }.check()?;
     Ok(bytes)
+}
+
+/// On a GPU, runs a matrix product both ways. That shows that the GPU has kernels, and makes
+/// cuBLAS take its lasting workspaces for the calling thread now, before anything is counted.
+pub fn warm_up(device: Device) -> Result<(), TchError> {
+    if device.is_cuda() {
+        let matrix = Tensor::f_ones([16, 16], (Kind::Float, device))?.f_set_requires_grad(true)?;
+        let product = matrix.f_select(0, 0)?.f_addmm(&matrix, &matrix)?.f_mm(&matrix)?;
+        product.f_sum(None)?.f_backward()?;
+    }
+    Ok(())
 }
 
 /// Sets how many threads the calling thread's CPU kernels use.

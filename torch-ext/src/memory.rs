@@ -2,7 +2,7 @@
 //!
 //! On the CPU, a block is charged to the account of the thread that allocates it, until it is
 //! freed. On a GPU, an account is charged the allocator's change while it is the thread's account,
-//! which is right as long as one thread drives each GPU.
+//! which is right as long as no other thread allocates or frees on that GPU.
 
 use std::cell::RefCell;
 use std::ptr::{self, NonNull};
@@ -12,9 +12,6 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use tch::{Device, TchError, Tensor};
 
 use crate::ffi;
-
-/// Per GPU, the bytes that other devices' threads have freed there. Its own thread discounts them.
-static FREED_BY_PEERS: [AtomicI64; 128] = [const { AtomicI64::new(0) }; 128];
 
 thread_local! {
     static CURRENT: RefCell<Option<Account>> = const { RefCell::new(None) };
@@ -68,11 +65,9 @@ impl Account {
         body()
     }
 
-    /// Takes over a tensor that no account is charged for, if it is on this account's device.
+    /// Takes over a tensor on this account's device that no account is charged for.
     pub fn adopt(&self, tensor: &Tensor) -> Result<(), TchError> {
-        if tensor.device() == self.0.device {
-            self.add_on_gpu(recharge(tensor, self.raw())?);
-        }
+        self.add_on_gpu(recharge(tensor, self.raw())?);
         Ok(())
     }
 
@@ -100,8 +95,7 @@ impl Account {
         let (mut live, mut peak) = (0, 0);
         // SAFETY: the shim writes two integers.
         unsafe { ffi::baton_cuda_take_usage(index as i64, &mut live, &mut peak) }.check().ok()?;
-        let freed = FREED_BY_PEERS[index].load(Ordering::Relaxed);
-        Some((live + freed, peak + freed))
+        Some((live, peak))
     }
 }
 
@@ -109,17 +103,6 @@ impl Account {
 pub fn uncharged<T>(body: impl FnOnce() -> T) -> T {
     let _restore = Restore(switch_to(None));
     body()
-}
-
-/// Brings a tensor that another device's thread has given up to `device`.
-pub fn fetch(tensor: Tensor, device: Device) -> Result<Tensor, TchError> {
-    let copy = tensor.f_to_device(device)?;
-    if let (Device::Cuda(source), true) = (tensor.device(), tensor.device() != device) {
-        let bytes = recharge(&tensor, ptr::null_mut())?;
-        drop(tensor);
-        FREED_BY_PEERS[source].fetch_add(bytes, Ordering::Relaxed);
-    }
-    Ok(copy)
 }
 
 /// Makes the C library keep freed memory for reuse, for the whole process.

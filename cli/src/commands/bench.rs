@@ -34,7 +34,7 @@ pub fn run(arguments: &PlanArguments, inference: bool, updates: usize) -> Result
     tracing::info!("{}: {}", config.name, setup.describe());
     let plans = setup.checked_plans()?;
     let (work, mut pipeline) = (&setup.workloads[0], setup.pipeline(&setup.split)?);
-    let seconds = median_seconds(&config, &mut pipeline, work, inference, updates)?;
+    let seconds = median_seconds(&config, &mut pipeline, work, updates)?;
 
     let devices = setup.devices_json(&plans, Some(&pipeline))?;
     let mut rows = vec![["device", "budget", "predicted", "peak"].map(String::from).to_vec()];
@@ -71,7 +71,6 @@ pub fn median_seconds(
     config: &Config,
     pipeline: &mut Pipeline,
     work: &Workload,
-    inference: bool,
     timed: usize,
 ) -> Result<f64> {
     let batches = (0..work.micro_batches).map(|number| (work.generate)(Example::Typical(number)));
@@ -82,7 +81,7 @@ pub fn median_seconds(
         ends.push(Instant::now());
         bar.inc(1);
     };
-    if inference {
+    if !work.trains {
         for _ in 0..=timed {
             pipeline.forward(work.graph, &batches)?;
             mark_end();

@@ -10,7 +10,7 @@ use tracing::{info, warn};
 
 use super::plan;
 use crate::Outcome;
-use crate::args::{BudgetArguments, PlanArguments};
+use crate::args::{BudgetArguments, Devices, PlanArguments};
 use crate::config::Config;
 use crate::console::table;
 use crate::fault::{OrBadInput, bad_input};
@@ -21,7 +21,7 @@ use crate::setup::Purpose;
 struct Known {
     samples: f64,
     throughput: f64,
-    devices: usize,
+    devices: Option<usize>,
 }
 
 pub fn run(arguments: BudgetArguments) -> Result<Outcome> {
@@ -41,7 +41,8 @@ pub fn run(arguments: BudgetArguments) -> Result<Outcome> {
         throughputs.push(known.as_ref().ok_or_else(|| needed("--throughput"))?.throughput);
     }
     if shares.is_empty() {
-        shares.push(known.map_or(1.0, |known| known.devices as f64));
+        let given = arguments.machine.devices.as_ref().map(Devices::count);
+        shares.push(known.and_then(|known| known.devices).or(given).unwrap_or(1) as f64);
     }
     let count = throughputs.len().max(shares.len());
     if [&throughputs, &shares].iter().any(|list| list.len() != 1 && list.len() != count) {
@@ -99,7 +100,7 @@ fn of_run(folder: &Path) -> Result<Known> {
     if samples == 0.0 {
         return Err(bad_input!("{} has no update yet", path.display()));
     }
-    let devices = run_folder::newest_state(folder)?.map_or(1, |state| state.physical_devices);
+    let devices = run_folder::newest_state(folder)?.map(|state| state.physical_devices);
     Ok(Known { samples, throughput: samples / seconds, devices })
 }
 
@@ -112,14 +113,15 @@ fn of_config(file: &Path, arguments: &BudgetArguments) -> Result<Known> {
     };
     let config = arguments_of_plan.load()?;
     let samples = arguments.samples.map_or_else(|| samples_of(&config), Ok)?;
-    if let Some(&throughput) = arguments.throughput.first() {
-        return Ok(Known { samples, throughput, devices: 1 });
+    let has_devices = !arguments.device_share.is_empty() || arguments.machine.devices.is_some();
+    if let (Some(&throughput), true) = (arguments.throughput.first(), has_devices) {
+        return Ok(Known { samples, throughput, devices: None });
     }
     let setup = plan::set_up(&config, &arguments_of_plan, Purpose::Plan)?;
     let (plan, work) = (setup.checked_plans()?.remove(0), &setup.workloads[0]);
-    info!("The throughput is the one predicted for {}", setup.describe());
+    info!("What is not given is taken from the plan for {}", setup.describe());
     let throughput = (work.micro_batches * work.rows) as f64 / plan.seconds();
-    Ok(Known { samples, throughput, devices: plan.idle_shares().len() })
+    Ok(Known { samples, throughput, devices: Some(plan.idle_shares().len()) })
 }
 
 fn samples_of(config: &Config) -> Result<f64> {

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use crate::args::RunArguments;
 use crate::config::Config;
 use crate::fault::bad_input;
+use crate::setup::{Purpose, physical_devices};
 use crate::{Outcome, train};
 
 /// Its paths name the data folder as `DATA`.
@@ -24,6 +25,7 @@ pub fn run(mut arguments: RunArguments) -> Result<Outcome> {
     }
     let (data, file) = (std::path::absolute(&folder)?.join("data"), folder.join("config.json"));
     let config = Config::from_document(document(&data)?, &file, &arguments.machine.overrides)?;
+    physical_devices(&arguments.machine, arguments.machine.threads_or_default(), Purpose::Run)?;
     tracing::info!("Writing clips of moving shapes to {}", data.display());
     write_clips(&data, config.frozen.model.video.image_size as usize)?;
     let text_config = json!({

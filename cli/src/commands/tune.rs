@@ -15,7 +15,8 @@ use crate::args::PlanArguments;
 use crate::config::Config;
 use crate::console;
 use crate::fault::{OrBadInput, bad_input};
-use crate::setup::{Purpose, Setup, predicted_bytes};
+use crate::frozen::captions_per_clip;
+use crate::setup::{Purpose, Setup, physical_devices, predicted_bytes};
 
 /// How many micro-batch sizes are tried on each side of the config's.
 const NEIGHBOURING_SIZES: usize = 2;
@@ -28,6 +29,8 @@ const MARGIN: f64 = 1.1;
 struct Candidate {
     /// An index into the setups, one for each micro-batch size.
     size: usize,
+    /// Among those of its size, from 0.
+    rank: usize,
     split: Split,
     plans: Vec<Plan>,
     seconds: f64,
@@ -35,7 +38,12 @@ struct Candidate {
 
 pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outcome> {
     let config = arguments.load()?;
-    let purpose = if measure { Purpose::Run } else { Purpose::Plan };
+    let purpose = Purpose::Search;
+    let unwritable = || format!("cannot write {}", out.display());
+    fs::create_dir_all(out.parent().unwrap_or(out)).with_context(unwritable).or_bad_input()?;
+    if measure {
+        physical_devices(&arguments.machine, arguments.machine.threads_or_default(), Purpose::Run)?;
+    }
     let original = plan::set_up(&config, arguments, purpose)?;
     let before = original.checked_plans().and_then(|plans| plan::describe(&original, &plans));
 
@@ -54,7 +62,8 @@ pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outco
         candidates.extend(best_splits(setup, size)?);
     }
     drop(spinner);
-    candidates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    // Every size was measured at another moment, so the best of each comes before any second best.
+    candidates.sort_by(|a, b| a.rank.cmp(&b.rank).then(a.seconds.total_cmp(&b.seconds)));
     candidates.truncate(MEASURED_CANDIDATES);
     if measure {
         for candidate in &mut candidates {
@@ -69,7 +78,6 @@ pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outco
                 &config,
                 &mut pipeline,
                 &setup.workloads[0],
-                false,
                 MEASURED_UPDATES,
             )?;
             info!(
@@ -84,11 +92,12 @@ pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outco
 
     let mut setup = setups.swap_remove(best.size);
     setup.split = best.split;
-    tighten_proportions(&mut setup, &best.plans)?;
+    // Validation's memory depends on its number of captions.
+    if captions_per_clip(&config).is_some() {
+        tighten_proportions(&mut setup, &best.plans)?;
+    }
     let document = tuned_document(&config, arguments, &setup);
-    fs::write(out, format!("{document:#}\n"))
-        .with_context(|| format!("cannot write {}", out.display()))
-        .or_bad_input()?;
+    fs::write(out, format!("{document:#}\n")).with_context(unwritable).or_bad_input()?;
     let after = plan::describe(&setup, &setup.plans(&setup.split)?)?;
     Ok(report(before, after, out, measure.then_some(best.seconds)))
 }
@@ -126,20 +135,25 @@ fn best_splits(setup: &Setup, size: usize) -> Result<Vec<Candidate>> {
         let allowances = setup.memory.allowances(&setup.model, &split).into_iter().flatten();
         allowances.map(|allowance| allowance.budget()).collect()
     };
-    let mut candidates = Vec::new();
-    for placement in
-        setup.split.tune(&setup.model, work.graph, work.micro_batches, work.rows, budgets)?
-    {
-        let split = setup.split_with(placement, &setup.memory)?;
+    let tuned =
+        setup.split.tune(&setup.model, work.graph, work.micro_batches, work.rows, budgets)?;
+    let candidate = |placement| {
+        let split = setup.split_with(placement, &setup.memory).ok()?;
         // Validation has to fit too.
-        if let Ok(plans) = setup.plans(&split) {
-            candidates.push(Candidate { size, seconds: plans[0].seconds(), split, plans });
-        }
-        if candidates.len() == MEASURED_CANDIDATES {
-            break;
-        }
-    }
-    Ok(candidates)
+        let plans = setup.plans(&split).ok()?;
+        Some(Candidate { size, rank: 0, seconds: plans[0].seconds(), split, plans })
+    };
+    // The config's own may have more logical devices than any that the search tries.
+    let own = Some(setup.split.placement.clone()).filter(|own| !tuned.contains(own));
+    let mut candidates: Vec<_> =
+        tuned.into_iter().filter_map(candidate).take(MEASURED_CANDIDATES).collect();
+    candidates.extend(own.and_then(candidate));
+    candidates.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    Ok(candidates
+        .into_iter()
+        .enumerate()
+        .map(|(rank, candidate)| Candidate { rank, ..candidate })
+        .collect())
 }
 
 /// Lowers the proportions to what the plans need. A share of the default memory would change with

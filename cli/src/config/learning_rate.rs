@@ -7,7 +7,7 @@ use super::section::{NOT_NEGATIVE, POSITIVE, Section, as_count, as_list};
 #[derive(Clone)]
 pub struct RateSchedule {
     curve: Curve,
-    /// Otherwise it steps once per epoch, as published.
+    /// Otherwise it steps once per epoch.
     steps_every_update: bool,
 }
 
@@ -52,8 +52,7 @@ impl RateSchedule {
             return None;
         }
         block.require(&["type"]);
-        let steps_every_update =
-            block.choice("interval", &[("epoch", false), ("update", true)]).unwrap_or(false);
+        let interval = block.choice("interval", &[("epoch", false), ("update", true)]);
         // The type decides which arguments are known.
         block.value("args");
         let kind = block.choice("type", &KINDS)?;
@@ -87,6 +86,8 @@ impl RateSchedule {
                 floor: args.number("eta_min", NOT_NEGATIVE).unwrap_or(0.0),
             },
         };
+        // A warm-up by epochs would spend the whole first one at a rate of zero.
+        let steps_every_update = interval.unwrap_or(matches!(kind, Kind::WarmUp(_)));
         Some(Self { curve, steps_every_update })
     }
 

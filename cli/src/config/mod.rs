@@ -17,7 +17,7 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-pub use document::Override;
+pub use document::{Override, read as read_document};
 pub use loader::LoaderConfig;
 pub use optimizer::OptimizerConfig;
 pub use pipeline::{PipelineConfig, SCHEDULES, parse_bytes};

@@ -71,7 +71,9 @@ impl PipelineConfig {
                 "autoRoundNumIPUs",
             ]);
         }
-        inference.without_effect(&["replication_factor"]);
+        inference.without_effect(&["replication_factor", "enableFloatingPointExceptions"]);
+        let check_finite =
+            [&training, &top].map(|section| section.flag("enableFloatingPointExceptions"));
         let recompute =
             [("auto", Recompute::Auto), ("always", Recompute::Always), ("never", Recompute::Never)];
         Self {
@@ -89,7 +91,7 @@ impl PipelineConfig {
             }),
             proportions: read_proportions(&top.section("available_memory_proportion")),
             cost_cache: read_cost_cache(&top),
-            check_finite: top.flag("enableFloatingPointExceptions").unwrap_or(true),
+            check_finite: check_finite[0].or(check_finite[1]).unwrap_or(true),
             force_precision: top.flag("force_precision").unwrap_or(false),
             random_seed: top.count("random_seed", 0..=usize::MAX),
         }

@@ -139,6 +139,10 @@ fn learning_rates_follow_their_namesakes() {
         [8.0, 0.8, 0.8, 0.8, 0.08, 0.08]
     );
     assert_eq!(
+        rates(json!({"type": "get_constant_schedule_with_warmup", "args": warm_up()}))[1],
+        4.0
+    );
+    assert_eq!(
         rates(json!({"type": "ExponentialLR", "args": {"gamma": 0.5}})),
         [8.0, 8.0, 4.0, 4.0, 2.0, 2.0]
     );

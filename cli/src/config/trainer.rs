@@ -74,3 +74,9 @@ impl Monitor {
         Some(Some(Self { maximises, group: group.to_owned(), name: name.to_owned() }))
     }
 }
+
+impl std::fmt::Display for Monitor {
+    fn fmt(&self, text: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(text, "{} {}@{}", if self.maximises { "max" } else { "min" }, self.group, self.name)
+    }
+}

@@ -4,8 +4,8 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use baton_data::model_file;
-use baton_runtime::Model;
+use baton_data::{Dataset, Source, model_file};
+use baton_runtime::{Model, Placement};
 use baton_stages::frozen;
 use baton_torch_ext::random;
 use tch::Tensor;
@@ -40,6 +40,10 @@ impl<'a> Blueprint<'a> {
         for group in &self.config.frozen.freeze {
             model.freeze(group).map_err(|error| self.config.fault("arch.args.freeze", error))?;
         }
+        let placement = Placement::balanced(&model, 1)?;
+        if placement.resident(&model, tch::Kind::Float)[0].optimizer_bytes == 0 {
+            return Err(self.config.fault("arch.args.freeze", "it leaves nothing to train"));
+        }
         Ok(model)
     }
 
@@ -71,7 +75,11 @@ impl<'a> Blueprint<'a> {
     pub fn workloads(&self, tokens: &CaptionTokens) -> Result<Vec<Workload>> {
         let mut workloads = vec![self.training(tokens, usize::MAX)?];
         if self.config.frozen.inference.is_some() {
-            workloads.push(self.inference(tokens, usize::MAX, 1)?);
+            workloads.push(self.inference(
+                tokens,
+                usize::MAX,
+                captions_per_clip(self.config).unwrap_or(1),
+            )?);
         }
         Ok(workloads)
     }
@@ -114,12 +122,27 @@ impl<'a> Blueprint<'a> {
         };
         Ok(Workload {
             graph,
+            trains: graph == frozen::TRAIN,
             micro_batches: micro_batches.min(samples.div_ceil(rows)),
             rows,
             input_bytes: 4 * shape.iter().product::<i64>() as u64,
             generate: Box::new(generate),
         })
     }
+}
+
+/// The most that a clip of the validation set has. `None` if only the set could say, and it is absent.
+pub fn captions_per_clip(config: &Config) -> Option<usize> {
+    let Some(loader) = &config.frozen.inference else { return Some(1) };
+    match &loader.source {
+        Source::WebVid { .. } | Source::Synthetic => Some(1),
+        Source::MsrVtt { cut, .. } if cut == "jsfusion" => Some(1),
+        source => Some(most_captions(&Dataset::open(source, loader.split).ok()?)),
+    }
+}
+
+pub fn most_captions(dataset: &Dataset) -> usize {
+    (0..dataset.len()).map(|item| dataset.captions(item).len()).max().unwrap_or(1)
 }
 
 pub fn text_file(config: &Config, name: &str) -> Result<PathBuf> {

@@ -77,7 +77,7 @@ impl Batches {
     }
 
     pub fn most_captions_per_clip(&self) -> usize {
-        (0..self.len()).map(|item| self.loader.dataset().captions(item).len()).max().unwrap_or(1)
+        super::blueprint::most_captions(self.loader.dataset())
     }
 
     /// These positions of an epoch, in groups of `micro_batches`. The last may be short.

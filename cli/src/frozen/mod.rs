@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use baton_data::Tokenizer;
 use baton_runtime::{Model, Pipeline};
 use baton_stages::{frozen, retrieval};
-pub use blueprint::Blueprint;
+pub use blueprint::{Blueprint, captions_per_clip};
 use blueprint::{TEXT_MODEL, text_file};
 use loading::Batches;
 use serde_json::{Map, Value};

@@ -105,7 +105,13 @@ fn usable_gpus() -> Result<usize, String> {
 pub fn free_bytes(device: Device) -> Result<u64> {
     if let Device::Cuda(index) = device {
         let present = index < tch::Cuda::device_count() as usize;
-        return Ok(device::cuda_free_bytes(if present { index } else { 0 })?);
+        let index = if present { index } else { 0 };
+        let free =
+            device::warm_up(Device::Cuda(index)).and_then(|()| device::cuda_free_bytes(index));
+        return free.map_err(|error| {
+    let cause = error.to_string().lines().next().unwrap_or_default().to_owned();
+    bad_input!("GPU {index} cannot be used: {cause}. Choose others with --devices, or use --accelerator cpu")
+});
     }
     let mut system = sysinfo::System::new();
     system.refresh_memory();

@@ -28,6 +28,8 @@ pub struct Memory {
     /// The most that inputs take in the host's memory. No device is charged for them.
     pub loader_bytes: u64,
     compute: Kind,
+    /// Whether there are gradients and optimizer state.
+    trains: bool,
     /// Before anything was allocated.
     free: Vec<(Device, u64)>,
 }
@@ -67,13 +69,15 @@ impl Memory {
             ));
         }
         let mut free = vec![(Device::Cpu, machine::free_bytes(Device::Cpu)?)];
-        for &device in split.devices.iter().filter(|device| device.is_cuda()) {
+        // Asking a GPU takes some of its memory, so one that will stay unused is left alone.
+        let used = if purpose == Purpose::Search { split.devices.len() } else { highest + 1 };
+        for &device in split.devices.iter().take(used).filter(|device| device.is_cuda()) {
             free.push((device, machine::free_bytes(device)?));
         }
         // A plan makes two example micro-batches, and loads nothing.
         let held = |work: &Workload| match purpose {
             Purpose::Run => UPDATES_IN_THE_LOADER * work.micro_batches as u64,
-            Purpose::Plan => 2,
+            Purpose::Plan | Purpose::Search => 2,
         };
         let inputs = workloads
             .iter()
@@ -96,6 +100,7 @@ impl Memory {
             proportions_key,
             loader_bytes: UPDATES_IN_THE_LOADER * update_bytes.unwrap_or(0),
             compute,
+            trains: workloads.iter().any(|work| work.trains),
             free,
         })
     }
@@ -169,7 +174,7 @@ impl Memory {
             .placement
             .resident(model, self.compute)
             .into_iter()
-            .map(|device| device.total())
+            .map(|device| if self.trains { device.total() } else { device.parameter_bytes })
             .collect()
     }
 }

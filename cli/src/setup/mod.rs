@@ -10,7 +10,7 @@ use anyhow::Result;
 use baton_runtime::{
     Batch, Error, MeasuredCosts, Model, Options, Pipeline, Placement, Plan, Profiler, Split,
 };
-pub use machine::default_threads;
+pub use machine::{default_threads, physical_devices};
 pub use memory::Memory;
 use serde_json::{Value, json};
 use tracing::info;
@@ -27,6 +27,7 @@ const GPU_LINK_BYTES_PER_SECOND: f64 = 20e9;
 /// One update or one forward run of a graph, with inputs that stand in for a dataset's.
 pub struct Workload {
     pub graph: &'static str,
+    pub trains: bool,
     pub micro_batches: usize,
     pub rows: usize,
     /// Of one micro-batch.
@@ -47,6 +48,8 @@ pub enum Example {
 pub enum Purpose {
     Run,
     Plan,
+    /// Plans for other placements too.
+    Search,
 }
 
 pub struct Setup {

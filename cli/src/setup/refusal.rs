@@ -20,8 +20,12 @@ pub fn plans_or_advice(setup: &Setup) -> Result<Vec<Plan>> {
         }
     };
     let allowances = setup.memory.allowances(&setup.model, &setup.split)?;
-    let needs: Vec<(u64, Allowance)> =
-        predicted_bytes(&plans).into_iter().zip(allowances).collect();
+    // A raised budget counts as needed in full, since that is the one known to give a plan.
+    let budgets = setup.split.budgets.iter().flatten().zip(split.budgets.iter().flatten());
+    let needed = budgets
+        .zip(predicted_bytes(&plans))
+        .map(|((given, &raised), peak)| if raised > *given { raised } else { peak });
+    let needs: Vec<(u64, Allowance)> = needed.zip(allowances).collect();
     let missing = |(needed, allowance): &(u64, Allowance)| *needed as i64 - allowance.budget();
     let short: Vec<_> = needs.iter().enumerate().filter(|(_, need)| missing(need) > 0).collect();
     if short.is_empty() {

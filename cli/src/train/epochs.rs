@@ -112,7 +112,7 @@ impl Trainer<'_> {
         let (trainer, state) = (&self.config.trainer, &mut self.state);
         (state.epochs_done, state.position) = (state.epochs_done + 1, 0);
         let mut is_best = false;
-        if let (Some(Monitor { maximises, group, name }), Some(metrics)) =
+        if let (Some(monitor @ Monitor { maximises, group, name }), Some(metrics)) =
             (&trainer.monitor, &state.metrics)
         {
             let score =
@@ -123,8 +123,11 @@ impl Trainer<'_> {
             });
             state.epochs_since_best = if is_best { 0 } else { state.epochs_since_best + 1 };
             if is_best {
-                state.best =
-                    Some(Best { score, checkpoint: checkpoint_name(&self.pipeline, state) });
+                state.best = Some(Best {
+                    score,
+                    monitor: monitor.to_string(),
+                    checkpoint: checkpoint_name(&self.pipeline, state),
+                });
             }
         }
         if is_best || state.epochs_done.is_multiple_of(trainer.save_period) {

@@ -13,7 +13,7 @@ use tracing::{info, warn};
 use super::task::Validation;
 use super::trace::TraceFile;
 use crate::console::{self, counted};
-use crate::run_folder::RunFolder;
+use crate::run_folder::{RunFolder, SKIPPED};
 
 /// Without a terminal, the time between two lines of progress.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
@@ -115,7 +115,7 @@ impl<'a> Journal<'a> {
     pub fn finish(&self) {
         self.bar.finish_and_clear();
         if self.skipped_files > 0 {
-            let list = self.folder.path().join("skipped.jsonl");
+            let list = self.folder.path().join(SKIPPED);
             warn!(
                 "{} could not be read; {} lists them",
                 counted(self.skipped_files, "sample"),

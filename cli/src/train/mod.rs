@@ -19,15 +19,16 @@ use crate::Outcome;
 use crate::args::RunArguments;
 use crate::config::Config;
 use crate::console::{self, counted};
-use crate::fault::{OrBadInput, bad_input};
+use crate::fault::OrBadInput;
 use crate::frozen::FrozenTask;
-use crate::run_folder::{self, RunFolder, RunState};
+use crate::run_folder::{self, Claim, RunState};
 use crate::setup::{Purpose, Setup};
 
 pub fn run(config: Config, arguments: &RunArguments, resume: bool) -> Result<Outcome> {
     console::set_verbosity(config.trainer.verbosity);
     let path = arguments.out.clone().unwrap_or_else(|| config.trainer.save_dir.join(&config.name));
-    let (checkpoint, mut state) = starting_point(&path, resume)?;
+    let claim = Claim::new(&path, resume)?;
+    let (checkpoint, mut state) = starting_point(&config, &path)?;
     config.check_paths(checkpoint.is_some())?;
     state.threads = threads(arguments, checkpoint.as_ref().map(|_| state.threads));
     let task = FrozenTask::open(&config)?;
@@ -56,8 +57,7 @@ pub fn run(config: Config, arguments: &RunArguments, resume: bool) -> Result<Out
     );
     let pipeline = build_pipeline(&task, &setup, checkpoint.as_ref())?;
 
-    let folder = RunFolder::open(&path, &state)?;
-    folder.write("config.json", format!("{:#}\n", config.document).as_bytes())?;
+    let folder = claim.open(&state, &config.document)?;
     for (name, contents) in task.files()? {
         folder.write(&name, &contents)?;
     }
@@ -81,15 +81,16 @@ pub fn run(config: Config, arguments: &RunArguments, resume: bool) -> Result<Out
     Ok(summary(&trainer, &saved, devices.into()))
 }
 
-fn starting_point(path: &Path, resume: bool) -> Result<(Option<Checkpoint>, RunState)> {
-    if !resume && RunFolder::is_used(path) {
-        let fixes = "Add --resume to go on with it, or give a new folder with --out";
-        return Err(bad_input!("{} already holds a run. {fixes}", path.display()));
-    }
+fn starting_point(config: &Config, path: &Path) -> Result<(Option<Checkpoint>, RunState)> {
     let Some(folder) = run_folder::newest(path) else { return Ok((None, RunState::default())) };
     info!("Resuming from {}", folder.display());
     let checkpoint = Checkpoint::open(&folder).or_bad_input()?;
-    let state = checkpoint.caller_state().or_bad_input()?;
+    let mut state: RunState = checkpoint.caller_state().or_bad_input()?;
+    let monitor = config.trainer.monitor.as_ref().map(ToString::to_string);
+    if let Some(best) = state.best.take_if(|best| Some(&best.monitor) != monitor.as_ref()) {
+        warn!("the run monitored \"{}\", so its best score no longer counts", best.monitor);
+        state.epochs_since_best = 0;
+    }
     Ok((Some(checkpoint), state))
 }
 

@@ -77,7 +77,8 @@ impl Iterator for Stream {
             let position = self.unrequested.next()?;
             return Some(load_catching_panics(&*self.load, position, &self.stop));
         };
-        let result = oldest.recv().unwrap_or_else(|_| Err(Error::new("a loader thread has died")));
+        let result =
+            oldest.recv().unwrap_or_else(|_| Err(Error::internal("a loader thread has died")));
         self.request_ahead();
         Some(result)
     }
@@ -112,7 +113,7 @@ fn load_catching_panics(load: &Load, position: usize, stop: &AtomicBool) -> Resu
     catch_unwind(AssertUnwindSafe(|| load(position, stop))).unwrap_or_else(|panic| {
         let formatted = panic.downcast_ref::<String>().map(String::as_str);
         let message = formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Err(Error::new(format!("the loader panicked at position {position}: {message}")))
+        Err(Error::internal(format!("the loader panicked at position {position}: {message}")))
     })
 }
 
@@ -133,7 +134,7 @@ mod tests {
                 _ => Ok(NOTHING),
             };
             let results: Vec<_> = Stream::start(Arc::new(load), 5..8, workers, 2).collect();
-            let error = Error::new("the loader panicked at position 6: broken");
+            let error = Error::internal("the loader panicked at position 6: broken");
             assert_eq!(results, [Ok(NOTHING), Err(error), Ok(NOTHING)]);
         }
     }

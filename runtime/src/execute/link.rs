@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use baton_torch_ext::memory::Account;
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use parking_lot::Mutex;
-use tch::Tensor;
+use tch::{Device, Tensor};
 
 use crate::plan::Message;
 use crate::update::Vote;
@@ -32,6 +32,9 @@ enum Post {
     },
     /// The sender of this post has announced one more receive.
     Expected,
+    /// A message that was copied to another kind or number of device. Its maker frees it, since a
+    /// GPU's memory is counted by what its own thread allocates and frees.
+    Copied(Tensor),
     Vote(Vote),
     /// Wakes a device that is waiting, so that it looks at the failure.
     Alarm,
@@ -71,6 +74,8 @@ impl Failure {
 
 pub struct Link {
     device: usize,
+    /// Where this device keeps its tensors.
+    memory: Device,
     job: u64,
     queue_depth: usize,
     inbox: Receiver<(usize, Post)>,
@@ -91,12 +96,14 @@ struct Peer {
     votes: VecDeque<Vote>,
 }
 
-/// One link for each of `count` devices.
-pub fn connect(count: usize, queue_depth: usize) -> (Vec<Link>, Arc<Failure>) {
+/// One link for each device.
+pub fn connect(memories: &[Device], queue_depth: usize) -> (Vec<Link>, Arc<Failure>) {
+    let count = memories.len();
     let (devices, inboxes): (Vec<_>, Vec<_>) = (0..count).map(|_| unbounded()).unzip();
     let failure = Arc::new(Failure { job: u64::MAX.into(), error: Mutex::new(None), devices });
     let link = |(device, inbox)| Link {
         device,
+        memory: memories[device],
         job: 0,
         queue_depth,
         inbox,
@@ -114,8 +121,11 @@ impl Link {
         self.arrived_bytes.clear();
     }
 
-    /// Fails if any device has failed in this job or an earlier one.
-    pub fn check(&self) -> Result<()> {
+    /// Takes in what has come, and fails if any device has failed in this job or an earlier one.
+    pub fn poll(&mut self) -> Result<()> {
+        while let Ok(post) = self.inbox.try_recv() {
+            self.open(post)?;
+        }
         self.failure.check(self.job)
     }
 
@@ -177,7 +187,7 @@ impl Link {
     }
 
     fn post(&self, to: usize, post: Post) {
-        // A device goes only after a failure has been raised, which `check` reports.
+        // A device goes only after a failure has been raised, which `poll` reports.
         let _ = self.failure.devices[to].send((self.device, post));
     }
 
@@ -186,34 +196,45 @@ impl Link {
             if let Some(found) = ready(self) {
                 return Ok(found);
             }
-            self.check()?;
-            let (from, post) = self.inbox.recv().expect("the link holds a sender to itself");
-            match post {
-                Post::Message { job, message, payload } => {
-                    self.peers[from].arrived.push_back(((job, message), payload));
-                    self.match_arrivals(from)?;
-                }
-                Post::Expected => self.peers[from].announced += 1,
-                Post::Vote(vote) => self.peers[from].votes.push_back(vote),
-                Post::Alarm => {}
-            }
+            self.failure.check(self.job)?;
+            let post = self.inbox.recv().expect("the link holds a sender to itself");
+            self.open(post)?;
         }
+    }
+
+    fn open(&mut self, (from, post): (usize, Post)) -> Result<()> {
+        match post {
+            Post::Message { job, message, payload } => {
+                self.peers[from].arrived.push_back(((job, message), payload));
+                self.match_arrivals(from)?;
+            }
+            Post::Expected => self.peers[from].announced += 1,
+            Post::Copied(tensor) => drop(tensor),
+            Post::Vote(vote) => self.peers[from].votes.push_back(vote),
+            Post::Alarm => {}
+        }
+        Ok(())
     }
 
     fn match_arrivals(&mut self, from: usize) -> Result<()> {
         let Peer { expected, arrived, .. } = &mut self.peers[from];
         let count = expected.len().min(arrived.len());
-        for ((expected, account), (arrived, payload)) in
-            expected.drain(..count).zip(arrived.drain(..count))
-        {
+        let pairs: Vec<_> = expected.drain(..count).zip(arrived.drain(..count)).collect();
+        for ((expected, account), (arrived, mut payload)) in pairs {
             if expected != arrived {
                 let mismatch = format!("device {from} sent {arrived:?} in place of {expected:?}");
                 return Err(Error::Failed(mismatch));
             }
+            if let Some(tensor) =
+                payload.tensor.as_mut().filter(|tensor| tensor.device() != self.memory)
+            {
+                let copy = tensor.f_to_device(self.memory)?;
+                self.post(from, Post::Copied(std::mem::replace(tensor, copy)));
+            }
             if let Some((account, tensor)) = account.zip(payload.tensor.as_ref()) {
                 account.adopt(tensor)?;
-                self.arrived_bytes
-                    .insert(arrived.1, (tensor.numel() * tensor.kind().elt_size_in_bytes()) as u64);
+                let bytes = tensor.numel() * tensor.kind().elt_size_in_bytes();
+                self.arrived_bytes.insert(arrived.1, bytes as u64);
             }
             self.mailbox.insert(arrived.1, payload);
         }

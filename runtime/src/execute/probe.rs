@@ -124,7 +124,7 @@ impl Probe {
             started: Instant::now(),
             store: Store::new(model.clone(), |_| false, device, options.compute, 0)?,
             options,
-            link: connect(1, 0).0.remove(0),
+            link: connect(&[device], 0).0.remove(0),
             progress: Progress::default(),
             accounts: (0..layers).map(|_| Account::new(device)).collect(),
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use baton_torch_ext::autograd::compact;
-use baton_torch_ext::{memory, storage};
+use baton_torch_ext::storage;
 use tch::Tensor;
 
 use super::Slot;
@@ -70,7 +70,7 @@ impl<'a> Run<'a> {
         let actions = &job.plan.lists[worker.index];
         let (mut run, mut peaks) = (Self::new(worker, job), Peaks::default());
         for &action in actions {
-            run.worker.link.check()?;
+            run.worker.link.poll()?;
             run.perform(action)?;
             if let Some(node) = action.node() {
                 peaks.read(run.worker, &job.plan.layout, job.plan.layout.nodes[node].logical);
@@ -123,15 +123,9 @@ impl<'a> Run<'a> {
     fn compute(
         &mut self,
         action: Action,
-        mut needed: Vec<(Message, Payload)>,
+        needed: Vec<(Message, Payload)>,
         wanted: Vec<Message>,
     ) -> Result<()> {
-        for (_, Payload { tensor, .. }) in &mut needed {
-            *tensor = tensor
-                .take()
-                .map(|tensor| memory::fetch(tensor, self.worker.device))
-                .transpose()?;
-        }
         let mut made = match action {
             Action::Forward { node, micro_batch, pass, retain } => {
                 self.forward(node, micro_batch, pass, retain, needed)?

@@ -51,6 +51,7 @@ impl Store {
         compute_kind: Kind,
         seed: u64,
     ) -> Result<Self> {
+        baton_torch_ext::device::warm_up(device)?;
         let mut entries = BTreeMap::new();
         for (index, spec) in model.parameters.iter().enumerate() {
             if !spec.users.iter().any(|&user| here(user)) {

@@ -66,7 +66,7 @@ impl Workers {
     pub fn spawn(model: &Arc<Model>, split: &Split, options: &Options) -> Result<Self> {
         let folding = split.folding(model)?;
         let count = folding.iter().max().map_or(1, |highest| highest + 1);
-        let (links, failure) = connect(count, split.queue_depth);
+        let (links, failure) = connect(&split.devices[..count], split.queue_depth);
         let accounts: Vec<_> =
             folding.iter().map(|&physical| Account::new(split.devices[physical])).collect();
         let mut workers = Self { commands: Vec::new(), threads: Vec::new(), failure };
