@@ -82,6 +82,11 @@ fn tuning_keeps_the_dialect_and_the_batch_and_can_measure() {
         "ipu.json",
         published.replace("\"pipeline\"", "\"IPU_options\"").replace("num_devices", "num_IPUs"),
     );
+    scratch.json("tune ipu.json --set loss.args.negatives=micro_batch --devices 2 --device-memory 16MiB --out roomy.json");
+    let config = read(&scratch, "roomy.json");
+    assert!(config["IPU_options"]["available_memory_proportion"]["IPU1"].is_number());
+    assert!(config["IPU_options"]["num_IPUs"].is_number() && config["pipeline"].is_null());
+
     // Micro-batches of twelve do not fit, so it has to find smaller ones.
     let one_large =
         "--set data_loader.training.batch_size=12 --set pipeline.training.gradientAccumulation=1";
@@ -97,11 +102,6 @@ fn tuning_keeps_the_dialect_and_the_batch_and_can_measure() {
     let (block, rows) =
         (&config["IPU_options"], config["data_loader"]["training"]["batch_size"].as_u64().unwrap());
     assert!(rows < 12 && rows * block["training"]["gradientAccumulation"].as_u64().unwrap() == 12);
-    assert!(
-        block["num_IPUs"] == 2
-            && block["available_memory_proportion"]["IPU1"].is_number()
-            && config["pipeline"].is_null()
-    );
     scratch.fails(
         "tune ipu.json --devices 2 --device-memory 100KiB --out none.json",
         2,

@@ -29,7 +29,9 @@ def main(text_model: str, vit_model: str, out: str, *captions: str) -> None:
     text = load(text_model)(input_ids=tokens["input_ids"], attention_mask=tokens["attention_mask"])
     video = load(vit_model)(pixel_values=images)
     features = {"text": text.last_hidden_state[:, 0], "video": video.last_hidden_state[:, 0]}
-    save_file({"images": images} | {name: value.contiguous() for name, value in features.items()}, out)
+    save_file(
+        {"images": images} | {name: value.contiguous() for name, value in features.items()}, out
+    )
 
 
 if __name__ == "__main__":

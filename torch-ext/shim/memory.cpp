@@ -4,9 +4,10 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/alignment.h>
-#include <c10/core/impl/alloc_cpu.h>
 
 #include <atomic>
+#include <cstdlib>
+#include <memory>
 
 #include "guarded.h"
 
@@ -31,6 +32,7 @@ thread_local Account* charged = nullptr;
 
 // Sits in front of each block's data, and keeps that aligned.
 struct alignas(c10::gAlignment) Header {
+  void* block;
   int64_t bytes;
   Account* account;
 
@@ -51,15 +53,21 @@ void free_block(void* data) {
   if (!data) return;
   Header* header = static_cast<Header*>(data) - 1;
   header->charge_to(nullptr);
-  c10::free_cpu(header);
+  std::free(header->block);
 }
 
 struct CountingAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     void* data = nullptr;
     if (bytes > 0) {
-      auto* header =
-          new (c10::alloc_cpu(sizeof(Header) + bytes)) Header{static_cast<int64_t>(bytes), nullptr};
+      // Aligned by hand: glibc's posix_memalign asks for more than it keeps, so the block that one
+      // tensor frees is too small for the next of the same size, and the heap fills with holes.
+      size_t space = sizeof(Header) + bytes + alignof(Header);
+      void* block = space > bytes ? std::malloc(space) : nullptr;
+      TORCH_CHECK_WITH(OutOfMemoryError, block, "out of memory: cannot allocate ", bytes, " bytes");
+      void* place = block;
+      std::align(alignof(Header), sizeof(Header) + bytes, place, space);
+      auto* header = new (place) Header{block, static_cast<int64_t>(bytes), nullptr};
       header->charge_to(charged);
       data = header + 1;
     }
