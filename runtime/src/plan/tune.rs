@@ -8,7 +8,7 @@ use crate::{Error, LayerId, Model, Result};
 /// Up to this many placements, all are considered.
 const MOST_TO_ENUMERATE: usize = 5000;
 /// Beyond that, the search ends when it has planned about this many forward passes.
-const EFFORT: usize = 300_000;
+const EFFORT: usize = 150_000;
 
 impl Split {
     /// Placements with one logical device for each of this split's physical ones, fastest first.
