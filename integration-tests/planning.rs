@@ -43,10 +43,16 @@ fn a_plan_needs_no_dataset_no_weights_and_no_tokenizer() {
 #[test]
 fn a_plan_may_have_more_devices_and_memory_than_the_machine() {
     let scratch = Scratch::new();
-    let deep = "--set pipeline.pipelined_layers=null --set pipeline.num_devices=null --set arch.args.video_params.num_layers=128";
-    let plan = scratch.json(&format!("plan TINY {deep} --devices 64 --device-memory 1TiB"));
+    let huge = "--set pipeline.pipelined_layers=null --set pipeline.num_devices=null \
+        --set arch.args.video_params.num_layers=512 --set arch.args.video_params.embed_dim=960";
+    let (plan, bytes) =
+        scratch.json_and_memory(&format!("plan TINY {huge} --devices 64 --device-memory 1TiB"));
     let devices = plan["devices"].as_array().unwrap();
     assert_eq!((devices.len(), &devices[63]["physical"]), (64, &63.into()));
+    assert!(
+        column(devices, "/parameter_bytes").iter().sum::<f64>() > 30e9 && bytes < 1 << 30,
+        "{bytes}"
+    );
 }
 
 #[test]
