@@ -32,8 +32,8 @@ enum Post {
     },
     /// The sender of this post has announced one more receive.
     Expected,
-    /// A message that was copied to another kind or number of device. Its maker frees it, since a
-    /// GPU's memory is counted by what its own thread allocates and frees.
+    /// A message that its receiver has copied into other memory. Its maker frees it, since a GPU's
+    /// memory is counted by what its own thread allocates and frees.
     Copied(Tensor),
     Vote(Vote),
     /// Wakes a device that is waiting, so that it looks at the failure.
