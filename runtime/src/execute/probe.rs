@@ -27,6 +27,9 @@ use crate::{
 const TIME_PER_LAYER: Duration = Duration::from_millis(1500);
 const TIMED_ROUNDS: std::ops::RangeInclusive<usize> = 1..=12;
 
+/// Writing this much empties the caches that a core has to itself.
+const CORE_CACHE_BYTES: usize = 2 << 20;
+
 const KINDS: [Kind; 10] = {
     use Kind::*;
     [Float, Half, BFloat16, Double, Int64, Int, Int16, Int8, Uint8, Bool]
@@ -263,6 +266,8 @@ fn read<'v>(
             .transpose()?;
         run.worker.link.put(message, Payload { tensor, wants_gradient });
     }
+    // In a pipeline, other layers have run since this one last did.
+    std::hint::black_box(vec![1_u8; CORE_CACHE_BYTES]);
     run.worker.synchronize();
     account.take_peak();
     let (before, start) = (account.live(), Instant::now());
