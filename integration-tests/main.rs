@@ -13,4 +13,5 @@ mod pretrained;
 mod published;
 mod same_bits;
 mod support;
+mod torch_files;
 mod trainer;

@@ -208,12 +208,6 @@ pub enum Pick {
 /// The weights at `path`, which is a run's folder, a checkpoint or a weights file.
 pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
     if !path.is_dir() {
-        let name = path.to_string_lossy();
-        if [".pth", ".pth.tar", ".pt"].iter().any(|ending| name.ends_with(ending)) {
-            return Err(bad_input!(
-                "{name}: Baton reads weights as safetensors; save its `state_dict` in that format"
-            ));
-        }
         return TensorFile::open(path).or_bad_input();
     }
     let folder = match newest(path) {

@@ -1,7 +1,10 @@
 //! Tensors and training state on disk. Nothing in these files depends on a split.
 
 mod checkpoint;
+mod pickle;
+mod safetensors_format;
 mod tensor_file;
+mod torch_format;
 
 pub use checkpoint::Checkpoint;
 pub use tensor_file::TensorFile;

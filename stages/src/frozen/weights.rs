@@ -11,6 +11,10 @@ use super::video::TEMPORAL_EMBEDDING;
 /// Tensors by parameter name.
 pub type Weights = BTreeMap<String, Tensor>;
 
+/// What `DataParallel` and Graphcore's model-with-loss put before the names.
+const WRAPPERS: [&str; 3] = ["module.", "model.", "loss."];
+/// How the names of each tower's parameters start.
+const TOWERS: [[&str; 2]; 2] = [["text_model.", "txt_proj."], ["video_model.", "vid_proj."]];
 /// How many mismatches an error lists.
 const MISMATCHES_SHOWN: usize = 6;
 
@@ -38,31 +42,68 @@ pub fn vit(model: &Model, file: &TensorFile) -> Result<Weights> {
     gather(model, file, "vit.", |name| vit_names(name.strip_prefix("video_model.")?))
 }
 
-/// Every weight of the model, from a FrozenInTime checkpoint. Only the learned temperature may be
-/// on one side and not the other, since just one of the two losses has it.
+/// The names of a FrozenInTime checkpoint's tensors, by the parameter names that they stand for.
+/// The published trainers save the model inside a wrapper, which adds a prefix.
+pub fn published_names(file: &TensorFile) -> Result<BTreeMap<String, String>> {
+    let mut names = BTreeMap::new();
+    for stored in file.shapes().into_keys() {
+        let mut name = stored.as_str();
+        while let Some(rest) = WRAPPERS.iter().find_map(|prefix| name.strip_prefix(prefix)) {
+            name = rest;
+        }
+        if let Some(twin) = names.insert(name.to_owned(), stored.clone()) {
+            let reason = format!("it holds both `{twin}` and `{stored}`, and only one can be used");
+            return Err(Error::File { path: file.path().to_owned(), reason });
+        }
+    }
+    Ok(names)
+}
+
+/// Every weight of the model, from a FrozenInTime checkpoint. The learned temperature may be on
+/// one side and not the other, since just one of the two losses has it. A tower that the model
+/// lacks altogether is not read.
 pub fn checkpoint(model: &Model, file: &TensorFile, inflation: Inflation) -> Result<Weights> {
-    let mut weights = Weights::new();
-    for name in file.shapes().into_keys() {
-        let tensor = file.read(&name)?;
-        weights.insert(name, tensor);
-    }
+    let (mut names, stored) = (published_names(file)?, file.shapes());
     let mut shapes: BTreeMap<_, _> = model.parameter_shapes().collect();
-    if !(shapes.contains_key(LOGIT_SCALE) && weights.contains_key(LOGIT_SCALE)) {
+    if !(shapes.contains_key(LOGIT_SCALE) && names.contains_key(LOGIT_SCALE)) {
         shapes.remove(LOGIT_SCALE);
-        weights.remove(LOGIT_SCALE);
+        names.remove(LOGIT_SCALE);
     }
-    if let Some(table) =
-        weights.get_mut(TEMPORAL_EMBEDDING).filter(|table| table.dim() == 3 && table.numel() > 0)
-    {
-        *table = inflate(&table.to_kind(Kind::Float), shapes[TEMPORAL_EMBEDDING][1], inflation);
+    for prefixes in TOWERS {
+        let in_tower = |name: &str| prefixes.iter().any(|prefix| name.starts_with(prefix));
+        if !shapes.keys().any(|name| in_tower(name)) {
+            names.retain(|name, _| !in_tower(name));
+        }
     }
-    let mut faults: Vec<_> = shapes
-        .iter()
-        .filter_map(|(&name, shape)| mismatch(name, shape, weights.get(name)))
-        .collect();
-    let surplus = weights.keys().filter(|name| !shapes.contains_key(name.as_str()));
-    faults.extend(surplus.map(|name| format!("`{name}` is not in the model")));
-    refuse(file, &faults).map(|()| weights)
+    let mut faults = Vec::new();
+    for (&name, &shape) in &shapes {
+        let mut size = names.get(name).map(|source| stored[source].clone());
+        if let (TEMPORAL_EMBEDDING, Some([_, frames @ (1..), _])) = (name, size.as_deref_mut()) {
+            *frames = shape[1];
+        }
+        if size.as_deref() != Some(shape) {
+            faults.push(mismatch(name, shape, names.get(name).map(|source| &stored[source][..])));
+        }
+    }
+    let surplus = names.keys().filter(|name| !shapes.contains_key(name.as_str()));
+    faults.extend(
+        surplus.map(|name| format!("`{name}` {:?} is not in the model", stored[&names[name]])),
+    );
+    if !names.keys().any(|name| shapes.contains_key(name.as_str())) {
+        let first = stored.iter().next();
+        let example = first.map(|(name, shape)| format!("; it has such as `{name}` {shape:?}"));
+        faults.insert(0, format!("no name in it is FrozenInTime's{}", example.unwrap_or_default()));
+    }
+    refuse(file, &faults)?;
+    let read = |(name, source): (String, String)| {
+        let mut tensor = file.read(&source)?;
+        if name == TEMPORAL_EMBEDDING {
+            tensor =
+                inflate(&tensor.to_kind(Kind::Float), shapes[TEMPORAL_EMBEDDING][1], inflation);
+        }
+        Ok((name, tensor))
+    };
+    names.into_iter().map(read).collect()
 }
 
 /// `[1, frames, width]` to another number of frames.
@@ -127,17 +168,18 @@ fn gather(
         }
         let parts = sources.iter().map(|source| file.read(source)).collect::<Result<Vec<_>>>()?;
         let tensor = Tensor::f_cat(&parts, 0)?;
-        faults.extend(mismatch(name, shape, Some(&tensor)));
+        if tensor.size() != shape {
+            faults.push(mismatch(name, shape, Some(&tensor.size())));
+        }
         weights.insert(name.to_owned(), tensor);
     }
     refuse(file, &faults).map(|()| weights)
 }
 
-fn mismatch(name: &str, shape: &[i64], tensor: Option<&Tensor>) -> Option<String> {
-    match tensor.map(Tensor::size) {
-        None => Some(format!("`{name}` {shape:?} is missing")),
-        Some(size) if size == shape => None,
-        Some(size) => Some(format!("`{name}` is {size:?}, and the model's is {shape:?}")),
+fn mismatch(name: &str, shape: &[i64], stored: Option<&[i64]>) -> String {
+    match stored {
+        None => format!("`{name}` {shape:?} is missing"),
+        Some(size) => format!("`{name}` is {size:?}, and the model's is {shape:?}"),
     }
 }
 

@@ -1,0 +1,101 @@
+//! The safetensors format: the length of a JSON header, that header, and the tensors' bytes.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use tch::{Device, Kind, Tensor};
+
+use super::tensor_file::{Entry, Fault};
+
+/// The limit that the format sets.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+const WRITTEN_AT_ONCE: i64 = 1 << 18;
+
+/// Reads the header, and checks that the file is as long as that says.
+pub fn entries(file: &File, first_bytes: &[u8]) -> Result<BTreeMap<String, Entry>, Fault> {
+    let damaged = |why: &str| format!("not a whole safetensors or PyTorch file: {why}");
+    let length = file.metadata()?.len();
+    let header_length = first_bytes.first_chunk().map(|&bytes| u64::from_le_bytes(bytes));
+    let Some(header_length) = header_length.filter(|&bytes| bytes <= MAX_HEADER_BYTES) else {
+        return Err(damaged(what_else(first_bytes)).into());
+    };
+    let data_start = 8 + header_length;
+    if data_start > length {
+        return Err(damaged("it is cut short").into());
+    }
+    let mut header = vec![0; header_length as usize];
+    file.read_exact_at(&mut header, 8)?;
+    let header: Metadata =
+        serde_json::from_slice(&header).map_err(|error| damaged(&error.to_string()))?;
+    let expected = data_start.saturating_add(header.data_len() as u64);
+    if length != expected {
+        return Err(damaged(&format!("it has {length} bytes and should have {expected}")).into());
+    }
+    let entry = |info: &TensorInfo| Entry {
+        kind: match info.dtype {
+            Dtype::F64 => Ok(Kind::Double),
+            Dtype::F32 => Ok(Kind::Float),
+            Dtype::F16 => Ok(Kind::Half),
+            Dtype::BF16 => Ok(Kind::BFloat16),
+            Dtype::I64 => Ok(Kind::Int64),
+            other => Err(format!("{other:?}")),
+        },
+        shape: info.shape.iter().map(|&size| size as i64).collect(),
+        strides: None,
+        start: data_start + info.data_offsets.0 as u64,
+        length: (info.data_offsets.1 - info.data_offsets.0) as u64,
+        checksum: None,
+    };
+    Ok(header.tensors().into_iter().map(|(name, info)| (name, entry(info))).collect())
+}
+
+/// What a failed download leaves under the name of a weights file.
+fn what_else(first_bytes: &[u8]) -> &'static str {
+    match first_bytes.trim_ascii_start() {
+        [] => "it is empty",
+        [b'<', ..] => "it is a web page. Download the file itself",
+        [0x1f, 0x8b, ..] => "it is compressed with gzip. Unpack it first",
+        text if text.starts_with(b"version https://git-lfs") => {
+            "it is a Git LFS pointer. Run `git lfs pull`"
+        }
+        _ => "it does not start with a header",
+    }
+}
+
+/// Writes the tensors as f32 and syncs the file. Returns the CRC-32 of all its bytes.
+pub fn write(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<u32, Fault> {
+    let (mut infos, mut end) = (Vec::new(), 0);
+    for (name, tensor) in tensors {
+        let shape = tensor.size().into_iter().map(|size| size as usize).collect();
+        let data_offsets = (end, end + 4 * tensor.numel());
+        infos.push((name.clone(), TensorInfo { dtype: Dtype::F32, shape, data_offsets }));
+        end = data_offsets.1;
+    }
+    let version = HashMap::from([("baton_format".to_owned(), "1".to_owned())]);
+    let mut header = serde_json::to_vec(&Metadata::new(Some(version), infos)?)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+
+    let (mut file, mut checksum) = (BufWriter::new(File::create(path)?), crc32fast::Hasher::new());
+    let mut put = |bytes: &[u8]| {
+        checksum.update(bytes);
+        file.write_all(bytes)
+    };
+    put(&(header.len() as u64).to_le_bytes())?;
+    put(&header)?;
+    let mut buffer = vec![0; 4 * WRITTEN_AT_ONCE as usize];
+    for tensor in tensors.values().filter(|tensor| tensor.numel() > 0) {
+        for part in tensor.f_reshape([-1])?.f_split(WRITTEN_AT_ONCE, 0)? {
+            let part = part.f_to_device(Device::Cpu)?.f_to_kind(Kind::Float)?.f_contiguous()?;
+            part.f_copy_data_u8(&mut buffer, part.numel())?;
+            put(&buffer[..4 * part.numel()])?;
+        }
+    }
+    file.flush()?;
+    file.get_ref().sync_all()?;
+    Ok(checksum.finalize())
+}
