@@ -21,7 +21,7 @@ static HF_HOME: LazyLock<PathBuf> = LazyLock::new(|| {
 /// Where the tiny config's `$CLIPS` points: one clip per caption in each of its two sets.
 pub static CLIPS: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("shapes");
-    let options = shapes::Options { size: 32, training_clips_per_caption: 1, seed: 0 };
+    let options = shapes::Options::new(32, 1);
     shapes::write(&folder, &options).unwrap();
     folder
 });

@@ -22,6 +22,6 @@ mod video;
 pub use dataset::{Dataset, Source, Split};
 pub use error::{Error, Result};
 pub use hub::model_file;
-pub use loader::{Loaded, Loader, LoaderOptions, Loading, Sample, Skipped, Stream};
+pub use loader::{Draw, Epoch, Loaded, Loader, LoaderOptions, Loading, Sample, Skipped, Stream};
 pub use tokenizer::Tokenizer;
 pub use transform::Transform;

@@ -16,6 +16,7 @@ const MAX_ASPECT: f64 = 4.0 / 3.0;
 
 /// How a frame of any size becomes `[3, input_res, input_res]` normalised values.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Transform {
     /// Training: a random resized crop, one draw per clip. Inference: the short side is resized to
     /// `center_crop`, and the central square of that to `input_res`.
@@ -45,6 +46,19 @@ struct Span {
 }
 
 impl Transform {
+    /// The published crops, with ImageNet's statistics.
+    pub fn new(split: Split, input_res: usize) -> Self {
+        Self {
+            split,
+            input_res,
+            center_crop: 256,
+            randcrop_scale: (0.5, 1.0),
+            flip: true,
+            norm_mean: [0.485, 0.456, 0.406],
+            norm_std: [0.229, 0.224, 0.225],
+        }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         for (key, side) in [("input_res", self.input_res), ("center_crop", self.center_crop)] {
             if !(1..=MAX_SIDE).contains(&side) {

@@ -193,3 +193,41 @@ fn missing_files_are_counted_and_the_first_are_named() {
     }
     assert_eq!(dataset.check_files_exist(), Ok(()));
 }
+
+#[test]
+fn msrvtt_is_read_from_its_widespread_tables() {
+    let folder = tempfile::tempdir().unwrap();
+    let root = folder.path();
+    let sentences = [(7020, "w"), (1, "a"), (1, "b"), (6600, "v"), (7020, "x")]
+        .map(|(id, caption)| format!(r#"{{"video_id": "video{id}", "caption": "{caption}"}}"#));
+    write(root, "MSRVTT_data.json", format!(r#"{{"sentences": [{}]}}"#, sentences.join(",")));
+    write(root, "MSRVTT_train.9k.csv", "video_id\r\nvideo1\r\nvideo6600\r\n");
+    let test = "key,vid_key,video_id,sentence\nret0,msr7020,video7020,\"one, two\"\n";
+    write(root, "MSRVTT_JSFUSION_test.csv", test);
+    let open = |cut: &str, split| {
+        let (data_dir, metadata_dir) = (root.to_owned(), root.to_owned());
+        Dataset::open(&Source::MsrVtt { data_dir, metadata_dir, cut: cut.to_owned() }, split)
+    };
+    for (cut, split, expected) in [
+        ("jsfusion", Split::Training, "video1.mp4 a b; video6600.mp4 v"),
+        ("jsfusion", Split::Inference, "video7020.mp4 one, two"),
+        ("full-val", Split::Training, "video1.mp4 a b"),
+        ("full-val", Split::Inference, "video6600.mp4 v"),
+        ("full-test", Split::Inference, "video7020.mp4 w x"),
+    ] {
+        let dataset = open(cut, split).unwrap();
+        let describe = |item| {
+            let (path, captions) = (dataset.path(item).unwrap(), dataset.captions(item));
+            format!(
+                "{} {}",
+                path.file_name().unwrap().display(),
+                Vec::from_iter(captions).join(" ")
+            )
+        };
+        assert_eq!(Vec::from_iter((0..dataset.len()).map(describe)).join("; "), expected);
+    }
+    assert!(open("miech", Split::Inference).unwrap_err().to_string().contains("needs the lists"));
+    write(root, "video7020.mp4", "");
+    let path = open("jsfusion", Split::Inference).unwrap().path(0);
+    assert_eq!(path, Some(root.join("video7020.mp4")));
+}

@@ -37,8 +37,8 @@ fn options_and_positions_out_of_range_are_errors() {
 #[cfg(not(feature = "video"))]
 #[test]
 fn a_build_without_video_says_so_even_when_lax() {
-    let lax =
-        LoaderOptions { loading: baton_data::Loading::Lax, ..options(Split::Inference, 1, 8) };
+    let mut lax = options(Split::Inference, 1, 8);
+    lax.loading = baton_data::Loading::Lax;
     let message = common::load_file("/a.mp4".as_ref(), lax).unwrap_err().to_string();
     assert!(message.contains("rebuild with the `video` feature"), "{message}");
 }
@@ -59,7 +59,7 @@ mod with_files {
     /// Clips `0` to `11`, each with the captions `a`, `b` and `c`; those in `missing` have no file.
     fn clips(missing: &[usize]) -> (TempDir, Dataset) {
         let folder = tempdir().unwrap();
-        let options = shapes::Options { size: 16, training_clips_per_caption: 0, seed: 0 };
+        let options = shapes::Options::new(16, 0);
         shapes::write(folder.path(), &options).unwrap();
         let written = open_manifest(folder.path(), "test.csv").unwrap();
         let mut table = String::from("path,caption\n");
@@ -76,11 +76,70 @@ mod with_files {
     }
 
     fn lax(split: Split) -> LoaderOptions {
-        LoaderOptions { loading: Loading::Lax, ..options(split, 2, 8) }
+        lax_with(split, |_| {})
+    }
+
+    fn lax_with(split: Split, change: impl FnOnce(&mut LoaderOptions)) -> LoaderOptions {
+        let mut options = options(split, 2, 8);
+        options.loading = Loading::Lax;
+        change(&mut options);
+        options
     }
 
     fn epoch(dataset: &Dataset, options: LoaderOptions, number: u64) -> Result<Vec<Loaded>> {
         loader(dataset.clone(), options).stream(number, 0..ITEMS, 4).collect()
+    }
+
+    #[test]
+    fn any_positions_give_what_the_whole_epoch_has_there() {
+        let (_folder, dataset) = clips(&[3, 4]);
+        let whole = epoch(&dataset, lax(Split::Training), 1).unwrap();
+        for workers in [0, 3] {
+            let options = lax_with(Split::Training, |lax| lax.workers = workers);
+            let positions = (0..ITEMS).filter(|position| position % 4 > 1);
+            let some = loader(dataset.clone(), options).stream(1, positions, 2);
+            let expected = [2, 3, 6, 7, 10, 11].map(|position| whole[position].clone());
+            assert_eq!(some.collect::<Result<Vec<_>>>().unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn the_count_of_failures_gives_each_sample_without_its_file() {
+        for split in [Split::Training, Split::Inference] {
+            let (folder, dataset) = clips(&[0, 1, 2, 3, 4, 5, 6, 7]);
+            let loaded = epoch(&dataset, lax(split), 2).unwrap();
+            let most_failures = loaded.iter().map(|loaded| loaded.skipped.len()).max().unwrap();
+            assert_eq!(most_failures > 1, split == Split::Training);
+            drop(folder);
+            let epoch = loader(dataset, lax(split)).epoch(2);
+            for (position, Loaded { sample, skipped, .. }) in loaded.into_iter().enumerate() {
+                assert_eq!(
+                    epoch.draw(position, skipped.len()).unwrap().map(|it| (it.item, it.captions)),
+                    sample.map(|it| (it.item, it.captions))
+                );
+            }
+            assert!(epoch.draw(ITEMS, 0).is_err());
+        }
+    }
+
+    #[test]
+    fn windows_hold_their_frames_in_order_up_to_a_limit() {
+        let folder = tempdir().unwrap();
+        let clip = |frames| {
+            let arguments = format!("-f lavfi -i testsrc2=s=32x32 -frames:v {frames} -g 5");
+            common::ffmpeg(folder.path(), &arguments, &format!("{frames}.mp4"))
+        };
+        let (short, long) = (clip(20), clip(1600));
+        let windows = |file, stride| {
+            let mut options = options(Split::Inference, 2, 8);
+            options.window_stride = std::num::NonZeroUsize::new(stride);
+            common::load_file(file, options)
+        };
+        let all = common::load_file(&short, options(Split::Inference, 20, 8)).unwrap();
+        let all: Vec<_> = all.chunks(3 * 8 * 8).collect();
+        assert_eq!(windows(&short, 2).unwrap(), [0, 10, 2, 12, 4, 14].map(|at| all[at]).concat());
+        let refusal = windows(&long, 1).unwrap_err().to_string();
+        assert!(refusal.contains("1066 frames, and the limit is 1024"), "{refusal}");
     }
 
     fn items(epoch: &[Loaded]) -> Vec<usize> {
@@ -92,7 +151,8 @@ mod with_files {
         let (_folder, dataset) = clips(&[3, 4, 9]);
         let whole = epoch(&dataset, lax(Split::Training), 2).unwrap();
         for (workers, start, ahead) in [(0, 5, 0), (1, 0, 1), (3, 7, 2), (4, 1, 100), (2, 12, 0)] {
-            let loader = loader(dataset.clone(), LoaderOptions { workers, ..lax(Split::Training) });
+            let loader =
+                loader(dataset.clone(), lax_with(Split::Training, |lax| lax.workers = workers));
             let rest: Result<Vec<_>> = loader.stream(2, start..ITEMS, ahead).collect();
             assert_eq!(rest.unwrap(), whole[start..]);
         }
@@ -102,8 +162,12 @@ mod with_files {
     fn each_seed_and_epoch_has_its_own_order_and_draws() {
         let (_folder, dataset) = clips(&[]);
         let training = |seed, number, shuffle| {
-            epoch(&dataset, LoaderOptions { seed, shuffle, ..lax(Split::Training) }, number)
-                .unwrap()
+            epoch(
+                &dataset,
+                lax_with(Split::Training, |lax| (lax.seed, lax.shuffle) = (seed, shuffle)),
+                number,
+            )
+            .unwrap()
         };
         let orders = [(0, 0), (0, 1), (1, 0)].map(|(seed, at)| items(&training(seed, at, true)));
         assert_eq!(BTreeSet::from(orders.clone()).len(), 3);
@@ -141,11 +205,8 @@ mod with_files {
         assert_eq!(loaded[0].sample.as_ref().unwrap().captions, [[2, 4, 3], [2, 5, 3], [2, 6, 3]]);
         let skipped =
             vec![Skipped { path: folder.path().join("1"), reason: "no such file".into() }];
-        assert_eq!(loaded[1], Loaded { sample: None, skipped });
-        assert_eq!(
-            Ok(loaded),
-            epoch(&dataset, LoaderOptions { seed: 5, ..lax(Split::Inference) }, 3)
-        );
+        assert_eq!((&loaded[1].sample, &loaded[1].skipped), (&None, &skipped));
+        assert_eq!(Ok(loaded), epoch(&dataset, lax_with(Split::Inference, |lax| lax.seed = 5), 3));
     }
 
     #[test]
@@ -182,7 +243,7 @@ mod with_files {
     #[test]
     fn the_demo_clips_move_as_their_captions_say() {
         let folder = tempdir().unwrap();
-        let wanted = shapes::Options { size: 32, training_clips_per_caption: 2, seed: 3 };
+        let wanted = shapes::Options::new(32, 2);
         shapes::write(folder.path(), &wanted).unwrap();
         let [training, test] =
             ["train.csv", "test.csv"].map(|name| open_manifest(folder.path(), name).unwrap());

@@ -67,7 +67,7 @@ fn document(data: &Path) -> Result<Value> {
 
 #[cfg(feature = "video")]
 fn write_clips(folder: &Path, size: usize) -> Result<()> {
-    let options = baton_data::shapes::Options { size, training_clips_per_caption: 40, seed: 0 };
+    let options = baton_data::shapes::Options::new(size, 40);
     Ok(baton_data::shapes::write(folder, &options)?)
 }
 

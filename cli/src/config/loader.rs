@@ -125,20 +125,18 @@ fn read_source(block: &Section) -> (Source, Vec<(String, PathBuf)>) {
 }
 
 fn read_transform(block: &Section, split: Split, model: &VideoConfig) -> Transform {
-    let [least, most] = block.numbers("randcrop_scale", SHARE).unwrap_or([0.5, 1.0]);
-    if least > most {
-        block.fault("randcrop_scale", "must give the smaller share first");
+    let mut transform = Transform::new(split, model.image_size as usize);
+    if let Some([least, most]) = block.numbers("randcrop_scale", SHARE) {
+        if least > most {
+            block.fault("randcrop_scale", "must give the smaller share first");
+        }
+        transform.randcrop_scale = (least, most);
     }
-    let channels = |key, range, default: [f64; 3]| {
-        block.numbers(key, range).unwrap_or(default).map(|value| value as f32)
-    };
-    Transform {
-        split,
-        input_res: model.image_size as usize,
-        center_crop: block.count("center_crop", 1..=MAX_FRAME_SIDE).unwrap_or(256),
-        randcrop_scale: (least, most),
-        flip: block.flag("flip").unwrap_or(true),
-        norm_mean: channels("norm_mean", f64::MIN..=f64::MAX, [0.485, 0.456, 0.406]),
-        norm_std: channels("norm_std", POSITIVE, [0.229, 0.224, 0.225]),
-    }
+    let channels = |key, range| Some(block.numbers(key, range)?.map(|value| value as f32));
+    transform.center_crop =
+        block.count("center_crop", 1..=MAX_FRAME_SIDE).unwrap_or(transform.center_crop);
+    transform.flip = block.flag("flip").unwrap_or(transform.flip);
+    transform.norm_mean = channels("norm_mean", f64::MIN..=f64::MAX).unwrap_or(transform.norm_mean);
+    transform.norm_std = channels("norm_std", POSITIVE).unwrap_or(transform.norm_std);
+    transform
 }

@@ -53,15 +53,9 @@ impl Batches {
         if config.loading == Loading::Strict {
             dataset.check_files_exist()?;
         }
-        let options = LoaderOptions {
-            split: config.split,
-            num_frames: config.frames,
-            transform: config.transform.clone(),
-            loading: config.loading,
-            shuffle: config.shuffle,
-            seed,
-            workers: config.workers.min(num_cpus::get()),
-        };
+        let mut options = LoaderOptions::new(config.split, config.frames, config.transform.clone());
+        (options.loading, options.shuffle, options.seed) = (config.loading, config.shuffle, seed);
+        options.workers = config.workers.min(num_cpus::get());
         let side = config.transform.input_res as i64;
         let shape = [config.frames as i64, 3, side, side];
         Ok(Self {

@@ -26,6 +26,7 @@ pub enum Split {
 
 /// Where a dataset lies, and in which layout.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Source {
     /// WebVid, as published.
     WebVid {
@@ -36,11 +37,11 @@ pub enum Source {
         /// Part of the table's name, such as `2M`.
         cut: String,
     },
-    /// MSR-VTT, in the layout of Frozen in Time's author.
+    /// MSR-VTT, in the layout of Frozen in Time's author or with the widespread CSV lists.
     MsrVtt {
-        /// Holds `videos/all/{id}.mp4`.
+        /// Holds `{id}.mp4`, itself or in `videos/all`, `videos` or `MSRVTT_Videos`.
         data_dir: PathBuf,
-        /// Holds `annotation/` and `high-quality/structured-symlinks/`.
+        /// Holds `annotation/` and `high-quality/structured-symlinks/`, or the `MSRVTT_*` files.
         metadata_dir: PathBuf,
         /// Chooses the lists of training and test videos, such as `jsfusion`.
         cut: String,
@@ -56,7 +57,7 @@ pub enum Source {
     Synthetic,
 }
 
-/// A list of at least one item, each with at least one caption.
+/// A list of at least one item, each with at least one caption if it is from a [`Source`].
 #[derive(Clone, Debug)]
 pub struct Dataset {
     contents: Contents,
@@ -66,6 +67,7 @@ pub struct Dataset {
 #[derive(Clone, Debug)]
 enum Contents {
     Files { folder: PathBuf, items: Items },
+    Uncaptioned(Vec<PathBuf>),
     Synthetic { len: usize },
 }
 
@@ -87,11 +89,18 @@ impl Dataset {
         }
     }
 
+    /// Videos or images without captions. `None` if there are none.
+    pub fn of_paths(paths: Vec<PathBuf>) -> Option<Self> {
+        (!paths.is_empty())
+            .then(|| Self { contents: Contents::Uncaptioned(paths), dropped_rows: 0 })
+    }
+
     /// The number of items.
     #[expect(clippy::len_without_is_empty, reason = "a dataset is never empty")]
     pub fn len(&self) -> usize {
         match &self.contents {
             Contents::Files { items, .. } => items.len(),
+            Contents::Uncaptioned(paths) => paths.len(),
             Contents::Synthetic { len } => *len,
         }
     }
@@ -111,6 +120,7 @@ impl Dataset {
     pub fn path(&self, item: usize) -> Option<PathBuf> {
         match &self.contents {
             Contents::Files { folder, items } => Some(folder.join(items.path(item))),
+            Contents::Uncaptioned(paths) => Some(paths[item].clone()),
             Contents::Synthetic { .. } => None,
         }
     }
@@ -119,11 +129,12 @@ impl Dataset {
     pub fn captions(&self, item: usize) -> impl ExactSizeIterator<Item = &str> {
         let numbers = match &self.contents {
             Contents::Files { items, .. } => items.caption_numbers(item),
+            Contents::Uncaptioned(_) => 0..0,
             Contents::Synthetic { .. } => 0..1,
         };
         numbers.map(|number| match &self.contents {
             Contents::Files { items, .. } => items.caption(number),
-            Contents::Synthetic { .. } => SYNTHETIC_CAPTION,
+            _ => SYNTHETIC_CAPTION,
         })
     }
 
@@ -158,12 +169,16 @@ impl Dataset {
         if count >= self.len() {
             return self;
         }
+        let kept = |len| {
+            let mut random = generator(seed, Purpose::Subsample, [0; 3]);
+            let mut kept = rand::seq::index::sample(&mut random, len, count).into_vec();
+            kept.sort_unstable();
+            kept
+        };
         match &mut self.contents {
-            Contents::Files { items, .. } => {
-                let mut random = generator(seed, Purpose::Subsample, [0; 3]);
-                let mut kept = rand::seq::index::sample(&mut random, items.len(), count).into_vec();
-                kept.sort_unstable();
-                *items = items.select(&kept);
+            Contents::Files { items, .. } => *items = items.select(&kept(items.len())),
+            Contents::Uncaptioned(paths) => {
+                *paths = kept(paths.len()).into_iter().map(|item| paths[item].clone()).collect()
             }
             Contents::Synthetic { len } => *len = count,
         }

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::io::ErrorKind;
-use std::path::Path;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
@@ -25,13 +26,21 @@ const CUTS: [(&str, &str, &str); 7] = [
 /// Video ids, sorted as strings, with their captions.
 type Videos = BTreeMap<String, Vec<String>>;
 
+const LISTS: &str = "high-quality/structured-symlinks";
+const TEST_TABLE: &str = "MSRVTT_JSFUSION_test.csv";
+const TRAINING_TABLE: &str = "MSRVTT_train.9k.csv";
+const SENTENCES: &str = "MSRVTT_data.json";
+
+/// Either layout's file of captions.
 #[derive(Deserialize)]
 struct AnnotationFile {
+    #[serde(alias = "sentences")]
     annotations: Vec<Annotation>,
 }
 
 #[derive(Deserialize)]
 struct Annotation {
+    #[serde(alias = "video_id")]
     image_id: String,
     caption: String,
 }
@@ -42,32 +51,86 @@ pub(super) fn open(
     cut: &str,
     split: Split,
 ) -> Result<Dataset> {
-    let lists = metadata_dir.join("high-quality/structured-symlinks");
-    let list = lists.join(list_name(cut, split)?);
-    let mut videos: Videos = read_text(&list)?
+    let list = metadata_dir.join(LISTS).join(list_name(cut, split)?);
+    let has_tables = |folder: &PathBuf| {
+        [TEST_TABLE, TRAINING_TABLE, SENTENCES].iter().any(|name| folder.join(name).exists())
+    };
+    let tables = [metadata_dir.to_owned(), metadata_dir.join("msrvtt_data")];
+    let (videos, dropped) = match tables.into_iter().find(has_tables) {
+        Some(folder) if !list.exists() => from_tables(&folder, cut, split)?,
+        None if !metadata_dir.join(LISTS).exists() => {
+            let problem = format!(
+                "found neither {LISTS}/{} nor {SENTENCES} with {TEST_TABLE}; check `data_dir` and \
+                 `metadata_dir`",
+                list_name(cut, split)?
+            );
+            return Err(Error::in_file(metadata_dir, problem));
+        }
+        _ => from_lists(metadata_dir, &list, cut == "jsfusion" && split == Split::Inference)?,
+    };
+    let mut items = Items::default();
+    for (id, captions) in &videos {
+        items.push(&format!("{id}.mp4"), captions.iter().map(String::as_str));
+    }
+    let folders = ["videos/all", "videos", "MSRVTT_Videos", ""].map(|name| data_dir.join(name));
+    let has_videos =
+        |folder: &&PathBuf| (0..items.len()).any(|item| folder.join(items.path(item)).exists());
+    let folder = folders.iter().find(has_videos).unwrap_or(&folders[0]).clone();
+    Ok(Dataset::of_files(folder, items, dropped))
+}
+
+/// The widespread layout. Returns the videos, and how many rows were left out.
+fn from_tables(folder: &Path, cut: &str, split: Split) -> Result<(Videos, usize)> {
+    let (mut videos, mut dropped) = (Videos::new(), 0);
+    // The dataset's own three splits are ranges of its ids.
+    let mut add_ids = |numbers: Range<usize>| {
+        videos.extend(numbers.map(|number| (format!("video{number}"), Vec::new())));
+        folder.join(SENTENCES)
+    };
+    let list = match (cut, split) {
+        ("full-val" | "full-test", Split::Training) => add_ids(0..6513),
+        ("full-val", Split::Inference) => add_ids(6513..7010),
+        ("full-test", Split::Inference) => add_ids(7010..10000),
+        ("jsfusion", Split::Training) => {
+            dropped = table::read(&folder.join(TRAINING_TABLE), ["video_id"], |[id]| {
+                videos.insert(id.to_owned(), Vec::new());
+                Ok(())
+            })?;
+            folder.join(TRAINING_TABLE)
+        }
+        ("jsfusion", Split::Inference) => {
+            let columns = ["video_id", "sentence"];
+            dropped = table::read(&folder.join(TEST_TABLE), columns, |[id, sentence]| {
+                videos.entry(id.to_owned()).or_default().push(sentence.to_owned());
+                Ok(())
+            })?;
+            return Ok((videos, dropped));
+        }
+        _ => {
+            let problem = format!(
+                "the `cut` {cut} needs the lists in {LISTS}; the files here give jsfusion, \
+                 full-val and full-test"
+            );
+            return Err(Error::in_file(folder, problem));
+        }
+    };
+    dropped += add_captions(&mut videos, &folder.join(SENTENCES), &list)?;
+    Ok((videos, dropped))
+}
+
+/// The author's layout. Returns the videos, and how many were left out.
+fn from_lists(metadata_dir: &Path, list: &Path, one_caption: bool) -> Result<(Videos, usize)> {
+    let mut videos: Videos = read_text(list)?
         .split(['\r', '\n'])
         .map(|line| table::trim(line).to_owned())
         .filter(|id| !id.is_empty())
         .map(|id| (id, Vec::new()))
         .collect();
-    let listed = videos.len();
-
-    let annotations = metadata_dir.join("annotation/MSR_VTT.json");
-    add_captions(&mut videos, &annotations)?;
-    videos.retain(|_, captions| !captions.is_empty());
-    if videos.is_empty() {
-        let problem = format!("lists no video that has a caption in {}", annotations.display());
-        return Err(Error::in_file(&list, problem));
+    let dropped = add_captions(&mut videos, &metadata_dir.join("annotation/MSR_VTT.json"), list)?;
+    if one_caption {
+        keep_chosen_captions(&mut videos, &list.with_file_name("jsfusion_val_caption_idx.pkl"))?;
     }
-    if cut == "jsfusion" && split == Split::Inference {
-        keep_chosen_captions(&mut videos, &lists.join("jsfusion_val_caption_idx.pkl"))?;
-    }
-
-    let mut items = Items::default();
-    for (id, captions) in &videos {
-        items.push(&format!("{id}.mp4"), captions.iter().map(String::as_str));
-    }
-    Ok(Dataset::of_files(data_dir.join("videos/all"), items, listed - videos.len()))
+    Ok((videos, dropped))
 }
 
 fn list_name(cut: &str, split: Split) -> Result<&'static str> {
@@ -78,11 +141,13 @@ fn list_name(cut: &str, split: Split) -> Result<&'static str> {
     Ok(if split == Split::Training { training } else { test })
 }
 
-fn add_captions(videos: &mut Videos, path: &Path) -> Result<()> {
+/// Removes the videos of `list` that have no caption, and counts them.
+fn add_captions(videos: &mut Videos, path: &Path, list: &Path) -> Result<usize> {
     let file: AnnotationFile =
         serde_json::from_str(table::trim(&read_text(path)?)).map_err(|error| {
             let expected =
-                "expected `annotations`, a list of objects with `image_id` and `caption`";
+                "expected `annotations`, a list of objects with `image_id` and `caption`, or \
+                 `sentences`, with `video_id` and `caption`";
             Error::in_file(path, format!("{error}; {expected}"))
         })?;
     for Annotation { image_id, caption } in file.annotations {
@@ -90,7 +155,13 @@ fn add_captions(videos: &mut Videos, path: &Path) -> Result<()> {
             captions.push(caption);
         }
     }
-    Ok(())
+    let listed = videos.len();
+    videos.retain(|_, captions| !captions.is_empty());
+    if videos.is_empty() {
+        let problem = format!("lists no video that has a caption in {}", path.display());
+        return Err(Error::in_file(list, problem));
+    }
+    Ok(listed - videos.len())
 }
 
 /// The 1k-A test scores one fixed caption per video.

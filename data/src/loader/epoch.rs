@@ -1,5 +1,6 @@
 //! The sample at each position of an epoch: a pure function of (seed, epoch, position).
 
+use std::cell::Cell;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,7 +9,7 @@ use rand::Rng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 
-use super::{Loaded, LoaderOptions, Loading, Sample, Shared, Skipped, frames};
+use super::{Draw, Loaded, LoaderOptions, Loading, Sample, Shared, Skipped, frames};
 use crate::image::Image;
 use crate::random::{Purpose, generator};
 use crate::{Error, Result, Split, Transform};
@@ -17,7 +18,8 @@ const MAX_FRAMES: usize = 1024;
 /// Items that lax training tries for one position before it gives up on the dataset.
 const ATTEMPTS: u64 = 100;
 
-pub(super) struct Epoch {
+/// One pass over a dataset, in its order.
+pub struct Epoch {
     shared: Arc<Shared>,
     number: u64,
     /// The item at each position, unless that is the dataset's own order.
@@ -25,7 +27,7 @@ pub(super) struct Epoch {
 }
 
 impl Epoch {
-    pub fn new(shared: Arc<Shared>, number: u64) -> Self {
+    pub(super) fn new(shared: Arc<Shared>, number: u64) -> Self {
         let LoaderOptions { split, shuffle, seed, .. } = shared.options;
         let shuffled = (shuffle && split == Split::Training).then(|| {
             let mut items: Vec<_> = (0..shared.dataset.len()).collect();
@@ -37,17 +39,24 @@ impl Epoch {
         Self { shared, number, shuffled }
     }
 
-    pub fn load(&self, position: usize, stop: &AtomicBool) -> Result<Loaded> {
-        let Shared { dataset, options, .. } = &*self.shared;
+    /// What a stream gives at `position` when it skips `failures` files there, which is the length
+    /// of its [`Loaded::skipped`]. `None` if inference then leaves the item out.
+    pub fn draw(&self, position: usize, failures: usize) -> Result<Option<Draw>> {
+        self.check(position)?;
+        if failures > 0 && self.shared.options.split == Split::Inference {
+            return Ok(None);
+        }
+        let random = self.generators(position, failures as u64);
+        let item = self.item(position, failures as u64);
+        Ok(Some(Draw { item, captions: self.captions(item, &mut random(Purpose::Caption))? }))
+    }
+
+    pub(super) fn load(&self, position: usize, stop: &AtomicBool) -> Result<Loaded> {
+        let options = &self.shared.options;
         self.check(position)?;
         let mut skipped = Vec::new();
         for attempt in 0..ATTEMPTS {
-            let place = [self.number, position as u64, attempt];
-            let random = |purpose| generator(options.seed, purpose, place);
-            let item = match attempt {
-                0 => self.shuffled.as_ref().map_or(position, |items| items[position]),
-                _ => random(Purpose::Replacement).random_range(0..dataset.len()),
-            };
+            let (item, random) = (self.item(position, attempt), self.generators(position, attempt));
             match self.frames(item, random, stop)? {
                 Ok(frames) => {
                     let captions = self.captions(item, &mut random(Purpose::Caption))?;
@@ -69,6 +78,19 @@ impl Epoch {
              `data_dir`. The first was {}: {reason}",
             path.display()
         )))
+    }
+
+    fn generators(&self, position: usize, attempt: u64) -> impl Fn(Purpose) -> ChaCha8Rng + Copy {
+        let (seed, place) = (self.shared.options.seed, [self.number, position as u64, attempt]);
+        move |purpose| generator(seed, purpose, place)
+    }
+
+    fn item(&self, position: usize, attempt: u64) -> usize {
+        match attempt {
+            0 => self.shuffled.as_ref().map_or(position, |items| items[position]),
+            _ => self.generators(position, attempt)(Purpose::Replacement)
+                .random_range(0..self.shared.dataset.len()),
+        }
     }
 
     fn check(&self, position: usize) -> Result<()> {
@@ -96,6 +118,12 @@ impl Epoch {
         let Some(path) = dataset.path(item) else {
             return Ok(Ok(synthetic_frames.get_or_init(|| noise(options)).clone()));
         };
+        if let (Some(stride), Split::Inference) = (options.window_stride, options.split) {
+            return Ok(match decode_windows(&path, options.num_frames, stride.get(), stop)? {
+                Ok(images) => Ok(transformed(&images, &options.transform, &random(Purpose::Crop))),
+                Err(reason) => Err(Skipped { path, reason }),
+            });
+        }
         let choose = |available| {
             let mut random = random(Purpose::Frames);
             frames::choose(available, options.num_frames, options.split, &mut random)
@@ -109,6 +137,7 @@ impl Epoch {
     fn captions(&self, item: usize, random: &mut ChaCha8Rng) -> Result<Vec<Vec<u32>>> {
         let Shared { dataset, tokenizer, options, .. } = &*self.shared;
         let captions = dataset.captions(item);
+        let (Some(tokenizer), 1..) = (tokenizer, captions.len()) else { return Ok(Vec::new()) };
         let (first, count) = match options.split {
             Split::Training => (random.random_range(0..captions.len()), 1),
             Split::Inference => (0, captions.len()),
@@ -118,6 +147,29 @@ impl Epoch {
 }
 
 type Decoded = std::result::Result<Vec<Image>, String>;
+
+/// The frames of the first window, then those of the second, and so on.
+fn decode_windows(path: &Path, wanted: usize, stride: usize, stop: &AtomicBool) -> Result<Decoded> {
+    let needed = Cell::new(0);
+    let choose = |available| {
+        let frames = frames::of_windows(available, wanted, stride);
+        needed.set(frames.len());
+        if frames.len() > MAX_FRAMES { vec![0] } else { frames }
+    };
+    Ok(decode(path, &choose, stop)?.and_then(|images| {
+        if needed.get() > MAX_FRAMES {
+            return Err(format!(
+                "its windows have {} frames, and the limit is {MAX_FRAMES} (a larger \
+                 `sliding_window_stride` gives fewer)",
+                needed.get()
+            ));
+        }
+        let windows = images.len() / wanted;
+        let mut numbered: Vec<_> = images.into_iter().enumerate().collect();
+        numbered.sort_by_key(|(number, _)| number % windows);
+        Ok(numbered.into_iter().map(|(_, image)| image).collect())
+    }))
+}
 
 #[cfg(feature = "video")]
 fn decode(path: &Path, choose: &dyn Fn(usize) -> Vec<usize>, stop: &AtomicBool) -> Result<Decoded> {

@@ -14,9 +14,7 @@ pub(super) fn choose(
     if available < wanted {
         return (0..wanted).map(|segment| segment * available / wanted).collect();
     }
-    // In floating point, as NumPy's `linspace` has it: exact division gives other edges at times.
-    let step = available as f64 / wanted as f64;
-    let edge = |at: usize| if at == wanted { available } else { (at as f64 * step) as usize };
+    let edge = |at| edge(at, available, wanted);
     (0..wanted)
         .map(|segment| (edge(segment), edge(segment + 1) - 1))
         .map(|(first, last)| match split {
@@ -27,7 +25,21 @@ pub(super) fn choose(
         .collect()
 }
 
+/// The published sliding windows, as rising indices: every window's first frame, then every
+/// window's second, and so on. A clip that is too short for any has one.
+pub(super) fn of_windows(available: usize, wanted: usize, stride: usize) -> Vec<usize> {
+    let offsets = (0..(available / (wanted + 1)).max(1)).step_by(stride);
+    let starts = (0..wanted).map(|segment| edge(segment, available, wanted));
+    starts.flat_map(|start| offsets.clone().map(move |offset| start + offset)).collect()
+}
+
+/// In floating point, as NumPy's `linspace` has it: exact division gives other edges at times.
+fn edge(at: usize, available: usize, wanted: usize) -> usize {
+    if at == wanted { available } else { (at as f64 * (available as f64 / wanted as f64)) as usize }
+}
+
 #[cfg(test)]
+
 mod tests {
     use std::collections::BTreeSet;
 
@@ -46,6 +58,13 @@ mod tests {
         ] {
             assert_eq!(choose(available, 4, Split::Inference, &mut random), expected);
         }
+    }
+
+    #[test]
+    fn windows_slide_from_the_start_of_each_segment() {
+        assert_eq!(of_windows(100, 2, 12), [0, 12, 24, 50, 62, 74]);
+        assert_eq!(of_windows(72, 2, 12), [0, 12, 36, 48]);
+        assert_eq!(of_windows(2, 4, 12), [0, 0, 1, 1]);
     }
 
     #[test]

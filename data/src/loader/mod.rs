@@ -4,17 +4,18 @@ mod epoch;
 mod frames;
 mod stream;
 
-use std::ops::Range;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use crate::{Dataset, Split, Tokenizer, Transform};
-use epoch::Epoch;
+pub use epoch::Epoch;
 pub use stream::Stream;
 
 /// What to do about a file that is missing or cannot be decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Loading {
     /// Fail, naming the file.
     Strict,
@@ -24,6 +25,7 @@ pub enum Loading {
 
 /// How a [`Loader`] samples its dataset.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct LoaderOptions {
     /// Training draws frames and one caption. Inference takes middle frames and every caption.
     pub split: Split,
@@ -39,16 +41,47 @@ pub struct LoaderOptions {
     pub seed: u64,
     /// Background threads per stream. With 0, the consumer's thread decodes. Never changes a result.
     pub workers: usize,
+    /// For inference: a window of `num_frames` starts at every so many frames of the first segment,
+    /// in place of the one window of middle frames.
+    pub window_stride: Option<NonZeroUsize>,
+}
+
+impl LoaderOptions {
+    /// Strict, shuffled if for training, with seed 0, and with no workers or windows.
+    pub fn new(split: Split, num_frames: usize, transform: Transform) -> Self {
+        Self {
+            split,
+            num_frames,
+            transform,
+            loading: Loading::Strict,
+            shuffle: true,
+            seed: 0,
+            workers: 0,
+            window_stride: None,
+        }
+    }
 }
 
 /// One clip with its text.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Sample {
     /// The item's number in the dataset.
     pub item: usize,
-    /// `[num_frames, 3, input_res, input_res]`, normalised.
+    /// `[windows, num_frames, 3, input_res, input_res]`, normalised. Without a stride there is one
+    /// window.
     pub frames: Vec<f32>,
     /// Token ids without padding. Training: the one caption drawn. Inference: all of the item's.
+    pub captions: Vec<Vec<u32>>,
+}
+
+/// A [`Sample`] but for its frames, so no file is opened for it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Draw {
+    /// As [`Sample::item`].
+    pub item: usize,
+    /// As [`Sample::captions`].
     pub captions: Vec<Vec<u32>>,
 }
 
@@ -63,6 +96,7 @@ pub struct Skipped {
 
 /// What one position of an epoch gave.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Loaded {
     /// `None` only when lax inference left the item out.
     pub sample: Option<Sample>,
@@ -76,14 +110,20 @@ pub struct Loader(Arc<Shared>);
 
 struct Shared {
     dataset: Dataset,
-    tokenizer: Tokenizer,
+    tokenizer: Option<Tokenizer>,
     options: LoaderOptions,
     synthetic_frames: OnceLock<Vec<f32>>,
 }
 
 impl Loader {
     /// Starts no thread and opens no file. Options out of range are an error of each sample.
-    pub fn new(dataset: Dataset, tokenizer: Tokenizer, options: LoaderOptions) -> Self {
+    /// Without a tokenizer, samples have no captions.
+    pub fn new(
+        dataset: Dataset,
+        tokenizer: impl Into<Option<Tokenizer>>,
+        options: LoaderOptions,
+    ) -> Self {
+        let tokenizer = tokenizer.into();
         Self(Arc::new(Shared { dataset, tokenizer, options, synthetic_frames: OnceLock::new() }))
     }
 
@@ -92,12 +132,23 @@ impl Loader {
         &self.0.dataset
     }
 
-    /// Yields one result per position, in order, working at most `ahead` positions in advance.
+    /// Shuffles an epoch once, after which each of its positions is cheap to look up.
+    pub fn epoch(&self, number: u64) -> Epoch {
+        Epoch::new(Arc::clone(&self.0), number)
+    }
+
+    /// Yields one result for each of the `positions`, in their order, working at most `ahead` in
+    /// advance. A position gives the same whichever others are asked for.
     ///
     /// An epoch has as many positions as the dataset has items; one past that is an error.
-    pub fn stream(&self, epoch: u64, positions: Range<usize>, ahead: usize) -> Stream {
-        let epoch = Epoch::new(Arc::clone(&self.0), epoch);
+    pub fn stream(
+        &self,
+        epoch: u64,
+        positions: impl IntoIterator<Item = usize, IntoIter: Send + 'static>,
+        ahead: usize,
+    ) -> Stream {
+        let epoch = self.epoch(epoch);
         let load = move |position, stop: &AtomicBool| epoch.load(position, stop);
-        Stream::start(Arc::new(load), positions, self.0.options.workers, ahead)
+        Stream::start(Arc::new(load), positions.into_iter(), self.0.options.workers, ahead)
     }
 }

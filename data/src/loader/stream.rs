@@ -1,7 +1,6 @@
 //! Loads on background threads, and yields in order.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,11 +13,11 @@ use crate::{Error, Loaded, Result};
 /// Loads one position. Once the flag is set it may give up early, and its result is not read.
 type Load = dyn Fn(usize, &AtomicBool) -> Result<Loaded> + Send + Sync;
 
-/// The samples of a range of positions, in order. Dropping it stops and joins its threads.
+/// The samples of a sequence of positions, in order. Dropping it stops and joins its threads.
 pub struct Stream {
     load: Arc<Load>,
     /// The positions that no worker has been given yet.
-    unrequested: Range<usize>,
+    unrequested: Box<dyn Iterator<Item = usize> + Send>,
     /// Where the results of the requested positions arrive, oldest first.
     pending: VecDeque<Receiver<Result<Loaded>>>,
     ahead: usize,
@@ -36,14 +35,15 @@ struct Request {
 impl Stream {
     pub(super) fn start(
         load: Arc<Load>,
-        positions: Range<usize>,
+        positions: impl Iterator<Item = usize> + Send + 'static,
         workers: usize,
         ahead: usize,
     ) -> Self {
         let stop = Arc::new(AtomicBool::new(false));
+        let most_positions = positions.size_hint().1.unwrap_or(usize::MAX);
         let (requests, queue) = unbounded();
         // A thread that the system refuses costs only speed.
-        let workers: Vec<_> = (0..workers.min(ahead).min(positions.len()))
+        let workers: Vec<_> = (0..workers.min(ahead).min(most_positions))
             .map_while(|number| {
                 let (load, queue, stop) = (Arc::clone(&load), queue.clone(), Arc::clone(&stop));
                 let builder = thread::Builder::new().name(format!("loader-{number}"));
@@ -52,8 +52,8 @@ impl Stream {
             .collect();
         let requests = (!workers.is_empty()).then_some(requests);
         let pending = VecDeque::new();
-        let mut stream =
-            Self { load, unrequested: positions, pending, ahead, requests, stop, workers };
+        let unrequested = Box::new(positions.fuse());
+        let mut stream = Self { load, unrequested, pending, ahead, requests, stop, workers };
         stream.request_ahead();
         stream
     }
@@ -82,14 +82,7 @@ impl Iterator for Stream {
         self.request_ahead();
         Some(result)
     }
-
-    fn size_hint(&self) -> (usize, Option<usize>) {
-        let left = self.pending.len() + self.unrequested.len();
-        (left, Some(left))
-    }
 }
-
-impl ExactSizeIterator for Stream {}
 
 impl Drop for Stream {
     fn drop(&mut self) {

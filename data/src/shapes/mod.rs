@@ -14,6 +14,7 @@ const SIZES: std::ops::RangeInclusive<usize> = 16..=1024;
 
 /// How much to write.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Options {
     /// The side of a frame in pixels, from 16 to 1,024.
     pub size: usize,
@@ -21,6 +22,13 @@ pub struct Options {
     pub training_clips_per_caption: usize,
     /// Keys each clip's position, speed, size and brightness.
     pub seed: u64,
+}
+
+impl Options {
+    /// With seed 0.
+    pub fn new(size: usize, training_clips_per_caption: usize) -> Self {
+        Self { size, training_clips_per_caption, seed: 0 }
+    }
 }
 
 /// Writes clips of 8 frames into `folder`, with the manifests `train.csv` and `test.csv` and the

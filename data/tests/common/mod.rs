@@ -5,9 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use baton_data::{
-    Dataset, Loader, LoaderOptions, Loading, Result, Source, Split, Tokenizer, Transform,
-};
+use baton_data::{Dataset, Loader, LoaderOptions, Result, Source, Split, Tokenizer, Transform};
 
 /// Its vocabulary: `[PAD] [UNK] [CLS] [SEP] a b c [ ] sep`.
 pub const TOKENIZER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/tokenizer.json");
@@ -29,17 +27,10 @@ pub fn open_manifest(folder: &Path, name: &str) -> Result<Dataset> {
 
 /// Leaves the central `side` pixels of a frame with that short side as they are, from 0 to 255.
 pub fn options(split: Split, num_frames: usize, side: usize) -> LoaderOptions {
-    let transform = Transform {
-        split,
-        input_res: side,
-        center_crop: side,
-        randcrop_scale: (0.5, 1.0),
-        flip: true,
-        norm_mean: [0.0; 3],
-        norm_std: [1.0 / 255.0; 3],
-    };
-    let loading = Loading::Strict;
-    LoaderOptions { split, num_frames, transform, loading, shuffle: true, seed: 0, workers: 0 }
+    let mut transform = Transform::new(split, side);
+    transform.center_crop = side;
+    (transform.norm_mean, transform.norm_std) = ([0.0; 3], [1.0 / 255.0; 3]);
+    LoaderOptions::new(split, num_frames, transform)
 }
 
 pub fn loader(dataset: Dataset, options: LoaderOptions) -> Loader {
