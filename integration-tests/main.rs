@@ -7,6 +7,7 @@
 mod bad_input;
 mod full_size;
 mod golden;
+mod inference;
 mod memory;
 mod planning;
 mod pretrained;

@@ -94,3 +94,61 @@ fn every_graphcore_config_trains_once_its_model_is_narrowed() {
         );
     }
 }
+
+#[test]
+#[ignore = "needs BATON_SAMPLES"]
+fn the_original_trainers_config_trains_and_scores_once_its_model_is_narrowed() {
+    let scratch = Scratch::new();
+    lay_out_datasets(&scratch, 0);
+    scratch.link("data/MSRVTT", &scratch.path("MSRVTT"));
+    let config = "samples/configs/siblings/original/msrvtt_4f_i21k.json \
+        --set arch.args.video_params.pretrained=false --set arch.args.video_params.embed_dim=24 \
+        --set arch.args.video_params.num_layers=1 --set arch.args.text_params.pretrained=false \
+        --set arch.args.text_params.model=samples/golden/text --set trainer.init_val=false";
+    let trained = scratch.json(&format!("train {config} --set trainer.epochs=1"));
+    let log = "exps/MSRVTTjsfusion_4f_stformer_pt-im21k/metrics.jsonl";
+    assert_eq!(column(&scratch.lines(log, "loss"), "/samples"), [16.0, 16.0, 1.0]);
+    assert_eq!(trained["devices"].as_array().unwrap().len(), 4);
+    assert_eq!(scratch.json(&format!("eval {config}"))["metrics"], trained["metrics"]);
+}
+
+/// The tiny model in the original dialect, as `original.json`.
+fn write_original_config(scratch: &Scratch) {
+    let tiny = std::fs::read(fixture("tiny.json")).unwrap();
+    let tiny: serde_json::Value = serde_json::from_slice(&tiny).unwrap();
+    let config = serde_json::json!({
+        "n_gpu": 3,
+        "arch": {"args": tiny["arch"]["args"]},
+        "data_loader": {"args": {"dataset_name": "synthetic", "batch_size": 8, "subsample": 0.016}},
+        "optimizer": {"args": {"lr": 0.001}},
+        "trainer": {"epochs": 1, "max_samples_per_epoch": 16, "monitor": "min val_loss_0"},
+    });
+    scratch.write("original.json", config.to_string());
+}
+
+#[test]
+fn in_the_original_dialect_all_devices_share_one_batch_and_validation_has_a_loss() {
+    let scratch = Scratch::new();
+    write_original_config(&scratch);
+    // Eight equal pairs give the sum of two cross-entropies at chance.
+    let at_chance = |loss: f64| (loss - 2.0 * 8_f64.ln()).abs() < 1e-3;
+    let no_dropout =
+        "--set arch.args.text_params.dropout=0 --set arch.args.text_params.attention_dropout=0";
+    for (run, projection) in [("projected", "minimal"), ("plain", "")] {
+        let command = format!("original.json {no_dropout} --set arch.args.projection={projection}");
+        scratch.json(&format!("train {command} --out {run}"));
+        let log = format!("{run}/metrics.jsonl");
+        assert!(at_chance(column(&scratch.lines(&log, "loss"), "/loss")[0]));
+        let validated = column(&scratch.lines(&log, "metrics"), "/metrics/validation/loss");
+        assert!(validated.len() == 2 && validated.into_iter().all(at_chance));
+        let export =
+            String::from_utf8_lossy(&scratch.export(&format!("{run} --best"))).into_owned();
+        assert_eq!(export.contains("vid_proj.0.weight"), run == "projected");
+    }
+    assert!(scratch.run("eval plain").stdout.contains("4.1589"));
+    scratch.fails(
+        "train original.json --set data_loader=[{},{}]",
+        2,
+        &["`data_loader` is a list of 2"],
+    );
+}

@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::num::NonZeroU16;
+use std::num::{NonZeroU16, NonZeroUsize};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -38,6 +38,35 @@ pub enum Command {
         resume: bool,
         #[command(flatten)]
         run: RunArguments,
+    },
+    /// Score a checkpoint on a config's inference set
+    Eval {
+        #[command(flatten)]
+        inference: InferenceArguments,
+    },
+    /// Write unit-length text and video embeddings of a config's inference set
+    Embed {
+        #[command(flatten)]
+        inference: InferenceArguments,
+        /// The safetensors file to write. The rows' paths go beside it, in NAME.items.jsonl
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
+    /// Embed a folder of videos and images for `search`, or what has changed in it
+    Index {
+        #[command(flatten)]
+        index: IndexArguments,
+    },
+    /// Print an index's best matches for a sentence
+    Search {
+        /// What `baton index` wrote
+        index: PathBuf,
+        /// What the clip shows
+        #[arg(required = true)]
+        text: Vec<String>,
+        /// How many matches to print
+        #[arg(long, value_name = "K", default_value = "5")]
+        top: NonZeroUsize,
     },
     /// Write a run's f32 weights under the published parameter names
     Export {
@@ -82,6 +111,34 @@ pub enum Command {
         #[command(flatten)]
         budget: BudgetArguments,
     },
+}
+
+#[derive(Args)]
+pub struct InferenceArguments {
+    /// A JSON config, or a run's folder
+    pub config: PathBuf,
+    /// A run's folder, a checkpoint or a weights file [default: the config's run, else its load_checkpoint]
+    #[arg(long, value_name = "PATH")]
+    pub checkpoint: Option<PathBuf>,
+    #[command(flatten)]
+    pub machine: MachineArguments,
+}
+
+#[derive(Args)]
+pub struct IndexArguments {
+    /// The folder, which is read with all folders in it
+    pub folder: PathBuf,
+    /// A run's folder, a checkpoint or a weights file
+    #[arg(long, value_name = "PATH")]
+    pub checkpoint: PathBuf,
+    /// The model's config [default: that of the checkpoint's run, else the published one]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// The index: a folder to make, or to bring up to date
+    #[arg(long, value_name = "INDEX")]
+    pub out: PathBuf,
+    #[command(flatten)]
+    pub machine: MachineArguments,
 }
 
 #[derive(Args)]

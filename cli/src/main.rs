@@ -5,7 +5,9 @@ mod commands;
 mod config;
 mod console;
 mod fault;
+mod forward;
 mod frozen;
+mod inference;
 mod run_folder;
 mod setup;
 mod train;
@@ -17,6 +19,7 @@ use anyhow::Result;
 use args::{Arguments, Command};
 use clap::Parser;
 use commands::{bench, budget, demo, export, plan, tune};
+use inference::{embed, eval, index, search};
 use serde_json::Value;
 
 /// What a command has to say when it ends, for programs and for people.
@@ -48,6 +51,10 @@ fn run(command: Command) -> Result<Outcome> {
         Command::Train { config, resume, run } => {
             train::run(config::Config::load(&config, &run.machine.overrides)?, &run, resume)
         }
+        Command::Eval { inference } => eval::run(&inference),
+        Command::Embed { inference, out } => embed::run(&inference, &out),
+        Command::Index { index } => index::run(&index),
+        Command::Search { index, text, top } => search::run(&index, &text.join(" "), top.get()),
         Command::Export { run, best, out } => export::run(&run, best, &out),
         Command::Plan { plan } => plan::run(&plan),
         Command::Tune { plan, out, measure } => tune::run(&plan, &out, measure),

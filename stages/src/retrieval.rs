@@ -89,6 +89,24 @@ pub fn score(
     })
 }
 
+/// The original trainer's validation loss: the mean, over batches of `batch_size` pairs of unit
+/// rows, of the cross-entropies of both directions added up.
+pub fn validation_loss(
+    text: &Tensor,
+    video: &Tensor,
+    batch_size: usize,
+    temperature: f64,
+) -> Result<f64> {
+    let [texts, videos] = [text, video].map(|rows| rows.f_split(batch_size as i64, 0));
+    let (texts, mut sum) = (texts?, 0.0);
+    for (text, video) in texts.iter().zip(videos?) {
+        let logits = text.f_mm(&video.tr())? / temperature;
+        let both_ways = logits.log_softmax(0, None) + logits.log_softmax(1, None);
+        sum -= both_ways.diag(0).mean(None).double_value(&[]);
+    }
+    Ok(sum / texts.len() as f64)
+}
+
 /// Per query, the rank of the best of its right answers. A score that is NaN comes last.
 fn ranks(
     queries: &Tensor,

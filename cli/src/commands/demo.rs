@@ -6,14 +6,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::args::RunArguments;
+use crate::args::{IndexArguments, RunArguments};
 use crate::config::Config;
 use crate::fault::bad_input;
 use crate::setup::{Purpose, physical_devices};
-use crate::{Outcome, train};
+use crate::{Outcome, inference, train};
 
 /// Its paths name the data folder as `DATA`.
 const CONFIG: &str = include_str!("demo.json");
+const SENTENCE: &str = "a red square moves left";
 
 pub fn run(mut arguments: RunArguments) -> Result<Outcome> {
     let folder = arguments.out.get_or_insert_with(unused_folder).clone();
@@ -42,12 +43,34 @@ pub fn run(mut arguments: RunArguments) -> Result<Outcome> {
     fs::write(data.join("text/config.json"), format!("{text_config:#}\n"))?;
 
     let mut outcome = train::run(config, &arguments, false)?;
+    let index = IndexArguments {
+        folder: data.join("test"),
+        checkpoint: folder.clone(),
+        config: None,
+        out: folder.join("index"),
+        machine: crate::args::MachineArguments { overrides: Vec::new(), ..arguments.machine },
+    };
+    inference::index::run(&index)?;
+    // As it was started, since it may not be on the PATH.
+    let program = std::env::args_os().next().unwrap_or("baton".into());
+    let search = [&program.to_string_lossy(), "search", &index.out.to_string_lossy(), SENTENCE]
+        .map(shell_word)
+        .join(" ");
+    outcome.json["search"] = search.clone().into();
     outcome.text += &format!(
         "\nThose are 72 clips that the model did not train on, so chance is an R1 of 1.4.\n\
-         To try a change, edit {0} and give it to `baton train`.",
+         To try a change, edit {0} and give it to `baton train`.\n\
+         To find one of those clips by what it shows:\n\n  {search}",
         file.display()
     );
     Ok(outcome)
+}
+
+fn shell_word(word: &str) -> String {
+    match word.chars().all(|letter| letter.is_ascii_alphanumeric() || "/._-".contains(letter)) {
+        true => word.to_owned(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
 }
 
 /// An earlier demo's folder may hold a config that its user has edited.

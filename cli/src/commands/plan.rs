@@ -12,8 +12,8 @@ use crate::Outcome;
 use crate::args::PlanArguments;
 use crate::config::Config;
 use crate::console::{self, counted, table};
-use crate::frozen::Blueprint;
-use crate::setup::{Purpose, Setup};
+use crate::frozen::{Blueprint, captions_per_clip};
+use crate::setup::{Purpose, Setup, predicted_bytes};
 
 pub fn run(arguments: &PlanArguments) -> Result<Outcome> {
     let config = arguments.load()?;
@@ -25,8 +25,19 @@ pub fn run(arguments: &PlanArguments) -> Result<Outcome> {
 
 /// What `train` would set up, but for the dataset's own sizes.
 pub fn set_up(config: &Config, arguments: &PlanArguments, purpose: Purpose) -> Result<Setup> {
+    set_up_with(config, arguments, purpose, captions_per_clip(config))
+}
+
+/// The same, for a caller that has counted the validation set's captions already.
+pub fn set_up_with(
+    config: &Config,
+    arguments: &PlanArguments,
+    purpose: Purpose,
+    captions_per_clip: Option<usize>,
+) -> Result<Setup> {
     let (blueprint, machine) = (Blueprint::open(config)?, &arguments.machine);
-    let workloads = blueprint.workloads(&arguments.caption_tokens)?;
+    let workloads =
+        blueprint.workloads(&arguments.caption_tokens, captions_per_clip.unwrap_or(1))?;
     Setup::new(
         config,
         machine,
@@ -59,6 +70,8 @@ pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
     ];
     let groups = setup.split.placement.groups(&setup.model);
     let resident = setup.split.placement.resident(&setup.model, setup.options.compute);
+    let (folding, predicted) = (setup.split.folding(&setup.model)?, predicted_bytes(plans));
+    let budgets = setup.memory.budgets(&setup.model, &setup.split)?;
     for (index, device) in devices.iter_mut().enumerate() {
         let here = groups.iter().flat_map(|(group, devices)| {
             (0..devices.len())
@@ -78,17 +91,21 @@ pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
         let busy =
             spans.iter().map(|span| span.duration).sum::<std::time::Duration>().as_secs_f64()
                 / plan.seconds();
-        let idle =
-            device["physical"].as_u64().map_or(1.0, |physical| idle_shares[physical as usize]);
+        let idle = idle_shares[folding[index]];
 
         device["layers"] = layers.iter().map(label).collect();
         device["recomputed_layers"] = recomputed.iter().map(label).collect();
         device["parameter_bytes"] = resident[index].parameter_bytes.into();
         device["optimizer_bytes"] = resident[index].optimizer_bytes.into();
         (device["busy_share"], device["idle_share"]) = (busy.into(), idle.into());
-        let mut row = vec![index.to_string(), device["physical"].to_string()];
-        let sizes = ["parameter_bytes", "optimizer_bytes", "budget_bytes", "predicted_bytes"];
-        row.extend(sizes.map(|key| ByteSize(device[key].as_u64().unwrap_or(0)).to_string()));
+        let mut row = vec![index.to_string(), folding[index].to_string()];
+        let sizes = [
+            resident[index].parameter_bytes,
+            resident[index].optimizer_bytes,
+            budgets[index],
+            predicted[index],
+        ];
+        row.extend(sizes.map(|bytes| ByteSize(bytes).to_string()));
         row.extend([
             percent(busy),
             percent(idle),

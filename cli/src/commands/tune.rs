@@ -12,7 +12,7 @@ use tracing::info;
 use super::{bench, plan};
 use crate::Outcome;
 use crate::args::PlanArguments;
-use crate::config::Config;
+use crate::config::{Config, Dialect};
 use crate::console;
 use crate::fault::{OrBadInput, bad_input};
 use crate::frozen::captions_per_clip;
@@ -36,6 +36,17 @@ struct Candidate {
     seconds: f64,
 }
 
+struct Described {
+    outcome: Outcome,
+    seconds: f64,
+}
+
+impl Described {
+    fn new(setup: &Setup, plans: &[Plan]) -> Result<Self> {
+        Ok(Self { outcome: plan::describe(setup, plans)?, seconds: plans[0].seconds() })
+    }
+}
+
 pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outcome> {
     let config = arguments.load()?;
     let purpose = Purpose::Search;
@@ -44,13 +55,14 @@ pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outco
     if measure {
         physical_devices(&arguments.machine, arguments.machine.threads_or_default(), Purpose::Run)?;
     }
-    let original = plan::set_up(&config, arguments, purpose)?;
-    let before = original.checked_plans().and_then(|plans| plan::describe(&original, &plans));
+    let captions = captions_per_clip(&config);
+    let original = plan::set_up_with(&config, arguments, purpose, captions)?;
+    let before = original.checked_plans().and_then(|plans| Described::new(&original, &plans));
 
     let mut setups = vec![original];
     for rows in other_micro_batch_sizes(&config) {
         let resized = Config::from_document(with_micro_batch(&config, rows), &config.file, &[])?;
-        match plan::set_up(&resized, arguments, purpose) {
+        match plan::set_up_with(&resized, arguments, purpose, captions) {
             Ok(setup) => setups.push(setup),
             Err(error) => info!("Micro-batches of {rows} are left out: {error:#}"),
         }
@@ -93,18 +105,19 @@ pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outco
     let mut setup = setups.swap_remove(best.size);
     setup.split = best.split;
     // Validation's memory depends on its number of captions.
-    if captions_per_clip(&config).is_some() {
+    if captions.is_some() {
         tighten_proportions(&mut setup, &best.plans)?;
     }
     let document = tuned_document(&config, arguments, &setup);
     fs::write(out, format!("{document:#}\n")).with_context(unwritable).or_bad_input()?;
-    let after = plan::describe(&setup, &setup.plans(&setup.split)?)?;
+    let after = Described::new(&setup, &setup.plans(&setup.split)?)?;
     Ok(report(before, after, out, measure.then_some(best.seconds)))
 }
 
 /// The size of a micro-batch leaves the loss alone only if the negatives are the whole batch's.
+/// In the original dialect it is `n_gpu` that cuts a batch.
 fn other_micro_batch_sizes(config: &Config) -> Vec<usize> {
-    if config.frozen.model.negatives != Negatives::Batch {
+    if config.frozen.model.negatives != Negatives::Batch || config.dialect == Dialect::Original {
         return Vec::new();
     }
     let rows = config.frozen.training.batch_size;
@@ -219,11 +232,15 @@ fn remove(object: &mut Value, key: &str) {
     }
 }
 
-fn report(before: Result<Outcome>, after: Outcome, out: &Path, measured: Option<f64>) -> Outcome {
-    let before =
-        before.unwrap_or_else(|error| Outcome { json: Value::Null, text: format!("{error:#}") });
-    let seconds = |outcome: &Outcome| outcome.json["update_seconds"].as_f64();
-    let speed_up = seconds(&before).zip(seconds(&after)).map(|(before, after)| before / after);
+fn report(
+    before: Result<Described>,
+    after: Described,
+    out: &Path,
+    measured: Option<f64>,
+) -> Outcome {
+    let speed_up = before.as_ref().ok().map(|before| before.seconds / after.seconds);
+    let refused = |error| Outcome { json: Value::Null, text: format!("{error:#}") };
+    let (before, after) = (before.map_or_else(refused, |before| before.outcome), after.outcome);
     let mut text =
         format!("Before: {}\n\nAfter: {}\n\nWrote {}", before.text, after.text, out.display());
     text.extend(

@@ -1,21 +1,23 @@
-//! The blocks of Graphcore's dialect that describe FrozenInTime and its data.
+//! The blocks that describe FrozenInTime and its data.
 
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use baton_data::Split;
 use baton_stages::frozen::weights::Inflation;
 use baton_stages::frozen::{self, LossKind, Negatives, TextConfig, VideoConfig};
 use baton_stages::retrieval::Metrics;
 use tch::Kind;
 
+use super::Dialect;
 use super::loader::{LoaderConfig, MAX_FRAME_SIDE, MAX_FRAMES};
 use super::section::{BELOW_ONE, Notes, POSITIVE, Section, as_choice, as_list, as_text};
 use crate::fault::OrBadInput;
 
 pub const LOAD_CHECKPOINT: &str = "arch.args.load_checkpoint";
 pub const METRIC_GROUPS: [&str; 2] = ["t2v_metrics", "v2t_metrics"];
+/// Its group and name among the metrics.
+pub const VALIDATION_LOSS: [&str; 2] = ["validation", "loss"];
 
 const MAX_WIDTH: usize = 65536;
 const MAX_LAYERS: usize = 512;
@@ -41,6 +43,8 @@ pub struct FrozenConfig {
     pub inference: Option<LoaderConfig>,
     /// Some of [`METRIC_GROUPS`].
     pub metrics: Vec<&'static str>,
+    /// If validation has a loss, the pairs in each of its batches.
+    pub validation_loss_pairs: Option<usize>,
 }
 
 pub struct TextParams {
@@ -54,7 +58,8 @@ pub struct TextParams {
 }
 
 impl FrozenConfig {
-    pub fn read(root: &Section) -> Self {
+    pub fn read(root: &Section, dialect: Dialect) -> Self {
+        let original = dialect == Dialect::Original;
         let arch = root.section("arch");
         arch.choice("type", &[("FrozenInTime", ())]);
         let args = arch.section("args");
@@ -62,15 +67,18 @@ impl FrozenConfig {
         let vit = read_video(&args.section("video_params"), &mut model.video);
         model.projection_dim =
             size(&args, "projection_dim", MAX_WIDTH).unwrap_or(model.projection_dim);
-        read_loss(&root.section("loss"), &mut model);
+        model.projects =
+            args.choice("projection", &[("minimal", true), ("", false)]).unwrap_or(true);
+        if !model.projects {
+            args.without_effect(&["projection_dim"]);
+            model.projection_dim = model.video.width;
+        }
+        if original {
+            model.text.epsilon = 1e-12;
+        }
+        read_loss(&root.section("loss"), &mut model, original);
 
-        let loaders = root.section("data_loader");
-        loaders.choice("type", &[("TextVideoDataLoader", ())]);
-        let training =
-            LoaderConfig::read(&loaders.section("training"), Split::Training, &model.video);
-        let inference = Some(loaders.section("inference")).filter(Section::is_present);
-        let inference =
-            inference.map(|block| LoaderConfig::read(&block, Split::Inference, &model.video));
+        let (training, inference) = LoaderConfig::read_both(root, dialect, &model.video);
         model.video.planned_frames = training.frames as i64;
 
         let inflations = [
@@ -89,7 +97,10 @@ impl FrozenConfig {
                 let group = |name: &_| as_choice(name, &METRIC_GROUPS.map(|group| (group, group)));
                 as_list(list, group).filter(|groups| !groups.is_empty())
             });
+        let has_loss = original && model.loss == LossKind::NormSoftmax;
+        let precision = if original { Kind::Float } else { Kind::Half };
         Self {
+            validation_loss_pairs: has_loss.then_some(training.batch_size),
             model,
             text: TextParams::read(&args.section("text_params")),
             vit,
@@ -98,11 +109,23 @@ impl FrozenConfig {
             freeze: args
                 .parsed("freeze", "a list of groups", |list| as_list(list, as_text))
                 .unwrap_or_default(),
-            precision: arch.choice("precision", &precisions).unwrap_or(Kind::Half),
+            precision: arch.choice("precision", &precisions).unwrap_or(precision),
             training,
             inference,
             metrics: metrics.unwrap_or(METRIC_GROUPS.into()),
         }
+    }
+
+    /// Cuts the loaders' batches into as many equal micro-batches as they can have, up to `most`.
+    /// Returns how many a training batch has.
+    pub fn cut_batches(&mut self, most: usize) -> usize {
+        let cut = |loader: &mut LoaderConfig| {
+            let parts = (1..=most).rfind(|&parts| loader.batch_size.is_multiple_of(parts));
+            loader.batch_size /= parts.unwrap_or(1);
+            parts.unwrap_or(1)
+        };
+        self.inference.as_mut().map(cut);
+        cut(&mut self.training)
     }
 
     pub fn loaders(&self) -> impl Iterator<Item = &LoaderConfig> {
@@ -114,6 +137,7 @@ impl FrozenConfig {
         self.metrics
             .iter()
             .flat_map(|group| Metrics::NAMES.map(|name| format!("{group}@{name}")))
+            .chain(self.validation_loss_pairs.map(|_| VALIDATION_LOSS.join("@")))
             .collect()
     }
 }
@@ -168,7 +192,8 @@ impl TextParams {
 
 /// Returns the ViT to start from, if any.
 fn read_video(block: &Section, video: &mut VideoConfig) -> Option<String> {
-    block.without_effect(&["model"]);
+    block.without_effect(&["model", "vit_init"]);
+    block.choice("attention_style", &[("frozen-in-time", ())]);
     let (patch_size, vit) = block.choice("arch_config", &BACKBONES).unwrap_or(BACKBONES[0].1);
     video.patch_size = size(block, "patch_size", MAX_FRAME_SIDE).unwrap_or(patch_size);
     video.image_size = size(block, "img_size", MAX_FRAME_SIDE).unwrap_or(video.image_size);
@@ -194,17 +219,19 @@ fn read_video(block: &Section, video: &mut VideoConfig) -> Option<String> {
     block.flag("pretrained").unwrap_or(true).then_some(weights)
 }
 
-fn read_loss(block: &Section, model: &mut frozen::Config) {
+fn read_loss(block: &Section, model: &mut frozen::Config, original: bool) {
     let kinds = [
         ("CrossEntropy", (LossKind::CrossEntropy, 0.07)),
         ("NormSoftmaxLoss", (LossKind::NormSoftmax, 0.05)),
     ];
-    let (kind, temperature) = block.choice("type", &kinds).unwrap_or(kinds[0].1);
+    let (kind, temperature) =
+        block.choice("type", &kinds).unwrap_or(kinds[usize::from(original)].1);
     let args = block.section("args");
     let negatives = [("micro_batch", Negatives::MicroBatch), ("batch", Negatives::Batch)];
     model.loss = kind;
     model.temperature = args.number("temperature", POSITIVE).unwrap_or(temperature);
-    model.negatives = args.choice("negatives", &negatives).unwrap_or(Negatives::MicroBatch);
+    model.negatives =
+        args.choice("negatives", &negatives).unwrap_or(negatives[usize::from(original)].1);
 }
 
 fn size<'a>(block: &Section<'a>, key: &'a str, most: usize) -> Option<i64> {

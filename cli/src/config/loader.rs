@@ -1,23 +1,38 @@
-//! One video-text loader of the `data_loader` block.
+//! The video-text loaders of the `data_loader` block.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use baton_data::{Dataset, Loading, Source, Split, Transform};
 use baton_stages::frozen::VideoConfig;
 
-use super::section::{POSITIVE, SHARE, Section};
+use super::Dialect;
+use super::section::{POSITIVE, SHARE, Section, as_count};
 
 const MAX_BATCH_SIZE: usize = 65536;
 pub const MAX_FRAME_SIDE: usize = 4096;
 pub const MAX_FRAMES: usize = 1024;
 
-const SPLITS: [(&str, Split); 2] = [("training", Split::Training), ("inference", Split::Inference)];
+const SPLITS: [(&str, Split); 5] = [
+    ("training", Split::Training),
+    ("inference", Split::Inference),
+    ("train", Split::Training),
+    ("val", Split::Inference),
+    ("test", Split::Inference),
+];
 
+#[derive(Clone)]
 pub struct LoaderConfig {
+    /// The key of its block.
+    pub key: String,
     pub source: Source,
     /// The keys that name folders, with their values.
     pub folders: Vec<(String, PathBuf)>,
+    /// The part of the dataset.
     pub split: Split,
+    /// How frames and captions are picked.
+    pub sampling: Split,
+    pub window_stride: Option<NonZeroUsize>,
     subsample: f64,
     pub shuffle: bool,
     pub workers: usize,
@@ -39,13 +54,54 @@ impl LoaderConfig {
     pub fn subsampled(&self, dataset: Dataset, seed: u64) -> Dataset {
         if self.subsample < 1.0 { dataset.subsample(self.subsample, seed) } else { dataset }
     }
+
+    /// The training loader, and the inference loader if there is one.
+    pub fn read_both(
+        root: &Section,
+        dialect: Dialect,
+        model: &VideoConfig,
+    ) -> (Self, Option<Self>) {
+        let loaders = root.section("data_loader");
+        loaders.choice("type", &[("TextVideoDataLoader", ())]);
+        let read =
+            |name, role| Self::read(&loaders.section(name), &loaders.path_of(name), role, model);
+        let training =
+            read(if dialect == Dialect::Original { "args" } else { "training" }, Split::Training);
+        // The original validates on another split of its training set, which a manifest lacks.
+        let has_splits = !matches!(training.source, Source::Manifest { .. });
+        let inference = match loaders.value("inference") {
+            Some(_) => Some(read("inference", Split::Inference)),
+            None if dialect == Dialect::Original && has_splits => {
+                let mut loader = training.clone();
+                [loader.split, loader.sampling, loader.transform.split] = [Split::Inference; 3];
+                Some(loader)
+            }
+            None => None,
+        };
+        if training.window_stride.is_some()
+            && inference.as_ref().is_none_or(|it| it.key != training.key)
+        {
+            root.fault(
+                &format!("{}.sliding_window_stride", training.key),
+                "must be -1: only inference has windows",
+            );
+        }
+        (training, inference)
+    }
+
     /// `role` is what the loader is used for, which is also its `split` unless it names another.
-    pub fn read(block: &Section, role: Split, model: &VideoConfig) -> Self {
+    fn read(block: &Section, key: &str, role: Split, model: &VideoConfig) -> Self {
         block.require(&["dataset_name", "batch_size"]);
         block.without_effect(&["reader"]);
         block.section("text_params").without_effect(&["model", "input", "caption_sample"]);
-        let no_windows = |value: &serde_json::Value| (value == -1).then_some(());
-        block.parsed("sliding_window_stride", "-1 (Baton has no sliding windows)", no_windows);
+        let window_stride = block.parsed(
+            "sliding_window_stride",
+            "a whole number from 1, or -1 for no windows",
+            |value| match value.as_i64() {
+                Some(-1) => Some(None),
+                _ => NonZeroUsize::new(as_count(value)?).map(Some),
+            },
+        );
         let subsample = block.number("subsample", POSITIVE).unwrap_or(1.0);
         if subsample > 1.0 {
             block.without_effect(&["subsample"]);
@@ -74,9 +130,12 @@ impl LoaderConfig {
         let (source, folders) = read_source(block);
         let loadings = [("strict", Loading::Strict), ("lax", Loading::Lax)];
         Self {
+            key: key.to_owned(),
             source,
             folders,
             split,
+            sampling: if role == Split::Inference { role } else { split },
+            window_stride: window_stride.flatten(),
             subsample,
             shuffle: block.flag("shuffle").unwrap_or(true) && role == Split::Training,
             workers: block.count("num_workers", 0..=4096).unwrap_or(1),

@@ -2,6 +2,7 @@
 //!
 //! `pipeline`, `optimizer` and `trainer` read the blocks that every model has.
 
+mod dialect;
 mod document;
 pub mod frozen;
 mod learning_rate;
@@ -17,6 +18,7 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+pub use dialect::Dialect;
 pub use document::{Override, read as read_document};
 pub use loader::LoaderConfig;
 pub use optimizer::OptimizerConfig;
@@ -32,6 +34,7 @@ pub struct Config {
     pub file: PathBuf,
     /// The JSON with the overrides applied.
     pub document: Value,
+    pub dialect: Dialect,
     pub name: String,
     pub seed: u64,
     pub frozen: frozen::FrozenConfig,
@@ -55,15 +58,26 @@ impl Config {
             let file = file.display();
             return Err(bad_input!("{file}: it has no `arch`, so it is not a FrozenInTime config"));
         }
+        if let Some(loaders) = document["data_loader"].as_array() {
+            return Err(bad_input!(
+                "{}: `data_loader` is a list of {}, and Baton takes one loader. Keep one of them, or list their files in one `Manifest`",
+                file.display(),
+                loaders.len()
+            ));
+        }
         let notes = RefCell::new(Notes::default());
         let root = Section::root(&document, &notes);
         let stem = file.file_stem().unwrap_or_default().to_string_lossy();
         let name = root.text("name").unwrap_or_else(|| stem.into_owned());
-        let pipeline = PipelineConfig::read(&root);
+        let dialect = Dialect::of(&document);
+        let mut pipeline = PipelineConfig::read(&root);
         let seed = root.count("seed", 0..=usize::MAX).or(pipeline.random_seed).unwrap_or(0) as u64;
-        let frozen = frozen::FrozenConfig::read(&root);
-        let optimizer = OptimizerConfig::read(&root);
-        let trainer = TrainerConfig::read(&root, &frozen.metric_names());
+        let mut frozen = frozen::FrozenConfig::read(&root, dialect);
+        if let Some(devices) = dialect.read_devices(&root) {
+            pipeline.spread(devices, frozen.cut_batches(devices));
+        }
+        let optimizer = OptimizerConfig::read(&root, dialect);
+        let trainer = TrainerConfig::read(&root, &frozen.metric_names(), dialect);
         drop(root);
         let Notes { faults, without_effect } = notes.into_inner();
         refuse(file, &faults)?;
@@ -71,6 +85,7 @@ impl Config {
         Ok(Self {
             file,
             document,
+            dialect,
             name,
             seed,
             frozen,
@@ -88,6 +103,14 @@ impl Config {
         if let (Some(path), false) = (&self.frozen.load_checkpoint, resuming) {
             paths.insert(0, (frozen::LOAD_CHECKPOINT.to_owned(), path.clone()));
         }
+        // The original dialect's two loaders have the same keys.
+        paths.sort_by(|a, b| a.0.cmp(&b.0));
+        paths.dedup();
+        self.refuse_absent(paths)
+    }
+
+    /// Names every one of these keys whose path does not exist.
+    pub fn refuse_absent(&self, paths: Vec<(String, PathBuf)>) -> Result<()> {
         let fault = |(key, path): (String, PathBuf)| {
             let path = path.display().to_string();
             let what = if path.contains('<') && path.contains('>') {

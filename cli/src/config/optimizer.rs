@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use baton_runtime::{LossScaling, Optimizer};
 
+use super::Dialect;
 use super::learning_rate::RateSchedule;
 use super::section::{BELOW_ONE, NOT_NEGATIVE, POSITIVE, Section, as_choice};
 
@@ -21,7 +22,7 @@ pub struct OptimizerConfig {
 }
 
 impl OptimizerConfig {
-    pub fn read(root: &Section) -> Self {
+    pub fn read(root: &Section, dialect: Dialect) -> Self {
         let block = root.section("optimizer");
         block.choice("type", &[("AdamW", ())]);
         let args = block.section("args");
@@ -29,6 +30,10 @@ impl OptimizerConfig {
         args.without_effect(&["accum_type"]);
         let learning_rate = args.number("lr", NOT_NEGATIVE).unwrap_or_default();
         let mut adamw = Optimizer::adamw(learning_rate);
+        if dialect == Dialect::Original {
+            // Its AdamW is that of `transformers`.
+            (adamw.epsilon, adamw.weight_decay) = (1e-6, 0.0);
+        }
         adamw.betas = args.numbers::<2>("betas", BELOW_ONE).map_or(adamw.betas, Into::into);
         adamw.epsilon = args.number("eps", POSITIVE).unwrap_or(adamw.epsilon);
         adamw.weight_decay =

@@ -16,7 +16,7 @@ pub const SCHEDULES: [(&str, Schedule); 4] = [
     ("zero-bubble", Schedule::ZeroBubble),
 ];
 
-const MAX_DEVICES: usize = 4096;
+pub const MAX_DEVICES: usize = 4096;
 const MAX_MICRO_BATCHES: usize = 16384;
 
 pub struct PipelineConfig {
@@ -95,6 +95,14 @@ impl PipelineConfig {
             force_precision: top.flag("force_precision").unwrap_or(false),
             random_seed: top.count("random_seed", 0..=usize::MAX),
         }
+    }
+
+    /// For `n_gpu`: that many `devices` unless the block says otherwise, and each batch in `parts`.
+    pub fn spread(&mut self, devices: usize, parts: usize) {
+        if self.layers.is_none() {
+            self.device_count.get_or_insert(devices);
+        }
+        self.micro_batches *= parts;
     }
 }
 

@@ -151,3 +151,40 @@ fn learning_rates_follow_their_namesakes() {
         [8.0, 8.0, 7.0, 7.0, 5.0, 5.0]
     );
 }
+
+#[test]
+fn the_original_dialect_has_its_own_meanings() {
+    let original = r#"{
+      "n_gpu": 4,
+      "arch": {},
+      "data_loader": {"args": {"dataset_name": "synthetic", "batch_size": 18, "split": "train"}},
+      "optimizer": {"args": {"lr": 0.5}},
+      "trainer": {"epochs": 1, "monitor": "max val_0_t2v_metrics_geometric_mean_R1-R5-R10"}
+    }"#;
+    let Config { frozen, optimizer, trainer, pipeline, .. } = load(original, &[]).unwrap();
+    let (optimizer, inference) = (optimizer.build(1, 1), frozen.inference.unwrap());
+    assert_eq!((optimizer.epsilon, optimizer.weight_decay), (1e-6, 0.0));
+    assert_eq!((frozen.model.text.epsilon, frozen.precision), (1e-12, tch::Kind::Float));
+    assert_eq!(
+        (pipeline.device_count, pipeline.micro_batches, frozen.training.batch_size),
+        (Some(4), 3, 6)
+    );
+    assert_eq!([inference.split, inference.transform.split], [baton_data::Split::Inference; 2]);
+    assert_eq!(trainer.monitor.unwrap().to_string(), "max t2v_metrics@geometric_mean_R1-R5-R10");
+    let windows = "data_loader.training.sliding_window_stride=12";
+    assert!(load(SMALLEST, &[windows]).err().unwrap().contains("only inference has windows"));
+}
+
+#[test]
+fn each_step_of_the_curriculum_starts_from_the_last() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("configs");
+    let mut last_run = None;
+    for frames in [1, 2, 4] {
+        let config = Config::load(&folder.join(format!("webvid-{frames}f.json")), &[]).unwrap();
+        assert_eq!(
+            (config.frozen.training.frames, config.frozen.load_checkpoint),
+            (frames, last_run)
+        );
+        last_run = Some(config.trainer.save_dir.join(config.name));
+    }
+}

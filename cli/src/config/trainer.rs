@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use baton_stages::retrieval::Ties;
 
+use super::dialect::{Dialect, metric_name};
 use super::section::Section;
 
 pub struct TrainerConfig {
@@ -29,13 +30,13 @@ pub struct Monitor {
 
 impl TrainerConfig {
     /// `metrics` are the model's, each as `group@name`.
-    pub fn read(root: &Section, metrics: &[String]) -> Self {
+    pub fn read(root: &Section, metrics: &[String], dialect: Dialect) -> Self {
         let block = root.section("trainer");
         block.require(&["epochs"]);
         if block.flag("wandb") == Some(true) {
             block.without_effect(&["wandb"]);
         }
-        block.without_effect(&["project_name", "run_name"]);
+        block.without_effect(&["project_name", "run_name", "neptune"]);
         let count =
             |key, least| block.count(key, least..=u32::MAX as usize).map(|count| count as u64);
         let expected =
@@ -53,7 +54,7 @@ impl TrainerConfig {
             verbosity: block.count("verbosity", 0..=2).unwrap_or(1),
             monitor: monitor.flatten(),
             early_stop: count("early_stop", 0),
-            init_val: block.flag("init_val").unwrap_or(false),
+            init_val: block.flag("init_val").unwrap_or(dialect == Dialect::Original),
             ties: block.choice("ties", &ties).unwrap_or(Ties::Averaged),
         }
     }
@@ -66,6 +67,7 @@ impl Monitor {
         {
             ["off"] => return Some(None),
             [mode @ ("max" | "min"), metric] => {
+                let metric = &metric_name(metric);
                 (mode == "max", metrics.iter().find(|known| known.eq_ignore_ascii_case(metric))?)
             }
             _ => return None,

@@ -4,8 +4,8 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use baton_data::{Dataset, Source, model_file};
-use baton_runtime::{Model, Placement};
+use baton_data::{Dataset, Source, Tokenizer, model_file};
+use baton_runtime::Model;
 use baton_stages::frozen;
 use baton_torch_ext::random;
 use tch::Tensor;
@@ -14,7 +14,7 @@ use crate::config::{Config, LoaderConfig};
 use crate::fault::bad_input;
 use crate::setup::{Example, Workload};
 
-pub const TEXT_MODEL: &str = "arch.args.text_params.model";
+const TEXT_MODEL: &str = "arch.args.text_params.model";
 
 pub struct Blueprint<'a> {
     pub config: &'a Config,
@@ -40,11 +40,27 @@ impl<'a> Blueprint<'a> {
         for group in &self.config.frozen.freeze {
             model.freeze(group).map_err(|error| self.config.fault("arch.args.freeze", error))?;
         }
-        let placement = Placement::balanced(&model, 1)?;
-        if placement.resident(&model, tch::Kind::Float)[0].optimizer_bytes == 0 {
-            return Err(self.config.fault("arch.args.freeze", "it leaves nothing to train"));
-        }
         Ok(model)
+    }
+
+    pub fn tower(&self, tower: frozen::Tower) -> Result<Model> {
+        frozen::tower(&self.sizes, tower).map_err(|error| self.config.fault(TEXT_MODEL, error))
+    }
+
+    pub fn tokenizer_file(&self) -> Result<PathBuf> {
+        text_file(self.config, "tokenizer.json")
+    }
+
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        let text = &self.sizes.text;
+        let tokenizer = Tokenizer::open(&self.tokenizer_file()?, text.max_tokens as usize)?;
+        let (tokens, rows) = (tokenizer.vocabulary_size(), text.vocabulary);
+        if tokens as i64 > rows {
+            let fault =
+                format!("its tokenizer has {tokens} tokens, but its `vocab_size` is {rows}");
+            return Err(self.config.fault(TEXT_MODEL, fault));
+        }
+        Ok(tokenizer)
     }
 
     /// One update, of no more than `samples`.
@@ -63,6 +79,8 @@ impl<'a> Blueprint<'a> {
     ) -> Result<Workload> {
         let Config { frozen, pipeline, .. } = self.config;
         let loader = frozen.inference.as_ref().unwrap_or(&frozen.training);
+        // Each window of a clip is a row.
+        let samples = if loader.window_stride.is_some() { usize::MAX } else { samples };
         self.workload(
             frozen::EMBED,
             loader,
@@ -72,14 +90,14 @@ impl<'a> Blueprint<'a> {
     }
 
     /// What `train` would run on full-sized sets.
-    pub fn workloads(&self, tokens: &CaptionTokens) -> Result<Vec<Workload>> {
+    pub fn workloads(
+        &self,
+        tokens: &CaptionTokens,
+        captions_per_clip: usize,
+    ) -> Result<Vec<Workload>> {
         let mut workloads = vec![self.training(tokens, usize::MAX)?];
         if self.config.frozen.inference.is_some() {
-            workloads.push(self.inference(
-                tokens,
-                usize::MAX,
-                captions_per_clip(self.config).unwrap_or(1),
-            )?);
+            workloads.push(self.inference(tokens, usize::MAX, captions_per_clip)?);
         }
         Ok(workloads)
     }
@@ -145,7 +163,7 @@ pub fn most_captions(dataset: &Dataset) -> usize {
     (0..dataset.len()).map(|item| dataset.captions(item).len()).max().unwrap_or(1)
 }
 
-pub fn text_file(config: &Config, name: &str) -> Result<PathBuf> {
+fn text_file(config: &Config, name: &str) -> Result<PathBuf> {
     model_file(&config.frozen.text.model, name).map_err(|error| config.fault(TEXT_MODEL, error))
 }
 

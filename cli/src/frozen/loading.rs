@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use baton_data::{Dataset, Loader, LoaderOptions, Loading, Sample, Tokenizer};
+use baton_data::{Dataset, Loader, LoaderOptions, Loading, Stream, Tokenizer};
 use baton_runtime::Batch;
 use baton_stages::frozen;
 use tch::Tensor;
@@ -13,7 +13,7 @@ use crate::config::LoaderConfig;
 use crate::console::counted;
 use crate::train::Inputs;
 
-/// The most samples that wait, decoded, for the next group to be put together.
+/// The most samples that wait, decoded, for the next micro-batches to be put together.
 const MOST_SAMPLES_AHEAD: usize = 512;
 
 const CAPTIONS_TO_AVERAGE: usize = 256;
@@ -21,18 +21,15 @@ const CAPTIONS_TO_AVERAGE: usize = 256;
 pub struct Batches {
     /// The usual length of a caption.
     pub mean_tokens: usize,
+    pub batch_size: usize,
+    pub clip_shape: ClipShape,
     loader: Loader,
-    batch_size: usize,
-    /// Of one clip.
-    shape: [i64; 4],
+    most_ahead: usize,
 }
 
-/// The micro-batches of one update or one forward run.
-pub struct Group {
-    pub inputs: Inputs,
-    /// How many captions each clip has in them.
-    pub caption_counts: Vec<usize>,
-}
+/// `[frames, 3, size, size]`.
+#[derive(Clone, Copy)]
+pub struct ClipShape([i64; 4]);
 
 impl Batches {
     pub fn open(config: &LoaderConfig, tokenizer: Tokenizer, seed: u64) -> Result<Self> {
@@ -53,65 +50,86 @@ impl Batches {
         if config.loading == Loading::Strict {
             dataset.check_files_exist()?;
         }
-        let mut options = LoaderOptions::new(config.split, config.frames, config.transform.clone());
+        Ok(Self { mean_tokens, ..Self::new(config, dataset, Some(tokenizer), seed) })
+    }
+
+    /// Samples any dataset as `config` says.
+    pub fn new(
+        config: &LoaderConfig,
+        dataset: Dataset,
+        tokenizer: Option<Tokenizer>,
+        seed: u64,
+    ) -> Self {
+        let mut options =
+            LoaderOptions::new(config.sampling, config.frames, config.transform.clone());
         (options.loading, options.shuffle, options.seed) = (config.loading, config.shuffle, seed);
         options.workers = config.workers.min(num_cpus::get());
+        options.window_stride = config.window_stride;
         let side = config.transform.input_res as i64;
-        let shape = [config.frames as i64, 3, side, side];
-        Ok(Self {
-            mean_tokens,
-            loader: Loader::new(dataset, tokenizer, options),
+        Self {
+            mean_tokens: 1,
             batch_size: config.batch_size,
-            shape,
-        })
+            clip_shape: ClipShape([config.frames as i64, 3, side, side]),
+            // A sample with windows may fill many micro-batches by itself.
+            most_ahead: config.window_stride.map_or(MOST_SAMPLES_AHEAD, |_| options.workers),
+            loader: Loader::new(dataset, tokenizer, options),
+        }
+    }
+
+    pub fn dataset(&self) -> &Dataset {
+        self.loader.dataset()
     }
 
     pub fn len(&self) -> usize {
-        self.loader.dataset().len()
+        self.dataset().len()
     }
 
-    pub fn most_captions_per_clip(&self) -> usize {
-        super::blueprint::most_captions(self.loader.dataset())
+    /// Decodes about `micro_batches` ahead.
+    pub fn stream(&self, epoch: u64, positions: Range<usize>, micro_batches: usize) -> Stream {
+        self.loader.stream(epoch, positions, (self.batch_size * micro_batches).min(self.most_ahead))
     }
 
-    /// These positions of an epoch, in groups of `micro_batches`. The last may be short.
-    pub fn groups(
+    /// These positions of an epoch, in updates of `micro_batches`. The last may be short.
+    pub fn updates(
         &self,
         epoch: u64,
         positions: Range<usize>,
         micro_batches: usize,
-        most_captions: usize,
-    ) -> impl Iterator<Item = Result<Group>> + use<> {
-        let (batch_size, shape) = (self.batch_size, self.shape);
-        let ahead = (batch_size * micro_batches).min(MOST_SAMPLES_AHEAD);
-        let mut stream = self.loader.stream(epoch, positions, ahead);
-        let mut next_group = move || -> Result<Option<Group>> {
-            let (mut inputs, mut caption_counts) = (Inputs::default(), Vec::new());
+    ) -> impl Iterator<Item = Result<Inputs>> + use<> {
+        let (batch_size, shape) = (self.batch_size, self.clip_shape);
+        let mut stream = self.stream(epoch, positions, micro_batches);
+        let mut next_update = move || -> Result<Option<Inputs>> {
+            let mut inputs = Inputs::default();
             for _ in 0..micro_batches {
-                let mut samples = Vec::new();
+                let (mut pixels, mut captions) = (Vec::new(), Vec::new());
                 for loaded in stream.by_ref().take(batch_size) {
                     let loaded = loaded?;
                     inputs.positions += 1;
                     inputs.skipped.extend(loaded.skipped);
-                    samples.extend(loaded.sample);
+                    if let Some(sample) = loaded.sample {
+                        pixels.reserve_exact(batch_size * shape.values() - pixels.len());
+                        pixels.extend(sample.frames);
+                        captions.extend(sample.captions.into_iter().next());
+                    }
                 }
-                for sample in &mut samples {
-                    sample.captions.truncate(most_captions);
-                    caption_counts.push(sample.captions.len());
-                }
-                if !samples.is_empty() {
-                    inputs.batches.push(micro_batch(samples, shape)?);
+                if !captions.is_empty() {
+                    inputs.batches.push(shape.micro_batch(&pixels, &captions)?);
                 }
             }
-            Ok((inputs.positions > 0).then_some(Group { inputs, caption_counts }))
+            Ok((inputs.positions > 0).then_some(inputs))
         };
-        std::iter::from_fn(move || next_group().transpose())
+        std::iter::from_fn(move || next_update().transpose())
     }
 }
 
-fn micro_batch(samples: Vec<Sample>, shape: [i64; 4]) -> Result<Batch> {
-    let clips: Vec<_> =
-        samples.iter().map(|sample| Tensor::from_slice(&sample.frames).view(shape)).collect();
-    let captions: Vec<_> = samples.into_iter().flat_map(|sample| sample.captions).collect();
-    Ok(frozen::batch(&captions, Tensor::f_stack(&clips, 0)?)?)
+impl ClipShape {
+    pub fn values(self) -> usize {
+        self.0.iter().product::<i64>() as usize
+    }
+
+    /// `pixels` holds whole clips, one after the other.
+    pub fn micro_batch(self, pixels: &[f32], captions: &[Vec<u32>]) -> Result<Batch> {
+        let clips = Tensor::f_from_slice(pixels)?.f_view(&[&[-1], &self.0[..]].concat()[..])?;
+        Ok(frozen::batch(captions, clips)?)
+    }
 }

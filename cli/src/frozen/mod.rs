@@ -1,57 +1,88 @@
 //! FrozenInTime as a task for the training loop: its model, its first weights and its data.
 
 mod blueprint;
+pub mod embedding;
 mod first_weights;
 mod loading;
+pub mod published_sizes;
 
 use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use baton_data::Tokenizer;
-use baton_runtime::{Model, Pipeline};
+use baton_data::{Dataset, Skipped};
+use baton_runtime::{Model, Pipeline, TensorFile};
 use baton_stages::{frozen, retrieval};
+use blueprint::most_captions;
 pub use blueprint::{Blueprint, captions_per_clip};
-use blueprint::{TEXT_MODEL, text_file};
-use loading::Batches;
-use serde_json::{Map, Value};
+use embedding::Embedded;
+pub use loading::Batches;
+use serde_json::{Value, json};
 use tch::Tensor;
 
 use crate::config::Config;
-use crate::config::frozen::METRIC_GROUPS;
-use crate::console;
-use crate::fault::bad_input;
+use crate::config::frozen::{METRIC_GROUPS, VALIDATION_LOSS};
+use crate::fault::{OrBadInput, bad_input};
 use crate::setup::Workload;
 use crate::train::{Inputs, Task, Validation};
 
 pub struct FrozenTask<'a> {
     config: &'a Config,
     blueprint: Blueprint<'a>,
-    tokenizer: PathBuf,
-    training: Batches,
+    training: Option<Batches>,
     inference: Option<Batches>,
+    /// How many of an item's captions are embedded.
+    most_captions: usize,
 }
 
 impl<'a> FrozenTask<'a> {
     /// Fetches the text model's config and tokenizer, and opens the datasets.
     pub fn open(config: &'a Config) -> Result<Self> {
-        let frozen = &config.frozen;
-        let (blueprint, tokenizer) =
-            (Blueprint::open(config)?, text_file(config, "tokenizer.json")?);
-        let sizes = &blueprint.sizes;
-        let open = |loader| {
-            let tokenizer = Tokenizer::open(&tokenizer, sizes.text.max_tokens as usize)?;
-            let (tokens, rows) = (tokenizer.vocabulary_size(), sizes.text.vocabulary);
-            if tokens as i64 > rows {
-                let fault =
-                    format!("its tokenizer has {tokens} tokens, but its `vocab_size` is {rows}");
-                return Err(config.fault(TEXT_MODEL, fault));
-            }
-            Batches::open(loader, tokenizer, config.seed)
+        Self::with_sets(config, true, usize::MAX)
+    }
+
+    /// Leaves the training set alone, and takes up to `most_captions` of each item's captions.
+    pub fn for_inference(config: &'a Config, most_captions: usize) -> Result<Self> {
+        let Some(loader) = &config.frozen.inference else {
+            return Err(
+                config.fault("data_loader.inference", "it is missing, and names the set to run")
+            );
         };
-        let (training, inference) =
-            (open(&frozen.training)?, frozen.inference.as_ref().map(open).transpose()?);
-        Ok(Self { config, blueprint, tokenizer, training, inference })
+        config.refuse_absent(loader.folders.clone())?;
+        Self::with_sets(config, false, most_captions)
+    }
+
+    pub fn inference_set(&self) -> Option<&Dataset> {
+        self.inference.as_ref().map(Batches::dataset)
+    }
+
+    /// Hands over the inference set's items in order, and returns the files that were left out.
+    pub fn embed(
+        &self,
+        pipeline: &mut Pipeline,
+        take: impl FnMut(&Embedded) -> Result<()>,
+    ) -> Result<Vec<Skipped>> {
+        let (Some(set), Some(loader)) = (&self.inference, &self.config.frozen.inference) else {
+            return Ok(Vec::new());
+        };
+        let per_call = self.config.pipeline.inference_micro_batches_per_call;
+        let skipped = embedding::embed(pipeline, set, per_call, self.most_captions, take)?;
+        if skipped.len() == set.len() {
+            let (key, path, reason) = (&loader.key, skipped[0].path.display(), &skipped[0].reason);
+            return Err(bad_input!(
+                "no video of `{key}` can be read. The first is {path}: {reason}"
+            ));
+        }
+        Ok(skipped)
+    }
+
+    fn with_sets(config: &'a Config, trains: bool, most_captions: usize) -> Result<Self> {
+        let (frozen, blueprint) = (&config.frozen, Blueprint::open(config)?);
+        let tokenizer = blueprint.tokenizer()?;
+        let open = |loader| Batches::open(loader, tokenizer.clone(), config.seed);
+        let training = trains.then(|| open(&frozen.training)).transpose()?;
+        let inference = frozen.inference.as_ref().map(open).transpose()?;
+        Ok(Self { config, blueprint, training, inference, most_captions })
     }
 }
 
@@ -62,10 +93,13 @@ impl Task for FrozenTask<'_> {
 
     fn workloads(&self, epoch_samples: usize) -> Result<Vec<Workload>> {
         let usual = |set: &Batches| Some(set.mean_tokens..=set.mean_tokens);
-        let training = self.blueprint.training(&usual(&self.training), epoch_samples);
-        let inference =
-            |set| self.blueprint.inference(&usual(set), set.len(), set.most_captions_per_clip());
-        [training].into_iter().chain(self.inference.as_ref().map(inference)).collect()
+        let training =
+            self.training.iter().map(|set| self.blueprint.training(&usual(set), epoch_samples));
+        let inference = self.inference.iter().map(|set| {
+            let captions = most_captions(set.dataset()).min(self.most_captions);
+            self.blueprint.inference(&usual(set), set.len(), captions)
+        });
+        training.chain(inference).collect()
     }
 
     fn training_graph(&self) -> &str {
@@ -76,19 +110,27 @@ impl Task for FrozenTask<'_> {
         Ok(first_weights::read(self.config, model)?.into_iter().collect())
     }
 
+    fn weights_in(&self, model: &Model, file: &TensorFile) -> Result<Vec<(String, Tensor)>> {
+        let weights = frozen::weights::checkpoint(model, file, self.config.frozen.inflation);
+        Ok(weights.or_bad_input()?.into_iter().collect())
+    }
+
     fn files(&self) -> Result<Vec<(String, Vec<u8>)>> {
         let read = |(name, path): (&str, &PathBuf)| {
             let contents = std::fs::read(path).with_context(|| path.display().to_string())?;
             Ok((format!("text/{name}"), contents))
         };
-        [("config.json", &self.blueprint.text_config), ("tokenizer.json", &self.tokenizer)]
-            .into_iter()
-            .map(read)
-            .collect()
+        [
+            ("config.json", &self.blueprint.text_config),
+            ("tokenizer.json", &self.blueprint.tokenizer_file()?),
+        ]
+        .into_iter()
+        .map(read)
+        .collect()
     }
 
     fn samples(&self) -> usize {
-        self.training.len()
+        self.training.as_ref().map_or(0, Batches::len)
     }
 
     fn updates(
@@ -96,44 +138,42 @@ impl Task for FrozenTask<'_> {
         epoch: u64,
         positions: Range<usize>,
     ) -> Box<dyn Iterator<Item = Result<Inputs>>> {
-        let groups = self.training.groups(epoch, positions, self.config.pipeline.micro_batches, 1);
-        Box::new(groups.map(|group| Ok(group?.inputs)))
+        let micro_batches = self.config.pipeline.micro_batches;
+        let updates =
+            self.training.as_ref().map(|set| set.updates(epoch, positions, micro_batches));
+        Box::new(updates.into_iter().flatten())
     }
 
     fn validate(&self, pipeline: &mut Pipeline) -> Result<Option<Validation>> {
-        let Some(inference) = &self.inference else { return Ok(None) };
-        let per_call = self.config.pipeline.inference_micro_batches_per_call;
-        let (mut texts, mut videos, mut caption_counts, mut skipped) =
-            (vec![], vec![], vec![], vec![]);
-        let bar = console::bar("validating", 0, inference.len() as u64);
-        for group in inference.groups(0, 0..inference.len(), per_call, usize::MAX) {
-            let group = group?;
-            if !group.inputs.batches.is_empty() {
-                for output in pipeline.forward(frozen::EMBED, &group.inputs.batches)? {
-                    texts.extend(output.field("text").map(retrieval::unit_rows));
-                    videos.extend(output.field("video").map(retrieval::unit_rows));
-                }
-            }
-            caption_counts.extend(group.caption_counts);
-            skipped.extend(group.inputs.skipped);
-            bar.inc(group.inputs.positions as u64);
+        if self.inference.is_none() {
+            return Ok(None);
         }
-        if let (true, Some(first)) = (videos.is_empty(), skipped.first()) {
-            let (path, reason) = (first.path.display(), &first.reason);
-            return Err(bad_input!(
-                "no video of `data_loader.inference` can be read. The first is {path}: {reason}"
-            ));
-        }
-        let (text, video) = (Tensor::f_cat(&texts, 0)?, Tensor::f_cat(&videos, 0)?);
+        let (mut texts, mut videos) = (Vec::new(), Vec::new());
+        let (mut caption_counts, mut first_captions) = (Vec::new(), Vec::new());
+        let skipped = self.embed(pipeline, |item| {
+            first_captions.push((texts.len() / item.video.len()) as i64);
+            caption_counts.push(item.texts.len() / item.video.len());
+            texts.extend_from_slice(&item.texts);
+            videos.extend_from_slice(&item.video);
+            Ok(())
+        })?;
+        let (config, width) = (&self.config.frozen, self.blueprint.sizes.projection_dim);
+        let [text, video] = [texts, videos].map(|rows| Tensor::from_slice(&rows).view([-1, width]));
         let scores = retrieval::score(&text, &video, &caption_counts, self.config.trainer.ties)?;
-        let mut metrics = Map::new();
+        let mut metrics = json!({});
         for (group, figures) in
             METRIC_GROUPS.into_iter().zip([scores.text_to_video, scores.video_to_text])
         {
-            if self.config.frozen.metrics.contains(&group) {
-                metrics.insert(group.to_owned(), Value::from_iter(figures.iter()));
+            if config.metrics.contains(&group) {
+                metrics[group] = Value::from_iter(figures.iter());
             }
         }
-        Ok(Some(Validation { metrics: metrics.into(), items: caption_counts.len(), skipped }))
+        if let (Some(pairs), [group, name]) = (config.validation_loss_pairs, VALIDATION_LOSS) {
+            let text = text.f_index_select(0, &Tensor::from_slice(&first_captions))?;
+            let temperature = config.model.temperature;
+            metrics[group][name] =
+                retrieval::validation_loss(&text, &video, pairs, temperature)?.into();
+        }
+        Ok(Some(Validation { metrics, items: caption_counts.len(), skipped }))
     }
 }

@@ -72,6 +72,9 @@ impl Setup {
         threads: usize,
         purpose: Purpose,
     ) -> Result<Self> {
+        if workloads.iter().any(|work| work.trains) && !model.can_train() {
+            return Err(config.fault("arch.args.freeze", "it leaves nothing to train"));
+        }
         let (model, pipeline) = (Arc::new(model), &config.pipeline);
         let devices = machine::physical_devices(arguments, threads, purpose)?;
         let place = |costs: &MeasuredCosts| match &pipeline.layers {

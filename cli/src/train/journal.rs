@@ -139,18 +139,23 @@ impl<'a> Journal<'a> {
     }
 }
 
-/// A row for each group of metrics, under a row of names.
+/// A row for each group of metrics, under a row of names. Other names start another table.
 pub fn metrics_table(metrics: &Value) -> String {
-    let names = entries(metrics).take(1).flat_map(|(_, figures)| entries(figures));
-    let mut rows = vec![
-        [String::new()].into_iter().chain(names.map(|(name, _)| name.clone())).collect::<Vec<_>>(),
-    ];
-    for (group, figures) in entries(metrics) {
-        let cells = entries(figures)
-            .map(|(_, figure)| format!("{:.1}", figure.as_f64().unwrap_or(f64::NAN)));
-        rows.push([group.clone()].into_iter().chain(cells).collect());
-    }
-    console::table(&rows, usize::MAX)
+    let names = |figures| entries(figures).map(|(name, _)| name.clone());
+    let table = |groups: &[(&String, &Value)]| {
+        let heads = entries(groups[0].1).map(|(name, _)| name.clone());
+        let mut rows = vec![[String::new()].into_iter().chain(heads).collect::<Vec<_>>()];
+        for &(group, figures) in groups {
+            let cells = entries(figures).map(|(name, figure)| {
+                let decimals = if name == "loss" { 4 } else { 1 };
+                format!("{:.decimals$}", figure.as_f64().unwrap_or(f64::NAN))
+            });
+            rows.push([group.clone()].into_iter().chain(cells).collect());
+        }
+        console::table(&rows, usize::MAX)
+    };
+    let groups: Vec<_> = entries(metrics).collect();
+    groups.chunk_by(|a, b| names(a.1).eq(names(b.1))).map(table).collect::<Vec<_>>().join("\n")
 }
 
 fn entries(object: &Value) -> impl Iterator<Item = (&String, &Value)> {

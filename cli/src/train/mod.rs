@@ -11,6 +11,7 @@ use anyhow::Result;
 use baton_runtime::{Checkpoint, Optimizer, Pipeline};
 use epochs::Trainer;
 use journal::Journal;
+pub use journal::metrics_table;
 use serde_json::{Value, json};
 pub use task::{Inputs, Task, Validation};
 use tracing::{debug, info, warn};

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use baton_data::Skipped;
-use baton_runtime::{Batch, Model, Pipeline};
+use baton_runtime::{Batch, Model, Pipeline, TensorFile};
 use serde_json::Value;
 use tch::Tensor;
 
@@ -18,10 +18,13 @@ pub trait Task {
     /// The weights that a new run does not draw at random.
     fn first_weights(&self, model: &Model) -> Result<Vec<(String, Tensor)>>;
 
+    /// The model's weights in a checkpoint's file, or an error that lists what does not fit.
+    fn weights_in(&self, model: &Model, file: &TensorFile) -> Result<Vec<(String, Tensor)>>;
+
     /// What the run's folder keeps so that its weights can be used later, by relative path.
     fn files(&self) -> Result<Vec<(String, Vec<u8>)>>;
 
-    /// The size of the training set.
+    /// The size of the training set, or 0 for a task that was opened for inference.
     fn samples(&self) -> usize;
 
     /// The largest update of an epoch of this size, then the largest forward run, if there are any.

@@ -98,6 +98,16 @@ impl Model {
         Ok(())
     }
 
+    /// Whether an update would change any parameter.
+    pub fn can_train(&self) -> bool {
+        self.parameters.iter().any(|spec| !spec.frozen)
+    }
+
+    /// Starts every parameter at zero, which spares drawing weights that a file will replace.
+    pub fn skip_initialisation(&mut self) {
+        self.parameters.iter_mut().for_each(|spec| spec.init = Init::Constant(0.0));
+    }
+
     /// Every parameter's name and shape, in name order.
     pub fn parameter_shapes(&self) -> impl Iterator<Item = (&str, &[i64])> {
         let specs = self.parameters_by_name.values().map(|parameter| &self.parameters[parameter.0]);

@@ -8,6 +8,8 @@ pub struct Config {
     pub video: VideoConfig,
     /// The width of the space that both towers project into.
     pub projection_dim: i64,
+    /// False compares the towers' own features. Their widths, and `projection_dim`, are then equal.
+    pub projects: bool,
     /// The form of the contrastive loss.
     pub loss: LossKind,
     /// The loss's temperature, or its first value if it is learned.
@@ -110,6 +112,7 @@ impl Default for Config {
                 planned_frames: 4,
             },
             projection_dim: 256,
+            projects: true,
             loss: LossKind::CrossEntropy,
             temperature: 0.07,
             negatives: Negatives::MicroBatch,

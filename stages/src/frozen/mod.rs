@@ -7,6 +7,7 @@ mod config;
 mod divided_attention;
 mod loss;
 mod text;
+mod unprojected;
 mod video;
 pub mod weights;
 
@@ -27,7 +28,7 @@ const CLIPS: &str = "clips";
 pub fn model(config: &Config) -> Result<Model> {
     check(config)?;
     let mut model = Model::default();
-    let (text, video) = (Tower::text(&mut model, config), Tower::video(&mut model, config));
+    let (text, video) = (Chain::text(&mut model, config), Chain::video(&mut model, config));
     let loss = model.loss(|scope| loss::Contrastive::new(scope, config));
     let towers = |name| {
         let fields = [&ID_FIELDS[..], &GRID_FIELDS, &[CLIPS]].concat();
@@ -45,6 +46,34 @@ pub fn model(config: &Config) -> Result<Model> {
     Ok(model)
 }
 
+/// One half of the model.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Tower {
+    /// From captions to the output `text`.
+    Text,
+    /// From clips to the output `video`.
+    Video,
+}
+
+/// Describes one tower alone, under the same names, with the graph [`EMBED`].
+pub fn tower(config: &Config, tower: Tower) -> Result<Model> {
+    check(config)?;
+    let mut model = Model::default();
+    let graph = match tower {
+        Tower::Text => {
+            let graph = Graph::new(EMBED, &[&ID_FIELDS[..], &GRID_FIELDS].concat());
+            let chain = Chain::text(&mut model, config);
+            chain.wire(graph, &ID_FIELDS, "text", &GRID_FIELDS).outputs(&["text"])
+        }
+        Tower::Video => {
+            let chain = Chain::video(&mut model, config);
+            chain.wire(Graph::new(EMBED, &[CLIPS]), &[CLIPS], "video", &[]).outputs(&["video"])
+        }
+    };
+    model.graph(graph)?;
+    Ok(model)
+}
+
 /// A micro-batch of normalised f32 `clips` `[rows, frames, 3, size, size]`, and of captions as
 /// token ids without padding. Training takes one caption per clip; [`EMBED`] takes any number.
 pub fn batch(captions: &[Vec<u32>], clips: Tensor) -> Result<Batch> {
@@ -54,28 +83,40 @@ pub fn batch(captions: &[Vec<u32>], clips: Tensor) -> Result<Batch> {
             "clips are [rows, frames, 3, size, size], not {shape:?}"
         )));
     };
+    with_captions(Batch::new(rows as usize).with(CLIPS, clips), captions)
+}
+
+/// A micro-batch for the text [`tower`].
+pub fn caption_batch(captions: &[Vec<u32>]) -> Result<Batch> {
+    with_captions(Batch::new(captions.len()), captions)
+}
+
+fn with_captions(batch: Batch, captions: &[Vec<u32>]) -> Result<Batch> {
     if captions.is_empty() || captions.iter().any(Vec::is_empty) {
         return Err(Error::Invalid(
             "a micro-batch needs captions of at least one token".to_owned(),
         ));
     }
-    Ok(tokens::pack(Batch::new(rows as usize).with(CLIPS, clips), captions))
+    Ok(tokens::pack(batch, captions))
 }
 
-struct Tower {
+struct Chain {
     embedding: LayerId,
     layers: Vec<LayerId>,
     projection: LayerId,
 }
 
-impl Tower {
+impl Chain {
     fn text(model: &mut Model, config: &Config) -> Self {
         let text = &config.text;
         let embedding = model.layer("txt_embeddings", |scope| text::Embeddings::new(scope, text));
         let layer =
             |index| model.layer("txt_transformer", |scope| text::Block::new(scope, text, index));
         let layers = (0..text.layers).map(layer).collect();
-        let projection = model.layer("txt_proj", |scope| text::Projection::new(scope, config));
+        let projection = match config.projects {
+            true => model.layer("txt_proj", |scope| text::Projection::new(scope, config)),
+            false => model.layer("txt_proj", |_| unprojected::Features::of_text(text)),
+        };
         Self { embedding, layers, projection }
     }
 
@@ -86,7 +127,10 @@ impl Tower {
         let layer =
             |index| model.layer("vid_blocks", |scope| video::Block::new(scope, video, index));
         let layers = (0..video.layers).map(layer).collect();
-        let projection = model.layer("vid_proj", |scope| video::Projection::new(scope, config));
+        let projection = match config.projects {
+            true => model.layer("vid_proj", |scope| video::Projection::new(scope, config)),
+            false => model.layer("vid_proj", |scope| unprojected::Features::of_video(scope, video)),
+        };
         Self { embedding, layers, projection }
     }
 
@@ -100,7 +144,13 @@ impl Tower {
     }
 }
 
-fn check(Config { text, video, .. }: &Config) -> Result<()> {
+fn check(Config { text, video, projects, .. }: &Config) -> Result<()> {
+    if !projects && text.width != video.width {
+        return Err(Error::Invalid(format!(
+            "without a projection, the text width ({}) must equal the video width ({})",
+            text.width, video.width
+        )));
+    }
     let multiples = [
         ("the text width", text.width, "its heads", text.heads),
         ("the video width", video.width, "its heads", video.heads),

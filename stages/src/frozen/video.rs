@@ -7,7 +7,7 @@ use super::divided_attention::{Axis, DividedAttention};
 use super::{Config, VideoConfig};
 use crate::nn::{FLOAT, FeedForward, LayerNorm, Linear, LinearInit, linear_cost};
 
-const EPSILON: f64 = 1e-6;
+pub const EPSILON: f64 = 1e-6;
 
 pub const TEMPORAL_EMBEDDING: &str = "video_model.temporal_embed";
 

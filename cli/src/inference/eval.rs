@@ -1,0 +1,29 @@
+//! `baton eval`.
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::trained::Trained;
+use crate::Outcome;
+use crate::args::InferenceArguments;
+use crate::console::counted;
+use crate::frozen::FrozenTask;
+use crate::train::{Task, Validation, metrics_table};
+
+pub fn run(arguments: &InferenceArguments) -> Result<Outcome> {
+    let trained = Trained::for_dataset(arguments)?;
+    let task: &dyn Task = &FrozenTask::for_inference(&trained.config, usize::MAX)?;
+    let mut pipeline = trained.pipeline(task, &arguments.machine)?;
+    let Validation { metrics, items, skipped } =
+        task.validate(&mut pipeline)?.context("the task has no inference set")?;
+    let checkpoint = trained.checkpoint();
+    let scored = checkpoint.as_deref().unwrap_or("The untrained model");
+    let mut text = format!("{scored} on {}", counted(items, "item"));
+    if !skipped.is_empty() {
+        text += &format!(", without {}", counted(skipped.len(), "unreadable file"));
+    }
+    Ok(Outcome {
+        text: format!("{text}\n{}", metrics_table(&metrics)),
+        json: json!({"checkpoint": checkpoint, "items": items, "metrics": metrics, "skipped": super::list_skipped(&skipped)}),
+    })
+}

@@ -1,0 +1,214 @@
+//! `baton index`: brings an index up to date with a folder.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use baton_data::{Dataset, Loading, Skipped, Split};
+use baton_runtime::TensorFile;
+use baton_stages::frozen::Tower;
+use baton_stages::frozen::weights::{self, Weights};
+use serde_json::json;
+use tch::Kind;
+use tracing::info;
+
+use super::folder;
+use super::index_folder::{IndexFolder, IndexModel, TextSizes, Videos};
+use super::trained::{Trained, on_devices};
+use crate::Outcome;
+use crate::args::IndexArguments;
+use crate::config::{Config, LoaderConfig};
+use crate::console::{count, counted};
+use crate::fault::{OrBadInput, bad_input};
+use crate::frozen::{Batches, Blueprint, embedding};
+
+/// Work is saved this often, or less often where saving would take over a twentieth of the time.
+const SAVE_INTERVAL: Duration = Duration::from_secs(2);
+
+pub fn run(arguments: &IndexArguments) -> Result<Outcome> {
+    let IndexArguments { folder, checkpoint, config, out, machine } = arguments;
+    let mut listing = folder::list(folder)?;
+    let existing = (!IndexFolder::is_vacant(out)).then(|| IndexFolder::open(out)).transpose()?;
+    let (config, file) = Trained::for_files(checkpoint, config.as_deref(), &machine.overrides)?;
+    let (blueprint, loader) = (Blueprint::open(&config)?, loader(&config));
+    let mut model = blueprint.tower(Tower::Video)?;
+    model.skip_initialisation();
+    let weights = weights::checkpoint(&model, &file, config.frozen.inflation).or_bad_input()?;
+    let index = index_for(existing, out, &blueprint, &loader, &file, &weights)?;
+    let _lock = index.lock()?;
+
+    let (mut videos, absolute) = (index.videos()?, folder.canonicalize()?);
+    if videos.folder != absolute && videos.folder.exists() {
+        let (out, other) = (out.display(), videos.folder.display());
+        return Err(bad_input!(
+            "{out} is the index of {other}. Give this folder another with --out"
+        ));
+    }
+    videos.folder = absolute;
+    let removed = videos.files.keys().filter(|path| !listing.files.contains_key(*path)).count();
+    videos.files.retain(|path, (stamp, _)| listing.files.get(path) == Some(stamp));
+    let unchanged = videos.files.len();
+    let new: Vec<_> =
+        listing.files.iter().filter(|(path, _)| !videos.files.contains_key(*path)).collect();
+
+    if let Some(dataset) =
+        Dataset::of_paths(new.iter().map(|(path, _)| folder.join(path)).collect())
+    {
+        info!("Embedding {}", counted(new.len(), "new or changed file"));
+        let workload = blueprint.inference(&None, new.len(), 1)?;
+        let mut pipeline = on_devices(&config, machine, model, vec![workload], weights)?;
+        let set = Batches::new(&loader, dataset, None, config.seed);
+        let per_call = config.pipeline.inference_micro_batches_per_call;
+        let mut next_save = Instant::now() + SAVE_INTERVAL;
+        let embedded = embedding::embed(&mut pipeline, &set, per_call, 0, |embedded| {
+            let (path, stamp) = new[embedded.item];
+            videos.files.insert(path.clone(), (*stamp, embedded.video.clone()));
+            let now = Instant::now();
+            if now >= next_save {
+                index.save(&videos)?;
+                next_save = Instant::now() + SAVE_INTERVAL.max(20 * now.elapsed());
+            }
+            Ok(())
+        });
+        index.save(&videos)?;
+        listing.unreadable.extend(embedded?);
+    } else {
+        index.save(&videos)?;
+    }
+    let checkpoint = file.path().to_owned();
+    Summary { checkpoint, unchanged, removed, others: listing.others }.outcome(
+        &videos,
+        &listing.unreadable,
+        out,
+    )
+}
+
+/// The config's way of sampling for inference, for files that nobody has checked.
+fn loader(config: &Config) -> LoaderConfig {
+    let mut loader = config.frozen.inference.as_ref().unwrap_or(&config.frozen.training).clone();
+    [loader.sampling, loader.transform.split] = [Split::Inference; 2];
+    (loader.loading, loader.workers) = (Loading::Lax, loader.workers.max(num_cpus::get()));
+    loader
+}
+
+/// The existing index if it is of this model, or else a new one.
+fn index_for(
+    existing: Option<IndexFolder>,
+    out: &Path,
+    blueprint: &Blueprint,
+    loader: &LoaderConfig,
+    file: &TensorFile,
+    video_weights: &Weights,
+) -> Result<IndexFolder> {
+    let inflation = blueprint.config.frozen.inflation;
+    let text_weights =
+        weights::checkpoint(&blueprint.tower(Tower::Text)?, file, inflation).or_bad_input()?;
+    let (sizes, transform, tokenizer) =
+        (&blueprint.sizes, &loader.transform, blueprint.tokenizer_file()?);
+    blueprint.tokenizer()?;
+    let settings = [
+        ("num_frames", json!(loader.frames)),
+        ("sliding_window_stride", json!(loader.window_stride)),
+        ("center_crop", json!(transform.center_crop)),
+        ("norm_mean", json!(transform.norm_mean)),
+        ("norm_std", json!(transform.norm_std)),
+        ("num_heads", json!(sizes.video.heads)),
+        ("n_heads", json!(sizes.text.heads)),
+        ("tokenizer", json!(blake3::hash(&std::fs::read(&tokenizer)?).to_string())),
+    ];
+    let model = IndexModel {
+        checkpoint: std::path::absolute(file.path())?.display().to_string(),
+        fingerprint: fingerprint([&text_weights, video_weights])?,
+        settings: settings.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
+        text: TextSizes {
+            vocabulary: sizes.text.vocabulary,
+            positions: sizes.text.positions,
+            width: sizes.text.width,
+            hidden: sizes.text.hidden,
+            heads: sizes.text.heads,
+            layers: sizes.text.layers,
+            epsilon: sizes.text.epsilon,
+            max_tokens: sizes.text.max_tokens as usize,
+            projects: sizes.projects,
+            embedding_width: sizes.projection_dim as usize,
+        },
+    };
+    let Some(index) = existing else {
+        return IndexFolder::create(out, model, &text_weights, &tokenizer);
+    };
+    let (out, old, fix) = (out.display(), &index.model, "or make a new index with another --out");
+    if old.fingerprint != model.fingerprint {
+        return Err(bad_input!(
+            "{out} was made with another model, which was in {}. Give that checkpoint, {fix}",
+            old.checkpoint
+        ));
+    }
+    if let Some((key, value)) =
+        model.settings.iter().find(|(key, value)| old.settings.get(*key) != Some(value))
+    {
+        let old = old.settings.get(key).unwrap_or_default();
+        return Err(bad_input!(
+            "{out} was made with `{key}` {old}, not {value}. Give the same config, {fix}"
+        ));
+    }
+    Ok(index)
+}
+
+/// Of names, shapes and f32 values, so the same in whichever file and format they are stored.
+fn fingerprint(towers: [&Weights; 2]) -> Result<String> {
+    let mut hasher = blake3::Hasher::new();
+    for (name, tensor) in towers.into_iter().flatten() {
+        let mut bytes = vec![0; 4 * tensor.numel()];
+        tensor
+            .f_to_kind(Kind::Float)?
+            .f_contiguous()?
+            .f_copy_data_u8(&mut bytes, tensor.numel())?;
+        hasher.update(format!("{name}{:?}", tensor.size()).as_bytes()).update(&bytes);
+    }
+    Ok(hasher.finalize().to_string())
+}
+
+struct Summary {
+    checkpoint: PathBuf,
+    unchanged: usize,
+    removed: usize,
+    others: usize,
+}
+
+impl Summary {
+    fn outcome(self, videos: &Videos, unreadable: &[Skipped], out: &Path) -> Result<Outcome> {
+        let Self { checkpoint, unchanged, removed, others } = self;
+        let (items, skipped) = (videos.files.len(), super::list_skipped(unreadable));
+        if items == 0 {
+            return Err(bad_input!("no file in {} can be read", videos.folder.display()));
+        }
+        let counts = [
+            (items - unchanged, "embedded"),
+            (unchanged, "unchanged"),
+            (removed, "removed"),
+            (unreadable.len(), "unreadable"),
+            (others, "of other kinds passed over"),
+        ];
+        let counts = counts
+            .iter()
+            .filter(|(number, _)| *number > 0)
+            .map(|(number, what)| format!("{} {what}", count(*number)));
+        Ok(Outcome {
+            text: format!(
+                "{} holds {}: {}",
+                out.display(),
+                counted(items, "file"),
+                counts.collect::<Vec<_>>().join(", ")
+            ),
+            json: json!({
+                "checkpoint": checkpoint.to_string_lossy(),
+                "out": out.to_string_lossy(),
+                "items": items,
+                "embedded": items - unchanged,
+                "unchanged": unchanged,
+                "removed": removed,
+                "skipped": skipped,
+            }),
+        })
+    }
+}

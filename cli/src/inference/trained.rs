@@ -1,0 +1,189 @@
+//! Finds a trained model's weights and config, and puts the model on the devices.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use baton_runtime::{Model, Pipeline, TensorFile};
+use serde_json::Value;
+use tch::Tensor;
+use tracing::{info, warn};
+
+use crate::args::{InferenceArguments, MachineArguments};
+use crate::config::frozen::LOAD_CHECKPOINT;
+use crate::config::{Config, Override, read_document};
+use crate::fault::OrBadInput;
+use crate::frozen::published_sizes;
+use crate::run_folder::{self, Pick};
+use crate::setup::{Purpose, Setup, Workload};
+use crate::train::Task;
+
+const RUN_CONFIG: &str = "config.json";
+
+pub struct Trained {
+    pub config: Config,
+    /// `None` if nothing has been trained yet.
+    pub weights: Option<TensorFile>,
+}
+
+impl Trained {
+    /// For the config's inference set. Without `--checkpoint`, the weights are those of the run that
+    /// holds the config, else of the run that the config names, else its `load_checkpoint`.
+    pub fn for_dataset(arguments: &InferenceArguments) -> Result<Self> {
+        let (file, mut document) = read_config(&arguments.config)?;
+        forget_dataset(&mut document, "training");
+        let load = |document| Config::from_document(document, &file, &arguments.machine.overrides);
+        let has_checkpoint = |run: &PathBuf| run_folder::newest(run).is_some();
+        let own_run =
+            file.ends_with(RUN_CONFIG).then(|| file.with_file_name("")).filter(has_checkpoint);
+        let weights = match arguments.checkpoint.clone().or(own_run) {
+            Some(checkpoint) => Some(open_weights(&checkpoint)?),
+            None => {
+                let config = load(document.clone())?;
+                let named_run =
+                    Some(config.trainer.save_dir.join(&config.name)).filter(has_checkpoint);
+                match (named_run, &config.frozen.load_checkpoint) {
+                    (Some(run), _) => Some(open_weights(&run)?),
+                    (None, Some(path)) => {
+                        config.refuse_absent(vec![(LOAD_CHECKPOINT.to_owned(), path.clone())])?;
+                        Some(open_weights(path)?)
+                    }
+                    (None, None) => None,
+                }
+            }
+        };
+        if let Some(run) = weights.as_ref().and_then(run_of) {
+            take_text_model(&mut document, &run)?;
+        }
+        Ok(Self { config: load(document)?, weights })
+    }
+
+    /// For files that no dataset lists, with the layers balanced over the devices. The config is
+    /// the one given, else that of the checkpoint's run, else the published one.
+    pub fn for_files(
+        checkpoint: &Path,
+        config: Option<&Path>,
+        overrides: &[Override],
+    ) -> Result<(Config, TensorFile)> {
+        let weights = open_weights(checkpoint)?;
+        let run = run_of(&weights);
+        let (file, mut document) = match config.or(run.as_deref()) {
+            Some(config) => read_config(config)?,
+            None => {
+                let document = published_sizes::document(&weights)?;
+                info!(
+                    "With no --config, the tokenizer, crop and normalisation are the published ones"
+                );
+                (weights.path().to_owned(), document)
+            }
+        };
+        for loader in ["training", "inference", "args"] {
+            forget_dataset(&mut document, loader);
+        }
+        let placement = [
+            "pipelined_layers",
+            "num_devices",
+            "num_IPUs",
+            "available_memory_proportion",
+            "device_memory",
+        ];
+        for key in placement
+            .map(|key| format!("pipeline.{key}"))
+            .iter()
+            .map(String::as_str)
+            .chain([LOAD_CHECKPOINT])
+        {
+            set(&mut document, key, Value::Null)?;
+        }
+        if let Some(run) = run {
+            take_text_model(&mut document, &run)?;
+        }
+        Ok((Config::from_document(document, &file, overrides)?, weights))
+    }
+
+    /// The task's model with these weights, ready to run its inference set.
+    pub fn pipeline(&self, task: &dyn Task, machine: &MachineArguments) -> Result<Pipeline> {
+        let mut model = task.model()?;
+        let weights = match &self.weights {
+            Some(file) => {
+                model.skip_initialisation();
+                task.weights_in(&model, file)?
+            }
+            None => {
+                warn!(
+                    "{} has no checkpoint, so this is the untrained model that a run starts from. \
+                     Give a trained one with --checkpoint",
+                    self.config.trainer.save_dir.join(&self.config.name).display()
+                );
+                task.first_weights(&model)?
+            }
+        };
+        on_devices(&self.config, machine, model, task.workloads(0)?, weights)
+    }
+
+    /// For a command's JSON.
+    pub fn checkpoint(&self) -> Option<String> {
+        self.weights.as_ref().map(|file| file.path().display().to_string())
+    }
+}
+
+pub fn on_devices(
+    config: &Config,
+    machine: &MachineArguments,
+    model: Model,
+    workloads: Vec<Workload>,
+    weights: impl IntoIterator<Item = (String, Tensor)>,
+) -> Result<Pipeline> {
+    let setup =
+        Setup::new(config, machine, model, workloads, machine.threads_or_default(), Purpose::Run)?;
+    info!("{}", setup.describe());
+    setup.checked_plans()?;
+    let mut pipeline = setup.pipeline(&setup.split)?;
+    for (name, weight) in weights {
+        pipeline.set_weight(&name, &weight)?;
+    }
+    Ok(pipeline)
+}
+
+fn open_weights(checkpoint: &Path) -> Result<TensorFile> {
+    let file = run_folder::weights(checkpoint, Pick::BestElseNewest)?;
+    info!("Loading {}", file.path().display());
+    Ok(file)
+}
+
+/// `path` may be a run's folder.
+fn read_config(path: &Path) -> Result<(PathBuf, Value)> {
+    let file = if path.is_dir() { path.join(RUN_CONFIG) } else { path.to_owned() };
+    let document = read_document(&file).or_bad_input()?;
+    Ok((file, document))
+}
+
+/// The run in one of whose checkpoints the weights lie.
+fn run_of(weights: &TensorFile) -> Option<PathBuf> {
+    let file = weights.path().canonicalize().ok()?;
+    let checkpoints = file.ancestors().nth(2).filter(|folder| folder.ends_with("checkpoints"))?;
+    checkpoints.parent().filter(|run| run.join(RUN_CONFIG).is_file()).map(Path::to_owned)
+}
+
+/// A run keeps the tokenizer that its weights learned, which needs no hub and no other folder.
+fn take_text_model(document: &mut Value, run: &Path) -> Result<()> {
+    let folder = run.join("text");
+    match folder.to_str().filter(|_| folder.is_dir()) {
+        Some(folder) => {
+            set(document, "arch.args.text_params.model", folder.replace('$', "$$").into())
+        }
+        None => Ok(()),
+    }
+}
+
+/// Keeps how a loader samples but not where its files are, which may name an unset variable.
+fn forget_dataset(document: &mut Value, loader: &str) {
+    if let Some(Value::Object(block)) = document.pointer_mut(&format!("/data_loader/{loader}")) {
+        block.retain(|key, _| !matches!(key.as_str(), "data_dir" | "metadata_dir" | "manifest"));
+        block.insert("dataset_name".to_owned(), "synthetic".into());
+    }
+}
+
+fn set(document: &mut Value, key: &str, value: Value) -> Result<()> {
+    let change: Override = format!("{key}={value}").parse().map_err(anyhow::Error::msg)?;
+    change.apply(document).or_bad_input()
+}

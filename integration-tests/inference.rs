@@ -1,0 +1,458 @@
+//! `eval`, `embed`, `index` and `search`.
+
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::process::Command;
+
+use baton_data::{Dataset, Loader, LoaderOptions, Source, Split, Tokenizer, Transform};
+use baton_runtime::TensorFile;
+use baton_stages::retrieval;
+use serde_json::{Value, json};
+use tch::{Kind, Tensor};
+
+use crate::support::{CLIPS, Scratch, assert_close, fixture, repository, sample};
+
+/// The tiny model with the golden weights, on the clips that [`lay_out`] lists.
+const GOLDEN: &str = "TINY --checkpoint golden/weights.safetensors \
+    --set data_loader.inference.data_dir=. --set data_loader.inference.subsample=1";
+const INDEX: &str = "index clips --checkpoint golden/weights.safetensors --config TINY --out index";
+
+/// Copies clips to `clips/0.mp4` and so on, and lists them in `test.csv`, each with its own caption.
+fn lay_out(scratch: &Scratch, count: usize) {
+    if !scratch.path("golden").exists() {
+        scratch.link("golden", &fixture("golden"));
+    }
+    let source = Source::Manifest { data_dir: CLIPS.clone(), manifest: "test.csv".into() };
+    let (clips, mut table) = (Dataset::open(&source, Split::Inference).unwrap(), String::new());
+    for item in 0..count {
+        scratch.write(&format!("clips/{item}.mp4"), fs::read(clips.path(item).unwrap()).unwrap());
+        table += &format!("clips/{item}.mp4,{}\n", caption(item));
+    }
+    scratch.write("test.csv", format!("path,caption\n{table}"));
+}
+
+/// Three words of the golden tokenizer.
+fn caption(item: usize) -> String {
+    let tokenizer = fs::read(fixture("golden/text/tokenizer.json")).unwrap();
+    let tokenizer: Value = serde_json::from_slice(&tokenizer).unwrap();
+    let words = tokenizer["model"]["vocab"].as_object().unwrap().keys();
+    let words: Vec<_> = words.filter(|word| word.chars().all(char::is_alphabetic)).collect();
+    [item % 6, 6 + item / 6, item % 5].map(|word| words[word].as_str()).join(" ")
+}
+
+/// The `text` and `video` that `baton embed` gives with these arguments.
+fn embed(scratch: &Scratch, arguments: &str) -> [Tensor; 2] {
+    scratch.json(&format!("embed {arguments} --out rows.safetensors"));
+    let file = TensorFile::open(&scratch.path("rows.safetensors")).unwrap();
+    ["text", "video"].map(|name| file.read(name).unwrap())
+}
+
+fn listed_paths(scratch: &Scratch) -> Vec<Value> {
+    scratch.lines("rows.items.jsonl", "path").iter().map(|line| line["path"].clone()).collect()
+}
+
+/// The inference frames of a manifest's clips, `[windows, frames, 3, side, side]` for each.
+fn load(
+    source: &Source,
+    tokenizer: Option<Tokenizer>,
+    options: LoaderOptions,
+) -> Vec<(Tensor, Vec<Vec<u32>>)> {
+    let dataset = Dataset::open(source, Split::Inference).unwrap();
+    let (items, side) = (dataset.len(), options.transform.input_res as i64);
+    let shape = [-1, options.num_frames as i64, 3, side, side];
+    let samples = Loader::new(dataset, tokenizer, options).stream(0, 0..items, 1);
+    let samples = samples.map(|loaded| loaded.unwrap().sample.unwrap());
+    samples
+        .map(|sample| (Tensor::from_slice(&sample.frames).view(shape), sample.captions))
+        .collect()
+}
+
+fn tiny_options(frames: usize) -> LoaderOptions {
+    let mut transform = Transform::new(Split::Inference, 24);
+    transform.center_crop = 24;
+    LoaderOptions::new(Split::Inference, frames, transform)
+}
+
+fn split(batch_size: usize, per_call: usize, devices: usize) -> String {
+    format!(
+        "--set data_loader.inference.batch_size={batch_size} \
+         --set pipeline.inference.batches_per_step={per_call} --devices {devices}"
+    )
+}
+
+#[test]
+fn every_item_comes_out_once_and_in_order() {
+    let scratch = Scratch::new();
+    lay_out(&scratch, 33);
+    let alone = embed(&scratch, &format!("{GOLDEN} {}", split(1, 1, 1)));
+    for rows in &alone {
+        assert_close(
+            &rows.square().sum_dim_intlist(1, false, None),
+            &Tensor::ones(33, tch::kind::FLOAT_CPU),
+            "lengths",
+        );
+        // Or rows could change places unnoticed.
+        assert!(rows.pdist(2.0).min().double_value(&[]) > 1e-3);
+    }
+    for (items, splits) in
+        [(33, [(4, 3, 2), (11, 3, 4)]), (7, [(2, 2, 3), (8, 1, 1)]), (1, [(1, 8, 4), (5, 2, 2)])]
+    {
+        lay_out(&scratch, items);
+        for (batch_size, per_call, devices) in splits {
+            let split = split(batch_size, per_call, devices);
+            for (got, expected) in embed(&scratch, &format!("{GOLDEN} {split}")).iter().zip(&alone)
+            {
+                assert_close(got, &expected.narrow(0, 0, items as i64), &split);
+            }
+            let paths = (0..items).map(|item| format!("./clips/{item}.mp4"));
+            assert_eq!(listed_paths(&scratch), Vec::from_iter(paths));
+        }
+    }
+    lay_out(&scratch, 3);
+    scratch.write("clips/1.mp4", "no video");
+    scratch.fails(&format!("eval {GOLDEN}"), 2, &["clips/1.mp4", "lax"]);
+    let [_, video] =
+        embed(&scratch, &format!("{GOLDEN} --set data_loader.inference.video_params.loading=lax"));
+    assert_close(&video, &alone[1].slice(0, 0, 3, 2), "the readable clips");
+    assert_eq!(listed_paths(&scratch), ["./clips/0.mp4", "./clips/2.mp4"]);
+}
+
+#[test]
+fn windows_are_averaged_before_their_length_is_set() {
+    let scratch = Scratch::new();
+    lay_out(&scratch, 3);
+    let source = Source::Manifest { data_dir: scratch.path(""), manifest: "test.csv".into() };
+    let mut options = tiny_options(1);
+    options.window_stride = std::num::NonZeroUsize::new(1);
+    let mut sizes = baton_stages::frozen::Config::default();
+    let video = &mut sizes.video;
+    (video.image_size, video.patch_size, video.width, video.heads, video.layers) =
+        (24, 8, 24, 3, 3);
+    sizes.projection_dim = 12;
+    let mut pipeline = {
+        use baton_runtime::{Options, Pipeline, Placement, Split};
+        use baton_stages::frozen::{Tower, tower, weights};
+        let model = tower(&sizes, Tower::Video).unwrap();
+        assert!(model.parameter_shapes().all(|(name, _)| name.starts_with("vid")));
+        let file = TensorFile::open(&fixture("golden/weights.safetensors")).unwrap();
+        let weights = weights::checkpoint(&model, &file, weights::Inflation::Zeros).unwrap();
+        let split = Split::new(Placement::balanced(&model, 1).unwrap(), vec![tch::Device::Cpu]);
+        let mut pipeline = Pipeline::new(model, split, &Options::default()).unwrap();
+        weights.iter().for_each(|(name, weight)| pipeline.set_weight(name, weight).unwrap());
+        pipeline
+    };
+    let mean = |(windows, _): (Tensor, _)| {
+        assert_eq!(windows.size()[0], 4);
+        let batch = baton_stages::frozen::batch(&[vec![0]], windows).unwrap();
+        let output = pipeline.forward(baton_stages::frozen::EMBED, &[batch]).unwrap();
+        output[0].field("video").unwrap().mean_dim(0, true, None)
+    };
+    let means: Vec<_> = load(&source, None, options).into_iter().map(mean).collect();
+    let [plain_text, _] = embed(&scratch, GOLDEN);
+    let windows = "--set data_loader.inference.sliding_window_stride=1 --set data_loader.inference.video_params.num_frames=1";
+    for split in [split(1, 3, 2), split(5, 1, 1)] {
+        let [text, video] = embed(&scratch, &format!("{GOLDEN} {windows} {split}"));
+        assert_close(&video, &retrieval::unit_rows(&Tensor::cat(&means, 0)), &split);
+        assert_close(&text, &plain_text, &split);
+    }
+}
+
+#[test]
+fn eval_ranks_every_caption_of_a_video() {
+    let scratch = Scratch::new();
+    lay_out(&scratch, 9);
+    let [text, video] = embed(&scratch, GOLDEN);
+    let rows = (0..9)
+        .map(|item| format!("clips/{}.mp4,{}\n", [0, 0, 0, 1, 2, 2, 3, 3, 3][item], caption(item)));
+    scratch.write("test.csv", format!("path,caption\n{}", String::from_iter(rows)));
+    let expected =
+        retrieval::score(&text, &video.narrow(0, 0, 4), &[3, 1, 2, 3], retrieval::Ties::Averaged)
+            .unwrap();
+    let scored = scratch.json(&format!("eval {GOLDEN} {}", split(3, 1, 2)));
+    assert_eq!(scored["items"], 4);
+    assert_eq!(scored["metrics"]["t2v_metrics"], Value::from_iter(expected.text_to_video.iter()));
+    assert_eq!(scored["metrics"]["v2t_metrics"], Value::from_iter(expected.video_to_text.iter()));
+}
+
+#[test]
+fn a_run_is_scored_and_indexed_from_its_folder_alone() {
+    let scratch = Scratch::new();
+    lay_out(&scratch, 2);
+    let untrained = scratch.run("eval TINY");
+    assert!(
+        untrained.stdout.contains("untrained")
+            && untrained.stderr.contains("exps/tiny has no checkpoint")
+    );
+    let trained = scratch.json("train TINY --max-updates 2");
+    let file = scratch.path("exps/tiny/config.json");
+    let config = fs::read_to_string(&file).unwrap();
+    fs::write(&file, config.replacen("$CLIPS", "$GONE", 1).replace("$FIXTURES", "$GONE")).unwrap();
+    let checkpoint = trained["checkpoint"].as_str().unwrap();
+    for arguments in
+        ["TINY", "exps/tiny", "exps/tiny/config.json", &format!("TINY --checkpoint {checkpoint}")]
+    {
+        let scored = scratch.json(&format!("eval {arguments}"));
+        assert_eq!(scored["metrics"], trained["metrics"], "{arguments}");
+        assert_eq!(scored["checkpoint"], format!("{checkpoint}/weights.safetensors"));
+    }
+    assert_eq!(scratch.json("index clips --checkpoint exps/tiny --out index")["embedded"], 2);
+    scratch.export("exps/tiny");
+    for same in [checkpoint, "exported.safetensors --config TINY"] {
+        assert_eq!(
+            scratch.json(&format!("index clips --checkpoint {same} --out index"))["unchanged"],
+            2
+        );
+    }
+    scratch.fails(INDEX, 2, &["another model", checkpoint, "--out"]);
+    let before = scratch.json("search index a dog");
+    fs::remove_dir_all(scratch.path("exps")).unwrap();
+    assert_eq!(scratch.json("search index a dog"), before);
+}
+
+#[test]
+fn an_index_follows_its_folder_and_a_search_gives_the_cosines() {
+    let scratch = Scratch::new();
+    lay_out(&scratch, 6);
+    let [text, video] = embed(&scratch, GOLDEN);
+    let cosines = video.mv(&text.get(0));
+    let counts = || {
+        let summary = scratch.json(INDEX);
+        let counts = ["embedded", "unchanged", "removed"].map(|key| summary[key].as_u64().unwrap());
+        (counts, summary["skipped"].as_array().unwrap().len())
+    };
+    // Each file's name, with the item that it shows.
+    let assert_finds = |files: &[(&str, i64)]| {
+        let mut files: Vec<_> =
+            files.iter().map(|&(name, item)| (name, cosines.double_value(&[item]))).collect();
+        files.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let found = scratch.json(&format!("search index {} --top 9", caption(0)));
+        assert_eq!(found["results"].as_array().unwrap().len(), files.len());
+        for (result, (name, cosine)) in found["results"].as_array().unwrap().iter().zip(files) {
+            assert!(result["path"].as_str().unwrap().ends_with(name), "{result} is not {name}");
+            assert!((result["score"].as_f64().unwrap() - cosine).abs() < 1e-5, "{result}");
+        }
+    };
+    let rename = |from: &str, to: &[u8]| {
+        let to = scratch.path("").join(std::ffi::OsStr::from_bytes(to));
+        fs::rename(scratch.path(from), to).unwrap();
+    };
+    rename("clips/4.mp4", b"4.mp4");
+    rename("clips/5.mp4", b"5.mp4");
+    assert_eq!(counts(), ([4, 0, 0], 0));
+    assert_finds(&[("0.mp4", 0), ("1.mp4", 1), ("2.mp4", 2), ("3.mp4", 3)]);
+    assert_eq!(counts(), ([0, 4, 0], 0));
+
+    scratch.link("clips/deep/loop", &scratch.path("clips"));
+    scratch.link("clips/dangling.mp4", &scratch.path("nothing"));
+    for name in ["clips/broken.mp4", "clips/._0.mp4", "clips/notes.txt"] {
+        scratch.write(name, "no video");
+    }
+    rename("4.mp4", b"clips/deep/a \"b\"\n\xff%d.MP4");
+    rename("5.mp4", b"clips/1.mp4");
+    fs::remove_file(scratch.path("clips/2.mp4")).unwrap();
+    assert_eq!(counts(), ([2, 2, 1], 2));
+    assert_finds(&[("0.mp4", 0), ("1.mp4", 5), ("3.mp4", 3), ("a \"b\"\n\u{fffd}%d.MP4", 4)]);
+    assert_eq!(counts(), ([0, 4, 0], 2));
+    assert_eq!(scratch.run("search index a dog").stdout.lines().count(), 4);
+    assert_eq!(scratch.run("search index a dog --top 2").stdout.lines().count(), 2);
+
+    let fewer_frames = format!("{INDEX} --set data_loader.inference.video_params.num_frames=2");
+    scratch.fails(&fewer_frames, 2, &["`num_frames` 4, not 2"]);
+    scratch.fails(&INDEX.replace("clips", "clips/deep"), 2, &["is the index of"]);
+    scratch.write("index/videos.safetensors", "cut");
+    scratch.fails("search index a dog", 2, &["videos.safetensors is damaged"]);
+    scratch.write("index/index.json", r#"{"format_version": 2}"#);
+    scratch.fails("search index a dog", 2, &["newer Baton"]);
+}
+
+#[test]
+fn both_trainers_checkpoints_give_the_embeddings_of_their_weights() {
+    let scratch = Scratch::new();
+    lay_out(&scratch, 5);
+    let with = |file| embed(&scratch, &GOLDEN.replace("weights.safetensors", file));
+    let expected = with("weights.safetensors");
+    assert_eq!(with("original_style.pth.tar"), expected);
+    for (half, full) in with("graphcore_style.pth").iter().zip(&expected) {
+        assert!(least_cosine(half, full) > 0.9999);
+    }
+    scratch.json(INDEX);
+    assert_eq!(
+        scratch.json(&INDEX.replace("weights.safetensors", "original_style.pth.tar"))["unchanged"],
+        5
+    );
+}
+
+#[test]
+fn bad_inputs_are_named_and_nothing_is_overwritten() {
+    let scratch = Scratch::new();
+    lay_out(&scratch, 1);
+    let whole = fs::read(fixture("golden/graphcore_style.pth")).unwrap();
+    scratch.write("cut.pth", &whole[..whole.len() / 2]);
+    scratch.write("weights.pth", &whole);
+    scratch.write("broken/0.mp4", "no video");
+    fs::create_dir(scratch.path("empty")).unwrap();
+    let cases: [(&str, &[&str]); 12] = [
+        ("eval TINY --checkpoint cut.pth", &["cut.pth", "cut short"]),
+        ("eval TINY --checkpoint empty", &["empty holds no checkpoint"]),
+        (
+            "eval TINY --checkpoint weights.pth --set arch.args.projection_dim=8",
+            &["`txt_proj.1.bias` is [12], and the model's is [8]"],
+        ),
+        ("eval TINY --set data_loader.inference=null", &["`data_loader.inference`", "missing"]),
+        ("eval TINY --set arch.args.load_checkpoint=gone", &["load_checkpoint", "does not exist"]),
+        ("embed TINY --checkpoint weights.pth --out weights.pth", &["holds no embeddings"]),
+        ("index empty --checkpoint weights.pth --out index", &["empty holds no video or image"]),
+        ("index clips --checkpoint weights.pth --out index", &["width 24", "--config"]),
+        (
+            "index clips --checkpoint golden/inputs.safetensors --out index",
+            &["is no FrozenInTime", "`attention_mask` [12, 10]"],
+        ),
+        (
+            "index clips --checkpoint weights.pth --config TINY --out clips",
+            &["clips is not an index"],
+        ),
+        (
+            "index broken --checkpoint weights.pth --config TINY --out other",
+            &["no file in", "can be read"],
+        ),
+        ("search empty a dog", &["empty is not an index"]),
+    ];
+    for (command, parts) in cases {
+        scratch.fails(command, 2, parts);
+    }
+    assert!(
+        fs::read(scratch.path("weights.pth")).unwrap() == whole && !scratch.path("index").exists()
+    );
+}
+
+#[test]
+fn the_validation_loss_is_the_originals() {
+    let expected = TensorFile::open(&fixture("golden/expected.safetensors")).unwrap();
+    let rows = |name| retrieval::unit_rows(&expected.read(name).unwrap());
+    let (text, video) = (rows("text"), rows("video_2_frames"));
+    let loss =
+        |text: &Tensor, video: &Tensor| retrieval::validation_loss(text, video, 12, 0.05).unwrap();
+    let whole = expected.read("batch/norm_softmax_loss").unwrap().double_value(&[]);
+    assert!((loss(&text, &video) - whole).abs() < 1e-4);
+    // A last batch of one pair has no loss, and counts as much as a whole one.
+    let [text, video] = [text, video].map(|rows| Tensor::cat(&[&rows, &rows.narrow(0, 0, 1)], 0));
+    assert!((loss(&text, &video) - whole / 2.0).abs() < 1e-4);
+}
+
+fn least_cosine(a: &Tensor, b: &Tensor) -> f64 {
+    Tensor::cosine_similarity(&a.to_kind(Kind::Double), &b.to_kind(Kind::Double), 1, 1e-12)
+        .min()
+        .double_value(&[])
+}
+
+/// Trains for an update on the sample clips, and compares `baton embed` with what the PyTorch model
+/// makes of the export and the same frames. `sizes` are that model's.
+fn assert_pytorch_agrees(scratch: &Scratch, config: &str, options: LoaderOptions, sizes: &Value) {
+    scratch.link("clips", &sample("clips"));
+    let data = ["training", "inference"].map(|loader| {
+        let key = format!("--set data_loader.{loader}");
+        format!("{key}.data_dir=clips {key}.manifest=clips.csv {key}.subsample=1")
+    });
+    scratch.json(&format!("train {config} {} --max-updates 1 --out run", data.join(" ")));
+    scratch.export("run");
+    let got = embed(scratch, "run");
+
+    let source = Source::Manifest { data_dir: sample("clips"), manifest: "clips.csv".into() };
+    let longest = sizes["positions"].as_u64().unwrap_or(64) as usize;
+    let tokenizer = Tokenizer::open(&scratch.path("run/text/tokenizer.json"), longest).unwrap();
+    let mut inputs = std::collections::BTreeMap::new();
+    for (item, (clip, captions)) in load(&source, Some(tokenizer), options).into_iter().enumerate()
+    {
+        let ids: Vec<_> = captions[0].iter().map(|&id| id as f32).collect();
+        inputs.insert(format!("ids/{item}"), Tensor::from_slice(&ids));
+        inputs.insert(format!("clip/{item}"), clip);
+    }
+    TensorFile::write(&scratch.path("inputs.safetensors"), &inputs).unwrap();
+    let python = std::env::var_os("BATON_ORACLE_PYTHON").expect("BATON_ORACLE_PYTHON is not set");
+    let status = Command::new(python)
+        .arg(repository("integration-tests/oracle/embeddings.py"))
+        .args([
+            &sizes.to_string(),
+            "exported.safetensors",
+            "inputs.safetensors",
+            "peer.safetensors",
+        ])
+        .env("PYTHONPATH", repository("benchmarks"))
+        .env("PYTHONDONTWRITEBYTECODE", "1")
+        .current_dir(scratch.path(""))
+        .status();
+    assert!(status.unwrap().success());
+    let peer = TensorFile::open(&scratch.path("peer.safetensors")).unwrap();
+    for (name, got) in ["text", "video"].into_iter().zip(got) {
+        let expected = peer.read(name).unwrap();
+        let (right, shifted) =
+            (least_cosine(&got, &expected), least_cosine(&got.roll(1, 0), &expected));
+        println!("{name}: the least cosine of {} is 1 - {:.1e}", got.size()[0], 1.0 - right);
+        assert!(right > 0.9999 && shifted < 0.99, "{name}: {right}, and {shifted} with other rows");
+    }
+}
+
+#[test]
+#[ignore = "needs BATON_SAMPLES and BATON_ORACLE_PYTHON"]
+fn pytorch_gives_the_same_embeddings_from_an_export() {
+    let scratch = Scratch::new();
+    scratch.link("golden", &fixture("golden"));
+    let sizes = json!({
+        "width": 24, "heads": 3, "text_layers": 2, "video_blocks": 3, "image": 24, "patch": 8,
+        "vocab": 64, "positions": 16, "projection": 12,
+    });
+    let config = "TINY --set arch.args.load_checkpoint=golden/weights.safetensors";
+    assert_pytorch_agrees(&scratch, config, tiny_options(4), &sizes);
+}
+
+mod full_size {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs BATON_SAMPLES, BATON_ORACLE_PYTHON and the pretrained towers"]
+    fn pytorch_gives_the_same_embeddings_and_an_export_needs_no_config() {
+        let scratch = Scratch::new();
+        scratch.link("finetune.json", &repository("configs/finetune.json"));
+        let config = "finetune.json --set arch.precision=32.32 --set trainer.init_val=false \
+            --set arch.args.video_params.time_init=random --set pipeline=null \
+            --set data_loader.inference.tsfm_params=null \
+            --set data_loader.inference.video_params.num_frames=4";
+        let options =
+            LoaderOptions::new(Split::Inference, 4, Transform::new(Split::Inference, 224));
+        assert_pytorch_agrees(&scratch, config, options, &json!({}));
+
+        let first = &scratch.lines("rows.items.jsonl", "path")[0];
+        let (path, caption) = (first["path"].as_str().unwrap(), first["caption"].as_str().unwrap());
+        scratch.link("one/clip.mp4", &scratch.path(path));
+        scratch.json("index one --checkpoint exported.safetensors --out index");
+        let score =
+            scratch.json(&format!("search index {caption}"))["results"][0]["score"].as_f64();
+        let rows = TensorFile::open(&scratch.path("rows.safetensors")).unwrap();
+        let [text, video] = ["text", "video"].map(|name| rows.read(name).unwrap().get(0));
+        assert!((score.unwrap() - text.dot(&video).double_value(&[])).abs() < 1e-5);
+    }
+
+    #[test]
+    #[ignore = "takes minutes"]
+    fn memory_grows_with_the_embeddings_alone() {
+        let scratch = Scratch::new();
+        // The synthetic training set has 500,000 items.
+        let memory = |command: &str, items: u64| {
+            let key = "--set data_loader.inference";
+            let (summary, bytes) = scratch.json_and_memory(&format!(
+                "{command} {key}.dataset_name=synthetic {key}.split=training {key}.subsample={} \
+                 {key}.video_params.num_frames=1 {key}.batch_size=64",
+                items as f64 / 500_000.0
+            ));
+            assert_eq!(summary["items"], items);
+            println!("{command}, {items} items: {} MiB", bytes >> 20);
+            bytes
+        };
+        assert!(memory("eval TINY", 100_000) < 2 << 30);
+        let command = "embed TINY --set arch.args.projection_dim=256 --out rows.safetensors";
+        let growth = memory(command, 100_000) - memory(command, 10_000);
+        // Writing holds a second copy of one of the two tensors.
+        let output = 90_000 * 2 * 256 * 4;
+        assert!(growth < output * 8 / 5, "{growth} bytes more for {output} of output");
+    }
+}
