@@ -57,9 +57,14 @@ fn from_pretrained_weights_the_full_model_learns_real_clips() {
 #[test]
 #[ignore = "full size"]
 fn the_demo_learns_shape_colour_and_motion() {
-    let summary = Scratch::new().json("demo");
+    let scratch = Scratch::new();
+    let summary = scratch.json("demo");
     // Without motion, four captions fit each clip equally well, and R1 stays near 25.
     assert!(summary["metrics"]["t2v_metrics"]["R1"].as_f64().unwrap() >= 50.0, "{summary}");
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", summary["search"].as_str().unwrap()]).current_dir(scratch.path(""));
+    let found = String::from_utf8(shell.output().unwrap().stdout).unwrap();
+    assert!(found.lines().next().unwrap().ends_with("/a-red-square-moves-left-0.mp4"), "{found}");
 }
 
 #[test]
@@ -77,7 +82,7 @@ fn under_three_budgets_the_full_model_takes_less_memory_and_gives_the_same_bits(
     let one_update = "train webvid.json --max-updates 1 --set data_loader.inference=null \
         --set data_loader.training.dataset_name=Manifest --set data_loader.training.data_dir=. \
         --set data_loader.training.manifest=clips.csv --set pipeline.training.gradientAccumulation=4 \
-        --set optimizer.args.loss_scaling=1";
+        --set optimizer.args.loss_scaling=1 --set arch.args.load_checkpoint=";
     let [roomy, middling, tight] = ["2GiB", "1000MiB", "700MiB"].map(|memory| {
         let (summary, bytes) = scratch
             .json_and_memory(&format!("{one_update} --device-memory {memory} --out {memory}"));
