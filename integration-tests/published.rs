@@ -104,7 +104,7 @@ fn the_original_trainers_config_trains_and_scores_once_its_model_is_narrowed() {
     let config = "samples/configs/siblings/original/msrvtt_4f_i21k.json \
         --set arch.args.video_params.pretrained=false --set arch.args.video_params.embed_dim=24 \
         --set arch.args.video_params.num_layers=1 --set arch.args.text_params.pretrained=false \
-        --set arch.args.text_params.model=samples/golden/text --set trainer.init_val=false";
+        --set arch.args.text_params.model=$FIXTURES/golden/text --set trainer.init_val=false";
     let trained = scratch.json(&format!("train {config} --set trainer.epochs=1"));
     let log = "exps/MSRVTTjsfusion_4f_stformer_pt-im21k/metrics.jsonl";
     assert_eq!(column(&scratch.lines(log, "loss"), "/samples"), [16.0, 16.0, 1.0]);

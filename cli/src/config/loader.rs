@@ -65,7 +65,7 @@ impl LoaderConfig {
         loaders.choice("type", &[("TextVideoDataLoader", ())]);
         let read =
             |name, role| Self::read(&loaders.section(name), &loaders.path_of(name), role, model);
-        let training =
+        let mut training =
             read(if dialect == Dialect::Original { "args" } else { "training" }, Split::Training);
         // The original validates on another split of its training set, which a manifest lacks.
         let has_splits = !matches!(training.source, Source::Manifest { .. });
@@ -78,7 +78,7 @@ impl LoaderConfig {
             }
             None => None,
         };
-        if training.window_stride.is_some()
+        if training.window_stride.take().is_some()
             && inference.as_ref().is_none_or(|it| it.key != training.key)
         {
             root.fault(
