@@ -6,6 +6,7 @@
 //!
 //! This crate knows no tensor library, device, schedule or model.
 
+mod check;
 mod dataset;
 mod error;
 mod hub;
@@ -19,6 +20,7 @@ mod transform;
 #[cfg(feature = "video")]
 mod video;
 
+pub use check::check_file;
 pub use dataset::{Dataset, Source, Split};
 pub use error::{Error, Result};
 pub use hub::model_file;

@@ -5,7 +5,7 @@ mod common;
 
 use std::fs;
 
-use baton_data::Split;
+use baton_data::{Split, check_file};
 use common::{FullDecode, loader, open_manifest, options, required_path};
 
 #[test]
@@ -23,6 +23,7 @@ fn sampled_frames_are_those_of_a_full_decode() {
         for wanted in [1, 4, 16] {
             full.assert_loader_agrees(wanted);
         }
+        assert_eq!(check_file(&clip), Ok(None), "{}", clip.display());
     }
 }
 

@@ -7,14 +7,11 @@ use ffmpeg_next::codec::{self, Id};
 use ffmpeg_next::error::EAGAIN;
 use ffmpeg_next::{Dictionary, Discard, Error, Packet, decoder, frame};
 
-use super::container::Clip;
+use super::clip::Clip;
 use super::index::Index;
 use super::picture::Converter;
-use super::{Fault, Result};
+use super::{Fault, MAX_PIXELS, MAX_SAMPLE_BYTES, Result};
 use crate::image::Image;
-
-/// The decoder refuses larger frames before it allocates them.
-const MAX_PIXELS: usize = 16_384 * 8_192;
 
 /// The most pictures that H.264 holds back for reordering.
 const REORDER_PACKETS: usize = 16;
@@ -40,10 +37,10 @@ fn decode_runs(
     overrun: usize,
 ) -> Result<Option<Vec<Image>>> {
     let mut wanted = Wanted::new(clip, frames.iter().map(|&frame| index.timestamp(frame)));
-    let mut decoder = Decoder::open(clip)?;
+    let mut decoder = Decoder::open(clip, clip.coding.is_image)?;
     let mut runs = index.runs(frames, overrun).into_iter().peekable();
     // Other codecs let a picture that is marked unreferenced serve a higher temporal layer.
-    let may_skip = clip.parameters.id() == Id::H264 && overrun == 0;
+    let may_skip = clip.coding.parameters.id() == Id::H264 && overrun == 0;
     let mut is_interlaced = false;
     clip.for_each_packet(|place, packet| {
         let Some(run) = runs.peek() else { return Ok(ControlFlow::Break(())) };
@@ -81,13 +78,61 @@ pub(super) fn from_start(clip: &Clip, frames: &[usize]) -> Result<Vec<Image>> {
     wanted.into_images().ok_or(Fault::NoFrames)
 }
 
+/// Decodes every frame, and fails at the first that is damaged.
+pub(super) fn verify(clip: &Clip) -> Result<()> {
+    // The H.264 decoder marks what it patches up, and in its strict mode also refuses harmless
+    // notes that some encoders add. Others tell of damage only in that mode.
+    let mut decoder = Decoder::open(clip, clip.coding.parameters.id() != Id::H264)?;
+    let mut converter = Converter::new(clip.coding.orientation);
+    let (count, mut converted) = (Cell::new(0), None);
+    let mut take = |picture: &frame::Video| {
+        count.set(count.get() + 1);
+        let form = Some((picture.format(), picture.width(), picture.height()));
+        if std::mem::replace(&mut converted, form) != form {
+            converter.convert(picture)?;
+        }
+        Ok(())
+    };
+    let mut has_begun = false;
+    clip.for_each_packet(|_, packet| {
+        decoder.decode(packet, &mut take)?;
+        // A recording may begin between keyframes, with packets that give nothing.
+        has_begun |= packet.is_key() || count.get() > 0;
+        decoder.met_damage &= has_begun;
+        Ok(if decoder.met_damage { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+    })?;
+    decoder.drain(&mut take)?;
+    match count.get() {
+        0 if clip.coding.is_image || !decoder.met_damage => Err(Fault::NoFrames),
+        frame if decoder.met_damage => Err(Fault::Damaged { frame }),
+        _ => Ok(()),
+    }
+}
+
+/// Refuses a sample of `frames` such pictures that is too large to hold.
+pub(super) fn check_sample_size(image: &Image, frames: usize) -> Result<()> {
+    if image.rgb.len() * frames <= MAX_SAMPLE_BYTES {
+        return Ok(());
+    }
+    Err(Fault::SampleTooLarge { frames, width: image.width, height: image.height })
+}
+
+/// For every decoder, so that none allocates a frame past the limit.
+pub(super) fn options() -> Dictionary<'static> {
+    let mut options = Dictionary::new();
+    // Clips are decoded side by side, which scales better than threads within one.
+    options.set("threads", "1");
+    options.set("max_pixels", &MAX_PIXELS.to_string());
+    options
+}
+
 /// Visits each picture with its number, at least up to `last`, and returns how many there were.
 fn decode_in_order(
     clip: &Clip,
     last: usize,
     mut visit: impl FnMut(usize, &frame::Video) -> Result<()>,
 ) -> Result<usize> {
-    let mut decoder = Decoder::open(clip)?;
+    let mut decoder = Decoder::open(clip, clip.coding.is_image)?;
     let count = Cell::new(0);
     let mut take = |picture: &frame::Video| visit(count.replace(count.get() + 1), picture);
     clip.for_each_packet(|_, packet| {
@@ -107,7 +152,7 @@ struct Wanted {
 impl Wanted {
     fn new(clip: &Clip, keys: impl Iterator<Item = i64>) -> Self {
         let slots = keys.map(|key| (key, None)).collect();
-        Self { slots, converter: Converter::new(clip.orientation) }
+        Self { slots, converter: Converter::new(clip.coding.orientation) }
     }
 
     fn includes(&self, key: Option<i64>) -> bool {
@@ -115,9 +160,10 @@ impl Wanted {
     }
 
     fn offer(&mut self, key: Option<i64>, picture: &frame::Video) -> Result<()> {
+        let frames = self.slots.len();
         let mut slots = self.slots.iter_mut().filter(|(wanted, _)| Some(*wanted) == key);
         if let Some((_, first)) = slots.next() {
-            *first = Some(self.converter.convert(picture)?);
+            check_sample_size(first.insert(self.converter.convert(picture)?), frames)?;
             slots.for_each(|(_, repeat)| repeat.clone_from(first));
         }
         Ok(())
@@ -136,17 +182,18 @@ struct Decoder {
 }
 
 impl Decoder {
-    fn open(clip: &Clip) -> Result<Self> {
-        let mut options = Dictionary::new();
-        // Clips are decoded side by side, which scales better than threads within one.
-        options.set("threads", "1");
-        options.set("max_pixels", &MAX_PIXELS.to_string());
-        if clip.is_image {
-            // Or half of a JPEG file would give half of a picture.
+    /// A strict one patches nothing up: from half of a JPEG file it gives no picture.
+    ///
+    /// Each clip gets a new one, or what fills a damaged picture could depend on the clip before.
+    fn open(clip: &Clip, is_strict: bool) -> Result<Self> {
+        let mut options = options();
+        if is_strict {
             options.set("err_detect", "explode");
         }
-        let context = codec::Context::from_parameters(clip.parameters.clone())?;
-        let inner = context.decoder().open_as_with(clip.parameters.id(), options)?;
+        let context = codec::Context::from_parameters(clip.coding.parameters.clone())?;
+        let id = clip.coding.parameters.id();
+        let codec = decoder::find(id).ok_or(Fault::NoDecoder(id))?;
+        let inner = context.decoder().open_as_with(codec, options)?;
         Ok(Self { inner, picture: frame::Video::empty(), met_damage: false })
     }
 
@@ -174,7 +221,10 @@ impl Decoder {
     fn receive(&mut self, take: &mut impl FnMut(&frame::Video) -> Result<()>) -> Result<()> {
         loop {
             match self.inner.receive_frame(&mut self.picture) {
-                Ok(()) => take(&self.picture)?,
+                Ok(()) => {
+                    self.met_damage |= self.picture.has_decode_errors();
+                    take(&self.picture)?;
+                }
                 Err(error) => {
                     self.met_damage |=
                         !matches!(error, Error::Eof | Error::Other { errno: EAGAIN });

@@ -1,15 +1,105 @@
-//! The two things that ffmpeg-next has no safe call for.
+//! What ffmpeg-next has no safe call for.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
+use std::ptr;
 
 use ffmpeg_next::format::Pixel;
+use ffmpeg_next::format::context::{Input, StreamIo};
 use ffmpeg_next::packet::Ref;
 use ffmpeg_next::software::scaling;
-use ffmpeg_next::{Packet, color, ffi, frame};
+use ffmpeg_next::{Dictionary, Error, Packet, codec, color, ffi, frame};
 
 /// 1.0 in swscale's 16.16 fixed point.
 const UNCHANGED: c_int = 1 << 16;
+
+/// A packet as an MP4 header lists it.
+pub(super) struct Sample {
+    /// In the file.
+    pub position: i64,
+    pub bytes: usize,
+    /// When it is decoded.
+    pub timestamp: i64,
+    pub is_key: bool,
+    /// False when an edit list hides its picture.
+    pub is_shown: bool,
+}
+
+/// Opens a container. Unlike ffmpeg-next's own calls, it does not go on to [`probe`].
+pub(super) fn read_header(mut file: StreamIo, options: Dictionary) -> Result<Input, Error> {
+    // SAFETY: the context is checked for null. `avformat_open_input` frees it on failure, but never
+    // a reader that was set before, so `file` stays that reader's one owner and then moves into
+    // the `Input`. The dictionary that the call leaves is owned again, and so freed.
+    unsafe {
+        let mut context = ffi::avformat_alloc_context();
+        if context.is_null() {
+            return Err(Error::Other { errno: ffmpeg_next::error::ENOMEM });
+        }
+        (*context).pb = file.as_mut_ptr();
+        (*context).flags |= ffi::AVFMT_FLAG_CUSTOM_IO;
+        let mut options = options.disown();
+        let status =
+            ffi::avformat_open_input(&mut context, ptr::null(), ptr::null_mut(), &mut options);
+        drop(Dictionary::own(options));
+        match status {
+            0 => Ok(Input::wrap_with_custom_io(context, file)),
+            _ => Err(Error::from(status)),
+        }
+    }
+}
+
+/// Completes what the header says of each stream, by decoding its start with `options`.
+pub(super) fn probe(input: &mut Input, options: fn() -> Dictionary<'static>) -> Result<(), Error> {
+    // SAFETY: `input` is borrowed exclusively. The call reads and replaces one dictionary for each
+    // stream that there is before it, and those that it leaves are owned again, and so freed.
+    let status = unsafe {
+        let mut options: Vec<_> = (0..input.nb_streams()).map(|_| options().disown()).collect();
+        let status = ffi::avformat_find_stream_info(input.as_mut_ptr(), options.as_mut_ptr());
+        options.into_iter().for_each(|options| drop(Dictionary::own(options)));
+        status
+    };
+    if status < 0 { Err(Error::from(status)) } else { Ok(()) }
+}
+
+/// Lets the container pass over the bytes of sound and all other streams.
+pub(super) fn read_only_stream(input: &mut Input, wanted: usize) {
+    for mut stream in input.streams_mut().filter(|stream| stream.index() != wanted) {
+        // SAFETY: the stream belongs to `input`, which is borrowed exclusively.
+        unsafe { (*stream.as_mut_ptr()).discard = ffi::AVDiscard::AVDISCARD_ALL };
+    }
+}
+
+/// The stated width and height, or 0 where they are unknown.
+pub(super) fn frame_size(parameters: &codec::Parameters) -> (usize, usize) {
+    // SAFETY: the pointer is to the struct inside `parameters`, which is borrowed for this read.
+    let stated = unsafe { &*parameters.as_ptr() };
+    (stated.width.max(0) as usize, stated.height.max(0) as usize)
+}
+
+pub(super) fn sample_table(input: &mut Input, stream: usize) -> Vec<Sample> {
+    let Some(mut stream) = input.stream_mut(stream) else { return Vec::new() };
+    let samples = (0..).map_while(|place| {
+        // SAFETY: the stream is live. The entry is null past the end, and else is valid until the
+        // next call on the container, before which it is copied.
+        let entry = unsafe { ffi::avformat_index_get_entry(stream.as_mut_ptr(), place).as_ref() }?;
+        Some(Sample {
+            position: entry.pos,
+            bytes: entry.size().max(0) as usize,
+            timestamp: entry.timestamp,
+            is_key: entry.flags() & ffi::AVINDEX_KEYFRAME != 0,
+            is_shown: entry.flags() & ffi::AVINDEX_DISCARD_FRAME == 0,
+        })
+    });
+    samples.collect()
+}
+
+/// Goes to the last keyframe up to `timestamp`, in the stream's own units. False on failure.
+pub(super) fn seek_back(input: &mut Input, stream: usize, timestamp: i64) -> bool {
+    assert!(stream < input.nb_streams() as usize);
+    let (stream, direction) = (stream as c_int, ffi::AVSEEK_FLAG_BACKWARD);
+    // SAFETY: `input` is borrowed exclusively, and has that stream.
+    unsafe { ffi::av_seek_frame(input.as_mut_ptr(), stream, timestamp, direction) >= 0 }
+}
 
 /// Whether an MP4 edit list hides the packet's picture. Later pictures may still refer to it.
 pub(super) fn is_cut_by_edit_list(packet: &Packet) -> bool {

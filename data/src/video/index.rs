@@ -5,7 +5,7 @@ use std::ops::Range;
 use ffmpeg_next::Packet;
 use ffmpeg_next::codec::Id;
 
-use super::container::Clip;
+use super::clip::Clip;
 use super::ffi;
 
 /// An MPEG-4 packet this small may be a placeholder, for which the decoder gives no picture.
@@ -27,12 +27,15 @@ impl Entry {
             // The `show_frame` bit, which is clear in an alternate reference frame.
             Id::VP8 => Some(first_byte & 0x10 != 0),
             Id::MPEG4 => (packet.size() > MPEG4_PLACEHOLDER_BYTES).then_some(true),
-            Id::H264 | Id::HEVC | Id::VP9 | Id::AV1 | Id::MPEG2VIDEO | Id::PRORES => Some(true),
-            Id::MJPEG | Id::GIF | Id::PNG | Id::WEBP => Some(true),
-            _ => None,
+            _ => shows_every_packet(codec).then_some(true),
         };
         Self { timestamp: packet.pts(), is_key: packet.is_key(), is_shown }
     }
+}
+
+pub(super) fn shows_every_packet(codec: Id) -> bool {
+    matches!(codec, Id::H264 | Id::HEVC | Id::VP9 | Id::AV1 | Id::MPEG2VIDEO | Id::PRORES)
+        || matches!(codec, Id::MJPEG | Id::GIF | Id::PNG | Id::WEBP)
 }
 
 /// A packet by its presentation time, and its place in decoding order.
@@ -46,7 +49,7 @@ struct Stamp {
 pub(super) struct Index {
     /// In display order.
     frames: Vec<Stamp>,
-    /// In decoding order. The first precedes every frame.
+    /// In decoding order. The first is the first packet.
     keyframes: Vec<Stamp>,
     packets: usize,
 }
@@ -54,6 +57,11 @@ pub(super) struct Index {
 impl Index {
     /// `None` when the packets do not tell which frames a full decode would give.
     pub fn of(clip: &Clip) -> Option<Self> {
+        Self::of_excerpt(clip).filter(|index| index.reaches(0))
+    }
+
+    /// The same for a stretch from a keyframe on, whose first frames may refer to what it lacks.
+    pub fn of_excerpt(clip: &Clip) -> Option<Self> {
         let (mut frames, mut keyframes) = (Vec::new(), Vec::new());
         for (place, entry) in clip.entries.iter().enumerate() {
             let stamp = Stamp { timestamp: entry.timestamp?, place };
@@ -65,11 +73,15 @@ impl Index {
             }
         }
         frames.sort_unstable_by_key(|frame| frame.timestamp);
-        let (first_key, first_frame) = (keyframes.first()?, frames.first()?);
-        let starts_cleanly = first_key.place == 0 && first_key.timestamp <= first_frame.timestamp;
+        let starts_cleanly = keyframes.first()?.place == 0;
         let times_differ = frames.is_sorted_by(|a, b| a.timestamp < b.timestamp);
         let packets = clip.entries.len();
         (starts_cleanly && times_differ).then_some(Self { frames, keyframes, packets })
+    }
+
+    /// Whether the clip has `frame`, and all that it refers to.
+    pub fn reaches(&self, frame: usize) -> bool {
+        self.frames.get(frame).is_some_and(|frame| self.keyframes[0].timestamp <= frame.timestamp)
     }
 
     pub fn frame_count(&self) -> usize {

@@ -4,11 +4,16 @@
 //! have a wrong one, and seeking by time is inexact in many containers, so neither is used: the
 //! packets are listed without decoding, and only those from a keyframe up to a chosen frame are
 //! decoded. Where packets do not map to pictures one to one, the whole clip is decoded instead.
+//! Of a long MP4 file, only excerpts are read.
 
+mod clip;
 mod container;
 mod decode;
 mod encode;
+mod excerpt;
+mod exif;
 mod ffi;
+mod framing;
 mod index;
 mod picture;
 
@@ -17,15 +22,23 @@ use std::sync::Once;
 use std::sync::atomic::AtomicBool;
 
 use crate::image::Image;
-use container::Clip;
+use clip::Clip;
+use container::VideoFile;
 pub(crate) use encode::write_mp4;
+use excerpt::Excerpts;
 use index::Index;
+
+const MAX_PIXELS: usize = 16_384 * 8_192;
+/// Of a sample's frames as RGB, before they are resized.
+const MAX_SAMPLE_BYTES: usize = 8 << 30;
 
 /// What is wrong with one file.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Fault {
     #[error("no such file")]
     Missing,
+    #[error("no such file; a path is never fetched as a URL, so download it first")]
+    Url,
     #[error("not a regular file")]
     NotAFile,
     #[error("the file is empty")]
@@ -36,8 +49,18 @@ pub(crate) enum Fault {
     NoVideo,
     #[error("the file is cut short")]
     Truncated,
-    #[error("no frame can be decoded: the file is damaged, or its frames are too large")]
+    #[error(
+        "no frame can be decoded: the file is damaged, or a frame has over {MAX_PIXELS} pixels"
+    )]
     NoFrames,
+    #[error("the video is damaged near frame {frame}")]
+    Damaged { frame: usize },
+    #[error("its frames are {width}x{height}, and the limit is {MAX_PIXELS} pixels")]
+    FrameTooLarge { width: usize, height: usize },
+    #[error("{frames} frames of {width}x{height} are over the limit of {} GiB", MAX_SAMPLE_BYTES >> 30)]
+    SampleTooLarge { frames: usize, width: usize, height: usize },
+    #[error("this FFmpeg has no decoder for its codec ({})", .0.name())]
+    NoDecoder(ffmpeg_next::codec::Id),
     #[error("loading was stopped")]
     Stopped,
     #[error("FFmpeg failed: {0}")]
@@ -57,13 +80,26 @@ pub(crate) fn read_frames(
     stop: &AtomicBool,
 ) -> Result<Vec<Image>> {
     initialise();
-    let clip = Clip::scan(path, stop)?;
+    let mut file = VideoFile::open(path, stop)?;
+    if let Some(excerpts) = Excerpts::plan(&mut file, choose) {
+        if let Some(images) = excerpts.decode(&mut file)? {
+            return Ok(images);
+        }
+        file = VideoFile::open(path, stop)?;
+    }
+    let clip = Clip::whole(file)?;
     if let Some(index) = Index::of(&clip)
         && let Some(images) = decode::from_keyframes(&clip, &index, &choose(index.frame_count()))?
     {
         return Ok(images);
     }
     decode::from_start(&clip, &choose(decode::count_frames(&clip)?))
+}
+
+/// Decodes the whole file. Unlike [`read_frames`], it fails on damage that a decoder can pass over.
+pub(crate) fn verify(path: &Path) -> Result<()> {
+    initialise();
+    decode::verify(&Clip::whole(VideoFile::open(path, &AtomicBool::new(false))?)?)
 }
 
 fn initialise() {
@@ -80,6 +116,45 @@ mod tests {
 
     use super::*;
 
+    fn encode(path: &Path, seconds: usize, encoding: &str) {
+        let source = format!("-v error -f lavfi -i testsrc2=s=64x48:d={seconds}");
+        let arguments = format!("{source} {encoding} -g 10");
+        let made = Command::new("ffmpeg").args(arguments.split(' ')).arg(path).status();
+        assert!(made.expect("this test needs the ffmpeg program").success());
+        initialise();
+    }
+
+    #[test]
+    fn excerpts_of_a_long_file_give_the_frames_of_a_full_decode() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, encoding) in [
+            ("sound.mp4", "-f lavfi -i sine=d=40:r=8000 -c:v libx264 -preset veryfast"),
+            ("open-gop.mp4", "-c:v libx264 -preset veryfast -x264-params open-gop=1:b-adapt=0"),
+            ("signed-offsets.mov", "-c:v libx264 -preset veryfast -movflags negative_cts_offsets"),
+            ("hidden-start.mp4", "-c:v libx264 -preset veryfast -output_ts_offset -0.2"),
+            ("hevc.mp4", "-c:v libx265 -preset ultrafast -x265-params log-level=none"),
+        ] {
+            let path = folder.path().join(name);
+            encode(&path, 40, encoding);
+            let stop = AtomicBool::new(false);
+            let open = || VideoFile::open(&path, &stop).unwrap();
+            let clip = Clip::whole(open()).unwrap();
+            let count = decode::count_frames(&clip).unwrap();
+            let all = decode::from_start(&clip, &Vec::from_iter(0..count)).unwrap();
+            for first in (0..count / 2).step_by(23) {
+                let frames = [first, first, first + 1, count - 1 - first];
+                let choose = |available| {
+                    assert_eq!(available, count, "{name}");
+                    frames.to_vec()
+                };
+                let mut file = open();
+                let images = Excerpts::plan(&mut file, &choose).expect(name).decode(&mut file);
+                let expected = frames.map(|frame| all[frame].clone());
+                assert!(images.unwrap().expect(name) == expected, "{name}: {frames:?}");
+            }
+        }
+    }
+
     /// The fallback hides a broken index from every test of pixels, at several times the cost.
     #[test]
     fn common_codecs_are_decoded_from_the_nearest_keyframe() {
@@ -91,13 +166,9 @@ mod tests {
             ("mpeg4.mp4", "-c:v mpeg4 -bf 2"),
         ] {
             let path = folder.path().join(name);
-            let arguments = format!("-v error -f lavfi -i testsrc2=s=64x48:d=2 -g 10 {encoding}");
-            let made = Command::new("ffmpeg").args(arguments.split(' ')).arg(&path).status();
-            assert!(made.expect("this test needs the ffmpeg program").success());
-
-            initialise();
+            encode(&path, 2, encoding);
             let stop = AtomicBool::new(false);
-            let clip = Clip::scan(&path, &stop).unwrap();
+            let clip = Clip::whole(VideoFile::open(&path, &stop).unwrap()).unwrap();
             let index = Index::of(&clip).expect(name);
             assert_eq!(index.frame_count(), 50, "{name}");
             for frame in 0..45 {

@@ -27,6 +27,15 @@ impl Orientation {
         Some(Self { transposed, reversed_x: along_x < 0, reversed_y: along_y < 0 })
     }
 
+    /// The one that an EXIF value from 1 to 8 names.
+    pub fn of_exif(value: usize) -> Option<Self> {
+        (1..=8).contains(&value).then_some(Self {
+            transposed: value >= 5,
+            reversed_x: matches!(value, 2 | 3 | 7 | 8),
+            reversed_y: matches!(value, 3 | 4 | 6 | 7),
+        })
+    }
+
     fn apply(self, stored: &frame::Video) -> Image {
         let (columns, rows) = (stored.width() as usize, stored.height() as usize);
         let (width, height) = if self.transposed { (rows, columns) } else { (columns, rows) };

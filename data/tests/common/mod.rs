@@ -80,7 +80,7 @@ impl FullDecode {
         let arguments = "-vsync passthrough -pix_fmt rgb24 -c:v ppm -f image2pipe -".split(' ');
         let pictures =
             output_of(Command::new("ffmpeg").args(["-v", "error", "-i"]).arg(file).args(arguments));
-        let header = String::from_utf8_lossy(&pictures[..20]).into_owned();
+        let header = String::from_utf8_lossy(&pictures[..pictures.len().min(20)]).into_owned();
         let mut sides = header.split_whitespace().skip(1).map(|side| side.parse().unwrap());
         let (width, height) = (sides.next().unwrap(), sides.next().unwrap());
         let header_len = format!("P6\n{width} {height}\n255\n").len();

@@ -1,0 +1,110 @@
+//! Reads only the packets around the chosen frames of a long MP4 file.
+//!
+//! The header lists every packet in decoding order, but FFmpeg tells a packet's place in display
+//! order only once it is read. The two orders differ by a few places, so the `i`-th frame is found
+//! among the packets around the `i`-th.
+
+use std::ops::Range;
+
+use ffmpeg_next::Packet;
+
+use super::clip::Clip;
+use super::container::VideoFile;
+use super::ffi::Sample;
+use super::index::{self, Index};
+use super::{Result, decode};
+use crate::image::Image;
+
+/// Packets on each side of a frame's own: several times as far as encoders move a picture.
+const MARGIN: usize = 64;
+
+/// An excerpt is held in memory.
+const MOST_PART_BYTES: usize = 256 << 20;
+
+pub(super) struct Excerpts {
+    samples: Vec<Sample>,
+    /// Each range of places starts at a keyframe, and has the frames that lie in it, counted from
+    /// its start. End to end, these are the chosen frames.
+    parts: Vec<(Range<usize>, Vec<usize>)>,
+}
+
+impl Excerpts {
+    /// `None` when the header does not tell enough, or they would be most of the file.
+    pub fn plan(file: &mut VideoFile, choose: &dyn Fn(usize) -> Vec<usize>) -> Option<Self> {
+        if !index::shows_every_packet(file.coding.parameters.id()) {
+            return None;
+        }
+        let samples = file.sample_table()?;
+        let shown: Vec<_> = (0..samples.len()).filter(|&place| samples[place].is_shown).collect();
+        // An edit list may repeat packets, and then a position does not name one.
+        let is_plain = samples.is_sorted_by(|a, b| a.position < b.position)
+            && samples.iter().all(|sample| sample.bytes > 0);
+        if !is_plain || shown.is_empty() {
+            return None;
+        }
+
+        let mut parts: Vec<(Range<usize>, Vec<usize>)> = Vec::new();
+        for frame in choose(shown.len()) {
+            let before = &samples[..=shown[frame].saturating_sub(MARGIN)];
+            let start = before.iter().rposition(|sample| sample.is_key)?;
+            let end = (shown[frame] + MARGIN).min(samples.len());
+            let frame = frame - shown.partition_point(|&place| place < start);
+            match parts.last_mut() {
+                Some((places, frames)) if places.start == start => {
+                    places.end = places.end.max(end);
+                    frames.push(frame);
+                }
+                _ => parts.push((start..end, vec![frame])),
+            }
+        }
+        let bytes = |samples: &[Sample]| samples.iter().map(|sample| sample.bytes).sum::<usize>();
+        let sizes = || parts.iter().map(|(places, _)| bytes(&samples[places.clone()]));
+        let is_worthwhile = 2 * sizes().sum::<usize>() < bytes(&samples)
+            && sizes().all(|size| size <= MOST_PART_BYTES);
+        is_worthwhile.then_some(Self { samples, parts })
+    }
+
+    /// `None` when the packets or the decoder do not bear the header out. Leaves `file` anywhere.
+    pub fn decode(&self, file: &mut VideoFile) -> Result<Option<Vec<Image>>> {
+        // Frames that are lost before the first whole picture would shift every number.
+        let opening = self.read(file, 0..MARGIN.min(self.samples.len()))?;
+        if opening.and_then(|packets| Index::of(&Clip::of(file, packets))).is_none() {
+            return Ok(None);
+        }
+        let total = self.parts.iter().map(|(_, frames)| frames.len()).sum();
+        let mut images = Vec::new();
+        for (places, frames) in &self.parts {
+            let Some(packets) = self.read(file, places.clone())? else { return Ok(None) };
+            let clip = Clip::of(file, packets);
+            let index = Index::of_excerpt(&clip);
+            let Some(index) =
+                index.filter(|index| frames.iter().all(|&frame| index.reaches(frame)))
+            else {
+                return Ok(None);
+            };
+            let Some(part) = decode::from_keyframes(&clip, &index, frames)? else {
+                return Ok(None);
+            };
+            decode::check_sample_size(&part[0], total)?;
+            images.extend(part);
+        }
+        Ok(Some(images))
+    }
+
+    fn read(&self, file: &mut VideoFile, places: Range<usize>) -> Result<Option<Vec<Packet>>> {
+        let samples = &self.samples[places];
+        if !file.seek(&samples[0]) {
+            return Ok(None);
+        }
+        let mut packets = Vec::new();
+        while let Some(sample) = samples.get(packets.len()) {
+            let Some(packet) = file.next_packet()? else { return Ok(None) };
+            match packet.position() as i64 {
+                position if position == sample.position => packets.push(packet),
+                position if position < samples[0].position => {}
+                _ => return Ok(None),
+            }
+        }
+        Ok(Some(packets))
+    }
+}

@@ -1,0 +1,180 @@
+//! Reads the lengths that a file states for its own parts.
+//!
+//! FFmpeg takes the early end of most files for the end of their video, and says nothing.
+
+use std::fs::File;
+use std::io::{self, BufReader, ErrorKind, Read};
+
+/// The orientation is among the first entries of an EXIF block.
+const EXIF_BYTES: u64 = 64 << 10;
+const TRANSPORT_PACKET: u64 = 188;
+
+#[derive(Default)]
+pub(super) struct Framing {
+    pub is_cut_short: bool,
+    /// An MP4 file whose header does not list all of its packets.
+    pub is_fragmented: bool,
+    /// The start of a PNG or WebP file's EXIF block. FFmpeg reads that of a JPEG file itself.
+    pub exif: Option<Vec<u8>>,
+}
+
+impl Framing {
+    /// `file` is at its start, and is left anywhere.
+    pub fn of(file: &File) -> io::Result<Self> {
+        let left = file.metadata()?.len();
+        let mut walk = Walk { file: BufReader::new(file), left, found: Self::default() };
+        match walk.any_format() {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                walk.found.is_cut_short = true;
+            }
+            result => result?,
+        }
+        Ok(walk.found)
+    }
+}
+
+/// A step past the end of the file fails with `UnexpectedEof`.
+struct Walk<'a> {
+    file: BufReader<&'a File>,
+    left: u64,
+    found: Framing,
+}
+
+impl Walk<'_> {
+    fn any_format(&mut self) -> io::Result<()> {
+        let head = self.peek(4 * TRANSPORT_PACKET)?;
+        let starts_packet =
+            |packet: u64| head.get((packet * TRANSPORT_PACKET) as usize) == Some(&0x47);
+        match &head[..] {
+            [_, _, _, _, b'f', b't', b'y', b'p', ..] => self.mp4(),
+            [_, _, _, _, b'm', b'o', b'o', b'v', ..] => self.mp4(),
+            [0x1a, 0x45, 0xdf, 0xa3, ..] => self.matroska(),
+            [b'R', b'I', b'F', b'F', _, _, _, _, b'A', b'V', b'I', ..] => self.avi(),
+            [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => self.webp(),
+            [0x89, b'P', b'N', b'G', ..] => self.png(),
+            [b'G', b'I', b'F', b'8', ..] => self.gif(),
+            _ if (0..4).all(starts_packet) => {
+                self.skip(self.left.next_multiple_of(TRANSPORT_PACKET))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn mp4(&mut self) -> io::Result<()> {
+        while self.left >= 8 {
+            let (length, kind) = (u32::from_be_bytes(self.bytes()?), self.bytes()?);
+            let contents = match length {
+                1 => u64::from_be_bytes(self.bytes()?).checked_sub(16),
+                _ => u64::from(length).checked_sub(8),
+            };
+            self.found.is_fragmented |= &kind == b"moof";
+            // Some cameras append data of their own that is not in boxes.
+            let is_needed = [b"moov", b"moof", b"mdat"].contains(&&kind);
+            match contents {
+                Some(contents) if is_needed || contents <= self.left => self.skip(contents)?,
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+
+    /// A header and a segment. A live recording does not state the segment's length.
+    fn matroska(&mut self) -> io::Result<()> {
+        for _ in 0..2 {
+            let [.., first] = self.bytes::<5>()?;
+            let more_bytes = first.leading_zeros().min(7);
+            let mut length = u64::from(first & (0x7f >> more_bytes));
+            for _ in 0..more_bytes {
+                length = length << 8 | u64::from(self.bytes::<1>()?[0]);
+            }
+            if length.count_ones() == 7 * (more_bytes + 1) {
+                break;
+            }
+            self.skip(length)?;
+        }
+        Ok(())
+    }
+
+    /// A large file has several parts. One that was written to a pipe states no length.
+    fn avi(&mut self) -> io::Result<()> {
+        while self.left >= 8 && &self.bytes()? == b"RIFF" {
+            match u32::from_le_bytes(self.bytes()?) {
+                0 | u32::MAX => break,
+                length => self.skip(length.into())?,
+            }
+        }
+        Ok(())
+    }
+
+    fn webp(&mut self) -> io::Result<()> {
+        self.skip(4)?;
+        let length = u32::from_le_bytes(self.bytes()?);
+        let beyond = self.left.checked_sub(length.into()).ok_or(ErrorKind::UnexpectedEof)?;
+        self.skip(4)?;
+        while self.left >= beyond + 8 {
+            let (kind, length) = (self.bytes()?, u64::from(u32::from_le_bytes(self.bytes()?)));
+            if &kind == b"EXIF" {
+                self.found.exif = Some(self.peek(length.min(EXIF_BYTES))?);
+            }
+            self.skip(length.next_multiple_of(2).min(self.left))?;
+        }
+        Ok(())
+    }
+
+    fn png(&mut self) -> io::Result<()> {
+        self.skip(8)?;
+        loop {
+            let (length, kind) = (u64::from(u32::from_be_bytes(self.bytes()?)), self.bytes()?);
+            match &kind {
+                b"IEND" => return Ok(()),
+                b"eXIf" => self.found.exif = Some(self.peek(length.min(EXIF_BYTES))?),
+                _ => {}
+            }
+            // A checksum follows each chunk.
+            self.skip(length + 4)?;
+        }
+    }
+
+    /// Some writers leave out the last byte, which marks the end, so a whole block may be last.
+    fn gif(&mut self) -> io::Result<()> {
+        let palette = |flags: u8| if flags & 0x80 == 0 { 0 } else { 6 << (flags & 7) };
+        let [.., flags, _, _] = self.bytes::<13>()?;
+        self.skip(palette(flags))?;
+        while self.left > 0 {
+            match self.bytes()? {
+                // An extension, and its label.
+                [b'!'] => self.skip(1)?,
+                // A picture: its place, its palette, and the size of its codes.
+                [b','] => {
+                    let [.., flags] = self.bytes::<9>()?;
+                    self.skip(palette(flags) + 1)?;
+                }
+                _ => break,
+            }
+            while let [length @ 1..=u8::MAX] = self.bytes()? {
+                self.skip(length.into())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn bytes<const N: usize>(&mut self) -> io::Result<[u8; N]> {
+        self.left = self.left.checked_sub(N as u64).ok_or(ErrorKind::UnexpectedEof)?;
+        let mut bytes = [0; N];
+        self.file.read_exact(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn skip(&mut self, count: u64) -> io::Result<()> {
+        self.left = self.left.checked_sub(count).ok_or(ErrorKind::UnexpectedEof)?;
+        self.file.seek_relative(count as i64)
+    }
+
+    /// The next bytes, up to `count`, without moving on.
+    fn peek(&mut self, count: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.file.by_ref().take(count).read_to_end(&mut bytes)?;
+        self.file.seek_relative(-(bytes.len() as i64))?;
+        Ok(bytes)
+    }
+}
