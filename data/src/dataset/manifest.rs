@@ -1,19 +1,19 @@
 //! The user's own table of paths and captions.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::{Dataset, Items, table};
 use crate::Result;
 
 /// Items are in the order of their first rows.
 pub(super) fn open(data_dir: &Path, manifest: &Path) -> Result<Dataset> {
-    let mut files = HashMap::<String, (usize, Vec<String>)>::new();
+    // Paths compare by their parts, so `a//b` and `a/./b` are one file.
+    let mut files = HashMap::<PathBuf, (usize, Vec<String>)>::new();
     let dropped_rows = table::read(&data_dir.join(manifest), ["path", "caption"], |row| {
         let [path, caption] = row;
         let order = files.len();
-        let path = path.strip_prefix("./").unwrap_or(path);
-        let (_, captions) = files.entry(path.to_owned()).or_insert((order, Vec::new()));
+        let (_, captions) = files.entry(local(data_dir, path)).or_insert((order, Vec::new()));
         captions.push(caption.to_owned());
         Ok(())
     })?;
@@ -22,7 +22,14 @@ pub(super) fn open(data_dir: &Path, manifest: &Path) -> Result<Dataset> {
     files.sort_unstable_by_key(|(_, (order, _))| *order);
     let mut items = Items::default();
     for (path, (_, captions)) in files {
-        items.push(&path, captions.iter().map(String::as_str));
+        items.push(&path.to_string_lossy(), captions.iter().map(String::as_str));
     }
     Ok(Dataset::of_files(data_dir.to_owned(), items, dropped_rows))
+}
+
+/// A backslash separates folders, as on Windows, unless a file really has it in its name.
+fn local(data_dir: &Path, written: &str) -> PathBuf {
+    let is_from_windows = written.contains('\\') && !data_dir.join(written).exists();
+    let path = if is_from_windows { &written.replace('\\', "/") } else { written };
+    Path::new(path).strip_prefix(".").unwrap_or(Path::new(path)).to_owned()
 }

@@ -1,12 +1,9 @@
 //! CSV and its relatives, as spreadsheets and scripts save them.
 
-use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
-use std::ops::Range;
+use std::io::Read;
 use std::path::Path;
 
-use csv::{ReaderBuilder, StringRecord};
-
+use super::rows::{LineCounter, Rows, parser};
 use super::{Accepted, NOT_UTF8, listed, names_column, trim};
 use crate::{Error, Result};
 
@@ -15,7 +12,7 @@ const QUOTED_CHARACTERS: usize = 80;
 
 /// The first line that names every wanted column. It also settles the delimiter.
 struct Header<const N: usize> {
-    byte: u64,
+    byte: usize,
     delimiter: u8,
     /// The number of cells, without unnamed ones at the end.
     width: usize,
@@ -23,78 +20,40 @@ struct Header<const N: usize> {
     places: [usize; N],
 }
 
+/// The text is `head` and then `rest`.
 pub(super) fn read<const N: usize>(
     path: &Path,
     head: &[u8],
+    rest: impl Read,
     columns: [&str; N],
-    mut visit: impl FnMut([&str; N]) -> Accepted,
+    mut visit: impl FnMut(u64, [&str; N]) -> Accepted,
 ) -> Result<()> {
     let header = find_header(head, columns).map_err(|problem| Error::in_file(path, problem))?;
-    let unreadable = |error: io::Error| Error::in_file(path, error);
-    let mut reader = parser(header.delimiter, open_at(path, header.byte).map_err(unreadable)?);
-    let mut row = StringRecord::new();
-    loop {
-        let start = reader.position().byte();
-        let result = reader.read_record(&mut row);
-        let bytes = header.byte + start..header.byte + reader.position().byte();
-        let fault = |problem: &str| {
-            let line = line_of_row(path, header.byte + start).map_err(unreadable)?;
-            Err(Error::at_line(path, line, problem))
-        };
-        match result {
-            Ok(true) => {}
-            Ok(false) => return Ok(()),
-            Err(error) if error.is_io_error() => return fault(&error.to_string()),
-            Err(_) => return fault(NOT_UTF8),
+    let (title, from_header) = head.split_at(header.byte);
+    let mut lines = LineCounter::FIRST;
+    let mut rows = Rows::new(from_header.chain(rest), header.delimiter, lines.pass(title));
+    let mut read_rows = || -> Accepted {
+        while rows.advance()? {
+            let row = rows.row();
+            if row.iter().skip(header.width).any(|cell| !trim(cell).is_empty()) {
+                return Err(format!(
+                    "the row has more cells than the header's {}; put text that holds {:?} in \
+                     quotes, with no space before them",
+                    header.width,
+                    char::from(header.delimiter)
+                ));
+            }
+            let cells = header.places.map(|place| row.get(place).unwrap_or(""));
+            // Tables that were joined end to end repeat their header.
+            let is_header =
+                cells.iter().zip(columns).all(|(cell, column)| names_column(cell, column));
+            if !is_header && row.iter().any(|cell| !trim(cell).is_empty()) {
+                visit(rows.line(), cells)?;
+            }
         }
-        if has_line_break(row.as_slice())
-            && !breaks_are_quoted(path, bytes, &row).map_err(unreadable)?
-        {
-            return fault(
-                "a cell starts with a quote that does not close at its end, and swallows the rows \
-                 below; put the cell in quotes, and double the quotes inside it",
-            );
-        }
-        if row.iter().skip(header.width).any(|cell| !trim(cell).is_empty()) {
-            return fault(&format!(
-                "the row has more cells than the header's {}; put text that holds {:?} in quotes",
-                header.width,
-                char::from(header.delimiter)
-            ));
-        }
-        let cells = header.places.map(|place| row.get(place).unwrap_or(""));
-        // Tables that were joined end to end repeat their header.
-        let is_header = cells.iter().zip(columns).all(|(cell, column)| names_column(cell, column));
-        if !is_header && row.iter().any(|cell| !trim(cell).is_empty()) {
-            visit(cells).or_else(|problem| fault(&problem))?;
-        }
-    }
-}
-
-fn parser<R: Read>(delimiter: u8, source: R) -> csv::Reader<R> {
-    ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(source)
-}
-
-fn open_at(path: &Path, byte: u64) -> io::Result<File> {
-    let mut file = File::open(path)?;
-    file.seek(SeekFrom::Start(byte))?;
-    Ok(file)
-}
-
-/// The parser's own count is short after CRLF and empty lines, which it takes as part of the row.
-fn line_of_row(path: &Path, row_start: u64) -> io::Result<u64> {
-    let (mut line, mut previous) = (1, 0);
-    for (at, byte) in (0..).zip(BufReader::new(File::open(path)?).bytes()) {
-        let byte = byte?;
-        match byte {
-            b'\n' if previous == b'\r' => {}
-            b'\n' | b'\r' => line += 1,
-            _ if at >= row_start => break,
-            _ => {}
-        }
-        previous = byte;
-    }
-    Ok(line)
+        Ok(())
+    };
+    read_rows().map_err(|problem| Error::at_line(path, rows.line(), problem))
 }
 
 fn find_header<const N: usize>(
@@ -124,7 +83,7 @@ fn find_header<const N: usize>(
             let places = places.map(|places| places[0]);
             return Ok(Header { byte, delimiter, width, places });
         }
-        byte += line.len() as u64;
+        byte += line.len();
     }
     Err(no_header(&String::from_utf8_lossy(head), &columns))
 }
@@ -154,16 +113,4 @@ fn no_header(head: &str, columns: &[&str]) -> String {
             first_line.chars().take(QUOTED_CHARACTERS).collect::<String>()
         )
     }
-}
-
-fn has_line_break(text: &str) -> bool {
-    text.contains('\n') || text.contains('\r')
-}
-
-/// The parser forgives a stray opening quote by reading on to the next quote, however far that is.
-/// A cell that really has several lines stands in the file exactly as a writer would quote it.
-fn breaks_are_quoted(path: &Path, bytes: Range<u64>, row: &StringRecord) -> io::Result<bool> {
-    let written = io::read_to_string(open_at(path, bytes.start)?.take(bytes.end - bytes.start))?;
-    let mut long_cells = row.iter().filter(|cell| has_line_break(cell));
-    Ok(long_cells.all(|cell| written.contains(&format!("\"{}\"", cell.replace('"', "\"\"")))))
 }

@@ -1,48 +1,86 @@
 //! One JSON object a line.
 
 use std::borrow::Cow;
-use std::fs::File;
-use std::io::{BufRead, BufReader, ErrorKind};
+use std::fmt;
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
-use serde_json::{Map, Value};
+use serde::Deserializer;
+use serde::de::{MapAccess, Visitor};
+use serde_json::Value;
 
-use super::{Accepted, NOT_UTF8, names_column, trim};
+use super::{Accepted, MAX_ROW_BYTES, NOT_UTF8, names_column, row_too_long, trim};
 use crate::{Error, Result};
 
 pub(super) fn read<const N: usize>(
     path: &Path,
+    text: impl Read,
     columns: [&str; N],
-    mut visit: impl FnMut([&str; N]) -> Accepted,
+    mut visit: impl FnMut(u64, [&str; N]) -> Accepted,
 ) -> Result<()> {
-    let file = File::open(path).map_err(|error| Error::in_file(path, error))?;
-    for (number, line) in (1..).zip(BufReader::new(file).lines()) {
+    let (mut text, mut bytes) = (BufReader::new(text), Vec::new());
+    for number in 1.. {
         let fault = |problem: String| Error::at_line(path, number, problem);
-        let line = line.map_err(|error| match error.kind() {
-            ErrorKind::InvalidData => fault(NOT_UTF8.to_owned()),
-            _ => fault(error.to_string()),
-        })?;
-        if trim(&line).is_empty() {
-            continue;
+        bytes.clear();
+        let length = text.by_ref().take(MAX_ROW_BYTES as u64 + 1).read_until(b'\n', &mut bytes);
+        match length.map_err(|error| fault(error.to_string()))? {
+            0 => break,
+            1..=MAX_ROW_BYTES => {}
+            _ => return Err(fault(row_too_long())),
         }
-        let object: Map<String, Value> = serde_json::from_str(trim(&line)).map_err(|error| {
-            fault(format!(
-                "invalid JSON at column {}; write one whole object a line",
-                error.column()
-            ))
-        })?;
-        let mut cells = [const { Cow::Borrowed("") }; N];
-        for (cell, column) in cells.iter_mut().zip(columns) {
-            match object.iter().find(|(key, _)| names_column(key, column)) {
-                Some((_, Value::String(text))) => *cell = Cow::Borrowed(text),
-                Some((_, Value::Number(number))) => *cell = Cow::Owned(number.to_string()),
-                Some((_, Value::Null)) | None => {}
-                Some((key, _)) => {
-                    return Err(fault(format!("`{key}` is not a string; write one a line")));
-                }
-            }
+        let line = trim(str::from_utf8(&bytes).map_err(|_| fault(NOT_UTF8.to_owned()))?);
+        if !line.is_empty() {
+            let members = members(line).map_err(fault)?;
+            let cells = cells(&members, columns).map_err(fault)?;
+            visit(number, cells.each_ref().map(|cell| cell.as_ref())).map_err(fault)?;
         }
-        visit(cells.each_ref().map(|cell| cell.as_ref())).map_err(fault)?;
     }
     Ok(())
+}
+
+fn cells<'a, const N: usize>(
+    members: &'a [(String, Value)],
+    columns: [&str; N],
+) -> std::result::Result<[Cow<'a, str>; N], String> {
+    let mut cells = [const { Cow::Borrowed("") }; N];
+    for (cell, column) in cells.iter_mut().zip(columns) {
+        let mut named = members.iter().filter(|(key, _)| names_column(key, column));
+        match named.next() {
+            Some((_, Value::String(text))) => *cell = Cow::Borrowed(text),
+            Some((_, Value::Number(number))) => *cell = Cow::Owned(number.to_string()),
+            Some((_, Value::Null)) | None => {}
+            Some((key, _)) => return Err(format!("`{key}` is not a string; write one a line")),
+        }
+        if named.next().is_some() {
+            return Err(format!("two keys are named `{column}`; write one a line"));
+        }
+    }
+    Ok(cells)
+}
+
+/// Not a map, which would keep only the last of two equal keys.
+fn members(line: &str) -> std::result::Result<Vec<(String, Value)>, String> {
+    let mut parser = serde_json::Deserializer::from_str(line);
+    let members =
+        parser.deserialize_map(Members).and_then(|members| parser.end().map(|()| members));
+    members.map_err(|error| {
+        format!("invalid JSON at column {}; write one whole object a line", error.column())
+    })
+}
+
+struct Members;
+
+impl<'de> Visitor<'de> for Members {
+    type Value = Vec<(String, Value)>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(
+        self,
+        mut object: A,
+    ) -> std::result::Result<Self::Value, A::Error> {
+        std::iter::from_fn(|| object.next_entry().transpose()).collect()
+    }
 }

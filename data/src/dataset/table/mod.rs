@@ -5,17 +5,23 @@
 
 mod delimited;
 mod json_lines;
+mod rows;
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::{Error, Result};
 
 pub(super) const NOT_UTF8: &str = "the text is not UTF-8; save the file as UTF-8";
 
 /// The header must lie within this many bytes of the start.
-const HEAD_BYTES: u64 = 64 * 1024;
+const HEAD_BYTES: u64 = 64 << 10;
+const MAX_ROW_BYTES: usize = 1 << 20;
+/// Of a cell that is used, such as a caption.
+const MAX_CELL_BYTES: usize = 64 << 10;
 
 /// A visitor's answer to a row. A refusal ends the reading, and gains the file's name and the line.
 type Accepted = std::result::Result<(), String>;
@@ -29,30 +35,51 @@ pub(super) fn read<const N: usize>(
     columns: [&str; N],
     mut visit: impl FnMut([&str; N]) -> Accepted,
 ) -> Result<usize> {
-    let mut head = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(HEAD_BYTES).read_to_end(&mut head))
+    let (head, rest) = open(path)
         .map_err(|error| Error::in_file(path, format!("cannot read the table: {error}")))?;
-
     let (mut complete, mut dropped) = (0_usize, 0);
-    let sort_row = |cells: [&str; N]| {
+    let sort_row = |_line, cells: [&str; N]| {
         let cells = cells.map(trim);
         if cells.contains(&"") {
             dropped += 1;
             return Ok(());
         }
+        if let Some(long) = cells.iter().position(|cell| cell.len() > MAX_CELL_BYTES) {
+            let limit = MAX_CELL_BYTES >> 10;
+            return Err(format!(
+                "`{}` is over the limit of {limit} KiB; shorten it",
+                columns[long]
+            ));
+        }
         complete += 1;
         visit(cells)
     };
     if trim(&String::from_utf8_lossy(&head)).starts_with('{') {
-        json_lines::read(path, columns, sort_row)?;
+        json_lines::read(path, head.chain(rest), columns, sort_row)?;
     } else {
-        delimited::read(path, &head, columns, sort_row)?;
+        delimited::read(path, &head, rest, columns, sort_row)?;
     }
     if complete == 0 {
         return Err(Error::in_file(path, format!("no row has all of {}", listed(&columns))));
     }
     Ok(dropped)
+}
+
+/// The first bytes of a text and the rest, as UTF-8 even if a byte-order mark says UTF-16.
+fn open(path: &Path) -> io::Result<(Vec<u8>, impl Read)> {
+    // Opening a named pipe would wait for a writer.
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("not a regular file"));
+    }
+    let mut decoding = DecodeReaderBytesBuilder::new();
+    let mut text = decoding.utf8_passthru(true).strip_bom(true).build(File::open(path)?);
+    let mut head = Vec::new();
+    text.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
+    Ok((head, text))
+}
+
+fn row_too_long() -> String {
+    format!("the row is over the limit of {} MiB", MAX_ROW_BYTES >> 20)
 }
 
 /// Removes white space and byte-order marks from both ends.

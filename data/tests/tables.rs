@@ -1,0 +1,117 @@
+//! Encodings, quotes, limits and sizes of tables. `datasets.rs` has their everyday forms.
+
+mod common;
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::time::Instant;
+
+use baton_data::{Dataset, Result, Source, Split};
+use common::{open_manifest, write};
+use tempfile::tempdir;
+
+/// Each item as `relative path=caption+caption`.
+fn read(contents: impl AsRef<[u8]>) -> Result<Vec<String>> {
+    let folder = tempdir().unwrap();
+    write(folder.path(), "table", contents);
+    write(folder.path(), "odd\\name", "");
+    let dataset = open_manifest(folder.path(), "table")?;
+    let line = |item| {
+        let (path, captions) =
+            (dataset.path(item).unwrap(), Vec::from_iter(dataset.captions(item)));
+        format!("{}={}", path.strip_prefix(folder.path()).unwrap().display(), captions.join("+"))
+    };
+    Ok((0..dataset.len()).map(line).collect())
+}
+
+#[test]
+fn utf16_with_a_byte_order_mark_is_read() {
+    for text in ["path\tcaption\r\na\té 🐕\r\n", "{\"path\":\"a\",\"caption\":\"é 🐕\"}\r\n"]
+    {
+        for order in [u16::to_le_bytes, u16::to_be_bytes] {
+            let bytes: Vec<_> = format!("\u{feff}{text}").encode_utf16().flat_map(order).collect();
+            assert_eq!(read(bytes).unwrap(), ["a=é 🐕"]);
+        }
+    }
+}
+
+#[test]
+fn quotes_that_are_part_of_a_caption_stay_in_it() {
+    for (cell, caption) in [
+        (r#""Wow" she said"#, r#""Wow" she said"#),
+        (r#""""Wow"" she said""#, r#""Wow" she said"#),
+        (r#"a 12" record"#, r#"a 12" record"#),
+        (r#""padded"  "#, "padded"),
+    ] {
+        for table in [format!("path\tcaption\n\"a\"\t{cell}"), format!("caption,path\n{cell},a\n")]
+        {
+            assert_eq!(read(&table).unwrap(), [format!("a={caption}")], "{table}");
+        }
+    }
+}
+
+#[test]
+fn spellings_of_a_path_are_one_item() {
+    let table = "path,caption\nx/y,a\n.\\x\\y,b\nx//y,c\nx/./y,d\nodd\\name,e\n";
+    assert_eq!(read(table).unwrap(), ["x/y=a+b+c+d", "odd\\name=e"]);
+}
+
+#[test]
+fn what_is_ambiguous_or_past_a_limit_is_refused_with_its_line() {
+    let (long_cell, long_row) = ("x".repeat((64 << 10) + 1), "x".repeat(1 << 20));
+    let runaway = "b,c\n".repeat(1 << 20);
+    for (table, cause) in [
+        ("path,caption\na,b\nc,\"cut of".to_owned(), "line 3: a cell starts with a quote"),
+        ("caption,path,n\n\"b,a,\"1\"\n".to_owned(), "line 2: a cell starts with a quote"),
+        (format!("path,caption\n\na,{long_cell}"), "line 3: `caption` is over the limit of 64 KiB"),
+        (format!("path,caption,n\na,b,{long_row}"), "line 2: the row is over the limit of 1 MiB"),
+        (format!("path,caption\na,\"{runaway}"), "line 2: the row is over the limit of 1 MiB"),
+        (format!("{{}}\n{{\"n\":\"{long_row}\"}}"), "line 2: the row is over the limit of 1 MiB"),
+        (r#"{"path":"a","caption":"b","caption":"c"}"#.to_owned(), "line 1: two keys are named"),
+        (r#"{"path":"a","caption":"b"}{"path":"c"}"#.to_owned(), "line 1: invalid JSON"),
+    ] {
+        let message = read(table).unwrap_err().to_string();
+        assert!(message.contains(cause), "{cause}: {message}");
+    }
+    assert_eq!(read(format!("path,caption\na,{}", &long_cell[1..])).unwrap().len(), 1);
+}
+
+/// Prints the times. The rows have the columns of the published table, and captions of its length.
+#[test]
+#[ignore = "writes 2 GB"]
+fn full_size_webvid_tables_take_memory_in_proportion() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let mut table = BufWriter::new(
+        File::create(write(folder.path(), "metadata/results_X_train.csv", "")).unwrap(),
+    );
+    writeln!(table, "videoid,name,page_idx,page_dir,duration,contentUrl").unwrap();
+    let (data_dir, metadata_dir) = (folder.path().to_owned(), folder.path().to_owned());
+    let source = Source::WebVid { data_dir, metadata_dir, cut: "X".into() };
+    for rows in [0..2_500_000_u64, 2_500_000..10_000_000] {
+        for row in rows.clone() {
+            let (id, page) = (1_000_000_000 + row, row / 50_000 * 50);
+            writeln!(
+                table,
+                "{id},\"Aerial view of a quiet harbour at sunset, with {row} boats and a café. \
+                 Slow motion\",{page},{:06}_{:06},PT00H00M18S,clips/{id}/preview/stock-footage-\
+                 aerial-view-of-a-quiet-harbour.mp4",
+                page + 1,
+                page + 50
+            )
+            .unwrap();
+        }
+        table.flush().unwrap();
+        let start = Instant::now();
+        let dataset = Dataset::open(&source, Split::Training).unwrap();
+        let (seconds, peak) = (start.elapsed().as_secs_f64(), peak_bytes());
+        println!("{} rows: {seconds:.1} s, {} MiB", rows.end, peak >> 20);
+        assert_eq!(dataset.len() as u64, rows.end);
+        assert!(peak < (1 << 30) * rows.end / 2_500_000);
+    }
+}
+
+fn peak_bytes() -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let mut words = status.split_whitespace().skip_while(|word| *word != "VmHWM:");
+    words.nth(1).unwrap().parse::<u64>().unwrap() << 10
+}
