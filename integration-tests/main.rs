@@ -5,6 +5,7 @@
 //! them, but for those in `full_size`, which `make test-full` adds.
 
 mod bad_input;
+mod check;
 mod full_size;
 mod golden;
 mod inference;

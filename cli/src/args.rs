@@ -106,6 +106,17 @@ pub enum Command {
         #[arg(long, value_name = "N", default_value = "5")]
         updates: NonZeroU16,
     },
+    /// Decode every file of a config's datasets, list what is wrong, and fetch the model's files
+    Check {
+        /// A JSON config
+        config: PathBuf,
+        /// Replace a config value. VALUE is JSON, else a string; null removes the key
+        #[arg(long = "set", value_name = "a.b.c=VALUE")]
+        overrides: Vec<Override>,
+        /// Files to read at once [default: one for each core]
+        #[arg(long, value_name = "N")]
+        workers: Option<NonZeroU16>,
+    },
     /// Turn a throughput into the device-hours of a set of runs
     Budget {
         #[command(flatten)]

@@ -14,11 +14,12 @@ mod train;
 
 use std::io::Write;
 use std::process::ExitCode;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use args::{Arguments, Command};
 use clap::Parser;
-use commands::{bench, budget, demo, export, plan, tune};
+use commands::{bench, budget, check, demo, export, plan, tune};
 use inference::{embed, eval, index, search};
 use serde_json::Value;
 
@@ -28,15 +29,23 @@ pub struct Outcome {
     text: String,
 }
 
+/// Whether `--json` was given.
+static PRINTS_JSON: AtomicBool = AtomicBool::new(false);
+
+impl Outcome {
+    fn print(self) -> Result<()> {
+        let text =
+            if PRINTS_JSON.load(Ordering::Relaxed) { self.json.to_string() } else { self.text };
+        Ok(writeln!(std::io::stdout(), "{text}")?)
+    }
+}
+
 fn main() -> ExitCode {
     let Arguments { command, json } = Arguments::parse();
     console::start();
     baton_torch_ext::memory::keep_freed_pages();
-    let printed = run(command).and_then(|outcome| {
-        let text = if json { outcome.json.to_string() } else { outcome.text };
-        Ok(writeln!(std::io::stdout(), "{text}")?)
-    });
-    match printed {
+    PRINTS_JSON.store(json, Ordering::Relaxed);
+    match run(command).and_then(Outcome::print) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             tracing::error!("{error:#}");
@@ -60,6 +69,9 @@ fn run(command: Command) -> Result<Outcome> {
         Command::Tune { plan, out, measure } => tune::run(&plan, &out, measure),
         Command::Bench { plan, inference, updates } => {
             bench::run(&plan, inference, updates.get().into())
+        }
+        Command::Check { config, overrides, workers } => {
+            check::run(&config::Config::load(&config, &overrides)?, workers)
         }
         Command::Budget { budget } => budget::run(budget),
     }

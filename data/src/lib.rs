@@ -21,7 +21,7 @@ mod transform;
 mod video;
 
 pub use check::check_file;
-pub use dataset::{Dataset, Source, Split};
+pub use dataset::{Dataset, DroppedRow, Source, Split};
 pub use error::{Error, Result};
 pub use hub::model_file;
 pub use loader::{Draw, Epoch, Loaded, Loader, LoaderOptions, Loading, Sample, Skipped, Stream};

@@ -22,7 +22,7 @@ fn read_manifest(contents: impl AsRef<[u8]>) -> Result<(Vec<String>, usize)> {
     let folder = tempdir().unwrap();
     write(folder.path(), "table", contents);
     let dataset = open_manifest(folder.path(), "table")?;
-    Ok((listing(&dataset, folder.path()), dataset.dropped_rows()))
+    Ok((listing(&dataset, folder.path()), dataset.dropped_rows().len()))
 }
 
 #[test]
@@ -99,7 +99,10 @@ fn webvid_is_read_by_column_name_under_either_file_name() {
         write(folder.path(), &format!("metadata/results_2M_{name}.csv"), &table);
         let dataset = webvid(folder.path(), split).unwrap();
         let item = format!("videos/000001_000050/012.mp4={}", "é".repeat(350));
-        assert_eq!((listing(&dataset, folder.path()), dataset.dropped_rows()), (vec![item], 1));
+        assert_eq!(
+            (listing(&dataset, folder.path()), dataset.dropped_rows().len()),
+            (vec![item], 1)
+        );
     }
 }
 
@@ -166,7 +169,7 @@ fn msrvtt_cuts_choose_their_videos_and_captions() {
         // Python's `pickle.dumps({"video3": 1}, protocol=3)`.
         list("jsfusion_val_caption_idx.pkl", b"\x80\x03}q\0X\x06\0\0\0video3q\x01K\x01s.");
         assert_eq!(items(cut, Split::Training), ["video10.mp4=b", "video2.mp4=a+c"]);
-        assert_eq!(open(cut, Split::Training).unwrap().dropped_rows(), 1);
+        assert_eq!(open(cut, Split::Training).unwrap().dropped_rows().len(), 1);
         assert_eq!(items(cut, Split::Inference), [test_item]);
     }
 

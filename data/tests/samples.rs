@@ -32,7 +32,7 @@ fn sampled_frames_are_those_of_a_full_decode() {
 fn the_manifest_trains_strictly() {
     let dataset =
         open_manifest(&required_path("BATON_SAMPLES").join("clips"), "clips.csv").unwrap();
-    assert_eq!((dataset.len(), dataset.dropped_rows()), (33, 0));
+    assert_eq!((dataset.len(), dataset.dropped_rows().len()), (33, 0));
     assert_eq!(dataset.check_files_exist(), Ok(()));
     for loaded in loader(dataset, options(Split::Training, 2, 224)).stream(0, 0..33, 4) {
         let frames = loaded.unwrap().sample.unwrap().frames;

@@ -57,6 +57,21 @@ fn spellings_of_a_path_are_one_item() {
 }
 
 #[test]
+fn a_dropped_row_is_known_by_the_line_where_it_begins() {
+    let csv = "Title\n\npath,caption\na,\"two\nlines\"\n\nb, \n,\n,\"c\nd\"\ne";
+    let json = "{\"path\":\"a\",\"caption\":\"b\"}\n\n\n\n\n\n{\"path\":1}\n\n{}\n\n{\"path\":1}";
+    for table in [csv, &csv.replace('\n', "\r\n"), &csv.replace('\n', "\r"), json] {
+        let folder = tempdir().unwrap();
+        let path = write(folder.path(), "table", table);
+        let dataset = open_manifest(folder.path(), "table").unwrap();
+        let expected = [(7, "caption"), (9, "path"), (11, "caption")]
+            .map(|(line, column)| format!("{}, line {line}: `{column}` is empty", path.display()));
+        let dropped: Vec<_> = dataset.dropped_rows().iter().map(ToString::to_string).collect();
+        assert_eq!(dropped, expected, "{table:?}");
+    }
+}
+
+#[test]
 fn what_is_ambiguous_or_past_a_limit_is_refused_with_its_line() {
     let (long_cell, long_row) = ("x".repeat((64 << 10) + 1), "x".repeat(1 << 20));
     let runaway = "b,c\n".repeat(1 << 20);

@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod budget;
+pub mod check;
 pub mod demo;
 pub mod export;
 pub mod plan;

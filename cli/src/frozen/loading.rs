@@ -34,11 +34,9 @@ pub struct ClipShape([i64; 4]);
 impl Batches {
     pub fn open(config: &LoaderConfig, tokenizer: Tokenizer, seed: u64) -> Result<Self> {
         let dataset = Dataset::open(&config.source, config.split)?;
-        if let (dropped @ 1.., Some((key, _))) = (dataset.dropped_rows(), config.folders.first()) {
-            warn!(
-                "left out {} with an empty cell, in the table under `{key}`",
-                counted(dropped, "row")
-            );
+        if let dropped @ [first, ..] = dataset.dropped_rows() {
+            let rows = counted(dropped.len(), "row");
+            warn!("left out {rows}, which `baton check` lists. The first is in {first}");
         }
         let dataset = config.subsampled(dataset, seed);
         let items = (0..dataset.len()).step_by(dataset.len().div_ceil(CAPTIONS_TO_AVERAGE));

@@ -26,6 +26,13 @@ use crate::fault::{OrBadInput, bad_input};
 use crate::setup::Workload;
 use crate::train::{Inputs, Task, Validation};
 
+/// Fetches and reads every file that a new run's model is made from.
+pub fn fetch_model_files(config: &Config) -> Result<()> {
+    let blueprint = Blueprint::open(config)?;
+    blueprint.tokenizer()?;
+    first_weights::read(config, &blueprint.model()?).map(drop)
+}
+
 pub struct FrozenTask<'a> {
     config: &'a Config,
     blueprint: Blueprint<'a>,

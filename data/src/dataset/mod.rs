@@ -1,5 +1,6 @@
 //! Which files a dataset holds, and their captions.
 
+mod dropped;
 mod items;
 mod manifest;
 mod msrvtt;
@@ -10,6 +11,7 @@ use std::path::PathBuf;
 
 use crate::random::{Purpose, generator};
 use crate::{Error, Result};
+pub use dropped::DroppedRow;
 use items::Items;
 
 const MISSING_FILES_NAMED: usize = 3;
@@ -61,7 +63,7 @@ pub enum Source {
 #[derive(Clone, Debug)]
 pub struct Dataset {
     contents: Contents,
-    dropped_rows: usize,
+    dropped_rows: Vec<DroppedRow>,
 }
 
 #[derive(Clone, Debug)]
@@ -84,7 +86,7 @@ impl Dataset {
             Source::Manifest { data_dir, manifest } => manifest::open(data_dir, manifest),
             Source::Synthetic => {
                 let len = if split == Split::Training { 500_000 } else { 1_000 };
-                Ok(Self { contents: Contents::Synthetic { len }, dropped_rows: 0 })
+                Ok(Self { contents: Contents::Synthetic { len }, dropped_rows: Vec::new() })
             }
         }
     }
@@ -92,7 +94,7 @@ impl Dataset {
     /// Videos or images without captions. `None` if there are none.
     pub fn of_paths(paths: Vec<PathBuf>) -> Option<Self> {
         (!paths.is_empty())
-            .then(|| Self { contents: Contents::Uncaptioned(paths), dropped_rows: 0 })
+            .then(|| Self { contents: Contents::Uncaptioned(paths), dropped_rows: Vec::new() })
     }
 
     /// The number of items.
@@ -106,8 +108,8 @@ impl Dataset {
     }
 
     /// The rows of its tables that were left out for lack of a path or a caption.
-    pub fn dropped_rows(&self) -> usize {
-        self.dropped_rows
+    pub fn dropped_rows(&self) -> &[DroppedRow] {
+        &self.dropped_rows
     }
 
     /// Keeps a random `fraction` of the items, at least one, in their order. From 1 up, keeps all.
@@ -161,7 +163,7 @@ impl Dataset {
         )))
     }
 
-    fn of_files(folder: PathBuf, items: Items, dropped_rows: usize) -> Self {
+    fn of_files(folder: PathBuf, items: Items, dropped_rows: Vec<DroppedRow>) -> Self {
         Self { contents: Contents::Files { folder, items }, dropped_rows }
     }
 

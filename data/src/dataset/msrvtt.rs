@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::table::{self, NOT_UTF8};
-use super::{Dataset, Items, Split};
+use super::{Dataset, DroppedRow, Items, Split};
 use crate::{Error, Result};
 
 /// Each cut's name, training list and test list.
@@ -79,9 +79,9 @@ pub(super) fn open(
     Ok(Dataset::of_files(folder, items, dropped))
 }
 
-/// The widespread layout. Returns the videos, and how many rows were left out.
-fn from_tables(folder: &Path, cut: &str, split: Split) -> Result<(Videos, usize)> {
-    let (mut videos, mut dropped) = (Videos::new(), 0);
+/// The widespread layout. Returns the videos, and the rows that were left out.
+fn from_tables(folder: &Path, cut: &str, split: Split) -> Result<(Videos, Vec<DroppedRow>)> {
+    let (mut videos, mut dropped) = (Videos::new(), Vec::new());
     // The dataset's own three splits are ranges of its ids.
     let mut add_ids = |numbers: Range<usize>| {
         videos.extend(numbers.map(|number| (format!("video{number}"), Vec::new())));
@@ -114,12 +114,16 @@ fn from_tables(folder: &Path, cut: &str, split: Split) -> Result<(Videos, usize)
             return Err(Error::in_file(folder, problem));
         }
     };
-    dropped += add_captions(&mut videos, &folder.join(SENTENCES), &list)?;
+    dropped.extend(add_captions(&mut videos, &folder.join(SENTENCES), &list)?);
     Ok((videos, dropped))
 }
 
-/// The author's layout. Returns the videos, and how many were left out.
-fn from_lists(metadata_dir: &Path, list: &Path, one_caption: bool) -> Result<(Videos, usize)> {
+/// The author's layout. Returns the videos, and those that were left out.
+fn from_lists(
+    metadata_dir: &Path,
+    list: &Path,
+    one_caption: bool,
+) -> Result<(Videos, Vec<DroppedRow>)> {
     let mut videos: Videos = read_text(list)?
         .split(['\r', '\n'])
         .map(|line| table::trim(line).to_owned())
@@ -141,8 +145,8 @@ fn list_name(cut: &str, split: Split) -> Result<&'static str> {
     Ok(if split == Split::Training { training } else { test })
 }
 
-/// Removes the videos of `list` that have no caption, and counts them.
-fn add_captions(videos: &mut Videos, path: &Path, list: &Path) -> Result<usize> {
+/// Removes the videos of `list` that have no caption, and returns them.
+fn add_captions(videos: &mut Videos, path: &Path, list: &Path) -> Result<Vec<DroppedRow>> {
     let file: AnnotationFile =
         serde_json::from_str(table::trim(&read_text(path)?)).map_err(|error| {
             let expected =
@@ -155,13 +159,17 @@ fn add_captions(videos: &mut Videos, path: &Path, list: &Path) -> Result<usize> 
             captions.push(caption);
         }
     }
-    let listed = videos.len();
-    videos.retain(|_, captions| !captions.is_empty());
+    let uncaptioned = videos.extract_if(.., |_, captions| captions.is_empty());
+    let dropped = Vec::from_iter(uncaptioned.map(|(id, _)| DroppedRow {
+        table: list.into(),
+        line: None,
+        reason: format!("{id} has no caption").into(),
+    }));
     if videos.is_empty() {
         let problem = format!("lists no video that has a caption in {}", path.display());
         return Err(Error::in_file(list, problem));
     }
-    Ok(listed - videos.len())
+    Ok(dropped)
 }
 
 /// The 1k-A test scores one fixed caption per video.

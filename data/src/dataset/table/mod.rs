@@ -10,9 +10,11 @@ mod rows;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+use std::sync::Arc;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
+use super::DroppedRow;
 use crate::{Error, Result};
 
 pub(super) const NOT_UTF8: &str = "the text is not UTF-8; save the file as UTF-8";
@@ -28,20 +30,23 @@ type Accepted = std::result::Result<(), String>;
 
 /// Calls `visit` with the trimmed cells of each row under `columns`, which are in lower case.
 ///
-/// Returns the number of rows that were dropped because one of those cells was empty. A table
+/// Returns the rows that were dropped because one of those cells was empty. A table
 /// without one complete row is an error.
 pub(super) fn read<const N: usize>(
     path: &Path,
     columns: [&str; N],
     mut visit: impl FnMut([&str; N]) -> Accepted,
-) -> Result<usize> {
+) -> Result<Vec<DroppedRow>> {
     let (head, rest) = open(path)
         .map_err(|error| Error::in_file(path, format!("cannot read the table: {error}")))?;
-    let (mut complete, mut dropped) = (0_usize, 0);
-    let sort_row = |_line, cells: [&str; N]| {
+    let (mut complete, mut dropped) = (0_usize, Vec::new());
+    let table = Arc::<Path>::from(path);
+    let reasons = columns.map(|column| Arc::<str>::from(format!("`{column}` is empty")));
+    let sort_row = |line, cells: [&str; N]| {
         let cells = cells.map(trim);
-        if cells.contains(&"") {
-            dropped += 1;
+        if let Some(empty) = cells.iter().position(|cell| cell.is_empty()) {
+            let (table, reason) = (Arc::clone(&table), Arc::clone(&reasons[empty]));
+            dropped.push(DroppedRow { table, line: Some(line), reason });
             return Ok(());
         }
         if let Some(long) = cells.iter().position(|cell| cell.len() > MAX_CELL_BYTES) {
