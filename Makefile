@@ -6,7 +6,7 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/baton
 PYTHON_TOOLS := $(CACHE)/python-tools
 WITH_SAMPLES := BATON_SAMPLES="$(abspath $(BATON_SAMPLES))" BATON_ORACLE_PYTHON="$(PYTHON_TOOLS)/bin/python"
 
-.PHONY: build demo test test-samples test-full lint setup test-setup python-tools samples
+.PHONY: build demo test test-samples test-full bench-loader lint setup test-setup python-tools samples
 
 build: setup
 	cargo build $(CARGO_FLAGS)
@@ -22,7 +22,12 @@ test-samples: samples test-setup python-tools
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --skip full_size
 
 test-full: test test-samples
-	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --test integration -- --ignored --test-threads 1 --nocapture full_size
+	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1 --nocapture full_size
+
+# The loader beside PyAV, on generated clips.
+bench-loader: test-setup python-tools
+	cargo build $(CARGO_FLAGS) --example load_clips
+	"$(PYTHON_TOOLS)/bin/python" benchmarks/loader.py
 
 lint: setup python-tools
 	cargo fmt --all --check

@@ -1,0 +1,34 @@
+//! Loads a manifest's clips for inference on one thread. `benchmarks/loader.py` runs it.
+//!
+//! Usage: `load_clips MANIFEST FRAMES PASSES PIXELS`. It writes the values of a first
+//! pass to the file `PIXELS` as raw f32, then prints the seconds that `PASSES` more of them take.
+
+use std::error::Error;
+use std::time::Instant;
+use std::{env, fs};
+
+use baton_data::{Dataset, Loader, LoaderOptions, Source, Split, Transform};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let arguments: Vec<_> = env::args().skip(1).collect();
+    let [manifest, frames, passes, pixels] = &arguments[..] else {
+        return Err("usage: load_clips MANIFEST FRAMES PASSES PIXELS".into());
+    };
+    let manifest = fs::canonicalize(manifest)?;
+    let data_dir = manifest.parent().ok_or("the manifest is not a file")?.to_owned();
+    let split = Split::Inference;
+    let dataset = Dataset::open(&Source::Manifest { data_dir, manifest }, split)?;
+    let options = LoaderOptions::new(split, frames.parse()?, Transform::new(split, 224));
+    let clips = dataset.len();
+    let loader = Loader::new(dataset, None, options);
+    let pass = || loader.stream(0, 0..clips, 1).collect::<Result<Vec<_>, _>>();
+
+    let values = pass()?.into_iter().flat_map(|loaded| loaded.sample).flat_map(|clip| clip.frames);
+    fs::write(pixels, values.flat_map(f32::to_ne_bytes).collect::<Vec<_>>())?;
+    let start = Instant::now();
+    for _ in 0..passes.parse::<usize>()? {
+        pass()?;
+    }
+    println!("{}", start.elapsed().as_secs_f64());
+    Ok(())
+}
