@@ -94,7 +94,7 @@ impl Dataset {
     /// Videos or images without captions. `None` if there are none.
     pub fn of_paths(paths: Vec<PathBuf>) -> Option<Self> {
         (!paths.is_empty())
-            .then(|| Self { contents: Contents::Uncaptioned(paths), dropped_rows: Vec::new() })
+            .then_some(Self { contents: Contents::Uncaptioned(paths), dropped_rows: Vec::new() })
     }
 
     /// The number of items.
