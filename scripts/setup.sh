@@ -36,7 +36,7 @@ set CUDA_VISIBLE_DEVICES= (empty) to use the CPU."
 }
 
 install_system_packages() {
-  local wanted=(g++ clang libclang-dev pkg-config ca-certificates
+  local wanted=(g++ clang libclang-dev pkg-config ca-certificates libgloo-dev
     libavcodec-dev libavformat-dev libavutil-dev libswscale-dev "$@")
   if ! command -v dpkg-query >/dev/null; then
     echo "This is not Debian or Ubuntu; the build needs the equivalents of: ${wanted[*]}" >&2

@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 
 use baton_torch_ext::autograd::compact;
+use baton_torch_ext::stream::pinned;
 use tch::Tensor;
 
 use crate::{Error, Result};
@@ -43,6 +44,14 @@ impl Batch {
             None => Err(Error::Invalid(format!("a micro-batch lacks the field `{name}`"))),
         };
         Ok(Self { rows: self.rows, fields: names.iter().map(field).collect::<Result<_>>()? })
+    }
+
+    /// Moves the CPU's fields to memory from which a GPU copies without the host.
+    pub(crate) fn pin(&mut self) -> Result<()> {
+        for field in self.fields.values_mut().filter(|field| !field.device().is_cuda()) {
+            *field = pinned(field)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn insert(&mut self, name: &str, tensor: Tensor) {

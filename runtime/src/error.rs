@@ -1,5 +1,7 @@
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 /// The result of a runtime call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -7,7 +9,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub type LayerError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a runtime call failed.
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {
     /// The model, the split or an input is wrong. Nothing ran.
@@ -46,4 +48,10 @@ impl From<tch::TchError> for Error {
     fn from(error: tch::TchError) -> Self {
         Self::Failed(error.to_string())
     }
+}
+
+/// Without the C++ stack that libtorch appends, or tch's prefix.
+pub(crate) fn first_line(error: &impl ToString) -> String {
+    let text = error.to_string();
+    text.trim_start_matches("Internal torch error: ").lines().next().unwrap_or_default().to_owned()
 }

@@ -6,11 +6,14 @@
 //! split gives the same bits. A [`Plan`] shows what a split would cost without running it,
 //! from the layers' estimates or from what a [`Profiler`] measured.
 //!
+//! A pipeline may have replicas, and may span the processes of a [`Group`].
+//!
 //! `examples/own_model.rs` is a whole program.
 
 mod batch;
 mod error;
 mod execute;
+mod group;
 mod model;
 mod pipeline;
 mod plan;
@@ -22,6 +25,7 @@ mod update;
 pub use batch::Batch;
 pub use error::{Error, LayerError, Result};
 pub use execute::{Context, Profiler};
+pub use group::{Group, Rendezvous};
 pub use model::{Graph, Init, Layer, LayerCost, LayerId, Model, Parameter, Scope};
 pub use pipeline::{Options, Pipeline, UpdateReport};
 pub use plan::{

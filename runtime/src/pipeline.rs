@@ -1,13 +1,17 @@
 //! The host's view of a model that is spread over devices.
 
 use std::collections::{BTreeMap, HashMap};
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use tch::{Device, Kind, Tensor};
 
 use crate::execute::{Job, JobResult, Pending, Slot, Workers};
+use crate::group::Audience;
 use crate::model::Loss;
-use crate::{Batch, Error, Model, Optimizer, Plan, Progress, Result, Span, Split};
+use crate::{
+    Batch, Error, Group, Model, Optimizer, Parameter, Plan, Progress, Result, Span, Split,
+};
 
 /// How layers compute. The first three change the result, which nothing in a [`Split`] does.
 #[derive(Debug, Clone)]
@@ -76,6 +80,7 @@ pub struct UpdateReport {
 /// and all else returns that failure.
 pub struct Pipeline {
     workers: Workers,
+    pub(crate) group: Group,
     pub(crate) model: Arc<Model>,
     split: Split,
     plans: HashMap<(String, usize, usize), Arc<Plan>>,
@@ -87,19 +92,76 @@ pub struct Pipeline {
 impl Pipeline {
     /// Creates each parameter on the devices that use it.
     pub fn new(model: impl Into<Arc<Model>>, split: Split, options: &Options) -> Result<Self> {
-        options.prepare(&split.devices)?;
+        let own_devices = split.devices.len();
+        Self::in_group(model, split, options, &Group::default(), own_devices)
+    }
+
+    /// This process's part of a pipeline that spans a group. It drives `own_devices` of the split's
+    /// devices: those that follow the earlier ranks'. All else must be the same on every rank.
+    ///
+    /// Every rank then makes the same calls, and gets the same reports and outputs. Each gives
+    /// every micro-batch, with what the loss's denominators count, but may leave out any other
+    /// field that it never [reads](Self::reads).
+    pub fn in_group(
+        model: impl Into<Arc<Model>>,
+        split: Split,
+        options: &Options,
+        group: &Group,
+        own_devices: usize,
+    ) -> Result<Self> {
         let model = model.into();
-        let peak_bytes = vec![0; split.placement.device_count()];
-        let workers = Workers::spawn(&model, &split, options)?;
+        let shapes: Vec<_> = model.parameter_shapes().collect();
+        let Options { seed, compute, threads, check_finite, .. } = options;
+        let description =
+            format!("{shapes:?} {split:?} {seed} {compute:?} {threads} {check_finite}");
+        let fingerprint = rustc_hash::FxBuildHasher.hash_one(description);
+        let all = group.exchange("the split", (own_devices, fingerprint))?;
+        if let Some(rank) = all.iter().position(|other| other.1 != all[0].1) {
+            return Err(Error::Invalid(format!(
+                "rank {rank} has another model, split or options than rank 0"
+            )));
+        }
+        let ranks = all.iter().enumerate().flat_map(|(rank, &(count, _))| vec![rank; count]);
+        let ranks: Vec<_> = ranks.collect();
+        if ranks.len() != split.devices.len() {
+            let (driven, listed) = (ranks.len(), split.devices.len());
+            return Err(Error::Invalid(format!(
+                "the ranks drive {driven} devices, and the split has {listed}"
+            )));
+        }
+        let own = split.devices.iter().zip(&ranks).filter(|(_, rank)| **rank == group.rank());
+        let workers = options
+            .prepare(&own.map(|(&device, _)| device).collect::<Vec<_>>())
+            .and_then(|()| Workers::spawn(&model, &split, options, group, &ranks));
+        // Also so that no vote comes before its receiver listens.
+        let started =
+            group.exchange("the start", workers.as_ref().map(drop).map_err(Error::clone))?;
+        started.into_iter().collect::<Result<()>>()?;
         Ok(Self {
-            workers,
+            workers: workers?,
+            group: group.clone(),
             model,
+            peak_bytes: vec![0; split.placement.device_count()],
             split,
             plans: HashMap::new(),
             jobs: 0,
-            peak_bytes,
             progress: Progress::default(),
         })
+    }
+
+    /// For each replica, whether this process reads that field in its micro-batches. Of a call's or
+    /// an update's micro-batches, number `i` goes to replica `i % replicas`.
+    pub fn reads(&self, graph: &str, field: &str) -> Result<Vec<bool>> {
+        let layout = self.split.layout(&self.model, graph, self.split.replicas)?;
+        let fields = |replica| layout.fields(replica, |device| self.workers.has(device));
+        Ok((0..layout.replicas)
+            .map(|replica| fields(replica).iter().any(|name| name == field))
+            .collect())
+    }
+
+    /// The processes that it spans.
+    pub fn group(&self) -> &Group {
+        &self.group
     }
 
     /// Runs one update for each list of micro-batches, and reports each as it ends.
@@ -137,7 +199,9 @@ impl Pipeline {
             micro_batches.iter().map(|batch| Batch::new(batch.rows())).collect();
         let pending = self.submit(graph, None, micro_batches)?;
         let results = self.wait(pending)?;
-        for (index, name, output) in results.into_iter().flat_map(|result| result.outputs) {
+        let own = results.into_iter().flat_map(|result| result.outputs);
+        let own = own.map(|(index, name, output)| ((index, name), output)).collect();
+        for ((index, name), output) in self.group.gather("the outputs", own, Audience::All)? {
             outputs[index].insert(&name, output.f_to_device(Device::Cpu)?);
         }
         Ok(outputs)
@@ -149,6 +213,7 @@ impl Pipeline {
     }
 
     /// Per logical device, the most temporary memory that it has had, by the allocator's count.
+    /// Only this process's devices count.
     pub fn peak_bytes(&self) -> &[u64] {
         &self.peak_bytes
     }
@@ -161,13 +226,13 @@ impl Pipeline {
         (0..self.peak_bytes.len()).map(most).collect()
     }
 
-    /// A copy of every weight, on the CPU.
+    /// A copy of every weight, on the CPU. In a group, rank 0 gets them and the others none.
     pub fn weights(&self) -> Result<BTreeMap<String, Tensor>> {
         self.copies(Slot::Weight)
     }
 
     /// A copy of the gradients that the last update stepped with, unscaled and clipped. Those of
-    /// a skipped update are neither.
+    /// a skipped update are neither. In a group, rank 0 gets them.
     pub fn gradients(&self) -> Result<BTreeMap<String, Tensor>> {
         self.workers.check(self.jobs)?;
         self.copies(Slot::Gradient)
@@ -189,10 +254,13 @@ impl Pipeline {
     }
 
     /// The tensors share their data with the devices, so they hold until the next update only.
+    /// In a group, rank 0 gets them.
     pub(crate) fn read(&self, slot: Slot) -> Result<BTreeMap<String, Tensor>> {
         let tensors = self.workers.ask(|| move |worker| Ok(worker.store.read(slot))).wait()?;
-        let named = tensors.into_iter().flatten();
-        Ok(named.map(|(id, tensor)| (self.model.parameters[id.0].name.clone(), tensor)).collect())
+        let name =
+            |(id, tensor): (Parameter, _)| (self.model.parameters[id.0].name.clone(), tensor);
+        let own = tensors.into_iter().flatten().map(name).collect();
+        Ok(self.group.gather("the parameters", own, Audience::RankZero)?.into_iter().collect())
     }
 
     pub(crate) fn set_progress(&mut self, progress: &Progress) -> Result<()> {
@@ -234,15 +302,22 @@ impl Pipeline {
             }
             (_, None) => return Err(Error::Invalid(format!("graph `{name}` has no outputs"))),
         };
-        let batches = batches
-            .iter()
-            .map(|batch| batch.with_only(&graph.fields))
-            .collect::<Result<Vec<_>>>()?;
         let rows = batches.iter().map(Batch::rows).max().unwrap_or(0);
         let key = (name.to_owned(), batches.len(), rows);
         if !self.plans.contains_key(&key) {
             let plan = Plan::new(&self.model, &self.split, name, batches.len(), rows)?;
             self.plans.insert(key.clone(), Arc::new(plan));
+        }
+        let layout = &self.plans[&key].layout;
+        let fields = |replica| layout.fields(replica, |device| self.workers.has(device));
+        let fields: Vec<_> = (0..layout.replicas).map(fields).collect();
+        let only_read = batches
+            .iter()
+            .zip(fields.iter().cycle())
+            .map(|(batch, fields)| batch.with_only(fields));
+        let mut batches = only_read.collect::<Result<Vec<_>>>()?;
+        if self.workers.has_a_gpu() {
+            batches.iter_mut().try_for_each(Batch::pin)?;
         }
         self.jobs += 1;
         Ok(self.workers.ask(|| {

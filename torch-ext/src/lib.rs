@@ -5,8 +5,10 @@
 
 pub mod adamw;
 pub mod autograd;
+pub mod c10d;
 pub mod device;
 mod ffi;
 pub mod memory;
 pub mod random;
 pub mod storage;
+pub mod stream;

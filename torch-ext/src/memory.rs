@@ -2,12 +2,13 @@
 //!
 //! On the CPU, a block is charged to the account of the thread that allocates it, until it is
 //! freed. On a GPU, an account is charged the allocator's change while it is the thread's account,
-//! which is right as long as no other thread allocates or frees on that GPU.
+//! which is right as long as no other thread frees on that GPU, or allocates but through [`aside`].
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use tch::{Device, TchError, Tensor};
 
@@ -16,6 +17,9 @@ use crate::ffi;
 thread_local! {
     static CURRENT: RefCell<Option<Account>> = const { RefCell::new(None) };
 }
+
+/// Per GPU, the bytes that [`aside`] has allocated.
+static ASIDE: Mutex<BTreeMap<usize, i64>> = Mutex::new(BTreeMap::new());
 
 /// A count of bytes on one device. Clones share the count.
 #[derive(Clone)]
@@ -93,9 +97,11 @@ impl Account {
     fn gpu_usage(&self) -> Option<(i64, i64)> {
         let Device::Cuda(index) = self.0.device else { return None };
         let (mut live, mut peak) = (0, 0);
+        let aside = ASIDE.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the shim writes two integers.
         unsafe { ffi::baton_cuda_take_usage(index as i64, &mut live, &mut peak) }.check().ok()?;
-        Some((live, peak))
+        let aside = aside.get(&index).unwrap_or(&0);
+        Some((live - aside, peak - aside))
     }
 }
 
@@ -103,6 +109,16 @@ impl Account {
 pub fn uncharged<T>(body: impl FnOnce() -> T) -> T {
     let _restore = Restore(switch_to(None));
     body()
+}
+
+/// Allocates one tensor on a thread that does not drive `device`, without the thread that does
+/// being charged for it.
+pub fn aside<E>(device: Device, allocate: impl FnOnce() -> Result<Tensor, E>) -> Result<Tensor, E> {
+    let Device::Cuda(index) = device else { return allocate() };
+    let mut aside = ASIDE.lock().unwrap_or_else(PoisonError::into_inner);
+    let tensor = allocate()?;
+    *aside.entry(index).or_default() += (tensor.numel() * tensor.kind().elt_size_in_bytes()) as i64;
+    Ok(tensor)
 }
 
 /// Makes the C library keep freed memory for reuse, for the whole process.

@@ -1,17 +1,19 @@
-//! A device's mailbox, and its channels to the other devices of the process.
+//! A device's mailbox, and its ways to the other devices: a channel to each in its process, and a
+//! courier to each in another.
 //!
 //! Each pair of devices has one order of transfers, set by the schedule. The receiver announces
 //! what it expects next, and a message that arrives out of that order is an error.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use baton_torch_ext::memory::Account;
-use crossbeam_channel::{Receiver, Sender, unbounded};
-use parking_lot::Mutex;
+use baton_torch_ext::memory::{Account, uncharged};
+use baton_torch_ext::stream::{Lane, Ready};
 use tch::{Device, Tensor};
 
+use super::board::{Board, Inbox, Parcel, Post, Seat};
+use super::courier::{Courier, Errand};
 use crate::plan::Message;
 use crate::update::Vote;
 use crate::{Error, Result};
@@ -24,66 +26,17 @@ pub struct Payload {
     pub wants_gradient: bool,
 }
 
-enum Post {
-    Message {
-        job: u64,
-        message: Message,
-        payload: Payload,
-    },
-    /// The sender of this post has announced one more receive.
-    Expected,
-    /// A message that its receiver has copied into other memory. Its maker frees it, since a GPU's
-    /// memory is counted by what its own thread allocates and frees.
-    Copied(Tensor),
-    Vote(Vote),
-    /// Wakes a device that is waiting, so that it looks at the failure.
-    Alarm,
-}
-
-/// The first failure of a pipeline, which ends that job and all later ones on every device.
-pub struct Failure {
-    /// `u64::MAX` while all is well. Earlier jobs go on, so that a device that is behind still
-    /// finishes an update that the others have applied.
-    job: AtomicU64,
-    error: Mutex<Option<Error>>,
-    devices: Vec<Sender<(usize, Post)>>,
-}
-
-impl Failure {
-    /// Returns the first error, which is `error` unless another came before.
-    pub fn raise(&self, job: u64, error: Error) -> Error {
-        let mut first = self.error.lock();
-        if job < self.job.load(Ordering::Acquire) {
-            *first = Some(error.clone());
-            self.job.store(job, Ordering::Release);
-        }
-        for device in &self.devices {
-            // A device that has gone needs no waking.
-            let _ = device.send((0, Post::Alarm));
-        }
-        first.clone().unwrap_or(error)
-    }
-
-    pub fn check(&self, job: u64) -> Result<()> {
-        if job < self.job.load(Ordering::Acquire) {
-            return Ok(());
-        }
-        self.error.lock().clone().map_or(Ok(()), Err)
-    }
-}
-
 pub struct Link {
     device: usize,
-    /// Where this device keeps its tensors.
-    memory: Device,
     job: u64,
     queue_depth: usize,
-    inbox: Receiver<(usize, Post)>,
+    board: Arc<Board>,
+    inbox: Inbox,
     peers: Vec<Peer>,
-    mailbox: HashMap<Message, Payload>,
+    couriers: HashMap<usize, Courier>,
+    mailbox: HashMap<Message, (Payload, Ready)>,
     /// Of the current job's messages from other devices.
     arrived_bytes: HashMap<Message, u64>,
-    failure: Arc<Failure>,
 }
 
 #[derive(Default)]
@@ -92,30 +45,38 @@ struct Peer {
     /// How many of our messages it has announced.
     announced: usize,
     expected: VecDeque<((u64, Message), Option<Account>)>,
-    arrived: VecDeque<((u64, Message), Payload)>,
+    arrived: VecDeque<Parcel>,
     votes: VecDeque<Vote>,
-}
-
-/// One link for each device.
-pub fn connect(memories: &[Device], queue_depth: usize) -> (Vec<Link>, Arc<Failure>) {
-    let count = memories.len();
-    let (devices, inboxes): (Vec<_>, Vec<_>) = (0..count).map(|_| unbounded()).unzip();
-    let failure = Arc::new(Failure { job: u64::MAX.into(), error: Mutex::new(None), devices });
-    let link = |(device, inbox)| Link {
-        device,
-        memory: memories[device],
-        job: 0,
-        queue_depth,
-        inbox,
-        peers: (0..count).map(|_| Peer::default()).collect(),
-        mailbox: HashMap::new(),
-        arrived_bytes: HashMap::new(),
-        failure: failure.clone(),
-    };
-    (inboxes.into_iter().enumerate().map(link).collect(), failure)
+    /// For copies of its messages into this device's memory.
+    lane: Lane,
 }
 
 impl Link {
+    pub fn new(board: &Arc<Board>, device: usize, inbox: Inbox, queue_depth: usize) -> Self {
+        Self {
+            device,
+            job: 0,
+            queue_depth,
+            board: board.clone(),
+            inbox,
+            peers: board.seats.iter().map(|_| Peer::default()).collect(),
+            couriers: HashMap::new(),
+            mailbox: HashMap::new(),
+            arrived_bytes: HashMap::new(),
+        }
+    }
+
+    /// For a device that has no peers.
+    pub fn alone(memory: Device) -> Self {
+        let (board, mut inboxes) = Board::new(vec![Seat { memory, rank: 0 }], None);
+        Self::new(&board, 0, inboxes.remove(0).1, 0)
+    }
+
+    /// This process's, if there are others.
+    pub fn rank(&self) -> Option<usize> {
+        self.board.mesh.as_ref().map(|(mesh, _)| mesh.rank)
+    }
+
     pub fn begin(&mut self, job: u64) {
         self.job = job;
         self.arrived_bytes.clear();
@@ -123,15 +84,16 @@ impl Link {
 
     /// Takes in what has come, and fails if any device has failed in this job or an earlier one.
     pub fn poll(&mut self) -> Result<()> {
+        self.board.mesh.iter().for_each(|(mesh, _)| mesh.pulse.step());
         while let Ok(post) = self.inbox.try_recv() {
             self.open(post)?;
         }
-        self.failure.check(self.job)
+        self.board.check(self.job)
     }
 
     pub fn fail(&mut self, error: Error) -> Error {
         self.mailbox.clear();
-        self.failure.raise(self.job, error)
+        self.board.raise(self.job, error)
     }
 
     pub fn is_drained(&self) -> bool {
@@ -148,23 +110,31 @@ impl Link {
     }
 
     pub fn put(&mut self, message: Message, payload: Payload) {
-        self.mailbox.insert(message, payload);
+        self.mailbox.insert(message, (payload, Ready::default()));
     }
 
     /// Waits for a message that was put here or announced.
     pub fn take(&mut self, message: Message) -> Result<Payload> {
-        self.wait_for(|link| link.mailbox.remove(&message))
+        let (payload, ready) = self.wait_for(|link| link.mailbox.remove(&message))?;
+        if let Some(tensor) = &payload.tensor {
+            ready.admit(tensor)?;
+        }
+        Ok(payload)
     }
 
-    /// Waits only while the peer is more than the queue's depth behind.
+    /// Returns once the peer is no more than the queue's depth behind.
     pub fn send(&mut self, to: usize, message: Message, payload: Payload) -> Result<()> {
+        let ready = Ready::after_work_on(self.memory())?;
+        let parcel = Parcel { job: self.job, message, payload, ready };
+        match self.board.is_near(to) {
+            true => self.board.post(self.device, to, Post::Parcel(parcel)),
+            false => self.courier(to)?.ask(Errand::Send(parcel)),
+        }
+        self.peers[to].sent += 1;
         self.wait_for(|link| {
             let peer = &link.peers[to];
-            (peer.sent < peer.announced.saturating_add(link.queue_depth)).then_some(())
-        })?;
-        self.peers[to].sent += 1;
-        self.post(to, Post::Message { job: self.job, message, payload });
-        Ok(())
+            (peer.sent <= peer.announced.saturating_add(link.queue_depth)).then_some(())
+        })
     }
 
     /// From its arrival on, the message is charged to `account`.
@@ -175,20 +145,29 @@ impl Link {
         account: Option<Account>,
     ) -> Result<()> {
         self.peers[from].expected.push_back(((self.job, message), account));
-        self.post(from, Post::Expected);
+        match self.board.is_near(from) {
+            true => self.board.post(self.device, from, Post::Expected),
+            false => self.courier(from)?.ask(Errand::Receive),
+        }
         self.match_arrivals(from)
     }
 
     /// Gives `vote` to every device, and returns all votes in device order.
     pub fn exchange(&mut self, vote: &Vote) -> Result<Vec<Vote>> {
+        self.board.cast(self.device, vote)?;
         let devices = 0..self.peers.len();
-        devices.clone().for_each(|to| self.post(to, Post::Vote(vote.clone())));
         devices.map(|from| self.wait_for(|link| link.peers[from].votes.pop_front())).collect()
     }
 
-    fn post(&self, to: usize, post: Post) {
-        // A device goes only after a failure has been raised, which `poll` reports.
-        let _ = self.failure.devices[to].send((self.device, post));
+    fn memory(&self) -> Device {
+        self.board.seats[self.device].memory
+    }
+
+    fn courier(&mut self, peer: usize) -> Result<&Courier> {
+        Ok(match self.couriers.entry(peer) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => place.insert(Courier::start(&self.board, self.device, peer)?),
+        })
     }
 
     fn wait_for<T>(&mut self, mut ready: impl FnMut(&mut Self) -> Option<T>) -> Result<T> {
@@ -196,16 +175,19 @@ impl Link {
             if let Some(found) = ready(self) {
                 return Ok(found);
             }
-            self.failure.check(self.job)?;
-            let post = self.inbox.recv().expect("the link holds a sender to itself");
-            self.open(post)?;
+            self.board.check(self.job)?;
+            let post = match &self.board.mesh {
+                Some((mesh, _)) => mesh.pulse.waiting(|| self.inbox.recv()),
+                None => self.inbox.recv(),
+            };
+            self.open(post.expect("the board holds a sender to the inbox"))?;
         }
     }
 
     fn open(&mut self, (from, post): (usize, Post)) -> Result<()> {
         match post {
-            Post::Message { job, message, payload } => {
-                self.peers[from].arrived.push_back(((job, message), payload));
+            Post::Parcel(parcel) => {
+                self.peers[from].arrived.push_back(parcel);
                 self.match_arrivals(from)?;
             }
             Post::Expected => self.peers[from].announced += 1,
@@ -217,26 +199,28 @@ impl Link {
     }
 
     fn match_arrivals(&mut self, from: usize) -> Result<()> {
-        let Peer { expected, arrived, .. } = &mut self.peers[from];
+        let memory = self.memory();
+        let Peer { expected, arrived, lane, .. } = &mut self.peers[from];
         let count = expected.len().min(arrived.len());
-        let pairs: Vec<_> = expected.drain(..count).zip(arrived.drain(..count)).collect();
-        for ((expected, account), (arrived, mut payload)) in pairs {
-            if expected != arrived {
+        for ((expected, account), parcel) in expected.drain(..count).zip(arrived.drain(..count)) {
+            let Parcel { job, message, mut payload, mut ready } = parcel;
+            if expected != (job, message) {
+                let arrived = (job, message);
                 let mismatch = format!("device {from} sent {arrived:?} in place of {expected:?}");
                 return Err(Error::Failed(mismatch));
             }
-            if let Some(tensor) =
-                payload.tensor.as_mut().filter(|tensor| tensor.device() != self.memory)
+            if let Some(tensor) = payload.tensor.as_mut().filter(|tensor| tensor.device() != memory)
             {
-                let copy = tensor.f_to_device(self.memory)?;
-                self.post(from, Post::Copied(std::mem::replace(tensor, copy)));
+                let copy;
+                (copy, ready) = uncharged(|| lane.copy(tensor, ready, memory))?;
+                self.board.post(self.device, from, Post::Copied(std::mem::replace(tensor, copy)));
             }
             if let Some((account, tensor)) = account.zip(payload.tensor.as_ref()) {
                 account.adopt(tensor)?;
                 let bytes = tensor.numel() * tensor.kind().elt_size_in_bytes();
-                self.arrived_bytes.insert(arrived.1, bytes as u64);
+                self.arrived_bytes.insert(message, bytes as u64);
             }
-            self.mailbox.insert(arrived.1, payload);
+            self.mailbox.insert(message, (payload, ready));
         }
         Ok(())
     }

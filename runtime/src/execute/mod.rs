@@ -2,10 +2,13 @@
 //! and a `link` to the others, and runs its list of actions as a `run`. The `profiler` runs
 //! the same code on one layer at a time.
 
+mod board;
 mod context;
 mod cost_cache;
+mod courier;
 mod link;
 mod loss;
+mod packing;
 mod panics;
 mod passes;
 mod peaks;

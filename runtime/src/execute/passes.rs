@@ -125,7 +125,7 @@ impl Run<'_> {
 
     /// The node's inputs on this device, from the batch and from the next of `values`.
     fn inputs<'v>(
-        &self,
+        &mut self,
         node: usize,
         micro_batch: usize,
         values: &mut impl Iterator<Item = &'v (Message, Payload)>,
@@ -134,7 +134,7 @@ impl Run<'_> {
         let input = |input: &Input| match input {
             Input::Field(name) => {
                 let field = self.job.batches[micro_batch].field(name).expect("the host checked it");
-                Ok(field.f_detach()?.f_to_device(self.worker.device)?)
+                self.worker.on_device(field)
             }
             Input::Edge(_) => match values.next() {
                 Some((_, Payload { tensor: Some(tensor), wants_gradient })) => {

@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 
 use baton_torch_ext::memory::Account;
 use baton_torch_ext::random;
+use baton_torch_ext::stream::Lane;
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
-use super::link::{Payload, connect};
+use super::link::{Link, Payload};
 use super::profiler::Profiler;
 use super::run::{Job, Run};
 use super::store::Store;
@@ -112,6 +113,7 @@ impl Probe {
             &Placement::apart(model),
             &vec![0; layers],
             micro_batches,
+            1,
         );
         let job = Job {
             number: 0,
@@ -127,7 +129,8 @@ impl Probe {
             started: Instant::now(),
             store: Store::new(model.clone(), |_| false, device, options.compute, 0)?,
             options,
-            link: connect(&[device], 0).0.remove(0),
+            link: Link::alone(device),
+            input_lane: Lane::default(),
             progress: Progress::default(),
             accounts: (0..layers).map(|_| Account::new(device)).collect(),
         };

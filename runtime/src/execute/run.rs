@@ -1,6 +1,7 @@
 //! Runs one device's list of actions for one update or one forward run.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,6 +12,7 @@ use tch::Tensor;
 use super::Slot;
 use super::link::Payload;
 use super::loss::{Extremes, Terms};
+use super::packing::{pack, unpack};
 use super::panics::catching;
 use super::passes::{Held, Made};
 use super::peaks::Peaks;
@@ -124,7 +126,7 @@ impl<'a> Run<'a> {
         &mut self,
         action: Action,
         needed: Vec<(Message, Payload)>,
-        wanted: Vec<Message>,
+        wanted: impl IntoIterator<Item = Message>,
     ) -> Result<()> {
         let mut made = match action {
             Action::Forward { node, micro_batch, pass, retain } => {
@@ -140,14 +142,32 @@ impl<'a> Run<'a> {
             }
             _ => self.update_parameters(action, needed)?,
         };
+        let mut weights = HashMap::new();
         for message in wanted {
             let store = &mut self.worker.store;
+            let (model, buckets) = (&self.worker.model, &self.job.plan.layout.buckets);
             let tensor = match message {
-                Message::TiedGradient { parameter, node } => store.take_sum(parameter, node),
-                // The holder copies it before its next vote, and so before the owner's next step.
-                Message::TiedWeight { parameter, .. } => {
-                    Some(store.weight(parameter).shallow_clone())
+                Message::Share { bucket, node, .. } => {
+                    let parameters = &buckets[bucket].parameters;
+                    pack(
+                        model,
+                        parameters,
+                        parameters.iter().map(|&one| store.take_sum(one, node)).collect(),
+                    )?
                 }
+                // It may share the weight's data: a holder copies it before its next vote, and so
+                // before the owner's next step.
+                Message::Weights { bucket, .. } => match weights.entry(bucket) {
+                    Entry::Occupied(packed) => packed.into_mut(),
+                    Entry::Vacant(place) => {
+                        let parameters = &buckets[bucket].parameters;
+                        let parts =
+                            parameters.iter().map(|&one| Some(store.weight(one).shallow_clone()));
+                        place.insert(pack(model, parameters, parts.collect())?)
+                    }
+                }
+                .as_ref()
+                .map(Tensor::shallow_clone),
                 _ => made.remove(&message),
             };
             let wants_gradient = tensor.as_ref().is_some_and(Tensor::requires_grad);
@@ -163,11 +183,11 @@ impl<'a> Run<'a> {
         let mut tensor = compact(&made)?;
         drop(made);
         let route = self.job.plan.layout.route(message);
-        if let Some(route) = route.filter(|route| route.maker.logical != route.user.logical) {
+        if let Some(route) = route.filter(|route| route.maker != route.user) {
             if storage::is_shared(&tensor)? {
                 tensor = tensor.f_to_device_(tensor.device(), tensor.kind(), false, true)?;
             }
-            if route.user.physical == route.maker.physical {
+            if route.user.device == route.maker.device {
                 self.worker.accounts[route.maker.logical].give_up(&tensor)?;
                 self.worker.accounts[route.user.logical].adopt(&tensor)?;
             }
@@ -181,19 +201,26 @@ impl<'a> Run<'a> {
         needed: Vec<(Message, Payload)>,
     ) -> Result<Made> {
         let store = &mut self.worker.store;
-        let mut tied = needed.into_iter().filter_map(|(message, payload)| match message {
-            Message::TiedGradient { parameter, .. } | Message::TiedWeight { parameter, .. } => {
-                Some((parameter, payload.tensor?))
+        let mut parts = Vec::new();
+        for (message, payload) in needed {
+            if let (Message::Share { bucket, .. } | Message::Weights { bucket, .. }, Some(packed)) =
+                (message, payload.tensor)
+            {
+                parts.extend(unpack(
+                    &self.worker.model,
+                    &self.job.plan.layout.buckets[bucket].parameters,
+                    &packed,
+                )?);
             }
-            _ => None,
-        });
+        }
         match (action, &self.result.update) {
-            (Action::Reduce, _) => store.reduce(tied.collect())?,
+            (Action::Reduce, _) => store.reduce(parts)?,
             (Action::Step, Some((_, outcome))) => {
                 outcome.step.iter().try_for_each(|step| store.step(step))?;
                 self.worker.progress = outcome.next.clone();
             }
-            _ => tied
+            _ => parts
+                .into_iter()
                 .try_for_each(|(parameter, value)| store.write(parameter, Slot::Weight, &value))?,
         }
         Ok(Made::new())
@@ -202,7 +229,7 @@ impl<'a> Run<'a> {
     fn verdict(&mut self) -> Result<()> {
         let optimizer = self.job.optimizer.as_ref();
         let vote = Vote {
-            loss: self.terms.total(&self.job.term_weights)?,
+            loss: self.terms.total(&self.job.term_weights)?.unwrap_or(0.0),
             non_finite: self.extremes.first_non_finite()?,
             gradients: match optimizer {
                 Some(Optimizer { loss_scaling, .. }) => {
@@ -244,7 +271,16 @@ impl<'a> Run<'a> {
         let (verb, device) = (action.verb(), self.worker.name());
         // libtorch appends its C++ stack.
         let reason = error.to_string();
-        let reason = reason.split("\nException raised from").next().unwrap_or_default();
+        let mut reason =
+            reason.split("\nException raised from").next().unwrap_or_default().to_owned();
+        if reason.contains("out of memory") {
+            // CUDA's message goes on about its allocator's settings.
+            reason = format!(
+                "{}. Give the pipeline less memory to plan with (`device_memory`, or that device's \
+  `available_memory_proportion`), make the micro-batches smaller, or use more devices",
+                reason.split(". ").take(3).collect::<Vec<_>>().join(". ").trim_end_matches('.')
+            );
+        }
         Error::Failed(match action.node() {
             Some(node) => {
                 let place = self.place(node, action.node_and_micro_batch().map(|(_, index)| index));

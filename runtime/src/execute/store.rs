@@ -25,7 +25,7 @@ struct Entry {
     weight: Tensor,
     /// The weight in the compute precision, until the weight changes.
     compute_weight: OnceCell<Tensor>,
-    /// False for the copy of a tied parameter that another device steps.
+    /// False for the copy of a parameter that another device steps.
     owned: bool,
     /// The last update's, until the next one takes its memory over.
     gradient: Option<Tensor>,
@@ -75,6 +75,11 @@ impl Store {
             entries.insert(Parameter(index), entry);
         }
         Ok(Self { model, compute_kind, entries, sums: HashMap::new() })
+    }
+
+    /// Leaves the parameters that are not `ours` for another replica to step.
+    pub fn own_only(&mut self, ours: impl Fn(Parameter) -> bool) {
+        self.entries.iter_mut().for_each(|(&parameter, entry)| entry.owned &= ours(parameter));
     }
 
     pub fn clear(&mut self) {

@@ -5,17 +5,21 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use baton_torch_ext::memory::Account;
+use baton_torch_ext::stream::{self, Lane, Ready};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
-use tch::Device;
+use tch::{Device, Tensor};
 
-use super::link::{Failure, Link, connect};
+use super::board::{Board, Seat};
+use super::link::Link;
 use super::panics::catching;
 use super::run::{Job, JobResult, Run};
 use super::store::Store;
-use crate::{Error, LayerId, Model, Options, Progress, Result, Split};
+use crate::plan::owning_replicas;
+use crate::{Error, Group, LayerId, Model, Options, Progress, Result, Split};
 
 /// All that one physical device owns. It is made on its thread and never leaves it.
 pub struct Worker {
+    /// Among the devices of all replicas.
     pub index: usize,
     pub device: Device,
     pub model: Arc<Model>,
@@ -23,6 +27,8 @@ pub struct Worker {
     pub started: Instant,
     pub store: Store,
     pub link: Link,
+    /// For copies of the batch to a GPU.
+    pub input_lane: Lane,
     pub progress: Progress,
     /// The temporary memory of each logical device.
     pub accounts: Vec<Account>,
@@ -30,10 +36,22 @@ pub struct Worker {
 
 impl Worker {
     pub fn name(&self) -> String {
+        let rank = self.link.rank().map(|rank| format!(" of rank {rank}")).unwrap_or_default();
         match self.device {
-            Device::Cuda(index) => format!("GPU {index}"),
-            _ => format!("CPU device {}", self.index),
+            Device::Cuda(index) => format!("GPU {index}{rank}"),
+            _ => format!("CPU device {}{rank}", self.index),
         }
+    }
+
+    /// A field of the batch in this device's memory.
+    pub fn on_device(&mut self, field: &Tensor) -> Result<Tensor> {
+        if field.device() == self.device {
+            return Ok(field.f_detach()?);
+        }
+        let (copy, ready) =
+            self.input_lane.copy(field, Ready::after_work_on(field.device())?, self.device)?;
+        ready.admit(&copy)?;
+        Ok(copy)
     }
 
     /// Waits until the device has done what it was given.
@@ -55,37 +73,59 @@ type Command = Box<dyn FnOnce(&mut Worker) + Send>;
 pub struct Workers {
     commands: Vec<Sender<Command>>,
     threads: Vec<JoinHandle<()>>,
-    failure: Arc<Failure>,
+    board: Arc<Board>,
 }
 
 /// One answer to come from each worker.
 pub struct Pending<T>(Vec<Receiver<Result<T>>>);
 
 impl Workers {
-    /// Returns once every worker has made its parameters.
-    pub fn spawn(model: &Arc<Model>, split: &Split, options: &Options) -> Result<Self> {
+    /// Starts those of this process, and returns once they have made their parameters. `ranks` has
+    /// the process of each of the split's devices.
+    pub fn spawn(
+        model: &Arc<Model>,
+        split: &Split,
+        options: &Options,
+        group: &Group,
+        ranks: &[usize],
+    ) -> Result<Self> {
         let folding = split.folding(model)?;
-        let count = folding.iter().max().map_or(1, |highest| highest + 1);
-        let (links, failure) = connect(&split.devices[..count], split.queue_depth);
-        let accounts: Vec<_> =
-            folding.iter().map(|&physical| Account::new(split.devices[physical])).collect();
-        let mut workers = Self { commands: Vec::new(), threads: Vec::new(), failure };
+        let used = folding.iter().max().map_or(1, |highest| highest + 1);
+        let seat = |index: usize| {
+            let listed = index / used * split.devices_per_replica() + index % used;
+            Seat { memory: split.devices[listed], rank: ranks[listed] }
+        };
+        let seats: Vec<_> = (0..split.replicas * used).map(seat).collect();
+        if let Some(idle) =
+            (0..group.size()).find(|&rank| seats.iter().all(|seat| seat.rank != rank))
+        {
+            return Err(Error::Invalid(format!(
+                "rank {idle} would have no layer: a replica has {} devices, and the placement only {used}. \
+   Use fewer processes, more replicas or more logical devices",
+                split.devices_per_replica()
+            )));
+        }
+        let (board, inboxes) = Board::new(seats, group.mesh());
+        let mut workers = Self { commands: Vec::new(), threads: Vec::new(), board };
         let (started, mut readiness) = (Instant::now(), Vec::new());
-        for (index, link) in links.into_iter().enumerate() {
-            let (model, options, device) = (model.clone(), options.clone(), split.devices[index]);
-            let (placement, folding) = (split.placement.clone(), folding.clone());
+        for (index, posts) in inboxes {
+            let (model, options, board) = (model.clone(), options.clone(), workers.board.clone());
+            let (split, folding, device) =
+                (split.clone(), folding.clone(), board.seats[index].memory);
             let (commands, inbox) = unbounded::<Command>();
             let (ready, is_ready) = bounded(1);
-            let accounts = accounts.clone();
             let serve = move || {
                 baton_torch_ext::device::set_kernel_threads(options.threads);
-                let here = |layer: LayerId| folding[placement.of(layer)] == index;
-                let store =
-                    match Store::new(model.clone(), here, device, options.compute, options.seed) {
-                        Ok(store) => store,
-                        Err(error) => return drop(ready.send(Err(error))),
-                    };
-                let progress = Progress::default();
+                let here = |layer: LayerId| folding[split.placement.of(layer)] == index % used;
+                let store = stream::use_device(device).map_err(Error::from).and_then(|()| {
+                    Store::new(model.clone(), here, device, options.compute, options.seed)
+                });
+                let mut store = match store {
+                    Ok(store) => store,
+                    Err(error) => return drop(ready.send(Err(error))),
+                };
+                let owners = owning_replicas(&model, split.replicas);
+                store.own_only(|parameter| owners[parameter.0] == index / used);
                 let mut worker = Worker {
                     index,
                     device,
@@ -93,9 +133,10 @@ impl Workers {
                     options,
                     started,
                     store,
-                    link,
-                    progress,
-                    accounts,
+                    link: Link::new(&board, index, posts, split.queue_depth),
+                    input_lane: Lane::default(),
+                    progress: Progress::default(),
+                    accounts: folding.iter().map(|_| Account::new(device)).collect(),
                 };
                 let _ = ready.send(Ok(()));
                 inbox.into_iter().for_each(|command| command(&mut worker));
@@ -113,7 +154,20 @@ impl Workers {
 
     /// Fails if a device has failed in this job or an earlier one.
     pub fn check(&self, job: u64) -> Result<()> {
-        self.failure.check(job)
+        self.board.check(job)
+    }
+
+    /// Whether this process drives that device.
+    pub fn has(&self, device: usize) -> bool {
+        self.board.is_near(device)
+    }
+
+    pub fn has_a_gpu(&self) -> bool {
+        self.board
+            .seats
+            .iter()
+            .enumerate()
+            .any(|(device, seat)| self.has(device) && seat.memory.is_cuda())
     }
 
     /// Queues on each worker a command that `make` returns. Workers run commands in order.
@@ -135,7 +189,7 @@ impl Workers {
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        self.failure.raise(0, Error::Failed("the pipeline was dropped".to_owned()));
+        self.board.raise_here(0, Error::Failed("the pipeline was dropped".to_owned()));
         self.commands.clear();
         for thread in self.threads.drain(..) {
             let _ = thread.join();

@@ -1,6 +1,6 @@
 //! The vocabulary of a schedule. Nodes and edges are indices into the graph being run.
 
-use crate::Parameter;
+use serde::{Deserialize, Serialize};
 
 /// One entry in a physical device's list.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,11 +42,11 @@ pub enum Action {
     /// All devices agree on the update's outcome.
     Verdict,
     Step,
-    /// Takes the stepped values of tied parameters from their owners.
+    /// Takes the stepped values of the parameters that other devices own.
     Refresh,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Pass {
     First,
     /// A second trip through the pipeline from the batch, for a micro-batch that retained nothing.
@@ -62,7 +62,7 @@ pub enum Retain {
 }
 
 /// Names a tensor that one action yields and one other action needs, within an update.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Message {
     Value {
         edge: usize,
@@ -73,14 +73,15 @@ pub enum Message {
         edge: usize,
         micro_batch: usize,
     },
-    /// One layer's share of a tied parameter's gradient, over all micro-batches.
-    TiedGradient {
-        parameter: Parameter,
+    /// One node's share of a bucket's gradients, over all of one replica's micro-batches.
+    Share {
+        bucket: usize,
+        replica: usize,
         node: usize,
     },
-    /// A tied parameter's new value, for a physical device that holds a copy.
-    TiedWeight {
-        parameter: Parameter,
+    /// A bucket's new values, for a device that holds a copy.
+    Weights {
+        bucket: usize,
         holder: usize,
     },
 }

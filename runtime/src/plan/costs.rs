@@ -18,14 +18,15 @@ pub struct Costs<'a> {
 impl Costs<'_> {
     pub fn duration(&self, device: usize, action: Action) -> Nanoseconds {
         let Some(node) = action.node() else {
-            let here = self
-                .layout
-                .nodes
+            if action != Action::Step {
+                return 0;
+            }
+            let Layout { nodes, physical_count, replicas, .. } = self.layout;
+            let here = nodes
                 .iter()
                 .zip(&self.of_node)
-                .filter(|(node, _)| node.physical == device);
-            let stepping = here.filter(|_| action == Action::Step);
-            return nanoseconds(stepping.map(|(_, cost)| cost.step).sum());
+                .filter(|(node, _)| node.physical == device % physical_count);
+            return nanoseconds(here.map(|(_, cost)| cost.step).sum::<f64>() / *replicas as f64);
         };
         let cost = &self.of_node[node];
         nanoseconds(match action {
@@ -57,15 +58,23 @@ impl Costs<'_> {
         if nodes[graph.producer(edge)].physical == nodes[graph.edges[edge].consumer].physical {
             return 0;
         }
-        nanoseconds(
-            self.transfer_latency + self.edge_bytes(edge) as f64 / self.transfer_bytes_per_second,
-        )
+        self.latency() + self.sending_time(self.edge_bytes(edge))
     }
 
-    pub fn message_delay(&self, message: Message) -> Nanoseconds {
+    pub fn latency(&self) -> Nanoseconds {
+        nanoseconds(self.transfer_latency)
+    }
+
+    pub fn sending_time(&self, bytes: u64) -> Nanoseconds {
+        nanoseconds(bytes as f64 / self.transfer_bytes_per_second)
+    }
+
+    pub fn message_bytes(&self, message: Message) -> u64 {
         match message {
-            Message::Value { edge, .. } | Message::Gradient { edge, .. } => self.edge_delay(edge),
-            _ => 0,
+            Message::Value { edge, .. } | Message::Gradient { edge, .. } => self.edge_bytes(edge),
+            Message::Share { bucket, .. } | Message::Weights { bucket, .. } => {
+                self.layout.buckets[bucket].bytes
+            }
         }
     }
 

@@ -2,22 +2,32 @@
 //!
 //! The planner, the simulator and the executor all take the dataflow from here, so they cannot
 //! disagree about which messages exist.
+//!
+//! Replicas take the micro-batches in turn, and a whole-batch loss runs in the first replica alone.
+//! A *device* here counts across replicas: physical device `p` of replica `r` is `r * physical_count + p`.
 
 use std::sync::Arc;
 
+use smallvec::{SmallVec, smallvec};
+
 use super::action::{Action, Message, Pass};
+use super::buckets::{Bucket, buckets};
 use super::placement::Placement;
-use crate::model::Wiring;
-use crate::{LayerId, Model, Parameter};
+use crate::model::{Input, Wiring};
+use crate::{LayerId, Model};
+
+pub type Messages = SmallVec<[Message; 2]>;
 
 pub struct Layout {
     pub graph: Arc<Wiring>,
+    /// Of all replicas together.
     pub micro_batches: usize,
+    pub replicas: usize,
+    /// In one replica, as is the next.
     pub logical_count: usize,
     pub physical_count: usize,
     pub nodes: Vec<PlacedNode>,
-    /// Parameters that train and that several layers use.
-    tied: Vec<Tied>,
+    pub buckets: Vec<Bucket>,
 }
 
 pub struct PlacedNode {
@@ -27,21 +37,22 @@ pub struct PlacedNode {
     pub backward: bool,
     /// Whether a replay runs this node: it has a backward pass, or feeds one that does.
     pub replays: bool,
+    /// Those whose gradients it adds to.
+    buckets: Vec<usize>,
 }
 
 /// The way of a value or of its gradient.
-pub struct Route<'a> {
+pub struct Route {
     pub edge: usize,
-    pub maker: &'a PlacedNode,
-    pub user: &'a PlacedNode,
+    pub maker: Place,
+    pub user: Place,
 }
 
-struct Tied {
-    parameter: Parameter,
-    /// Physical devices with a copy, the owner first.
-    holders: Vec<usize>,
-    /// The nodes that can add to its gradient, in graph order.
-    nodes: Vec<usize>,
+/// A logical device of one replica.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Place {
+    pub logical: usize,
+    pub device: usize,
 }
 
 impl Layout {
@@ -51,6 +62,7 @@ impl Layout {
         placement: &Placement,
         physical_of_logical: &[usize],
         micro_batches: usize,
+        replicas: usize,
     ) -> Self {
         let count = graph.nodes.len();
         let mut follows_training = vec![false; count];
@@ -64,43 +76,64 @@ impl Layout {
             backward[node] = follows_training[node] && (graph.is_loss(node) || feeds(&backward));
             replays[node] = !graph.is_loss(node) && (backward[node] || feeds(&replays));
         }
+        let physical_count = physical_of_logical.iter().max().map_or(1, |highest| highest + 1);
         let physical = |layer: LayerId| physical_of_logical[placement.of(layer)];
         let place = |node: usize| PlacedNode {
             logical: placement.of(graph.nodes[node].layer),
             physical: physical(graph.nodes[node].layer),
             backward: backward[node],
             replays: replays[node],
+            buckets: Vec::new(),
         };
-        let nodes = (0..count).map(place).collect();
+        let mut nodes: Vec<_> = (0..count).map(place).collect();
 
-        let mut tied = Vec::new();
-        for (index, spec) in model.parameters.iter().enumerate() {
-            if spec.frozen || spec.users.len() == 1 {
-                continue;
-            }
-            let mut holders = Vec::new();
-            for holder in spec.users.iter().map(|&user| physical(user)) {
-                if !holders.contains(&holder) {
-                    holders.push(holder);
-                }
-            }
-            let adds =
-                |&node: &usize| backward[node] && spec.users.contains(&graph.nodes[node].layer);
-            let nodes = (0..count).filter(adds).collect();
-            tied.push(Tied { parameter: Parameter(index), holders, nodes });
+        let shares = |users: &[LayerId]| {
+            let adds = |&node: &usize| backward[node] && users.contains(&graph.nodes[node].layer);
+            let adding: Vec<_> = (0..count).filter(adds).collect();
+            let working = 0..replicas.min(micro_batches);
+            let all = working.flat_map(|replica| adding.iter().map(move |&node| (replica, node)));
+            all.filter(|&(replica, node)| replica == 0 || graph.barrier() != Some(node)).collect()
+        };
+        let device = |replica, layer| replica * physical_count + physical(layer);
+        let buckets = buckets(model, replicas, device, shares);
+        for (index, bucket) in buckets.iter().enumerate() {
+            let first_replica = bucket.shares.iter().filter(|(replica, _)| *replica == 0);
+            first_replica.for_each(|&(_, node)| nodes[node].buckets.push(index));
         }
-        Self {
-            micro_batches,
-            logical_count: placement.device_count(),
-            physical_count: physical_of_logical.iter().max().map_or(1, |highest| highest + 1),
-            nodes,
-            tied,
-            graph,
-        }
+        let logical_count = placement.device_count();
+        Self { micro_batches, replicas, logical_count, physical_count, nodes, buckets, graph }
+    }
+
+    pub fn device_count(&self) -> usize {
+        self.replicas * self.physical_count
+    }
+
+    /// The most micro-batches that one replica has.
+    pub fn turns(&self) -> usize {
+        self.micro_batches.div_ceil(self.replicas)
+    }
+
+    /// Where the node deals with that micro-batch.
+    pub fn place(&self, node: usize, micro_batch: usize) -> Place {
+        let PlacedNode { logical, physical, .. } = self.nodes[node];
+        let alone = self.replicas == 1 || self.graph.barrier() == Some(node);
+        let replica = if alone { 0 } else { micro_batch % self.replicas };
+        Place { logical, device: replica * self.physical_count + physical }
+    }
+
+    /// The fields of that micro-batch that layers on these devices read.
+    pub fn fields(&self, micro_batch: usize, here: impl Fn(usize) -> bool) -> Vec<String> {
+        let nodes = self.graph.nodes.iter().enumerate();
+        let nodes = nodes.filter(|&(node, _)| here(self.place(node, micro_batch).device));
+        let inputs: Vec<_> = nodes.flat_map(|(_, node)| &node.inputs).collect();
+        let is_read = |field: &&String| {
+            inputs.iter().any(|input| matches!(input, Input::Field(name) if name == *field))
+        };
+        self.graph.fields.iter().filter(is_read).cloned().collect()
     }
 
     /// What must be in the mailbox of `device` before the action can run. The action removes it.
-    pub fn needs(&self, device: usize, action: Action) -> Vec<Message> {
+    pub fn needs(&self, device: usize, action: Action) -> Messages {
         match action {
             Action::Forward { node, micro_batch, pass, .. } => {
                 let edges = self.graph.incoming(node);
@@ -115,21 +148,27 @@ impl Layout {
                 let edges = self.with_gradients(self.graph.nodes[node].outgoing.iter().copied());
                 edges.map(|edge| Message::Gradient { edge, micro_batch }).collect()
             }
-            Action::Send { message, .. } => vec![message],
-            Action::Reduce => self.owned_by(device).flat_map(Tied::gradients).collect(),
-            Action::Refresh => {
-                let copies = self.tied.iter().flat_map(Tied::weights);
-                copies.filter(|&copy| self.destination(copy) == device).collect()
+            Action::Send { message, .. } => smallvec![message],
+            Action::Reduce => {
+                let shares = |bucket: usize| {
+                    let shares = self.buckets[bucket].shares.iter();
+                    shares.map(move |&(replica, node)| Message::Share { bucket, replica, node })
+                };
+                self.owned_by(device).flat_map(shares).collect()
             }
-            _ => Vec::new(),
+            Action::Refresh => (0..self.buckets.len())
+                .filter(|&bucket| self.buckets[bucket].holders.contains(&device))
+                .map(|bucket| Message::Weights { bucket, holder: device })
+                .collect(),
+            _ => Messages::new(),
         }
     }
 
     /// What the action leaves in the mailbox of `device`.
-    pub fn yields(&self, device: usize, action: Action) -> Vec<Message> {
-        let tied_gradients = |node: usize| {
-            let used = self.tied.iter().filter(move |tied| tied.nodes.contains(&node));
-            used.map(move |tied| Message::TiedGradient { parameter: tied.parameter, node })
+    pub fn yields(&self, device: usize, action: Action) -> Messages {
+        let shares = |node: usize| {
+            let (buckets, replica) = (&self.nodes[node].buckets, device / self.physical_count);
+            buckets.iter().map(move |&bucket| Message::Share { bucket, replica, node })
         };
         match action {
             Action::Forward { node, micro_batch, pass, .. } => {
@@ -145,47 +184,50 @@ impl Layout {
             Action::Loss { node } => {
                 let edges = self.with_gradients(self.graph.incoming(node));
                 let gradient = |(edge, micro_batch)| Message::Gradient { edge, micro_batch };
-                self.in_every_micro_batch(edges).map(gradient).chain(tied_gradients(node)).collect()
+                self.in_every_micro_batch(edges).map(gradient).chain(shares(node)).collect()
             }
             Action::InputBackward { node, micro_batch } => {
                 let edges = self.with_gradients(self.graph.incoming(node));
                 edges.map(|edge| Message::Gradient { edge, micro_batch }).collect()
             }
             Action::WeightBackward { node, micro_batch }
-                if micro_batch + 1 == self.micro_batches =>
+                if micro_batch + self.replicas >= self.micro_batches =>
             {
-                tied_gradients(node).collect()
+                shares(node).collect()
             }
-            Action::Step => self.owned_by(device).flat_map(Tied::weights).collect(),
-            _ => Vec::new(),
+            Action::Step => {
+                let copies = |bucket: usize| {
+                    let holders = self.buckets[bucket].holders.iter();
+                    holders.map(move |&holder| Message::Weights { bucket, holder })
+                };
+                self.owned_by(device).flat_map(copies).collect()
+            }
+            _ => Messages::new(),
         }
     }
 
-    /// `None` for the messages of tied parameters, which are not temporary memory.
-    pub fn route(&self, message: Message) -> Option<Route<'_>> {
-        let (Message::Value { edge, .. } | Message::Gradient { edge, .. }) = message else {
+    /// `None` for the messages of buckets, which are not temporary memory.
+    pub fn route(&self, message: Message) -> Option<Route> {
+        let (Message::Value { edge, micro_batch, .. } | Message::Gradient { edge, micro_batch }) =
+            message
+        else {
             return None;
         };
-        let (producer, consumer) =
-            (&self.nodes[self.graph.producer(edge)], &self.nodes[self.graph.edges[edge].consumer]);
+        let producer = self.place(self.graph.producer(edge), micro_batch);
+        let consumer = self.place(self.graph.edges[edge].consumer, micro_batch);
         Some(match message {
             Message::Value { .. } => Route { edge, maker: producer, user: consumer },
             _ => Route { edge, maker: consumer, user: producer },
         })
     }
 
-    /// The physical device whose action needs the message.
+    /// The device whose action needs the message.
     pub fn destination(&self, message: Message) -> usize {
-        let destination = match message {
-            Message::TiedGradient { parameter, .. } => self
-                .tied
-                .iter()
-                .find(|tied| tied.parameter == parameter)
-                .map(|tied| tied.holders[0]),
-            Message::TiedWeight { holder, .. } => Some(holder),
-            _ => self.route(message).map(|route| route.user.physical),
-        };
-        destination.expect("only tied parameters travel")
+        match message {
+            Message::Share { bucket, .. } => self.buckets[bucket].owner,
+            Message::Weights { holder, .. } => holder,
+            _ => self.route(message).expect("values and gradients have routes").user.device,
+        }
     }
 
     fn with_gradients(
@@ -207,18 +249,7 @@ impl Layout {
         (0..self.micro_batches).flat_map(pairs)
     }
 
-    fn owned_by(&self, device: usize) -> impl Iterator<Item = &Tied> {
-        self.tied.iter().filter(move |tied| tied.holders[0] == device)
-    }
-}
-
-impl Tied {
-    fn gradients(&self) -> impl Iterator<Item = Message> {
-        self.nodes.iter().map(|&node| Message::TiedGradient { parameter: self.parameter, node })
-    }
-
-    fn weights(&self) -> impl Iterator<Item = Message> {
-        let copies = self.holders[1..].iter();
-        copies.map(|&holder| Message::TiedWeight { parameter: self.parameter, holder })
+    fn owned_by(&self, device: usize) -> impl Iterator<Item = usize> {
+        (0..self.buckets.len()).filter(move |&bucket| self.buckets[bucket].owner == device)
     }
 }

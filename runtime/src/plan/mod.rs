@@ -1,11 +1,12 @@
 //! From a model and a split to a schedule: plain data, one list of actions per physical device.
 //!
-//! `layout` gives the dataflow, `stages` groups the layers, `retention` says what they keep,
+//! `layout` gives the dataflow and `buckets` that of parameters, `stages` groups the layers, `retention` says what they keep,
 //! `order` puts their work in order under a `policy`, `transfers` adds the sends and receives,
 //! `simulate` checks and measures the result, and `search` keeps the best one. `tune` does all
 //! that for many placements.
 
 mod action;
+mod buckets;
 mod costs;
 mod layout;
 mod measured;
@@ -24,9 +25,10 @@ mod tune;
 
 use std::time::Duration;
 
-use tch::Device;
+use tch::{Device, Kind};
 
 pub(crate) use action::{Action, Message, Pass, Retain};
+pub(crate) use buckets::owning_replicas;
 use costs::Costs;
 pub(crate) use layout::Layout;
 pub use measured::MeasuredCosts;
@@ -36,15 +38,20 @@ use simulate::Simulation;
 
 use crate::{Error, Model, Result, Span};
 
-/// Everything that changes a run's speed and memory, and nothing that changes its result.
+/// Everything that changes a run's speed and memory. Only the number of replicas changes its
+/// result, and that by rounding.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Split {
     /// The layers' logical devices.
     pub placement: Placement,
-    /// The physical devices, each driven by one thread. `Device::Cpu` may be listed many times.
-    /// If there are fewer than logical devices, those are folded onto them, balanced by cost.
+    /// The physical devices of all replicas and all processes, each driven by one thread.
+    /// `Device::Cpu` may be listed many times. If a replica has fewer than there are logical
+    /// devices, those are folded onto them, balanced by cost.
     pub devices: Vec<Device>,
+    /// Copies of the pipeline, each on an equal run of `devices`. They take the micro-batches in
+    /// turn, and each keeps the optimizer state of its part of the parameters.
+    pub replicas: usize,
     /// The order of work.
     pub schedule: Schedule,
     /// Whether activations are kept for the backward pass.
@@ -85,6 +92,7 @@ impl Split {
         Self {
             placement,
             devices,
+            replicas: 1,
             schedule: Schedule::default(),
             recompute: Recompute::default(),
             budgets: None,
@@ -95,9 +103,35 @@ impl Split {
         }
     }
 
-    /// For each logical device, the index in `devices` of the physical one that runs it.
+    /// For each logical device, the index of the physical one that runs it, among a replica's.
     pub fn folding(&self, model: &Model) -> Result<Vec<usize>> {
-        self.placement.fold(model, &self.costs, self.devices.len())
+        let (devices, replicas) = (self.devices.len(), self.replicas);
+        if replicas == 0 || !devices.is_multiple_of(replicas) {
+            return Err(Error::Invalid(format!(
+                "{devices} devices cannot be shared equally by {replicas} replicas"
+            )));
+        }
+        self.placement.fold(model, &self.costs, self.devices_per_replica())
+    }
+
+    /// Per logical device, the most that it holds throughout training in any replica, when layers
+    /// compute in this dtype.
+    pub fn resident(&self, model: &Model, compute: Kind) -> Vec<Resident> {
+        buckets::resident(model, &self.placement, self.replicas.max(1), compute)
+    }
+
+    pub(crate) fn devices_per_replica(&self) -> usize {
+        self.devices.len() / self.replicas
+    }
+
+    pub(crate) fn layout(
+        &self,
+        model: &Model,
+        graph: &str,
+        micro_batches: usize,
+    ) -> Result<Layout> {
+        let (graph, folding) = (model.wiring(graph)?.clone(), self.folding(model)?);
+        Ok(Layout::new(model, graph, &self.placement, &folding, micro_batches, self.replicas))
     }
 }
 
@@ -136,12 +170,10 @@ impl Plan {
                 "the transfer speed must be positive, not {speed}"
             )));
         }
-        let graph = model.wiring(graph)?;
-        let folding = split.folding(model)?;
-        let layout = Layout::new(model, graph.clone(), &split.placement, &folding, micro_batches);
+        let layout = split.layout(model, graph, micro_batches)?;
         let costs = Costs {
             layout: &layout,
-            of_node: split.costs.of_nodes(model, graph, micro_batches, rows)?,
+            of_node: split.costs.of_nodes(model, &layout.graph, micro_batches, rows)?,
             transfer_latency: split.transfer_latency,
             transfer_bytes_per_second: speed,
         };
@@ -173,7 +205,7 @@ impl Plan {
         self.simulation.length as f64 / 1e9
     }
 
-    /// Per physical device, the share of that time in which it computes nothing.
+    /// Per physical device of every replica, the share of that time in which it computes nothing.
     pub fn idle_shares(&self) -> Vec<f64> {
         let length = self.simulation.length.max(1) as f64;
         self.simulation.busy.iter().map(|&busy| 1.0 - busy as f64 / length).collect()

@@ -1,6 +1,8 @@
 //! The list scheduler: plays an update in simulated time, and gives each idle device the most
 //! urgent task that is ready and that the policy and the memory allow.
 //!
+//! It plays one replica, whose turns it numbers as if they were all the micro-batches.
+//!
 //! Every stage takes each phase in micro-batch order. No limit ever holds back a device's oldest
 //! micro-batch, so the play always ends; whether it stayed within budget is the simulator's to say.
 
@@ -43,7 +45,7 @@ pub fn order(
     for (index, stage) in stages.iter().enumerate() {
         on_device[stage.physical].push(index);
     }
-    let state = |_| State { held: vec![0; layout.micro_batches], ..State::default() };
+    let state = |_| State { held: vec![0; layout.turns()], ..State::default() };
     let mut play = Play {
         costs,
         stages,
@@ -102,7 +104,7 @@ struct Play<'a> {
 
 impl Play<'_> {
     fn most_urgent(&self, device: usize, now: Nanoseconds) -> Option<Task> {
-        let micro_batches = self.costs.layout.micro_batches;
+        let micro_batches = self.costs.layout.turns();
         let here = &self.on_device[device];
         let forwards_done = here.iter().all(|&stage| {
             self.stages[stage].barrier || self.states[stage].forwards.len() == micro_batches
@@ -138,7 +140,7 @@ impl Play<'_> {
     }
 
     fn loss(&self, stage: usize, now: Nanoseconds) -> Option<Task> {
-        let last = self.costs.layout.micro_batches - 1;
+        let last = self.costs.layout.turns() - 1;
         let ready = self.states[stage].backwards.is_empty()
             && self.stages[stage]
                 .producers
@@ -163,7 +165,7 @@ impl Play<'_> {
                 || arrived(ends(from.stage).get(position), from, now)
         };
         if !takes_part(stage)
-            || task.micro_batch == self.costs.layout.micro_batches
+            || task.micro_batch == self.costs.layout.turns()
             || !stage.producers.iter().all(fed)
         {
             return None;
@@ -308,7 +310,7 @@ impl Play<'_> {
         match task.phase {
             Phase::Forward(Pass::First) => state.forwards.push(end),
             Phase::Forward(Pass::Replay) => state.replays.push(end),
-            Phase::Loss => state.backwards = vec![end; layout.micro_batches],
+            Phase::Loss => state.backwards = vec![end; layout.turns()],
             Phase::Recompute => state.recomputed = true,
             Phase::Backward { with_weights, .. } => {
                 state.backwards.push(end);

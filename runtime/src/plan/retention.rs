@@ -47,7 +47,7 @@ impl Retention {
         room: &[u64],
         all_in_flight: bool,
     ) -> Self {
-        let (nodes, micro_batches) = (costs.layout.nodes.len(), costs.layout.micro_batches);
+        let (nodes, micro_batches) = (costs.layout.nodes.len(), costs.layout.turns());
         let mut retention = Self { kept: vec![micro_batches; nodes], replay_from: micro_batches };
         match strategy {
             Strategy::KeepAll => {}

@@ -1,6 +1,7 @@
 //! Finds the fastest schedule that fits the budgets, among those that a split allows.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 
 use super::Recompute;
 use super::action::Action;
@@ -15,6 +16,12 @@ use crate::{Error, Result};
 
 /// How often one policy is tried again with less room before it counts as not fitting.
 const ATTEMPTS: usize = 8;
+
+/// Once a plan fits, the search ends when it has simulated this many actions: a few seconds' work.
+const EFFORT: usize = 12_000_000;
+/// Plans that differ in length by less than one part in this many count as equally fast. Measured
+/// costs are no better than that.
+const RESOLUTION: Nanoseconds = 100;
 
 #[derive(Clone)]
 pub struct Candidate {
@@ -31,15 +38,25 @@ pub fn search(
     schedule: Schedule,
     recompute: Recompute,
 ) -> Result<Candidate> {
-    let search = Search { costs, stages: stages(costs), budgets };
+    let search = Search { costs, stages: stages(costs), budgets, effort: Cell::new(0) };
     let unlimited = vec![u64::MAX; budgets.len()];
     let mut best: Option<Candidate> = None;
+    let spent = |best: &Option<Candidate>| {
+        search.effort.get() > EFFORT
+            && best.as_ref().is_some_and(|best| search.shortfall(best).1 == 0)
+    };
     for policy in schedule.policies() {
+        if spent(&best) {
+            break;
+        }
         let strategies = search.strategies(recompute);
         let first = search.attempt(policy, strategies[0], &unlimited)?;
         // The first strategy does the least work: if it fits unhindered, no other is faster.
         let tried = if search.shortfall(&first).1 == 0 { &strategies[..1] } else { strategies };
         for &strategy in tried {
+            if spent(&best) {
+                break;
+            }
             let unhindered = match strategy.given_all_room() == strategies[0] {
                 true => Cow::Borrowed(&first),
                 false => Cow::Owned(search.attempt(policy, strategy, &unlimited)?),
@@ -50,7 +67,7 @@ pub fn search(
                 continue;
             }
             let candidate = search.squeeze(policy, strategy, unhindered)?;
-            if best.as_ref().is_none_or(|best| search.rank(&candidate) < search.rank(best)) {
+            if best.as_ref().is_none_or(|best| search.beats(policy, &candidate, best)) {
                 best = Some(candidate.into_owned());
             }
         }
@@ -69,6 +86,8 @@ struct Search<'a> {
     costs: &'a Costs<'a>,
     stages: Vec<Stage>,
     budgets: &'a [u64],
+    /// The actions simulated so far.
+    effort: Cell<usize>,
 }
 
 impl Search<'_> {
@@ -134,8 +153,19 @@ impl Search<'_> {
         let retention = Retention::choose(strategy, costs, stages, room, all_in_flight);
         let order = order(costs, stages, &retention, policy, room);
         let lists = with_transfers(costs.layout, order.actions);
+        self.effort.update(|effort| effort + lists.iter().map(Vec::len).sum::<usize>());
         let simulation = simulate(costs, &lists)?;
         Ok(Candidate { lists, simulation, most_held: order.most_held })
+    }
+
+    /// A policy that fills idle time does not get more memory for a gain too small to measure.
+    fn beats(&self, policy: Policy, one: &Candidate, other: &Candidate) -> bool {
+        let (rank, other_rank) = (self.rank(one), self.rank(other));
+        let bytes = |candidate: &Candidate| candidate.simulation.peak_bytes.iter().sum::<u64>();
+        let marginal = other_rank.0 == 0
+            && rank.2 >= other_rank.2
+            && rank.1.abs_diff(other_rank.1) * RESOLUTION < rank.1;
+        rank < other_rank && !(policy.recomputes_early && marginal && bytes(one) > bytes(other))
     }
 
     /// The lowest is the best: by the bytes that it lacks, then by its length, then by its work.

@@ -3,21 +3,22 @@
 //! The check is stricter than any transport: a send and its receive must meet, with no buffer
 //! between them. The clocks are not, since real transfers overlap with computing.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::action::{Action, Message, Retain};
 use super::costs::{Costs, Nanoseconds};
-use super::layout::Route;
+use super::layout::{Place, Route};
 use crate::{Error, Result};
 
 #[derive(Debug, Clone, Default)]
 pub struct Simulation {
     pub length: Nanoseconds,
-    /// Per physical device.
+    /// Per device of every replica.
     pub busy: Vec<Nanoseconds>,
-    /// Temporary bytes per logical device.
+    /// Temporary bytes per logical device, in the replica that takes the most.
     pub peak_bytes: Vec<u64>,
-    /// Per physical device, the start and end of each of its actions that computes.
+    /// Per device, the start and end of each of its actions that computes.
     pub times: Vec<Vec<(Nanoseconds, Nanoseconds)>>,
 }
 
@@ -29,10 +30,12 @@ pub fn simulate(costs: &Costs, lists: &[Vec<Action>]) -> Result<Simulation> {
         lists,
         next: vec![0; lists.len()],
         clocks: vec![0; lists.len()],
-        mailboxes: vec![HashMap::new(); lists.len()],
+        links_free_at: vec![0; lists.len()],
+        mailboxes: vec![FxHashMap::default(); lists.len()],
+        runnable: (0..lists.len()).rev().collect(),
         holdings: vec![vec![None; layout.micro_batches]; layout.nodes.len()],
-        finished: vec![0; layout.nodes.len()],
-        bytes: vec![0; layout.logical_count],
+        finished: vec![vec![0; layout.replicas]; layout.nodes.len()],
+        bytes: vec![vec![0; layout.logical_count]; layout.replicas],
         result: Simulation {
             length: 0,
             busy: vec![0; lists.len()],
@@ -40,20 +43,15 @@ pub fn simulate(costs: &Costs, lists: &[Vec<Action>]) -> Result<Simulation> {
             times: vec![Vec::new(); lists.len()],
         },
     };
-    let mut moved = true;
-    while std::mem::take(&mut moved) {
-        for device in 0..lists.len() {
-            while walk.advance(device)? {
-                moved = true;
-            }
-        }
+    while let Some(device) = walk.runnable.pop() {
+        while walk.advance(device)? {}
     }
     if let Some((device, action)) = (0..lists.len()).find_map(|d| Some((d, walk.current(d)?))) {
         return Err(refusal(format!("device {device} would wait for ever at {action:?}")));
     }
     let unfinished = |node: usize| {
         let expected = layout.graph.is_loss(node) || layout.nodes[node].backward;
-        expected && walk.finished[node] != layout.micro_batches
+        expected && walk.finished[node].iter().sum::<usize>() != layout.micro_batches
     };
     if (0..layout.nodes.len()).any(unfinished)
         || walk.holdings.iter().flatten().any(Option::is_some)
@@ -76,11 +74,14 @@ enum Holding {
     WeightWork,
 }
 
+/// Who is charged, and how many bytes.
+type Charge = Option<(Place, u64)>;
+
 #[derive(Clone, Copy)]
 struct Delivery {
     at: Nanoseconds,
-    /// The logical device that is charged for it, and the bytes.
-    charge: Option<(usize, u64)>,
+
+    charge: Charge,
 }
 
 struct Walk<'a> {
@@ -88,12 +89,17 @@ struct Walk<'a> {
     lists: &'a [Vec<Action>],
     next: Vec<usize>,
     clocks: Vec<Nanoseconds>,
-    mailboxes: Vec<HashMap<Message, Delivery>>,
+    /// A device sends its buckets one after another. They are far larger than other messages.
+    links_free_at: Vec<Nanoseconds>,
+    mailboxes: Vec<FxHashMap<Message, Delivery>>,
+    /// Devices that may be able to go on.
+    runnable: Vec<usize>,
     /// Per node and micro-batch.
     holdings: Vec<Vec<Option<Holding>>>,
-    /// Per node, the micro-batches for which its last action has run.
-    finished: Vec<usize>,
-    bytes: Vec<u64>,
+    /// Per node and replica, the micro-batches for which its last action has run.
+    finished: Vec<Vec<usize>>,
+    /// Per replica and logical device.
+    bytes: Vec<Vec<u64>>,
     result: Simulation,
 }
 
@@ -105,15 +111,10 @@ impl Walk<'_> {
     /// Runs the device's next action if it can, and says whether it did.
     fn advance(&mut self, device: usize) -> Result<bool> {
         match self.current(device) {
-            None | Some(Action::Receive { .. }) => return Ok(false),
-            Some(action @ Action::Send { message, to }) => {
-                if self.current(to) != Some(Action::Receive { message, from: device }) {
-                    return Ok(false);
-                }
-                let sent = self.take(device, message, action)?;
-                self.release(sent.charge);
-                self.deliver(to, message, self.clocks[device] + self.costs.message_delay(message));
-                self.next[to] += 1;
+            None => return Ok(false),
+            Some(Action::Send { message, to }) => return self.transfer(message, device, to, to),
+            Some(Action::Receive { message, from }) => {
+                return self.transfer(message, from, device, from);
             }
             Some(Action::Verdict) => {
                 if (0..self.lists.len()).any(|other| self.current(other) != Some(Action::Verdict)) {
@@ -122,6 +123,7 @@ impl Walk<'_> {
                 let latest = self.clocks.iter().copied().max().unwrap_or(0);
                 self.clocks.fill(latest);
                 self.next.iter_mut().for_each(|next| *next += 1);
+                self.runnable.extend(0..self.lists.len());
                 return Ok(true);
             }
             Some(action) => self.compute(device, action)?,
@@ -130,9 +132,32 @@ impl Walk<'_> {
         Ok(true)
     }
 
+    /// Makes the transfer if both ends have come to it, and lets the `other` end go on.
+    fn transfer(&mut self, message: Message, from: usize, to: usize, other: usize) -> Result<bool> {
+        let send = Action::Send { message, to };
+        if (self.current(from), self.current(to))
+            != (Some(send), Some(Action::Receive { message, from }))
+        {
+            return Ok(false);
+        }
+        let sent = self.take(from, message, send)?;
+        self.release(sent.charge);
+        let duration = self.costs.sending_time(self.costs.message_bytes(message));
+        let mut end = self.clocks[from] + duration;
+        if sent.charge.is_none() {
+            end = end.max(self.links_free_at[from] + duration);
+            self.links_free_at[from] = end;
+        }
+        self.deliver(to, message, end + self.costs.latency());
+        self.next[from] += 1;
+        self.next[to] += 1;
+        self.runnable.push(other);
+        Ok(true)
+    }
+
     fn compute(&mut self, device: usize, action: Action) -> Result<()> {
         let (costs, layout) = (self.costs, self.costs.layout);
-        let mut inputs = Vec::new();
+        let mut inputs = SmallVec::<[Charge; 2]>::new();
         for message in layout.needs(device, action) {
             let delivery = self.take(device, message, action)?;
             self.clocks[device] = self.clocks[device].max(delivery.at);
@@ -143,11 +168,12 @@ impl Walk<'_> {
         self.result.busy[device] += duration;
         self.result.times[device].push((start, start + duration));
         if let Some(node) = action.node() {
-            let working = Some((layout.nodes[node].logical, costs.working_bytes(node, action)));
+            let place = Place { logical: layout.nodes[node].logical, device };
+            let working = Some((place, costs.working_bytes(node, action)));
             self.charge(working);
             self.release(working);
             inputs.into_iter().for_each(|charge| self.release(charge));
-            self.update_holding(node, action)?;
+            self.update_holding(node, place, action)?;
         }
         for message in layout.yields(device, action) {
             self.deliver(device, message, self.clocks[device]);
@@ -155,10 +181,10 @@ impl Walk<'_> {
         Ok(())
     }
 
-    fn update_holding(&mut self, node: usize, action: Action) -> Result<()> {
+    fn update_holding(&mut self, node: usize, place: Place, action: Action) -> Result<()> {
         let layout = self.costs.layout;
         let Some((_, micro_batch)) = action.node_and_micro_batch() else {
-            self.finished[node] = layout.micro_batches;
+            self.finished[node][0] = layout.micro_batches;
             return Ok(());
         };
         let retained = |retain| Some(Holding::Retained(retain));
@@ -174,18 +200,20 @@ impl Walk<'_> {
         let before = std::mem::replace(&mut self.holdings[node][micro_batch], after);
         let last = matches!(action, Action::WeightBackward { .. }) || !layout.nodes[node].backward;
         // Gradients are added in micro-batch order, or the bits would depend on the schedule.
-        let in_order = expected != Some(Holding::WeightWork) || self.finished[node] == micro_batch;
+        let finished = &mut self.finished[node][place.device / layout.physical_count];
+        let in_order =
+            expected != Some(Holding::WeightWork) || *finished == micro_batch / layout.replicas;
         if before != expected || !in_order {
             return Err(refusal(format!("{action:?} comes out of turn")));
         }
-        self.finished[node] += usize::from(last);
+        *finished += usize::from(last);
         let costs = self.costs;
         let charge = |holding| {
             let bytes = match holding {
                 Holding::Retained(retain) => costs.retained_bytes(node, retain),
                 Holding::WeightWork => costs.of_node[node].deferred_bytes,
             };
-            (layout.nodes[node].logical, bytes)
+            (place, bytes)
         };
         self.release(before.map(charge));
         self.charge(after.map(charge));
@@ -201,23 +229,27 @@ impl Walk<'_> {
     fn deliver(&mut self, device: usize, message: Message, at: Nanoseconds) {
         let (costs, layout) = (self.costs, self.costs.layout);
         let charge = layout.route(message).map(|Route { edge, maker, user }| {
-            (if user.physical == device { user } else { maker }.logical, costs.edge_bytes(edge))
+            (if user.device == device { user } else { maker }, costs.edge_bytes(edge))
         });
         self.charge(charge);
         self.mailboxes[device].insert(message, Delivery { at, charge });
     }
 
-    fn charge(&mut self, charge: Option<(usize, u64)>) {
-        if let Some((logical, bytes)) = charge {
-            self.bytes[logical] += bytes;
-            let peak = &mut self.result.peak_bytes[logical];
-            *peak = (*peak).max(self.bytes[logical]);
+    fn charge(&mut self, charge: Charge) {
+        if let Some((place, bytes)) = charge {
+            *self.held(place) += bytes;
+            self.result.peak_bytes[place.logical] =
+                self.result.peak_bytes[place.logical].max(*self.held(place));
         }
     }
 
-    fn release(&mut self, charge: Option<(usize, u64)>) {
-        if let Some((logical, bytes)) = charge {
-            self.bytes[logical] -= bytes;
+    fn release(&mut self, charge: Charge) {
+        if let Some((place, bytes)) = charge {
+            *self.held(place) -= bytes;
         }
+    }
+
+    fn held(&mut self, place: Place) -> &mut u64 {
+        &mut self.bytes[place.device / self.costs.layout.physical_count][place.logical]
     }
 }

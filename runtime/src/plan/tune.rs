@@ -11,7 +11,7 @@ const MOST_TO_ENUMERATE: usize = 5000;
 const EFFORT: usize = 150_000;
 
 impl Split {
-    /// Placements with one logical device for each of this split's physical ones, fastest first.
+    /// Placements with one logical device for each of a replica's physical ones, fastest first.
     /// The list is empty if none that was tried fits.
     ///
     /// `budgets` gives a placement's bytes for temporary tensors, below zero where even its
@@ -35,7 +35,7 @@ impl Split {
             let backward = wiring.loss.is_some() && model.trainable(node.layer).next().is_some();
             let passes = cost.forward
                 + if backward { cost.input_backward + cost.weight_backward } else { 0.0 };
-            work[node.layer.0] = micro_batches as f64 * passes + cost.step;
+            work[node.layer.0] = (micro_batches as f64 * passes + cost.step) / self.replicas as f64;
         }
         let movable: Vec<usize> =
             (0..work.len()).filter(|&layer| model.layers[layer].group.is_some()).collect();
@@ -50,7 +50,7 @@ impl Split {
             movable,
             tried: HashMap::new(),
         };
-        match all_assignments(search.movable.len(), self.devices.len()) {
+        match all_assignments(search.movable.len(), self.devices_per_replica()) {
             Some(all) => search.exhaust(all)?,
             None => search.climb(own, (EFFORT / (wiring.nodes.len() * micro_batches)).max(20))?,
         }
@@ -124,7 +124,8 @@ impl Search<'_> {
     }
 
     fn starts(&self) -> Result<Vec<Assignment>> {
-        let (model, costs, devices) = (self.model, &self.split.costs, self.split.devices.len());
+        let (model, costs, devices) =
+            (self.model, &self.split.costs, self.split.devices_per_replica());
         let cut = |runs: usize| -> Result<Assignment> {
             let placement = Placement::balanced_by(model, costs, runs.min(self.movable.len()))?;
             Ok(self.movable.iter().map(|&layer| placement.of(LayerId(layer))).collect())
@@ -143,7 +144,9 @@ impl Search<'_> {
     fn neighbours(&self, current: &Assignment) -> Vec<Assignment> {
         let mut neighbours = Vec::new();
         for layer in 0..current.len() {
-            for device in (0..self.split.devices.len()).filter(|&device| device != current[layer]) {
+            for device in
+                (0..self.split.devices_per_replica()).filter(|&device| device != current[layer])
+            {
                 neighbours.push([&current[..layer], &[device], &current[layer + 1..]].concat());
             }
             // Swaps with distant layers are many, and rarely help.
@@ -160,7 +163,7 @@ impl Search<'_> {
 
     /// No plan is shorter than the work of its busiest device.
     fn least_nanoseconds(&self, assignment: &Assignment) -> u64 {
-        let mut busy = vec![0.0; self.split.devices.len()];
+        let mut busy = vec![0.0; self.split.devices_per_replica()];
         assignment.iter().zip(&self.work).for_each(|(&device, work)| busy[device] += work);
         // A little less, since the simulator rounds each action.
         (busy.into_iter().fold(0.0, f64::max) * 0.999e9) as u64
@@ -175,7 +178,7 @@ impl Search<'_> {
     fn placement(&self, assignment: &Assignment) -> Placement {
         let mut of_layer = vec![0; self.model.layers.len()];
         self.movable.iter().zip(assignment).for_each(|(&layer, &device)| of_layer[layer] = device);
-        Placement::of_layers(self.model, of_layer, self.split.devices.len())
+        Placement::of_layers(self.model, of_layer, self.split.devices_per_replica())
     }
 
     fn rank(&mut self, assignment: &Assignment) -> Result<Rank> {

@@ -2,17 +2,20 @@
 //! each derives the same outcome from them, so an update is applied everywhere or nowhere.
 
 use baton_torch_ext::adamw;
+use serde::{Deserialize, Serialize};
 
 use super::{Optimizer, Progress};
+use crate::group::wire::bits;
 use crate::{Error, Model, Parameter, Result};
 
 const MAX_SKIPS_IN_A_ROW: u32 = 50;
 
 /// What one device saw.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Vote {
-    /// From the device that has the loss.
-    pub loss: Option<f64>,
+    /// Zero on a device that does not have the loss.
+    #[serde(with = "bits")]
+    pub loss: f64,
     /// Of the parameters that the device owns.
     pub gradients: Vec<GradientSize>,
     /// The first (micro-batch, node) whose output was not finite, if those are checked.
@@ -20,13 +23,21 @@ pub struct Vote {
 }
 
 /// Of a gradient that still carries the loss scale.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct GradientSize {
+    #[serde(with = "Number")]
     pub parameter: Parameter,
+    #[serde(with = "bits")]
     pub norm: f64,
     /// Zero unless the loss scaling reads it.
+    #[serde(with = "bits")]
     pub largest: f64,
 }
+
+/// A parameter's number means something only between ranks, so the public type has no such impl.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Parameter")]
+struct Number(usize);
 
 /// All votes together.
 #[derive(Debug, Clone)]
@@ -54,7 +65,8 @@ impl Verdict {
         // In name order, so that the sum does not depend on who owns what.
         sizes.sort_by_key(|size| &model.parameters[size.parameter.0].name);
         Self {
-            loss: votes.iter().filter_map(|vote| vote.loss).sum(),
+            // From +0, so that a loss of zero has one sign however many devices vote.
+            loss: votes.iter().fold(0.0, |sum, vote| sum + vote.loss),
             non_finite: votes.iter().filter_map(|vote| vote.non_finite).min(),
             scaled_norm: sizes.iter().map(|size| size.norm * size.norm).sum::<f64>().sqrt(),
             scaled_largest: sizes.iter().map(|size| size.largest).fold(0.0, f64::max),

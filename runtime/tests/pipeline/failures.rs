@@ -10,7 +10,7 @@ use tch::{Device, Tensor};
 use crate::support::*;
 
 /// Four stages. The second passes `x` to `fault` in a micro-batch whose field `faulty` is set.
-fn faulty(fault: fn(&Tensor) -> Vec<Tensor>) -> Net {
+pub fn faulty(fault: fn(&Tensor) -> Vec<Tensor>) -> Net {
     let mut net = chain(4, 0.1);
     net.layers[1] = Node::new("middle", "x faulty -> x", move |_, inputs| {
         if inputs[1].int64_value(&[0]) == 1 { fault(&inputs[0]) } else { vec![inputs[0].sin()] }
@@ -19,7 +19,7 @@ fn faulty(fault: fn(&Tensor) -> Vec<Tensor>) -> Net {
 }
 
 /// Five updates, with a fault in the second micro-batch of the third.
-fn updates_with_a_fault() -> impl Iterator<Item = Vec<Batch>> {
+pub fn updates_with_a_fault() -> impl Iterator<Item = Vec<Batch>> {
     updates(0..5).zip(1..).map(|(batches, update)| {
         let mark = |(batch, index): (Batch, i32)| {
             batch.with("faulty", Tensor::from_slice(&[i64::from((update, index) == (3, 2))]))
@@ -49,7 +49,7 @@ fn failure(net: &Net, options: &Options) -> String {
     messages.remove(0)
 }
 
-const PLACE: &str = "middle[0] on logical device 1 (micro-batch 2 of update 3)";
+pub const PLACE: &str = "middle[0] on logical device 1 (micro-batch 2 of update 3)";
 
 #[test]
 fn a_panic_names_its_layer_and_leaves_the_weights_of_the_last_whole_update() {

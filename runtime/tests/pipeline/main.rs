@@ -4,10 +4,12 @@
 mod checkpoints;
 mod dataflow;
 mod failures;
+mod groups;
 mod memory;
 mod placement;
 mod profiling;
 mod random_graphs;
+mod replicas;
 mod same_bits;
 mod shapes;
 mod support;

@@ -14,7 +14,7 @@ use crate::support::draw::Draw;
 use crate::support::*;
 
 /// Runs every case, and then names the seeds of those that failed.
-fn for_each_seed(default: Range<u64>, mut case: impl FnMut(u64)) {
+pub fn for_each_seed(default: Range<u64>, mut case: impl FnMut(u64)) {
     let seeds = std::env::var("BATON_TEST_SEEDS").map_or(default, |range| {
         let (start, end) = range.split_once("..").expect("a range such as 0..100");
         start.parse().unwrap()..end.parse().unwrap()
@@ -25,7 +25,7 @@ fn for_each_seed(default: Range<u64>, mut case: impl FnMut(u64)) {
 }
 
 /// A net, a split that fits, and three updates of ragged micro-batches.
-fn problem(seed: u64) -> (Net, Split, Vec<Vec<Batch>>) {
+pub fn problem(seed: u64) -> (Net, Split, Vec<Vec<Batch>>) {
     let mut draw = Draw::new(seed);
     let net = draw.net(9);
     let mut split = draw.split(&net, 5);

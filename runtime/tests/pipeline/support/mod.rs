@@ -28,6 +28,14 @@ pub fn changed<T>(mut value: T, change: impl FnOnce(&mut T)) -> T {
     value
 }
 
+/// That many copies of the split, with no limits on memory.
+pub fn replicated(split: &Split, replicas: usize) -> Split {
+    changed(split.clone(), |split| {
+        (split.devices, split.replicas, split.budgets) =
+            (split.devices.repeat(replicas), replicas, None);
+    })
+}
+
 /// The split under every schedule, with activations kept, recomputed and replayed.
 pub fn variants(split: &Split) -> impl Iterator<Item = Split> {
     let modes = [Recompute::Never, Recompute::Always, Recompute::Replay];

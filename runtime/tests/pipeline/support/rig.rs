@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use baton_runtime::{Batch, Optimizer, Options, Pipeline, Result, Split, UpdateReport};
+use baton_runtime::{Batch, Group, Optimizer, Options, Pipeline, Result, Split, UpdateReport};
 use tch::Tensor;
 
 use super::net::{INDEX, Net, Passes};
@@ -25,8 +25,20 @@ impl Rig {
     }
 
     pub fn with_options(net: &Net, split: Split, options: &Options) -> Self {
+        let own_devices = split.devices.len();
+        Self::in_group(net, split, options, &Group::default(), own_devices)
+    }
+
+    pub fn in_group(
+        net: &Net,
+        split: Split,
+        options: &Options,
+        group: &Group,
+        own_devices: usize,
+    ) -> Self {
         let (_watchdog, passes) = (Watchdog::start(), Arc::default());
-        let pipeline = Pipeline::new(net.model(&passes), split, options).unwrap();
+        let pipeline =
+            Pipeline::in_group(net.model(&passes), split, options, group, own_devices).unwrap();
         Self { pipeline, optimizer: Optimizer::adamw(0.01), passes, net: net.clone(), _watchdog }
     }
 

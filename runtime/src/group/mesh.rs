@@ -1,0 +1,315 @@
+//! A Gloo connection between every two processes, for all but the devices' tensors: heartbeats,
+//! votes, failures, and what the hosts exchange.
+//!
+//! Each connection has a thread that reads and one that writes, so a rank that has stalled holds
+//! up no other. A connection's last frame says why it ends. Every rank passes the first failure on
+//! before it goes, so all name the same cause.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Weak};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use baton_torch_ext::c10d::Backend;
+use crossbeam_channel::{Receiver, Sender, unbounded};
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+use tch::{Device, Tensor};
+
+use super::rendezvous::Meeting;
+use super::watch::{Beat, Pulse, Watch};
+use super::wire::{self, Form};
+use crate::error::first_line;
+use crate::{Error, Result};
+
+const LONGEST_BEAT: Duration = Duration::from_secs(1);
+/// How long last frames may take to cross.
+const PARTING: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Frame {
+    Beat(Beat),
+    /// One host's part of an exchange. The tensors' data follows.
+    Part {
+        label: String,
+        value: String,
+        forms: Vec<Form>,
+    },
+    Bulletin {
+        pipeline: u64,
+        text: String,
+    },
+    End(Option<Error>),
+}
+
+pub struct Part {
+    pub label: String,
+    /// In JSON.
+    pub value: String,
+    /// Contiguous, and on the CPU.
+    pub tensors: Vec<Tensor>,
+}
+
+/// A pipeline's ear. It is called on the mesh's threads, and must not wait.
+pub trait Listener: Send + Sync {
+    fn bulletin(&self, text: &str) -> Result<()>;
+    fn failure(&self, error: Error);
+}
+
+pub struct Mesh {
+    pub rank: usize,
+    pub meeting: Meeting,
+    pub pulse: Pulse,
+    timeout: Duration,
+    backend: Backend,
+    /// `None` for this rank.
+    outboxes: Vec<Option<Sender<(Frame, Vec<Tensor>)>>>,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    parts: Vec<VecDeque<Part>>,
+    watch: Watch,
+    /// Set once this rank has sent its last frames: `Err` with the first failure.
+    end: Option<Result<()>>,
+    /// Readers and writers that are still at work.
+    open: usize,
+    listeners: HashMap<u64, Weak<dyn Listener>>,
+    /// The devices' backends. Closing one may lose data that its other end has not read, so they
+    /// all last as long as the mesh.
+    kept: Vec<Arc<Backend>>,
+}
+
+impl Mesh {
+    pub fn start(
+        meeting: Meeting,
+        rank: usize,
+        size: usize,
+        timeout: Duration,
+    ) -> Result<(Arc<Self>, Vec<JoinHandle<()>>)> {
+        let backend = meeting.gloo("mesh", rank, size).map_err(|error| {
+            let hint = "GLOO_SOCKET_IFNAME names the network interface to use";
+            Error::Failed(format!("the ranks cannot connect: {}. {hint}", first_line(&error)))
+        })?;
+        let beat = LONGEST_BEAT.min(timeout / 10).max(Duration::from_millis(10));
+        let channels: Vec<_> = (0..size).map(|peer| (peer != rank).then(unbounded)).collect();
+        let state = State {
+            parts: (0..size).map(|_| VecDeque::new()).collect(),
+            watch: Watch::new(size, timeout.div_duration_f64(beat).ceil() as u32),
+            end: None,
+            open: 2 * (size - 1),
+            listeners: HashMap::new(),
+            kept: Vec::new(),
+        };
+        let mesh = Arc::new(Self {
+            rank,
+            meeting,
+            pulse: Pulse::default(),
+            timeout,
+            backend,
+            outboxes: channels.iter().map(|both| Some(both.as_ref()?.0.clone())).collect(),
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+        });
+        let mut threads = vec![mesh.spawn("heartbeat".to_owned(), move |mesh| mesh.beat(beat))?];
+        for (peer, both) in channels.into_iter().enumerate() {
+            let Some((_, outbox)) = both else { continue };
+            let read = move |mesh: &Self| mesh.close_with(peer, mesh.read(peer));
+            // Where a write fails, the reader learns why.
+            let write = move |mesh: &Self| {
+                let _ = mesh.write(peer, &outbox);
+                mesh.close_with(peer, Ok(()));
+            };
+            threads.push(mesh.spawn(format!("from-rank-{peer}"), read)?);
+            threads.push(mesh.spawn(format!("to-rank-{peer}"), write)?);
+        }
+        Ok((mesh, threads))
+    }
+
+    pub fn size(&self) -> usize {
+        self.outboxes.len()
+    }
+
+    pub fn give(&self, to: usize, Part { label, value, tensors }: Part) -> Result<()> {
+        let forms = tensors.iter().map(Form::of).collect::<Result<_>>()?;
+        if let Some(outbox) = &self.outboxes[to] {
+            // A writer goes only when the group ends, which `take` reports.
+            let _ = outbox.send((Frame::Part { label, value, forms }, tensors));
+        }
+        Ok(())
+    }
+
+    /// Waits for that rank's next part.
+    pub fn take(&self, from: usize) -> Result<Part> {
+        let mut state = self.state.lock();
+        loop {
+            if let Some(part) = state.parts[from].pop_front() {
+                self.pulse.step();
+                return Ok(part);
+            }
+            if let Some(end) = state.end.clone() {
+                return Err(end.err().unwrap_or(Error::Invalid("the group has ended".to_owned())));
+            }
+            self.pulse.waiting(|| self.changed.wait(&mut state));
+        }
+    }
+
+    /// Returns the pipeline's number, which is the same on all ranks.
+    pub fn listen(&self, listener: Weak<dyn Listener>) -> u64 {
+        let listeners = &mut self.state.lock().listeners;
+        let number = listeners.len() as u64;
+        listeners.insert(number, listener);
+        number
+    }
+
+    /// Tells that pipeline's listener on every other rank.
+    pub fn announce(&self, pipeline: u64, text: String) {
+        self.tell_all(&Frame::Bulletin { pipeline, text });
+    }
+
+    pub fn keep(&self, backend: Backend) -> Arc<Backend> {
+        let backend = Arc::new(backend);
+        self.state.lock().kept.push(backend.clone());
+        backend
+    }
+
+    /// Sends the last frames, unless they have been sent. Returns how the group ended.
+    pub fn end(&self, outcome: Result<()>) -> Result<()> {
+        let mut state = self.state.lock();
+        if let Some(earlier) = &state.end {
+            return earlier.clone();
+        }
+        state.end = Some(outcome.clone());
+        self.tell_all(&Frame::End(outcome.clone().err()));
+        self.changed.notify_all();
+        let listeners: Vec<_> = state.listeners.values().filter_map(Weak::upgrade).collect();
+        drop(state);
+        if let Err(error) = &outcome {
+            listeners.iter().for_each(|listener| listener.failure(error.clone()));
+        }
+        outcome
+    }
+
+    /// `None` if the group has not ended within `limit`.
+    pub fn wait_for_end(&self, limit: Duration) -> Option<Result<()>> {
+        let mut state = self.state.lock();
+        self.changed.wait_while_for(&mut state, |state| state.end.is_none(), limit);
+        state.end.clone()
+    }
+
+    /// Reports a broken connection of the devices'. The mesh may know better why it broke.
+    pub fn lose(&self, peer: usize, error: &Error) {
+        if self.wait_for_end(PARTING).is_none() {
+            let _ = self.end(Err(lost(peer, error)));
+        }
+    }
+
+    /// After [`Self::end`]: lets the last frames cross, then makes every thread return.
+    pub fn part(&self) {
+        let mut state = self.state.lock();
+        self.changed.wait_while_for(&mut state, |state| state.open > 0, PARTING);
+        let kept = std::mem::take(&mut state.kept);
+        drop(state);
+        for backend in kept.iter().map(Arc::as_ref).chain([&self.backend]) {
+            // Nothing more can be done about a backend that will not even abort.
+            let _ = backend.abort();
+        }
+    }
+
+    fn tell_all(&self, frame: &Frame) {
+        for outbox in self.outboxes.iter().flatten() {
+            let _ = outbox.send((frame.clone(), Vec::new()));
+        }
+    }
+
+    fn spawn(
+        self: &Arc<Self>,
+        name: String,
+        body: impl FnOnce(&Self) + Send + 'static,
+    ) -> Result<JoinHandle<()>> {
+        let mesh = self.clone();
+        let thread = thread::Builder::new().name(name).spawn(move || body(&mesh));
+        thread.map_err(|error| {
+            let error = Error::Failed(format!("rank {} has no thread: {error}", self.rank));
+            self.end(Err(error.clone())).err().unwrap_or(error)
+        })
+    }
+
+    fn beat(&self, interval: Duration) {
+        while self.wait_for_end(interval).is_none() {
+            let beat = self.pulse.beat();
+            self.tell_all(&Frame::Beat(beat));
+            let mut state = self.state.lock();
+            state.watch.hear(self.rank, Some(beat));
+            let stalled = state.watch.tick();
+            drop(state);
+            if let Some(rank) = stalled {
+                let seconds = self.timeout.as_secs_f64();
+                let what = format!("rank {rank} has stalled for the timeout of {seconds} seconds");
+                let _ = self.end(Err(Error::Failed(what)));
+            }
+        }
+    }
+
+    fn write(&self, peer: usize, outbox: &Receiver<(Frame, Vec<Tensor>)>) -> Result<()> {
+        for (frame, tensors) in outbox {
+            wire::send_note(&self.backend, peer, &frame)?;
+            tensors.iter().try_for_each(|tensor| wire::send_data(&self.backend, peer, tensor))?;
+            if let Frame::End(_) = frame {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn read(&self, peer: usize) -> Result<()> {
+        let hear = |beat| self.state.lock().watch.hear(peer, beat);
+        loop {
+            match wire::receive_note(&self.backend, peer)? {
+                Frame::Beat(beat) => hear(Some(beat)),
+                Frame::Part { label, value, forms } => {
+                    let receive = |form: &Form| {
+                        let tensor = form.empty(Device::Cpu)?;
+                        wire::receive_data(&self.backend, peer, &tensor)?;
+                        hear(None);
+                        self.pulse.step();
+                        Ok(tensor)
+                    };
+                    let tensors = forms.iter().map(receive).collect::<Result<_>>()?;
+                    self.state.lock().parts[peer].push_back(Part { label, value, tensors });
+                    self.changed.notify_all();
+                }
+                Frame::Bulletin { pipeline, text } => {
+                    let listener =
+                        self.state.lock().listeners.get(&pipeline).and_then(Weak::upgrade);
+                    listener.map_or(Ok(()), |listener| listener.bulletin(&text))?;
+                }
+                Frame::End(failure) => {
+                    if let Some(error) = failure {
+                        let _ = self.end(Err(error));
+                    }
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    fn close_with(&self, peer: usize, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            let _ = self.end(Err(lost(peer, &error)));
+        }
+        self.state.lock().open -= 1;
+        self.changed.notify_all();
+    }
+}
+
+fn lost(peer: usize, error: &Error) -> Error {
+    // Gloo starts with the place in its source, in brackets, and ends with advice.
+    let cause = first_line(error);
+    let cause = cause
+        .strip_prefix('[')
+        .and_then(|rest| rest.split_once("] "))
+        .map_or(&*cause, |parts| parts.1);
+    Error::Failed(format!("rank {peer} is lost: {}", cause.split(". ").next().unwrap_or_default()))
+}

@@ -1,0 +1,126 @@
+//! Finds a rank that has stalled. One that has died needs no watch: its connections close.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use serde::{Deserialize, Serialize};
+
+/// A rank that has missed this many beats is taken to be the cause of a standstill.
+const SUSPECT_AFTER: u32 = 3;
+
+/// What the threads of one process are doing.
+#[derive(Default)]
+pub struct Pulse {
+    steps: AtomicU64,
+    waiters: AtomicUsize,
+}
+
+/// A pulse as the other ranks hear it.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Beat {
+    steps: u64,
+    waiting: bool,
+}
+
+impl Pulse {
+    /// Notes that something got done.
+    pub fn step(&self) {
+        self.steps.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Notes that `body` waits for another rank.
+    pub fn waiting<T>(&self, body: impl FnOnce() -> T) -> T {
+        self.waiters.fetch_add(1, Ordering::Relaxed);
+        let result = body();
+        self.waiters.fetch_sub(1, Ordering::Relaxed);
+        result
+    }
+
+    pub fn beat(&self) -> Beat {
+        let waiting = self.waiters.load(Ordering::Relaxed) > 0;
+        Beat { steps: self.steps.load(Ordering::Relaxed), waiting }
+    }
+}
+
+/// Time is counted in this process's own beats, so that a job that was suspended as a whole goes
+/// on when it wakes.
+pub struct Watch {
+    ranks: Vec<Seen>,
+    /// The timeout, in beats.
+    patience: u32,
+}
+
+#[derive(Clone, Default)]
+struct Seen {
+    last: Beat,
+    silent_for: u32,
+    still_for: u32,
+}
+
+impl Watch {
+    pub fn new(size: usize, patience: u32) -> Self {
+        Self { ranks: vec![Seen::default(); size], patience }
+    }
+
+    /// Any frame shows that a rank lives. All but a beat also show that it gets on.
+    pub fn hear(&mut self, rank: usize, beat: Option<Beat>) {
+        let seen = &mut self.ranks[rank];
+        seen.silent_for = 0;
+        if beat.is_none_or(|beat| beat.steps != seen.last.steps) {
+            seen.still_for = 0;
+        }
+        seen.last = beat.unwrap_or(seen.last);
+    }
+
+    /// Call once a beat. Returns the rank to blame, if one has been silent for the whole timeout,
+    /// or if for that long some have waited and none has got on.
+    pub fn tick(&mut self) -> Option<usize> {
+        for seen in &mut self.ranks {
+            (seen.silent_for, seen.still_for) = (seen.silent_for + 1, seen.still_for + 1);
+        }
+        let ranks = || self.ranks.iter();
+        let silence = ranks().any(|seen| seen.silent_for > self.patience);
+        let standstill = ranks().all(|seen| seen.still_for > self.patience)
+            && ranks().any(|seen| seen.last.waiting);
+        let guilt = |&rank: &usize| {
+            let Seen { last, silent_for, still_for } = self.ranks[rank];
+            (if silent_for > SUSPECT_AFTER { silent_for } else { 0 }, !last.waiting, still_for)
+        };
+        (0..self.ranks.len()).max_by_key(guilt).filter(|_| silence || standstill)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The tick at which a rank is blamed, and that rank. `beat` is `None` for a silent rank.
+    fn blame(beat: impl Fn(usize, u64) -> Option<(u64, bool)>) -> Option<(u64, usize)> {
+        let mut watch = Watch::new(3, 10);
+        (0..100).find_map(|time| {
+            for rank in 0..3 {
+                if let Some((steps, waiting)) = beat(rank, time) {
+                    watch.hear(rank, Some(Beat { steps, waiting }));
+                }
+            }
+            Some((time, watch.tick()?))
+        })
+    }
+
+    #[test]
+    fn the_silent_rank_is_blamed_and_else_the_one_that_waits_for_nobody() {
+        assert_eq!(
+            blame(|rank, time| (rank != 1 || time < 5).then_some((time, true))),
+            Some((14, 1))
+        );
+        assert_eq!(blame(|rank, time| Some((time.min(5), rank != 1))), Some((15, 1)));
+    }
+
+    #[test]
+    fn nobody_is_blamed_while_one_rank_gets_on_or_none_waits() {
+        assert_eq!(
+            blame(|rank, time| Some(if rank == 2 { (time, false) } else { (0, true) })),
+            None
+        );
+        assert_eq!(blame(|_, _| Some((0, false))), None);
+    }
+}

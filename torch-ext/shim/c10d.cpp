@@ -1,0 +1,106 @@
+// libtorch's distributed layer: the rendezvous store, Gloo, and transfers over any backend.
+
+#include "c10d.h"
+
+#include <c10/util/Logging.h>
+#include <c10/util/ScopeExit.h>
+
+#include <cstdlib>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+namespace {
+
+template <typename Start>
+void run(Backend* backend, const at::Tensor* tensor, Start&& start) {
+  std::vector<at::Tensor> tensors{*tensor};
+  std::unique_lock lock(backend->mutex);
+  TORCH_CHECK(!backend->aborted, "the transfer was aborted");
+  c10::intrusive_ptr<c10d::Work> work = start(tensors);
+  backend->running.insert(work.get());
+  auto forget = c10::make_scope_exit([&] {
+    lock.lock();
+    backend->running.erase(work.get());
+  });
+  lock.unlock();
+  TORCH_CHECK(work->wait(), "the transfer was aborted");
+}
+
+}  // namespace
+
+extern "C" {
+
+// With a `listener` of 0 or more, this process serves the store on that socket.
+const char* baton_store_open(const char* host, uint16_t port, int listener, int64_t milliseconds,
+                             Store** out) {
+  return guarded([&] {
+    // c10d logs each failure, with a C++ stack, before it throws the error that we report.
+    if (!std::getenv("TORCH_CPP_LOG_LEVEL")) FLAGS_caffe2_log_level = c10::GLOG_FATAL;
+    c10d::TCPStoreOptions options;
+    options.port = port;
+    options.isServer = listener >= 0;
+    if (options.isServer) options.masterListenFd = listener;
+    options.waitWorkers = false;
+    options.timeout = std::chrono::milliseconds(milliseconds);
+    *out = new Store{c10::make_intrusive<c10d::TCPStore>(host, options)};
+  });
+}
+
+void baton_store_free(Store* store) { delete store; }
+
+const char* baton_store_set(const Store* store, const char* key, uint64_t value) {
+  return guarded([&] { store->inner->set(key, std::to_string(value)); });
+}
+
+const char* baton_store_get(const Store* store, const char* key, bool* found, uint64_t* value) {
+  return guarded([&] {
+    if ((*found = store->inner->check({key}))) *value = std::stoull(store->inner->get_to_str(key));
+  });
+}
+
+// `address` is the local one to listen on, or null for libtorch's choice.
+const char* baton_gloo_new(const Store* store, const char* prefix, int rank, int size,
+                           const char* address, Backend** out) {
+  return guarded([&] {
+    using Gloo = c10d::ProcessGroupGloo;
+    auto timeout = store->inner->getTimeout();
+    auto options = address ? Gloo::Options::create(timeout) : Gloo::Options::create_default(timeout);
+    if (address) options->devices.push_back(Gloo::createDeviceForHostname(address));
+    options->threads = 1;
+    auto gloo = c10::make_intrusive<Gloo>(store->apart(prefix), rank, size, options);
+    gloo->setTimeout(kNever);
+    *out = new Backend(std::move(gloo));
+  });
+}
+
+void baton_backend_free(Backend* backend) { delete backend; }
+
+const char* baton_backend_send(Backend* backend, const at::Tensor* tensor, int to) {
+  return guarded([&] {
+    run(backend, tensor, [&](auto& tensors) { return backend->inner->send(tensors, to, 0); });
+  });
+}
+
+const char* baton_backend_receive(Backend* backend, const at::Tensor* tensor, int from) {
+  return guarded([&] {
+    run(backend, tensor, [&](auto& tensors) { return backend->inner->recv(tensors, from, 0); });
+  });
+}
+
+const char* baton_backend_sum(Backend* backend, const at::Tensor* tensor) {
+  return guarded([&] {
+    run(backend, tensor, [&](auto& tensors) { return backend->inner->allreduce(tensors); });
+  });
+}
+
+const char* baton_backend_abort(Backend* backend) {
+  return guarded([&] {
+    // NCCL's own abort also ends a call that waits for its peer with the mutex held.
+    backend->inner->abort();
+    std::lock_guard lock(backend->mutex);
+    backend->aborted = true;
+    if (backend->inner->getBackendName() != c10d::GLOO_BACKEND_NAME) return;
+    for (c10d::Work* work : backend->running) work->abort();
+  });
+}
+}

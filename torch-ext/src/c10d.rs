@@ -1,0 +1,187 @@
+//! libtorch's distributed layer: its rendezvous store, and transfers over Gloo or NCCL.
+
+use std::ffi::{CString, c_char, c_int};
+use std::net::{IpAddr, TcpListener};
+use std::os::fd::IntoRawFd;
+use std::ptr;
+use std::time::Duration;
+
+use tch::{TchError, Tensor};
+use torch_sys::C_tensor;
+
+use crate::ffi::Status;
+
+/// Whether this build has the `nccl` feature.
+pub const HAS_NCCL: bool = cfg!(feature = "nccl");
+
+#[repr(C)]
+struct Opaque([u8; 0]);
+
+unsafe extern "C" {
+    fn baton_store_open(
+        host: *const c_char,
+        port: u16,
+        listener: c_int,
+        milliseconds: i64,
+        out: *mut *mut Opaque,
+    ) -> Status;
+    fn baton_store_free(store: *mut Opaque);
+    fn baton_store_set(store: *const Opaque, key: *const c_char, value: u64) -> Status;
+    fn baton_store_get(
+        store: *const Opaque,
+        key: *const c_char,
+        found: *mut bool,
+        value: *mut u64,
+    ) -> Status;
+    fn baton_gloo_new(
+        store: *const Opaque,
+        prefix: *const c_char,
+        rank: c_int,
+        size: c_int,
+        address: *const c_char,
+        out: *mut *mut Opaque,
+    ) -> Status;
+    #[cfg(feature = "nccl")]
+    fn baton_nccl_new(
+        store: *const Opaque,
+        prefix: *const c_char,
+        rank: c_int,
+        size: c_int,
+        out: *mut *mut Opaque,
+    ) -> Status;
+    fn baton_backend_free(backend: *mut Opaque);
+    fn baton_backend_send(backend: *mut Opaque, tensor: *const C_tensor, to: c_int) -> Status;
+    fn baton_backend_receive(backend: *mut Opaque, tensor: *const C_tensor, from: c_int) -> Status;
+    fn baton_backend_sum(backend: *mut Opaque, tensor: *const C_tensor) -> Status;
+    fn baton_backend_abort(backend: *mut Opaque) -> Status;
+}
+
+/// A client of a `TCPStore`, through which backends find each other.
+pub struct Store(*mut Opaque);
+
+// SAFETY: a `TCPStore` locks itself for each call.
+unsafe impl Send for Store {}
+// SAFETY: as above.
+unsafe impl Sync for Store {}
+
+impl Store {
+    /// With a `listener`, this process also serves the store there. `timeout` bounds connecting,
+    /// and later the forming of each backend.
+    pub fn open(
+        host: &str,
+        port: u16,
+        listener: Option<TcpListener>,
+        timeout: Duration,
+    ) -> Result<Self, TchError> {
+        let (host, mut store) = (CString::new(host)?, ptr::null_mut());
+        let listener = listener.map_or(-1, IntoRawFd::into_raw_fd);
+        let milliseconds = timeout.as_millis() as i64;
+        // SAFETY: `host` is a C string, the shim takes the socket over, and it writes one pointer.
+        unsafe { baton_store_open(host.as_ptr(), port, listener, milliseconds, &mut store) }
+            .check()?;
+        Ok(Self(store))
+    }
+
+    /// Sets a key for all clients.
+    pub fn set(&self, key: &str, value: u64) -> Result<(), TchError> {
+        // SAFETY: the store is live, and the key is a C string.
+        unsafe { baton_store_set(self.0, CString::new(key)?.as_ptr(), value) }.check()
+    }
+
+    /// Does not wait for the key.
+    pub fn get(&self, key: &str) -> Result<Option<u64>, TchError> {
+        let (mut found, mut value) = (false, 0);
+        // SAFETY: as in `set`, and the shim writes a flag and an integer.
+        unsafe { baton_store_get(self.0, CString::new(key)?.as_ptr(), &mut found, &mut value) }
+            .check()?;
+        Ok(found.then_some(value))
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        // SAFETY: nothing else owns the handle.
+        unsafe { baton_store_free(self.0) }
+    }
+}
+
+/// A `c10d::Backend`. Transfers have no tags and no buffer: between two ranks, each send meets the
+/// next receive. None times out.
+///
+/// Gloo takes CPU tensors, and returns when the transfer is done. NCCL takes CUDA tensors, and
+/// makes the calling thread's stream wait instead. Tensors are contiguous.
+pub struct Backend(*mut Opaque);
+
+// SAFETY: the shim starts each operation under a lock.
+unsafe impl Send for Backend {}
+// SAFETY: as above.
+unsafe impl Sync for Backend {}
+
+impl Backend {
+    /// Waits for the `size` ranks that use this `name`. It listens on `address`, or else on the
+    /// interface that `GLOO_SOCKET_IFNAME` or the host's name gives.
+    pub fn gloo(
+        store: &Store,
+        name: &str,
+        rank: usize,
+        size: usize,
+        address: Option<IpAddr>,
+    ) -> Result<Self, TchError> {
+        let (name, mut backend) = (CString::new(name)?, ptr::null_mut());
+        let address = address.map(|address| CString::new(address.to_string())).transpose()?;
+        let address = address.as_deref().map_or(ptr::null(), |address| address.as_ptr());
+        // SAFETY: the store is live, the strings are C strings, and the shim writes one pointer.
+        unsafe {
+            baton_gloo_new(store.0, name.as_ptr(), rank as _, size as _, address, &mut backend)
+        }
+        .check()?;
+        Ok(Self(backend))
+    }
+
+    /// The ranks that use this `name` meet in their first operation.
+    #[cfg(feature = "nccl")]
+    pub fn nccl(store: &Store, name: &str, rank: usize, size: usize) -> Result<Self, TchError> {
+        let (name, mut backend) = (CString::new(name)?, ptr::null_mut());
+        // SAFETY: the store is live, the name is a C string, and the shim writes one pointer.
+        unsafe { baton_nccl_new(store.0, name.as_ptr(), rank as _, size as _, &mut backend) }
+            .check()?;
+        Ok(Self(backend))
+    }
+
+    /// Fails, since this build has no NCCL.
+    #[cfg(not(feature = "nccl"))]
+    pub fn nccl(_: &Store, _: &str, _: usize, _: usize) -> Result<Self, TchError> {
+        Err(TchError::Torch("this build lacks the `nccl` feature".to_owned()))
+    }
+
+    /// Sends the tensor's data.
+    pub fn send(&self, tensor: &Tensor, to: usize) -> Result<(), TchError> {
+        // SAFETY: the backend and the tensor are live.
+        unsafe { baton_backend_send(self.0, tensor.as_ptr(), to as _) }.check()
+    }
+
+    /// Fills a tensor of the size that the other rank sends.
+    pub fn receive(&self, tensor: &Tensor, from: usize) -> Result<(), TchError> {
+        // SAFETY: the backend and the tensor are live.
+        unsafe { baton_backend_receive(self.0, tensor.as_ptr(), from as _) }.check()
+    }
+
+    /// Adds up all ranks' tensors, in place. Unlike a transfer, it works in a group of one.
+    pub fn sum(&self, tensor: &Tensor) -> Result<(), TchError> {
+        // SAFETY: the backend and the tensor are live.
+        unsafe { baton_backend_sum(self.0, tensor.as_ptr()) }.check()
+    }
+
+    /// Makes the transfers that are waiting fail, and all later ones.
+    pub fn abort(&self) -> Result<(), TchError> {
+        // SAFETY: the backend is live.
+        unsafe { baton_backend_abort(self.0) }.check()
+    }
+}
+
+impl Drop for Backend {
+    fn drop(&mut self) {
+        // SAFETY: nothing else owns the handle, and no call is using it.
+        unsafe { baton_backend_free(self.0) }
+    }
+}

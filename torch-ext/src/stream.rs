@@ -1,0 +1,141 @@
+//! Copies to and from GPUs, on streams of their own and ordered by events. No thread waits for a
+//! GPU here, unless it needs the data in the host's memory.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ptr;
+
+use tch::{Device, TchError, Tensor};
+use torch_sys::C_tensor;
+
+use crate::ffi::Status;
+
+#[repr(C)]
+struct Opaque([u8; 0]);
+
+unsafe extern "C" {
+    safe fn baton_use_gpu(index: i64) -> Status;
+    fn baton_pinned(tensor: *const C_tensor, out: *mut *mut C_tensor) -> Status;
+    fn baton_stream_new(index: i64, out: *mut *mut Opaque) -> Status;
+    fn baton_stream_free(stream: *mut Opaque);
+    fn baton_stream_swap(stream: *mut Opaque) -> Status;
+    fn baton_event_record(index: i64, out: *mut *mut Opaque) -> Status;
+    fn baton_event_free(event: *mut Opaque);
+    fn baton_event_await(event: *const Opaque, tensor: *const C_tensor) -> Status;
+}
+
+/// Makes a GPU the calling thread's current one, so that the thread opens no context on GPU 0.
+pub fn use_device(device: Device) -> Result<(), TchError> {
+    match device {
+        Device::Cuda(index) => baton_use_gpu(index as i64).check(),
+        _ => Ok(()),
+    }
+}
+
+/// The moment at which a tensor's data is there. The default is a moment that has passed.
+pub struct Ready(*mut Opaque);
+
+// SAFETY: any thread may wait for a CUDA event, or destroy it.
+unsafe impl Send for Ready {}
+
+impl Default for Ready {
+    fn default() -> Self {
+        Self(ptr::null_mut())
+    }
+}
+
+impl Ready {
+    /// When the work that this thread's stream on `device` has now is done.
+    pub fn after_work_on(device: Device) -> Result<Self, TchError> {
+        let mut ready = Self::default();
+        if let Device::Cuda(index) = device {
+            // SAFETY: the shim writes one pointer that we then own.
+            unsafe { baton_event_record(index as i64, &mut ready.0) }.check()?;
+        }
+        Ok(ready)
+    }
+
+    /// Lets this thread use the tensor. On a GPU, the thread's stream waits, and the tensor's
+    /// memory is not reused until that stream is done with it. On the CPU, the thread waits.
+    pub fn admit(self, tensor: &Tensor) -> Result<(), TchError> {
+        if self.0.is_null() {
+            return Ok(());
+        }
+        // SAFETY: the event and the tensor are live.
+        unsafe { baton_event_await(self.0, tensor.as_ptr()) }.check()
+    }
+}
+
+impl Drop for Ready {
+    fn drop(&mut self) {
+        // SAFETY: it is null, or an event that nothing else owns.
+        unsafe { baton_event_free(self.0) }
+    }
+}
+
+/// One stream on each GPU that it is used with, beside the one that computes. Work in one lane
+/// keeps its order, so transfers that must not wait for each other take different lanes.
+#[derive(Default)]
+pub struct Lane(HashMap<usize, Stream>);
+
+struct Stream(*mut Opaque);
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: nothing else owns the handle. The stream itself stays in libtorch's pool.
+        unsafe { baton_stream_free(self.0) }
+    }
+}
+
+impl Lane {
+    /// Runs `body` with this lane's stream as the thread's stream on `device`.
+    pub fn on<T>(
+        &mut self,
+        device: Device,
+        body: impl FnOnce(&mut Self) -> Result<T, TchError>,
+    ) -> Result<T, TchError> {
+        let Device::Cuda(index) = device else { return body(self) };
+        let stream = match self.0.entry(index) {
+            Entry::Occupied(known) => known.get().0,
+            Entry::Vacant(place) => {
+                let mut stream = ptr::null_mut();
+                // SAFETY: the shim writes one pointer that we then own.
+                unsafe { baton_stream_new(index as i64, &mut stream) }.check()?;
+                place.insert(Stream(stream)).0
+            }
+        };
+        // SAFETY: the lane keeps its streams for as long as it lives.
+        let swap = || unsafe { baton_stream_swap(stream) }.check();
+        swap()?;
+        let result = body(self);
+        swap().and(result)
+    }
+
+    /// Starts a copy of `tensor`, which is there at `ready`, to another device. The host's side of
+    /// it is pinned memory. The caller may drop `tensor` at once.
+    pub fn copy(
+        &mut self,
+        tensor: &Tensor,
+        ready: Ready,
+        to: Device,
+    ) -> Result<(Tensor, Ready), TchError> {
+        let from = tensor.device();
+        let copy = |_: &mut Self| {
+            ready.admit(tensor)?;
+            let source = if from.is_cuda() { tensor.shallow_clone() } else { pinned(tensor)? };
+            let copy = source.f_to_device_(to, tensor.kind(), true, false)?;
+            Ok((copy, Ready::after_work_on(if to.is_cuda() { to } else { from })?))
+        };
+        self.on(from, |lane| lane.on(to, copy))
+    }
+}
+
+/// A CPU tensor in memory that a GPU can read without the host's help: itself, if it is there.
+pub fn pinned(tensor: &Tensor) -> Result<Tensor, TchError> {
+    let mut pinned = ptr::null_mut();
+    // SAFETY: the tensor is live, and on success the shim hands over a new one.
+    unsafe {
+        baton_pinned(tensor.as_ptr(), &mut pinned).check()?;
+        Ok(Tensor::from_ptr(pinned))
+    }
+}
