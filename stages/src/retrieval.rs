@@ -8,7 +8,7 @@ use tch::Tensor;
 pub use crate::nn::unit_rows;
 
 /// The most scores that are held at once.
-const BLOCK_SCORES: usize = 1 << 24;
+const BLOCK_SCORES: usize = 1 << 22;
 
 /// How a wrong answer that scores exactly as much as the right one counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -116,14 +116,20 @@ fn ranks(
 ) -> Result<Vec<f64>> {
     let columns = answers.size()[0] as usize;
     let mut ranks = Vec::with_capacity(right.len());
+    let mut scores = Vec::<f32>::new();
     for block in queries.f_split((BLOCK_SCORES / columns).max(1) as i64, 0)? {
-        let scores = Vec::<f32>::try_from(block.f_mm(&answers.tr())?.view([-1]))?;
+        let products = block.f_mm(&answers.tr())?;
+        scores.resize(products.numel(), 0.0);
+        products.f_copy_data(&mut scores, products.numel())?;
         for row in scores.chunks(columns) {
             let best = row[right[ranks.len()].clone()].iter().copied().fold(f32::NAN, f32::max);
-            let above = row.iter().filter(|&&score| score > best).count();
-            ranks.push(match row.iter().filter(|&&score| score == best).count() {
+            // Counts as wide as the scores let the compiler vectorise this.
+            let (above, level) = row.iter().fold((0_u32, 0_u32), |(above, level), &score| {
+                (above + u32::from(score > best), level + u32::from(score == best))
+            });
+            ranks.push(match level {
                 0 => columns as f64,
-                level => above as f64 + tie_cost * (level - 1) as f64,
+                level => f64::from(above) + tie_cost * f64::from(level - 1),
             });
         }
     }
