@@ -39,7 +39,6 @@ fn edge(at: usize, available: usize, wanted: usize) -> usize {
 }
 
 #[cfg(test)]
-
 mod tests {
     use std::collections::BTreeSet;
 
