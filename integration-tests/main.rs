@@ -13,6 +13,7 @@ mod memory;
 mod planning;
 mod pretrained;
 mod published;
+mod runs;
 mod same_bits;
 mod support;
 mod torch_files;

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command, Output, Stdio};
 use std::sync::LazyLock;
 
 use baton_data::shapes;
@@ -10,7 +10,7 @@ use serde_json::Value;
 use tch::{Kind, Tensor};
 use tempfile::TempDir;
 
-const BATON: &str = env!("CARGO_BIN_EXE_baton");
+pub const BATON: &str = env!("CARGO_BIN_EXE_baton");
 
 /// The user's, so that models are downloaded once.
 static HF_HOME: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -47,6 +47,13 @@ pub struct Finished {
     pub stderr: String,
 }
 
+impl From<Output> for Finished {
+    fn from(Output { status, stdout, stderr }: Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { status: status.code(), stdout: text(stdout), stderr: text(stderr) }
+    }
+}
+
 impl Finished {
     fn json(self, command: &str) -> Value {
         assert_eq!(self.status, Some(0), "{command}\n{}", self.stderr);
@@ -78,25 +85,28 @@ impl Scratch {
         self.run_with(Command::new(BATON), command)
     }
 
+    pub fn run_with(&self, program: Command, command: &str) -> Finished {
+        self.prepared(program, command).output().unwrap().into()
+    }
+
+    /// Starts a command without waiting for it.
+    pub fn spawn(&self, command: &str) -> Child {
+        let mut program = self.prepared(Command::new(BATON), command);
+        program.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
     /// Always on the CPU, where the same bits are promised, and with a cost cache of its own.
-    fn run_with(&self, mut program: Command, command: &str) -> Finished {
+    fn prepared(&self, mut program: Command, command: &str) -> Command {
         let word = |word| if word == "TINY" { fixture("tiny.json") } else { PathBuf::from(word) };
-        let output = program
+        program
             .args(command.split_whitespace().map(word))
             .current_dir(self.0.path())
             .env("FIXTURES", fixture(""))
             .env("CLIPS", &*CLIPS)
             .env("CUDA_VISIBLE_DEVICES", "")
             .env("HF_HOME", &*HF_HOME)
-            .env("XDG_CACHE_HOME", self.path("cache"))
-            .output()
-            .unwrap();
-        let text = |bytes| String::from_utf8(bytes).unwrap();
-        Finished {
-            status: output.status.code(),
-            stdout: text(output.stdout),
-            stderr: text(output.stderr),
-        }
+            .env("XDG_CACHE_HOME", self.path("cache"));
+        program
     }
 
     /// Runs a command that must succeed, and returns its JSON.

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::support::{CLIPS, Scratch, column, fixture};
 
-fn checkpoints(scratch: &Scratch, run: &str) -> Vec<String> {
+pub fn checkpoints(scratch: &Scratch, run: &str) -> Vec<String> {
     let entries = fs::read_dir(scratch.path(run).join("checkpoints")).unwrap();
     let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
     names.collect::<BTreeSet<_>>().into_iter().collect()
@@ -70,7 +70,7 @@ fn the_monitor_picks_the_best_epoch_and_early_stop_ends_the_run() {
             serde_json::from_slice(&fs::read(fixture("tiny.json")).unwrap()).unwrap();
         config["trainer"]["monitor"] = format!("{mode} v2t_metrics@MeanR").into();
         scratch.write("config.json", config.to_string());
-        scratch.json("train config.json --out run --set trainer.epochs=50 --set trainer.save_period=99 --set trainer.early_stop=1");
+        scratch.json("train config.json --out run --set trainer.epochs=50 --set trainer.save_period=99 --set trainer.keep_last=99 --set trainer.early_stop=1");
 
         let sign = if mode == "max" { 1.0 } else { -1.0 };
         let scores =

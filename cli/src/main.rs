@@ -10,6 +10,7 @@ mod frozen;
 mod inference;
 mod run_folder;
 mod setup;
+mod signals;
 mod train;
 
 use std::io::Write;
@@ -46,7 +47,7 @@ fn main() -> ExitCode {
     baton_torch_ext::memory::keep_freed_pages();
     PRINTS_JSON.store(json, Ordering::Relaxed);
     match run(command).and_then(Outcome::print) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => signals::received().map_or(0, signals::Signal::exit_status).into(),
         Err(error) => {
             tracing::error!("{error:#}");
             ExitCode::from(fault::exit_status(&error))

@@ -32,5 +32,5 @@ pub use plan::{
     GroupDevices, MeasuredCosts, Placement, Plan, Recompute, Resident, Schedule, Split,
 };
 pub use span::Span;
-pub use storage::{Checkpoint, TensorFile};
+pub use storage::{Checkpoint, Snapshot, TensorFile};
 pub use update::{LossScaling, Optimizer, Progress};

@@ -91,6 +91,15 @@ impl RateSchedule {
         Some(Self { curve, steps_every_update })
     }
 
+    /// Whether the number of epochs changes the rates.
+    pub fn spans_the_run(&self) -> bool {
+        matches!(
+            self.curve,
+            Curve::WarmUp { length: None, then: Decay::Linear | Decay::Cosine, .. }
+                | Curve::CosineAnnealing { length: None, .. }
+        )
+    }
+
     /// The learning rate of the update that follows `updates_done` others.
     pub fn rate(&self, base: f64, updates_done: u64, updates_per_epoch: u64, epochs: u64) -> f64 {
         let (step, whole_run) = match self.steps_every_update {

@@ -58,4 +58,9 @@ impl OptimizerConfig {
         }
         optimizer
     }
+
+    /// Whether the number of epochs changes the learning rates.
+    pub fn spans_the_run(&self) -> bool {
+        self.schedule.as_ref().is_some_and(RateSchedule::spans_the_run)
+    }
 }

@@ -1,17 +1,23 @@
 //! The `trainer` block.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use baton_stages::retrieval::Ties;
 
 use super::dialect::{Dialect, metric_name};
-use super::section::Section;
+use super::section::{NOT_NEGATIVE, SHARE, Section};
 
 pub struct TrainerConfig {
     pub epochs: u64,
     pub max_samples_per_epoch: usize,
     pub save_dir: PathBuf,
     pub save_period: u64,
+    pub save_interval: Option<Duration>,
+    pub save_every_updates: Option<u64>,
+    pub keep_last: usize,
+    /// Of the files that lax loading tries.
+    pub max_failed_share: f64,
     pub verbosity: usize,
     pub monitor: Option<Monitor>,
     /// How many epochs in a row may fail to improve on the best. The next one ends the run.
@@ -44,6 +50,7 @@ impl TrainerConfig {
         let monitor =
             block.parsed("monitor", &expected, |value| Monitor::parse(value.as_str()?, metrics));
         let ties = [("averaged", Ties::Averaged), ("published", Ties::Published)];
+        let minutes = block.number("save_every_minutes", NOT_NEGATIVE).unwrap_or(15.0);
         Self {
             epochs: count("epochs", 1).unwrap_or(1),
             max_samples_per_epoch: block
@@ -51,6 +58,12 @@ impl TrainerConfig {
                 .unwrap_or(usize::MAX),
             save_dir: block.path("save_dir").unwrap_or_else(|| "exps".into()),
             save_period: count("save_period", 1).unwrap_or(1),
+            save_interval: Duration::try_from_secs_f64(60.0 * minutes)
+                .ok()
+                .filter(|_| minutes > 0.0),
+            save_every_updates: count("save_every_updates", 1),
+            keep_last: count("keep_last", 1).unwrap_or(3) as usize,
+            max_failed_share: block.number("max_failed_share", SHARE).unwrap_or(0.1),
             verbosity: block.count("verbosity", 0..=2).unwrap_or(1),
             monitor: monitor.flatten(),
             early_stop: count("early_stop", 0),

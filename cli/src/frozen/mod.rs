@@ -162,7 +162,7 @@ impl Task for FrozenTask<'_> {
             caption_counts.push(item.texts.len() / item.video.len());
             texts.extend_from_slice(&item.texts);
             videos.extend_from_slice(&item.video);
-            Ok(())
+            Ok(crate::signals::check()?)
         })?;
         let (config, width) = (&self.config.frozen, self.blueprint.sizes.projection_dim);
         let [text, video] = [texts, videos].map(|rows| Tensor::from_slice(&rows).view([-1, width]));

@@ -10,7 +10,7 @@ use anyhow::Result;
 use baton_runtime::{
     Batch, Error, MeasuredCosts, Model, Options, Pipeline, Placement, Plan, Profiler, Split,
 };
-pub use machine::{default_threads, physical_devices};
+pub use machine::{default_threads, free_bytes, physical_devices};
 pub use memory::Memory;
 use serde_json::{Value, json};
 use tracing::info;

@@ -1,18 +1,22 @@
 //! The one training loop.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use baton_runtime::{Optimizer, Pipeline};
-use tracing::{info, warn};
+use tracing::info;
 
+use super::failures::Failures;
 use super::journal::Journal;
+use super::pace::{Next, Pace};
+use super::saver::{Saver, Write};
 use super::task::{Inputs, Task};
 use crate::config::{Config, Monitor};
 use crate::console::counted;
-use crate::run_folder::{Best, RunFolder, RunState, checkpoint_name};
+use crate::run_folder::{Best, RunState, checkpoint_name};
+use crate::signals::{self, Stopped};
 
 pub struct Trainer<'a> {
     pub config: &'a Config,
@@ -20,31 +24,27 @@ pub struct Trainer<'a> {
     pub optimizer: Optimizer,
     pub pipeline: Pipeline,
     pub state: RunState,
-    pub folder: &'a RunFolder,
+    pub saver: Saver<'a>,
+    pub pace: Pace<'a>,
+    pub failures: Failures,
     pub journal: Journal<'a>,
 }
 
 impl Trainer<'_> {
-    /// Trains to the end, or to `max_updates`, and returns the last checkpoint's folder.
+    /// Trains to the end, to `max_updates` or to a signal, and returns the last checkpoint's folder.
     /// A run that fails keeps the updates that it finished.
     pub fn run(&mut self, epoch_samples: usize, max_updates: u64) -> Result<PathBuf> {
         let first_update = self.updates();
-        if let Err(error) = self.run_epochs(epoch_samples, max_updates) {
-            if self.updates() > first_update {
-                match self.folder.save(&self.pipeline, &self.state) {
-                    Ok(folder) => info!("The updates so far are kept in {}", folder.display()),
-                    Err(unsaved) => {
-                        warn!("the updates since the last checkpoint are lost: {unsaved:#}")
-                    }
-                }
-            }
-            return Err(error);
+        let saved = signals::or_stopped(self.run_epochs(epoch_samples, max_updates))
+            .and_then(|()| self.saver.save(&self.pipeline, &self.state, Write::Now));
+        if saved.is_err() && self.updates() > first_update {
+            self.saver.rescue(&self.pipeline, &self.state);
         }
-        let checkpoint = self.folder.save(&self.pipeline, &self.state)?;
+        let checkpoint = saved?;
         // Scores the weights of a run that stopped within an epoch. This comes after the save and
         // does not count towards the best, so that a stop and a resume change nothing.
         if self.state.metrics.is_none() {
-            self.validate()?;
+            signals::or_stopped(self.validate())?;
         }
         self.journal.finish();
         Ok(checkpoint)
@@ -72,7 +72,7 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    /// Runs the rest of the epoch, in calls of `batches_per_step` updates.
+    /// Runs the rest of the epoch, in calls of up to `batches_per_step` updates.
     fn run_updates(&mut self, epoch_samples: usize, max_updates: u64) -> Result<()> {
         if self.state.position >= epoch_samples || self.updates() >= max_updates {
             return Ok(());
@@ -81,46 +81,76 @@ impl Trainer<'_> {
             self.task.updates(self.state.epochs_done, self.state.position..epoch_samples);
         self.journal.start_clock();
         while self.state.position < epoch_samples && self.updates() < max_updates {
-            let count =
-                (max_updates - self.updates()).min(self.config.pipeline.updates_per_call as u64);
-            // The host is an update ahead, so what it knows of each waits here for that one's report.
-            let submitted = RefCell::new(VecDeque::new());
-            let call = updates.by_ref().take(count as usize).map(|inputs| -> Result<_> {
-                let Inputs { batches, positions, skipped } = inputs?;
-                submitted.borrow_mut().push_back((positions, skipped));
-                Ok(batches)
-            });
-            let (state, journal, mut logged) = (&mut self.state, &mut self.journal, Ok(()));
-            self.pipeline.train(self.task.training_graph(), &self.optimizer, call, |report| {
-                let (positions, skipped) =
-                    submitted.borrow_mut().pop_front().expect("it was submitted");
-                state.position += positions;
-                state.last_loss = Some(report.loss).filter(|loss| loss.is_finite());
-                state.metrics = None;
-                state.skipped_samples += skipped.len() as u64;
-                if logged.is_ok() {
-                    logged = journal.update(&report, state.epochs_done + 1, &skipped);
+            let per_call = self.config.pipeline.updates_per_call as u64;
+            let last = max_updates.min(self.updates() + per_call);
+            match self.call(&mut updates, last, epoch_samples)? {
+                Next::Train => self.saver.check()?,
+                Next::Save => {
+                    self.save_in_background()?;
+                    self.journal.start_clock();
                 }
-            })?;
-            logged?;
+                Next::Stop => return Err(Stopped.into()),
+            }
         }
         Ok(())
     }
 
+    /// Runs updates up to number `last`, or to the epoch's end, or until [`Pace`] wants a pause.
+    fn call(
+        &mut self,
+        updates: &mut dyn Iterator<Item = Result<Inputs>>,
+        last: u64,
+        epoch_samples: usize,
+    ) -> Result<Next> {
+        // The host is an update ahead, so what it knows of each waits here for that one's report.
+        let submitted = RefCell::new(VecDeque::new());
+        let fault = OnceCell::new();
+        let (mut next, mut position) = (Next::Train, self.state.position);
+        let inputs = (self.updates()..last).map_while(|before| {
+            if position >= epoch_samples || fault.get().is_some() {
+                return None;
+            }
+            next = self.pace.next(before, self.saver.is_writing());
+            let inputs = if next == Next::Train { updates.next()? } else { return None };
+            Some(inputs.map(|Inputs { batches, positions, skipped }| {
+                position += positions;
+                submitted.borrow_mut().push_back((positions, skipped));
+                batches
+            }))
+        });
+        let (state, journal, failures) = (&mut self.state, &mut self.journal, &mut self.failures);
+        self.pipeline.train(self.task.training_graph(), &self.optimizer, inputs, |report| {
+            let (positions, skipped) =
+                submitted.borrow_mut().pop_front().expect("it was submitted");
+            state.position += positions;
+            state.last_loss = Some(report.loss).filter(|loss| loss.is_finite());
+            state.metrics = None;
+            state.skipped_samples += skipped.len() as u64;
+            let logged = journal.update(&report, state.epochs_done + 1, &skipped);
+            if let Err(error) = logged.and(failures.in_training(report.rows, &skipped)) {
+                fault.get_or_init(|| error);
+            }
+        })?;
+        fault.into_inner().map_or(Ok(next), Err)
+    }
+
     fn end_epoch(&mut self) -> Result<()> {
-        self.validate()?;
+        if self.state.metrics.is_none() {
+            self.validate()?;
+        }
         let (trainer, state) = (&self.config.trainer, &mut self.state);
         (state.epochs_done, state.position) = (state.epochs_done + 1, 0);
         let mut is_best = false;
         if let (Some(monitor @ Monitor { maximises, group, name }), Some(metrics)) =
             (&trainer.monitor, &state.metrics)
         {
-            let score =
-                metrics[group][name].as_f64().expect("the config names a metric of the model");
+            // A figure that is not finite is null, and is never the best.
+            let score = metrics[group][name].as_f64().unwrap_or(f64::NAN);
             // As published, a tie counts as an improvement.
-            is_best = state.best.as_ref().is_none_or(|best| {
-                if *maximises { score >= best.score } else { score <= best.score }
-            });
+            is_best = !score.is_nan()
+                && state.best.as_ref().is_none_or(|best| {
+                    if *maximises { score >= best.score } else { score <= best.score }
+                });
             state.epochs_since_best = if is_best { 0 } else { state.epochs_since_best + 1 };
             if is_best {
                 state.best = Some(Best {
@@ -131,19 +161,26 @@ impl Trainer<'_> {
             }
         }
         if is_best || state.epochs_done.is_multiple_of(trainer.save_period) {
-            self.folder.save(&self.pipeline, state)?;
+            self.save_in_background()?;
         }
         Ok(())
     }
 
-    fn validate(&mut self) -> Result<()> {
-        if let Some(validation) = self.task.validate(&mut self.pipeline)? {
-            let epoch = self.state.epochs_done + u64::from(self.state.position > 0);
-            self.journal.validation(&validation, self.updates(), epoch)?;
-            self.state.skipped_samples += validation.skipped.len() as u64;
-            self.state.metrics = Some(validation.metrics);
-        }
+    fn save_in_background(&mut self) -> Result<()> {
+        self.saver.save(&self.pipeline, &self.state, Write::InBackground)?;
+        self.pace.saved(self.updates());
         Ok(())
+    }
+
+    fn validate(&mut self) -> Result<()> {
+        signals::check()?;
+        let Some(validation) = self.task.validate(&mut self.pipeline)? else { return Ok(()) };
+        self.journal.list_skipped(&validation.skipped, self.updates(), "validation");
+        self.state.skipped_samples += validation.skipped.len() as u64;
+        self.failures.in_validation(validation.items, &validation.skipped)?;
+        self.state.metrics = Some(validation.metrics.clone());
+        let epoch = self.state.epochs_done + u64::from(self.state.position > 0);
+        self.journal.validation(&validation, self.updates(), epoch)
     }
 
     fn updates(&self) -> u64 {

@@ -64,7 +64,7 @@ impl<'a> Journal<'a> {
     pub fn update(&mut self, report: &UpdateReport, epoch: u64, skipped: &[Skipped]) -> Result<()> {
         let seconds = std::mem::replace(&mut self.clock, Instant::now()).elapsed().as_secs_f64();
         (self.samples, self.seconds) = (self.samples + report.rows, self.seconds + seconds);
-        self.list_skipped(skipped, report.update, "training")?;
+        self.list_skipped(skipped, report.update, "training");
         self.folder.log_metrics(&json!({
             "update": report.update,
             "epoch": epoch,
@@ -75,7 +75,8 @@ impl<'a> Journal<'a> {
             "grad_norm": report.gradient_norm,
             "loss_scale": report.loss_scale,
             "skipped": report.skipped,
-        }))?;
+        }));
+        self.folder.flush_logs()?;
         if report.skipped {
             info!(
                 "Update {} is skipped: its gradients overflow at loss scale {}",
@@ -99,8 +100,7 @@ impl<'a> Journal<'a> {
     }
 
     pub fn validation(&mut self, validation: &Validation, update: u64, epoch: u64) -> Result<()> {
-        let Validation { metrics, items, skipped } = validation;
-        self.list_skipped(skipped, update, "validation")?;
+        let Validation { metrics, items, .. } = validation;
         let headline = |(group, figures): (&String, &Value)| {
             let (name, figure) = entries(figures).next()?;
             Some(format!("{group} {name} {:.1}", figure.as_f64()?))
@@ -109,7 +109,8 @@ impl<'a> Journal<'a> {
         info!("Validation on {} after update {update}: {headlines}", counted(*items, "item"));
         self.folder.log_metrics(
             &json!({"update": update, "epoch": epoch, "items": items, "metrics": metrics}),
-        )
+        );
+        self.folder.flush_logs().map(drop)
     }
 
     pub fn finish(&self) {
@@ -124,7 +125,7 @@ impl<'a> Journal<'a> {
         }
     }
 
-    fn list_skipped(&mut self, skipped: &[Skipped], update: u64, during: &str) -> Result<()> {
+    pub fn list_skipped(&mut self, skipped: &[Skipped], update: u64, during: &str) {
         for Skipped { path, reason } in skipped {
             self.skipped_files += 1;
             if self.skipped_files <= MOST_FILE_WARNINGS {
@@ -133,9 +134,8 @@ impl<'a> Journal<'a> {
             let path = path.to_string_lossy();
             self.folder.log_skipped(
                 &json!({"update": update, "during": during, "path": path, "reason": reason}),
-            )?;
+            );
         }
-        Ok(())
     }
 }
 

@@ -1,35 +1,50 @@
 //! `baton train`: checks everything that can be checked, builds the pipeline, and runs the loop.
 
 mod epochs;
+mod failures;
 mod journal;
+mod pace;
+mod recipe;
+mod saver;
+mod summary;
 mod task;
 mod trace;
-
-use std::path::Path;
 
 use anyhow::Result;
 use baton_runtime::{Checkpoint, Optimizer, Pipeline};
 use epochs::Trainer;
+use failures::Failures;
 use journal::Journal;
 pub use journal::metrics_table;
-use serde_json::{Value, json};
+use pace::Pace;
+use saver::Saver;
 pub use task::{Inputs, Task, Validation};
 use tracing::{debug, info, warn};
 
-use crate::Outcome;
 use crate::args::RunArguments;
 use crate::config::Config;
 use crate::console::{self, counted};
 use crate::fault::OrBadInput;
 use crate::frozen::FrozenTask;
-use crate::run_folder::{self, Claim, RunState};
+use crate::run_folder::{self, Claim};
 use crate::setup::{Purpose, Setup};
+use crate::{Outcome, signals};
 
-pub fn run(config: Config, arguments: &RunArguments, resume: bool) -> Result<Outcome> {
+pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result<Outcome> {
     console::set_verbosity(config.trainer.verbosity);
     let path = arguments.out.clone().unwrap_or_else(|| config.trainer.save_dir.join(&config.name));
-    let claim = Claim::new(&path, resume)?;
-    let (checkpoint, mut state) = starting_point(&config, &path)?;
+    let start_up = signals::watch({
+        let path = path.clone();
+        move |signal| summary::before_training(&path, signal)
+    })?;
+    let mut claim = Claim::new(&path, resume)?;
+    let (checkpoint, mut state) = claim.starting_point()?;
+    if checkpoint.is_some() {
+        state.forget_best_unless_of(config.trainer.monitor.as_ref());
+        if let Some(own) = run_folder::text_model(&path) {
+            config.frozen.text.model = own;
+        }
+    }
     config.check_paths(checkpoint.is_some())?;
     state.threads = threads(arguments, checkpoint.as_ref().map(|_| state.threads));
     let task = FrozenTask::open(&config)?;
@@ -58,6 +73,12 @@ pub fn run(config: Config, arguments: &RunArguments, resume: bool) -> Result<Out
     );
     let pipeline = build_pipeline(&task, &setup, checkpoint.as_ref())?;
 
+    let recipe = recipe::of(&config, task.samples(), setup.options.compute);
+    let changes =
+        checkpoint.as_ref().map_or(Vec::new(), |_| recipe::report(&state.recipe, &recipe));
+    state.recipe = recipe;
+
+    start_up.end();
     let folder = claim.open(&state, &config.document)?;
     for (name, contents) in task.files()? {
         folder.write(&name, &contents)?;
@@ -72,27 +93,16 @@ pub fn run(config: Config, arguments: &RunArguments, resume: bool) -> Result<Out
         config: &config,
         task: &task,
         optimizer,
+        saver: Saver::new(&folder, config.trainer.keep_last, checkpoint.as_ref()),
+        pace: Pace::new(&config.trainer, pipeline.progress().updates()),
+        failures: Failures::new(config.trainer.max_failed_share),
         pipeline,
         state,
-        folder: &folder,
         journal,
     };
     let saved = trainer.run(epoch_samples, arguments.max_updates.unwrap_or(u64::MAX))?;
     let devices = setup.devices_json(&plans, Some(&trainer.pipeline))?;
-    Ok(summary(&trainer, &saved, devices.into()))
-}
-
-fn starting_point(config: &Config, path: &Path) -> Result<(Option<Checkpoint>, RunState)> {
-    let Some(folder) = run_folder::newest(path) else { return Ok((None, RunState::default())) };
-    info!("Resuming from {}", folder.display());
-    let checkpoint = Checkpoint::open(&folder).or_bad_input()?;
-    let mut state: RunState = checkpoint.caller_state().or_bad_input()?;
-    let monitor = config.trainer.monitor.as_ref().map(ToString::to_string);
-    if let Some(best) = state.best.take_if(|best| Some(&best.monitor) != monitor.as_ref()) {
-        warn!("the run monitored \"{}\", so its best score no longer counts", best.monitor);
-        state.epochs_since_best = 0;
-    }
-    Ok((Some(checkpoint), state))
+    Ok(summary::after_training(&trainer, &path, &saved, devices.into(), &changes))
 }
 
 fn threads(arguments: &RunArguments, recorded: Option<usize>) -> usize {
@@ -135,27 +145,4 @@ fn build_pipeline(
         checkpoint.restore(&mut pipeline).or_bad_input()?;
     }
     Ok(pipeline)
-}
-
-fn summary(trainer: &Trainer, checkpoint: &Path, devices: Value) -> Outcome {
-    let (state, updates) = (&trainer.state, trainer.pipeline.progress().updates());
-    let samples_per_second = trainer.journal.samples_per_second();
-    let mut text = format!("Trained for {}", counted(updates, "update"));
-    text.extend(state.last_loss.map(|loss| format!(", to a loss of {loss:.4}")));
-    text.extend(samples_per_second.map(|speed| format!(", at {speed:.1} samples a second")));
-    text.extend(
-        state.metrics.as_ref().map(|metrics| format!("\n{}", journal::metrics_table(metrics))),
-    );
-    text += &format!("\nThe checkpoint is {}", checkpoint.display());
-    let json = json!({
-        "updates": updates,
-        "loss": state.last_loss,
-        "samples_per_second": samples_per_second,
-        "run_dir": trainer.folder.path().to_string_lossy(),
-        "checkpoint": checkpoint.to_string_lossy(),
-        "metrics": state.metrics,
-        "skipped_samples": state.skipped_samples,
-        "devices": devices,
-    });
-    Outcome { json, text }
 }

@@ -1,75 +1,64 @@
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
 use std::path::{Path, PathBuf};
 
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::TensorFile;
+use super::{Snapshot, TensorFile};
 use crate::execute::Slot;
 use crate::{Error, Pipeline, Progress, Result};
 
 const FORMAT_VERSION: u64 = 1;
-const STATE: &str = "state.json";
+const MISMATCH: &str = "damaged: it does not match its checksum";
 const WEIGHTS: &str = "weights.safetensors";
 const OPTIMIZER: &str = "optimizer.safetensors";
-const MOMENTS: [(&str, Slot); 2] =
+pub(super) const STATE: &str = "state.json";
+pub(super) const TENSOR_FILES: [&str; 2] = [WEIGHTS, OPTIMIZER];
+pub(super) const MOMENTS: [(&str, Slot); 2] =
     [("exp_avg/", Slot::FirstMoment), ("exp_avg_sq/", Slot::SecondMoment)];
 
 /// A folder with a pipeline's weights, optimizer state and progress, keyed by parameter name, and
-/// with whatever state the caller needs to go on.
+/// with whatever state the caller needs to go on. No file is used before its checksum is checked.
 pub struct Checkpoint {
     folder: PathBuf,
     state: State,
+    /// The tensor files that are known to match their checksums.
+    verified: Mutex<Vec<&'static str>>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct State {
-    format_version: u64,
-    progress: Progress,
-    caller: Value,
+pub(super) struct State {
+    /// The CRC-32 of each tensor file.
+    pub files: BTreeMap<String, u32>,
+    pub progress: Progress,
+    pub caller: Value,
 }
 
 impl Checkpoint {
-    /// Writes a checkpoint to a folder that does not exist yet. It appears whole or not at all.
+    /// Takes a [`Snapshot`] and writes it, with no copy in memory.
     pub fn save(pipeline: &Pipeline, folder: &Path, caller_state: &impl Serialize) -> Result<()> {
-        if folder.exists() {
-            return Err(Error::file(folder, "it exists already"));
-        }
-        let partial = folder.with_extension("partial");
-        let io = |error| Error::file(&partial, error);
-        fs::create_dir_all(&partial).map_err(io)?;
-        TensorFile::write(&partial.join(WEIGHTS), &pipeline.read(Slot::Weight)?)?;
-        let mut moments = BTreeMap::new();
-        for (prefix, slot) in MOMENTS {
-            let tensors = pipeline.read(slot)?.into_iter();
-            moments.extend(tensors.map(|(name, tensor)| (format!("{prefix}{name}"), tensor)));
-        }
-        TensorFile::write(&partial.join(OPTIMIZER), &moments)?;
-        let state = State {
-            format_version: FORMAT_VERSION,
-            progress: pipeline.progress().clone(),
-            caller: serde_json::to_value(caller_state)
-                .map_err(|error| Error::file(folder, error))?,
-        };
-        let text = serde_json::to_vec_pretty(&state).map_err(|error| Error::file(folder, error))?;
-        let mut file = File::create(partial.join(STATE)).map_err(io)?;
-        file.write_all(&text).and_then(|()| file.sync_all()).map_err(io)?;
-        fs::rename(&partial, folder).map_err(|error| Error::file(folder, error))
+        Snapshot::take(pipeline, caller_state)?.write(folder)
     }
 
     /// Reads a checkpoint's state. Its tensors are read when they are asked for.
     pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(STATE);
         let text = fs::read(&path).map_err(|error| Error::file(&path, error))?;
-        let damaged = |error| Error::file(&path, format!("damaged: {error}"));
-        let state: Value = serde_json::from_slice(&text).map_err(damaged)?;
-        if let Some(version) = state["format_version"].as_u64().filter(|&v| v > FORMAT_VERSION) {
-            return Err(Error::file(&path, format!("format {version} needs a newer Baton")));
-        }
-        Ok(Self { folder: folder.to_owned(), state: State::deserialize(state).map_err(damaged)? })
+        let state = State::from_text(&text).map_err(|why| Error::file(&path, why))?;
+        Ok(Self { folder: folder.to_owned(), state, verified: Mutex::default() })
+    }
+
+    /// Checks every file against its checksum.
+    pub fn verify(&self) -> Result<()> {
+        TENSOR_FILES.into_iter().try_for_each(|name| self.tensors(name).map(drop))
+    }
+
+    /// Where it is.
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     /// How far training had come.
@@ -77,7 +66,7 @@ impl Checkpoint {
         &self.state.progress
     }
 
-    /// The state that was given to [`Self::save`].
+    /// The state that the caller saved with it.
     pub fn caller_state<T: DeserializeOwned>(&self) -> Result<T> {
         T::deserialize(&self.state.caller)
             .map_err(|error| Error::file(&self.folder.join(STATE), format!("damaged: {error}")))
@@ -85,13 +74,13 @@ impl Checkpoint {
 
     /// The f32 weights, by parameter name.
     pub fn weights(&self) -> Result<TensorFile> {
-        TensorFile::open(&self.folder.join(WEIGHTS))
+        self.tensors(WEIGHTS)
     }
 
     /// Puts the checkpoint into a new pipeline of the same model, under any split. Both files'
-    /// lengths, names and shapes are checked before the pipeline is changed.
+    /// checksums, names and shapes are checked before the pipeline is changed.
     pub fn restore(&self, pipeline: &mut Pipeline) -> Result<()> {
-        let (weights, moments) = (self.weights()?, TensorFile::open(&self.folder.join(OPTIMIZER))?);
+        let (weights, moments) = (self.weights()?, self.tensors(OPTIMIZER)?);
         let another_model = |file: &TensorFile, why: String| {
             Error::file(file.path(), format!("it is of another model: {why}"))
         };
@@ -115,4 +104,43 @@ impl Checkpoint {
         }
         pipeline.set_progress(&self.state.progress)
     }
+
+    fn tensors(&self, name: &'static str) -> Result<TensorFile> {
+        let file = TensorFile::open(&self.folder.join(name))?;
+        let mut verified = self.verified.lock();
+        if !verified.contains(&name) {
+            if self.state.files.get(name) != Some(&file.checksum()?) {
+                return Err(Error::file(file.path(), MISMATCH));
+            }
+            verified.push(name);
+        }
+        Ok(file)
+    }
+}
+
+impl State {
+    pub fn to_text(&self) -> serde_json::Result<String> {
+        let state = serde_json::to_value(self)?;
+        let checksum = checksum(&state);
+        let file = json!({"format_version": FORMAT_VERSION, "checksum": checksum, "state": state});
+        serde_json::to_string_pretty(&file)
+    }
+
+    fn from_text(text: &[u8]) -> Result<Self, String> {
+        let damaged = |error| format!("damaged: {error}");
+        let file: Value = serde_json::from_slice(text).map_err(damaged)?;
+        match file["format_version"].as_u64() {
+            Some(FORMAT_VERSION) if file["checksum"] == checksum(&file["state"]) => {
+                Self::deserialize(&file["state"]).map_err(damaged)
+            }
+            Some(newer) if newer > FORMAT_VERSION => {
+                Err(format!("format {newer} needs a newer Baton"))
+            }
+            _ => Err(MISMATCH.to_owned()),
+        }
+    }
+}
+
+fn checksum(state: &Value) -> u32 {
+    crc32fast::hash(state.to_string().as_bytes())
 }

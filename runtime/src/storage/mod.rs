@@ -3,8 +3,10 @@
 mod checkpoint;
 mod pickle;
 mod safetensors_format;
+mod snapshot;
 mod tensor_file;
 mod torch_format;
 
 pub use checkpoint::Checkpoint;
+pub use snapshot::Snapshot;
 pub use tensor_file::TensorFile;

@@ -68,6 +68,21 @@ impl TensorFile {
         self.entries.iter().map(|(name, entry)| (name.clone(), entry.shape.clone())).collect()
     }
 
+    /// The CRC-32 of the whole file.
+    pub(super) fn checksum(&self) -> Result<u32> {
+        let (mut checksum, mut buffer, mut done) = (crc32fast::Hasher::new(), vec![0; 1 << 20], 0);
+        loop {
+            match self.file.read_at(&mut buffer, done) {
+                Ok(0) => return Ok(checksum.finalize()),
+                Ok(count) => {
+                    checksum.update(&buffer[..count]);
+                    done += count as u64;
+                }
+                Err(error) => return Err(Error::file(&self.path, error)),
+            }
+        }
+    }
+
     /// One tensor, contiguous, in the dtype it is stored in.
     pub fn read(&self, name: &str) -> Result<Tensor> {
         let read = || -> Result<_, Fault> {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use baton_runtime::{Checkpoint, Error, LossScaling, Options, Result, Split};
+use baton_runtime::{Checkpoint, Error, LossScaling, Options, Result, Snapshot, Split};
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -109,6 +109,40 @@ fn a_damaged_truncated_or_missing_file_is_named() {
         fs::remove_file(&path).unwrap();
         assert_eq!(refusal(&folder, &net).0, file);
         fs::write(&path, whole).unwrap();
+    }
+}
+
+#[test]
+fn one_changed_bit_in_any_file_is_found() {
+    let net = chain(2, 0.0);
+    let (_parent, folder) = saved_after_an_update(&net);
+    for file in FILES {
+        let (path, whole) = (folder.join(file), fs::read(folder.join(file)).unwrap());
+        // The caller's 7 in the state, and some of the data in the others.
+        let at = whole.iter().rposition(|&byte| byte == b'7' || file != "state.json").unwrap();
+        fs::write(&path, changed(whole.clone(), |bytes| bytes[at] ^= 1)).unwrap();
+        let mismatch = "damaged: it does not match its checksum";
+        assert_eq!(refusal(&folder, &net), (file.to_owned(), mismatch.to_owned()));
+        assert!(Checkpoint::open(&folder).and_then(|checkpoint| checkpoint.verify()).is_err());
+        fs::write(&path, whole).unwrap();
+    }
+    Checkpoint::open(&folder).unwrap().verify().unwrap();
+}
+
+#[test]
+fn an_owned_snapshot_is_not_changed_by_later_updates() {
+    let net = chain(2, 0.0);
+    let mut rig = Rig::new(&net, net.split(&[0, 1]));
+    rig.train(updates(0..1)).unwrap();
+    let (parent, at_once) = saved(&rig);
+    let snapshot = Snapshot::take(&rig.pipeline, &("epoch", 7)).unwrap().into_owned().unwrap();
+    let weights: usize = rig.weights().values().map(|weight| weight.numel()).sum();
+    assert_eq!(snapshot.bytes(), 3 * 4 * weights as u64);
+    rig.train(updates(1..3)).unwrap();
+    let later = parent.path().join("later");
+    std::thread::scope(|scope| scope.spawn(|| snapshot.write(&later)).join()).unwrap().unwrap();
+    for file in FILES {
+        assert!(fs::read(later.join(file)).unwrap() == fs::read(at_once.join(file)).unwrap());
     }
 }
 

@@ -1,0 +1,130 @@
+//! A run's checkpoints: their names, which one is meant, and which may go.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use baton_runtime::{Checkpoint, Pipeline, Snapshot, TensorFile};
+use tracing::warn;
+
+use super::{CHECKPOINTS, RunState};
+use crate::fault::{OrBadInput, bad_input};
+
+/// Which of a run's checkpoints is meant.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Pick {
+    Newest,
+    Best,
+    BestElseNewest,
+}
+
+/// An epoch's validation changes the state without an update, so the name holds both counts.
+pub fn checkpoint_name(pipeline: &Pipeline, state: &RunState) -> String {
+    format!("update-{:08}-epoch-{}", pipeline.progress().updates(), state.epochs_done)
+}
+
+/// The folder of a run's newest checkpoint, whole or not.
+pub fn newest(run: &Path) -> Option<PathBuf> {
+    newest_first(run).into_iter().next()
+}
+
+/// The newest state of a run that can be read.
+pub fn newest_state(run: &Path) -> Result<Option<RunState>> {
+    let read = |_| Ok(newest_whole(run, |checkpoint| checkpoint.caller_state())?.0);
+    newest(run).map(read).transpose()
+}
+
+/// The weights at `path`, which is a run's folder, a checkpoint or a weights file.
+pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
+    let of_checkpoint = |folder: &Path| Checkpoint::open(folder)?.weights();
+    if !path.is_dir() {
+        return TensorFile::open(path).or_bad_input();
+    }
+    if newest(path).is_none() {
+        return match path.join("state.json").exists() {
+            true => of_checkpoint(path).or_bad_input(),
+            false => Err(bad_input!("{} holds no checkpoint", path.display())),
+        };
+    }
+    if pick != Pick::Newest {
+        let best = newest_state(path)?.and_then(|state| state.best);
+        match (best.map(|best| of_checkpoint(&path.join(CHECKPOINTS).join(best.checkpoint))), pick)
+        {
+            (Some(Ok(weights)), _) => return Ok(weights),
+            (Some(Err(fault)), Pick::Best) => {
+                return Err(bad_input!("the best checkpoint is lost: {fault}"));
+            }
+            (Some(Err(fault)), _) => {
+                warn!("the best checkpoint is lost, so the newest is used: {fault}")
+            }
+            (None, Pick::Best) => {
+                let why = "it needs `trainer.monitor` and a validation at the end of an epoch";
+                return Err(bad_input!("{} has no best checkpoint: {why}", path.display()));
+            }
+            (None, _) => {}
+        }
+    }
+    Ok(newest_whole(path, |checkpoint| checkpoint.weights())?.0)
+}
+
+/// Removes all but the newest `keep_last`, and the best as each of those knows it. So a run that
+/// has to go back to any of them still has its best.
+pub fn prune(run: &Path, keep_last: usize) {
+    let (mut kept, mut bests) = (0, Vec::new());
+    for folder in newest_first(run) {
+        if kept < keep_last {
+            // One that cannot be read is no stand-in for an older one.
+            if let Ok(state) =
+                Checkpoint::open(&folder).and_then(|it| it.caller_state::<RunState>())
+            {
+                kept += 1;
+                bests.extend(state.best.map(|best| folder.with_file_name(best.checkpoint)));
+            }
+        } else if !bests.contains(&folder) {
+            // Renamed first, so that a kill leaves no half of a checkpoint.
+            let doomed = folder.with_added_extension(Snapshot::PARTIAL_EXTENSION);
+            if let Err(error) =
+                fs::rename(&folder, &doomed).and_then(|()| fs::remove_dir_all(&doomed))
+            {
+                warn!("cannot remove {}: {error}", folder.display());
+            }
+        }
+    }
+}
+
+/// What `read` gives for the newest checkpoint on which it succeeds, and the folders passed over.
+pub(super) fn newest_whole<T>(
+    run: &Path,
+    read: impl Fn(Checkpoint) -> baton_runtime::Result<T>,
+) -> Result<(T, Vec<PathBuf>)> {
+    let (mut damaged, mut faults) = (Vec::new(), Vec::new());
+    for folder in newest_first(run) {
+        match Checkpoint::open(&folder).and_then(&read) {
+            Ok(whole) => {
+                faults.iter().for_each(|fault| warn!("skipping a checkpoint: {fault}"));
+                return Ok((whole, damaged));
+            }
+            Err(fault) => {
+                damaged.push(folder);
+                faults.push(fault.to_string());
+            }
+        }
+    }
+    Err(bad_input!(
+        "{} has no whole checkpoint. Restore one from a copy, or start again in a new folder:\n  {}",
+        run.display(),
+        faults.join("\n  ")
+    ))
+}
+
+fn newest_first(run: &Path) -> Vec<PathBuf> {
+    let numbered = |entry: fs::DirEntry| {
+        let name = entry.file_name().into_string().ok()?;
+        let (update, epoch) = name.strip_prefix("update-")?.split_once("-epoch-")?;
+        Some(((update.parse::<u64>().ok()?, epoch.parse::<u64>().ok()?), entry.path()))
+    };
+    let entries = fs::read_dir(run.join(CHECKPOINTS)).into_iter().flatten().flatten();
+    let mut checkpoints: Vec<_> = entries.filter_map(numbered).collect();
+    checkpoints.sort();
+    checkpoints.into_iter().rev().map(|(_, folder)| folder).collect()
+}

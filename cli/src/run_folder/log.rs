@@ -1,0 +1,68 @@
+//! A JSON Lines file that a resume can cut back.
+
+use std::cell::{Cell, RefCell};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use super::cannot_write;
+use crate::fault::OrBadInput;
+
+pub struct Log {
+    path: PathBuf,
+    pub file: File,
+    /// Where the whole lines end.
+    length: Cell<u64>,
+    /// Lines stay here until the disk has taken them, so no checkpoint is ever ahead of its log.
+    unwritten: RefCell<String>,
+}
+
+impl Log {
+    /// Creates the file if need be. Call [`Self::cut`] before adding to it.
+    pub fn open(path: PathBuf) -> Result<Self> {
+        let opened =
+            File::options().create(true).truncate(false).read(true).write(true).open(&path);
+        let file = opened.with_context(|| cannot_write(&path)).or_bad_input()?;
+        Ok(Self { path, file, length: Cell::new(0), unwritten: RefCell::default() })
+    }
+
+    pub fn has_lines(&self) -> bool {
+        self.file.metadata().is_ok_and(|file| file.len() > 0)
+    }
+
+    /// Keeps the whole lines within the first `bytes`.
+    pub fn cut(&self, bytes: u64) -> Result<()> {
+        let cut = || {
+            let (mut length, mut last) = (bytes.min(self.file.metadata()?.len()), [0]);
+            while length > 0 {
+                self.file.read_exact_at(&mut last, length - 1)?;
+                if last == *b"\n" {
+                    break;
+                }
+                length -= 1;
+            }
+            self.length.set(length);
+            self.file.set_len(length)
+        };
+        cut().with_context(|| cannot_write(&self.path))
+    }
+
+    pub fn add(&self, line: &Value) {
+        *self.unwritten.borrow_mut() += &format!("{line}\n");
+    }
+
+    /// Returns the file's length.
+    pub fn flush(&self) -> Result<u64> {
+        let (mut lines, length) = (self.unwritten.borrow_mut(), self.length.get());
+        let written = self.file.write_all_at(lines.as_bytes(), length);
+        // A full disk may have taken half a line.
+        let written = written.inspect_err(|_| drop(self.file.set_len(length)));
+        written.with_context(|| cannot_write(&self.path))?;
+        self.length.set(length + lines.len() as u64);
+        lines.clear();
+        Ok(self.length.get())
+    }
+}

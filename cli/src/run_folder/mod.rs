@@ -1,0 +1,89 @@
+//! A run's folder: its config, tokenizer, logs and checkpoints.
+
+mod checkpoints;
+mod claim;
+mod log;
+mod state;
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use baton_runtime::Snapshot;
+pub use checkpoints::{Pick, checkpoint_name, newest, newest_state, prune, weights};
+pub use claim::Claim;
+use log::Log;
+use serde_json::Value;
+pub use state::{Best, Recipe, RunState};
+
+const CHECKPOINTS: &str = "checkpoints";
+const CONFIG: &str = "config.json";
+pub const METRICS: &str = "metrics.jsonl";
+pub const SKIPPED: &str = "skipped.jsonl";
+
+/// An open run. No other process can open it until this one ends.
+pub struct RunFolder {
+    path: PathBuf,
+    metrics: Log,
+    skipped: Log,
+}
+
+impl RunFolder {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Where the checkpoint of this name is, or will be.
+    pub fn checkpoint(&self, name: &str) -> PathBuf {
+        self.path.join(CHECKPOINTS).join(name)
+    }
+
+    /// Replaces a file in one step, so that a kill leaves the old one or the new.
+    pub fn write(&self, name: &str, contents: &[u8]) -> Result<()> {
+        let path = self.path.join(name);
+        if fs::read(&path).is_ok_and(|old| old == contents) {
+            return Ok(());
+        }
+        let partial = path.with_added_extension(Snapshot::PARTIAL_EXTENSION);
+        let write = || {
+            fs::create_dir_all(path.parent().unwrap_or(&self.path))?;
+            let mut file = File::create(&partial)?;
+            file.write_all(contents)?;
+            file.sync_all()?;
+            fs::rename(&partial, &path)
+        };
+        write()
+            .inspect_err(|_| drop(fs::remove_file(&partial)))
+            .with_context(|| cannot_write(&path))
+    }
+
+    pub fn log_metrics(&self, line: &Value) {
+        self.metrics.add(line);
+    }
+
+    pub fn log_skipped(&self, line: &Value) {
+        self.skipped.add(line);
+    }
+
+    /// Writes the lines logged so far, and returns [`RunState::log_bytes`].
+    pub fn flush_logs(&self) -> Result<[u64; 2]> {
+        Ok([self.metrics.flush()?, self.skipped.flush()?])
+    }
+
+    /// For syncing the logs from another thread.
+    pub fn log_files(&self) -> Result<[File; 2]> {
+        Ok([self.metrics.file.try_clone()?, self.skipped.file.try_clone()?])
+    }
+}
+
+/// The run's own copy of its text model's config and tokenizer, with which a resume needs no hub.
+pub fn text_model(run: &Path) -> Option<String> {
+    let folder = run.join("text");
+    let is_whole = ["config.json", "tokenizer.json"].iter().all(|name| folder.join(name).is_file());
+    folder.into_os_string().into_string().ok().filter(|_| is_whole)
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}

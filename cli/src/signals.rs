@@ -1,0 +1,83 @@
+//! SIGTERM, SIGINT and SIGUSR1 ask a run to stop with a checkpoint.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use anyhow::Result;
+use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::{exit, signal_name};
+use tracing::warn;
+
+use crate::Outcome;
+
+static RECEIVED: OnceLock<Signal> = OnceLock::new();
+
+#[derive(Clone, Copy)]
+pub struct Signal(i32);
+
+impl Signal {
+    pub fn name(self) -> &'static str {
+        signal_name(self.0).unwrap_or("a signal")
+    }
+
+    pub fn exit_status(self) -> u8 {
+        128 + self.0 as u8
+    }
+}
+
+/// Unwinds long work after a signal. It is no failure: see [`or_stopped`].
+#[derive(Debug, thiserror::Error)]
+#[error("stopped by a signal")]
+pub struct Stopped;
+
+/// While this lasts nothing has been written, so a signal ends the process at once.
+pub struct StartUp(Arc<Mutex<bool>>);
+
+impl StartUp {
+    /// From now on a signal is only noted.
+    pub fn end(self) {
+        *self.0.lock().expect("nothing panics under this lock") = false;
+    }
+}
+
+/// Starts listening. `during_start_up` gives what to print if the process ends that early.
+pub fn watch(during_start_up: impl Fn(Signal) -> Outcome + Send + 'static) -> Result<StartUp> {
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGUSR1])?;
+    let starting = Arc::new(Mutex::new(true));
+    let start_up = StartUp(starting.clone());
+    std::thread::Builder::new().name("signals".to_owned()).spawn(move || {
+        let mut interrupted = false;
+        for signal in signals.forever().map(Signal) {
+            // The lock is held to the exit, so the run cannot begin to write meanwhile.
+            if let Ok(true) = starting.lock().as_deref() {
+                let _ = during_start_up(signal).print();
+                exit(signal.exit_status().into());
+            }
+            // Schedulers repeat SIGTERM, so only a person's second Ctrl-C gives up the checkpoint.
+            if signal.0 == SIGINT && std::mem::replace(&mut interrupted, true) {
+                warn!("a second SIGINT: the updates since the last checkpoint are lost");
+                exit(signal.exit_status().into());
+            }
+            if RECEIVED.set(signal).is_ok() {
+                let way_out = if interrupted { ". Press Ctrl-C again to quit without" } else { "" };
+                warn!("{}: stopping with a checkpoint{way_out}", signal.name());
+            }
+        }
+    })?;
+    Ok(start_up)
+}
+
+/// The first signal, if there was one.
+pub fn received() -> Option<Signal> {
+    RECEIVED.get().copied()
+}
+
+/// For work that can be dropped halfway, such as a validation.
+pub fn check() -> Result<(), Stopped> {
+    received().map_or(Ok(()), |_| Err(Stopped))
+}
+
+/// Counts [`Stopped`] as success.
+pub fn or_stopped(result: Result<()>) -> Result<()> {
+    result.or_else(|error| if error.is::<Stopped>() { Ok(()) } else { Err(error) })
+}

@@ -1,0 +1,46 @@
+//! The one place that decides, between two updates, whether to go on, to save or to stop.
+
+use std::time::Instant;
+
+use crate::config::TrainerConfig;
+use crate::signals;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Next {
+    Train,
+    Save,
+    Stop,
+}
+
+pub struct Pace<'a> {
+    trainer: &'a TrainerConfig,
+    saved_update: u64,
+    saved_at: Instant,
+}
+
+impl<'a> Pace<'a> {
+    pub fn new(trainer: &'a TrainerConfig, updates: u64) -> Self {
+        Self { trainer, saved_update: updates, saved_at: Instant::now() }
+    }
+
+    /// Asked before each update is handed to the devices. `updates` come before that one, and the
+    /// last of them may still be running; a save or a stop waits for it.
+    ///
+    /// The clock does not ask for a save while the last is being written, which would stall training.
+    pub fn next(&self, updates: u64, is_writing: bool) -> Next {
+        let TrainerConfig { save_every_updates, save_interval, .. } = *self.trainer;
+        let by_count = save_every_updates.is_some_and(|every| updates.is_multiple_of(every));
+        let by_clock = save_interval.is_some_and(|interval| self.saved_at.elapsed() >= interval);
+        if signals::received().is_some() {
+            Next::Stop
+        } else if updates > self.saved_update && (by_count || (by_clock && !is_writing)) {
+            Next::Save
+        } else {
+            Next::Train
+        }
+    }
+
+    pub fn saved(&mut self, updates: u64) {
+        (self.saved_update, self.saved_at) = (updates, Instant::now());
+    }
+}

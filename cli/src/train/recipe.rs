@@ -1,0 +1,104 @@
+//! The settings that decide a run's result, so that a resume can tell which have changed.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+use tch::Kind;
+use tracing::warn;
+
+use crate::config::Config;
+use crate::run_folder::Recipe;
+
+/// Keys and blocks that change only speed, memory or where things are kept, or that act only on a
+/// new run. Any other key counts, so a new one is reported until it is listed here. What matters
+/// in the pipeline block is added by value, under one name whatever its spelling.
+const HARMLESS: [&str; 18] = [
+    "name",
+    "pipeline",
+    "IPU_options",
+    "arch.precision",
+    "arch.args.load_checkpoint",
+    "arch.args.load_temporal_fix",
+    "arch.args.video_params.pretrained",
+    "arch.args.video_params.weights",
+    "arch.args.text_params.pretrained",
+    "arch.args.text_params.model",
+    "data_loader.inference.batch_size",
+    "trainer.save_dir",
+    "trainer.save_period",
+    "trainer.save_every_minutes",
+    "trainer.save_every_updates",
+    "trainer.keep_last",
+    "trainer.max_failed_share",
+    "trainer.verbosity",
+];
+/// The same, in any loader. Data may move; its size is compared instead.
+const HARMLESS_ANYWHERE: [&str; 3] = ["num_workers", "data_dir", "metadata_dir"];
+
+pub fn of(config: &Config, samples: usize, compute: Kind) -> Recipe {
+    let mut recipe = Recipe::new();
+    flatten(config, "", &config.document, &mut recipe);
+    if !config.optimizer.spans_the_run() {
+        recipe.remove("trainer.epochs");
+    }
+    let precision = match compute {
+        Kind::Half => "f16",
+        Kind::BFloat16 => "bf16",
+        _ => "f32",
+    };
+    let derived: [(_, Value); 4] = [
+        ("seed", config.seed.into()),
+        ("gradientAccumulation x replication_factor", config.pipeline.micro_batches.into()),
+        ("the precision in use", precision.into()),
+        ("the size of the training set", samples.into()),
+    ];
+    recipe.extend(derived.map(|(key, value)| (key.to_owned(), value)));
+    recipe
+}
+
+/// Warns of each difference, and returns their keys.
+pub fn report(before: &Recipe, now: &Recipe) -> Vec<String> {
+    let keys: BTreeSet<_> = before.keys().chain(now.keys()).collect();
+    let changed: Vec<_> =
+        keys.into_iter().filter(|&key| !same(before.get(key), now.get(key))).cloned().collect();
+    if !changed.is_empty() {
+        let shown = |value: Option<&Value>| value.map_or("not set".to_owned(), Value::to_string);
+        let line = |key: &String| {
+            format!("\n  {key} was {}, and is {}", shown(before.get(key)), shown(now.get(key)))
+        };
+        let lines: String = changed.iter().map(line).collect();
+        warn!("with these changes the run will differ from an unbroken one:{lines}");
+    }
+    changed
+}
+
+fn flatten(config: &Config, path: &str, value: &Value, recipe: &mut Recipe) {
+    if HARMLESS.contains(&path)
+        || path.rsplit('.').next().is_some_and(|key| HARMLESS_ANYWHERE.contains(&key))
+        || config.without_effect.iter().any(|key| key == path)
+    {
+        return;
+    }
+    let mut enter = |key: &str, inner| {
+        let path = if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };
+        flatten(config, &path, inner, recipe);
+    };
+    match value {
+        Value::Null => {}
+        Value::Object(map) => map.iter().for_each(|(key, inner)| enter(key, inner)),
+        Value::Array(list) if list.iter().any(Value::is_object) => {
+            list.iter().enumerate().for_each(|(index, inner)| enter(&index.to_string(), inner));
+        }
+        _ => drop(recipe.insert(path.to_owned(), value.clone())),
+    }
+}
+
+/// `8` and `8.0` are one number.
+fn same(before: Option<&Value>, now: Option<&Value>) -> bool {
+    match before.zip(now) {
+        Some((Value::Number(a), Value::Number(b))) if a.is_f64() != b.is_f64() => {
+            a.as_f64() == b.as_f64()
+        }
+        _ => before == now,
+    }
+}

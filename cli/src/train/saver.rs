@@ -1,0 +1,123 @@
+//! Saves checkpoints, one at a time, while training goes on.
+
+use std::path::PathBuf;
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Result, anyhow};
+use baton_runtime::{Checkpoint, Pipeline, Snapshot};
+use bytesize::ByteSize;
+use tch::Device;
+use tracing::{debug, info, warn};
+
+use crate::run_folder::{self, RunFolder, RunState};
+use crate::setup::free_bytes;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Write {
+    /// From the devices' own tensors. The checkpoint is whole when `save` returns.
+    Now,
+    /// From a copy, if that takes no more than half of the free memory; otherwise now.
+    InBackground,
+}
+
+pub struct Saver<'a> {
+    folder: &'a RunFolder,
+    keep_last: usize,
+    /// The newest checkpoint, whole or being written.
+    newest: Option<PathBuf>,
+    writing: Option<JoinHandle<Result<()>>>,
+    told_of_memory: bool,
+}
+
+impl<'a> Saver<'a> {
+    pub fn new(folder: &'a RunFolder, keep_last: usize, resumed: Option<&Checkpoint>) -> Self {
+        let newest = resumed.map(|checkpoint| checkpoint.folder().to_owned());
+        Self { folder, keep_last, newest, writing: None, told_of_memory: false }
+    }
+
+    /// Waits for the last save, then saves this point of the run unless that was it.
+    pub fn save(&mut self, pipeline: &Pipeline, state: &RunState, when: Write) -> Result<PathBuf> {
+        self.wait()?;
+        let target = self.folder.checkpoint(&run_folder::checkpoint_name(pipeline, state));
+        if self.newest.as_ref() == Some(&target) {
+            return Ok(target);
+        }
+        let state = RunState { log_bytes: self.folder.flush_logs()?, ..state.clone() };
+        let snapshot = Snapshot::take(pipeline, &state)?;
+        let write = self.writer(target.clone())?;
+        if when == Write::InBackground && self.has_room_for(snapshot.bytes())? {
+            let (copy, thread) = (snapshot.into_owned()?, thread::Builder::new());
+            self.writing = Some(thread.name("checkpoint".to_owned()).spawn(|| write(copy))?);
+        } else {
+            write(snapshot)?;
+        }
+        self.newest = Some(target.clone());
+        Ok(target)
+    }
+
+    /// Saves what it can of a run that has failed.
+    pub fn rescue(&mut self, pipeline: &Pipeline, state: &RunState) {
+        if let Err(earlier) = self.wait() {
+            warn!("{earlier:#}");
+        }
+        match self.save(pipeline, state, Write::Now) {
+            Ok(folder) => info!("The updates so far are kept in {}", folder.display()),
+            Err(unsaved) => warn!("the updates since the last checkpoint are lost: {unsaved:#}"),
+        }
+    }
+
+    pub fn is_writing(&self) -> bool {
+        self.writing.as_ref().is_some_and(|thread| !thread.is_finished())
+    }
+
+    /// Fails if a save in the background has failed.
+    pub fn check(&mut self) -> Result<()> {
+        if self.is_writing() { Ok(()) } else { self.wait() }
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        let Some(thread) = self.writing.take() else { return Ok(()) };
+        let written = thread.join().unwrap_or_else(|_| Err(anyhow!("saving has panicked")));
+        written.inspect_err(|_| self.newest = None)
+    }
+
+    /// All of a save that touches the disk, in the order that keeps a run whole at any moment.
+    fn writer(&self, target: PathBuf) -> Result<impl FnOnce(Snapshot) -> Result<()> + use<>> {
+        let (logs, run, keep_last) =
+            (self.folder.log_files()?, self.folder.path().to_owned(), self.keep_last);
+        Ok(move |snapshot: Snapshot| {
+            let size = ByteSize(snapshot.bytes());
+            let write = || -> Result<()> {
+                logs.iter().try_for_each(|log| log.sync_data())?;
+                Ok(snapshot.write(&target)?)
+            };
+            write().map_err(|error| {
+                anyhow!(
+                    "cannot save a checkpoint of {size}: {error}. The earlier ones are whole. \
+                     Make room or mend the disk, then add --resume"
+                )
+            })?;
+            debug!("Saved {}", target.display());
+            run_folder::prune(&run, keep_last);
+            Ok(())
+        })
+    }
+
+    fn has_room_for(&mut self, bytes: u64) -> Result<bool> {
+        let free = free_bytes(Device::Cpu)?;
+        let fits = bytes <= free / 2;
+        if !fits && !std::mem::replace(&mut self.told_of_memory, true) {
+            let (bytes, free) = (ByteSize(bytes), ByteSize(free));
+            info!("Training waits for this save: a copy would take {bytes}, and {free} are free");
+        }
+        Ok(fits)
+    }
+}
+
+impl Drop for Saver<'_> {
+    fn drop(&mut self) {
+        if let Err(error) = self.wait() {
+            warn!("{error:#}");
+        }
+    }
+}

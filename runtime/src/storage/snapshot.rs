@@ -1,0 +1,95 @@
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::marker::PhantomData;
+use std::path::Path;
+
+use serde::Serialize;
+use tch::{Device, Kind, Tensor};
+
+use super::checkpoint::{MOMENTS, STATE, State, TENSOR_FILES};
+use super::safetensors_format;
+use super::tensor_file::Fault;
+use crate::execute::Slot;
+use crate::{Error, Pipeline, Result};
+
+/// What a [`Checkpoint`](crate::Checkpoint) will hold, between two updates.
+///
+/// It shares the devices' tensors, so training waits until it is written or dropped. To write on
+/// another thread while training goes on, call [`Self::into_owned`].
+pub struct Snapshot<'pipeline> {
+    /// For each of [`TENSOR_FILES`].
+    tensors: [BTreeMap<String, Tensor>; 2],
+    state: State,
+    pipeline: PhantomData<&'pipeline ()>,
+}
+
+impl<'pipeline> Snapshot<'pipeline> {
+    /// The ending of a folder that is being written. Only a killed process leaves one behind.
+    pub const PARTIAL_EXTENSION: &'static str = "partial";
+
+    /// The weights, optimizer state and progress, with whatever the caller needs to go on.
+    pub fn take(pipeline: &'pipeline Pipeline, caller_state: &impl Serialize) -> Result<Self> {
+        let (weights, mut moments) = (pipeline.read(Slot::Weight)?, BTreeMap::new());
+        for (prefix, slot) in MOMENTS {
+            let tensors = pipeline.read(slot)?.into_iter();
+            moments.extend(tensors.map(|(name, tensor)| (format!("{prefix}{name}"), tensor)));
+        }
+        let caller = serde_json::to_value(caller_state)
+            .map_err(|error| Error::Invalid(format!("the state to save is not JSON: {error}")))?;
+        let state = State { progress: pipeline.progress().clone(), caller, files: BTreeMap::new() };
+        Ok(Self { tensors: [weights, moments], state, pipeline: PhantomData })
+    }
+
+    /// Its size on disk, and in memory once it is owned: up to three times the weights'.
+    pub fn bytes(&self) -> u64 {
+        self.tensors.iter().flat_map(BTreeMap::values).map(|tensor| 4 * tensor.numel() as u64).sum()
+    }
+
+    /// Copies the tensors to the host's memory.
+    pub fn into_owned(self) -> Result<Snapshot<'static>> {
+        let Self { mut tensors, state, .. } = self;
+        for tensor in tensors.iter_mut().flat_map(BTreeMap::values_mut) {
+            *tensor = tensor.f_to_device_(Device::Cpu, Kind::Float, false, true)?;
+        }
+        Ok(Snapshot { tensors, state, pipeline: PhantomData })
+    }
+
+    /// Writes a checkpoint to a folder that does not exist yet. It appears whole or not at all,
+    /// even if the machine loses power.
+    pub fn write(self, folder: &Path) -> Result<()> {
+        if folder.exists() {
+            return Err(Error::file(folder, "it exists already"));
+        }
+        let partial = folder.with_added_extension(Self::PARTIAL_EXTENSION);
+        let written = self.write_files(&partial).and_then(|()| {
+            fs::rename(&partial, folder)?;
+            Ok(sync_folder(folder.join("..").as_path())?)
+        });
+        written.map_err(|fault| {
+            // A full disk gets its space back.
+            let _ = fs::remove_dir_all(&partial);
+            Error::file(folder, fault)
+        })
+    }
+
+    fn write_files(mut self, folder: &Path) -> Result<(), Fault> {
+        fs::create_dir_all(folder)?;
+        for (name, tensors) in TENSOR_FILES.into_iter().zip(self.tensors) {
+            let checksum = safetensors_format::write(&folder.join(name), &tensors)?;
+            self.state.files.insert(name.to_owned(), checksum);
+        }
+        let mut file = File::create(folder.join(STATE))?;
+        file.write_all(self.state.to_text()?.as_bytes())?;
+        file.sync_all()?;
+        Ok(sync_folder(folder)?)
+    }
+}
+
+fn sync_folder(folder: &Path) -> io::Result<()> {
+    match File::open(folder)?.sync_all() {
+        // Some network file systems cannot sync a folder.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+        synced => synced,
+    }
+}
