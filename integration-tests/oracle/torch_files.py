@@ -36,7 +36,9 @@ def main(folder: Path) -> None:
 
     cycle: list[object] = []
     cycle.append(cycle)
-    config = argparse.Namespace(path=folder, dtype=torch.float32, cycle=cycle, ids={1, 2**80}, raw=b"\xff")
+    config = argparse.Namespace(
+        path=folder, dtype=torch.float32, cycle=cycle, ids={1, 2**80}, raw=b"\xff"
+    )
     checkpoint = {
         "optimizer": optimizer.state_dict(),
         "monitor_best": np.float64(0.5),
@@ -51,6 +53,10 @@ def main(folder: Path) -> None:
         old = folder / f"old-{protocol}.pth"
         torch.save(checkpoint, old, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
     torch.save(layer, folder / "module.pt")
+    # From here on, every storage is tagged as a GPU's.
+    torch.serialization.register_package(0, lambda _: "cuda:1", lambda storage, _: storage)
+    torch.save(checkpoint, folder / "cuda.pth")
+    assert b"cuda:1" in (folder / "cuda.pth").read_bytes()
     torch.serialization.set_crc32_options(False)
     torch.save(checkpoint, folder / "no-checksums.pth")
 

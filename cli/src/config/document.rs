@@ -6,55 +6,90 @@ use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use jsonc_parser::ast;
-use serde_json::{Map, Value};
+use jsonc_parser::{ParseOptions, ast};
+use serde_json::{Map, Number, Value};
 
 use super::pipeline::BLOCK_NAMES;
 
 const MAX_BYTES: u64 = 1 << 20;
-const MAX_KEY_DEPTH: usize = 16;
+const MAX_DEPTH: usize = 16;
+const MAX_KEY_BYTES: usize = 256;
 
 /// Reads JSON as editors save it: a byte-order mark, comments and trailing commas are allowed.
 pub fn read(path: &Path) -> Result<Value> {
+    let (document, faults) = read_with_faults(path)?;
+    super::refuse(path, &faults).map(|()| document)
+}
+
+/// The same, but a fault in one key is returned, to be shown with the config's other faults.
+pub fn read_with_faults(path: &Path) -> Result<(Value, Vec<String>)> {
     let read = || {
-        let mut text = String::new();
-        File::open(path)?.take(MAX_BYTES + 1).read_to_string(&mut text)?;
+        let mut bytes = Vec::new();
+        File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
         ensure!(
-            text.len() as u64 <= MAX_BYTES,
+            bytes.len() as u64 <= MAX_BYTES,
             "it is over 1 MiB, which is the limit for a config"
         );
-        let text = text.trim_start_matches('\u{feff}');
-        match jsonc_parser::parse_to_ast(text, &Default::default(), &Default::default())?.value {
-            Some(root @ ast::Value::Object(_)) => convert(root, ""),
+        let (text, mut faults) = (utf8(&bytes)?.trim_start_matches('\u{feff}'), Vec::new());
+        // With these, the backslashes of a Windows path would vanish without a word.
+        let options = ParseOptions { allow_extended_string_escapes: false, ..Default::default() };
+        let parsed = jsonc_parser::parse_to_ast(text, &Default::default(), &options);
+        let parsed = parsed.map_err(|error| {
+            let line = text.lines().nth(error.line_display() - 1).unwrap_or_default();
+            let near = line.chars().skip(error.column_display().saturating_sub(40)).take(80);
+            anyhow!("{error}, near `{}`", near.collect::<String>().trim())
+        });
+        match parsed?.value {
+            Some(root @ ast::Value::Object(_)) => Ok((convert(root, "", 0, &mut faults)?, faults)),
             _ => bail!("it must hold one JSON object"),
         }
     };
     read().with_context(|| path.display().to_string())
 }
 
-fn convert(value: ast::Value, path: &str) -> Result<Value> {
+fn utf8(bytes: &[u8]) -> Result<&str> {
+    ensure!(!bytes.contains(&0), "it is UTF-16, UTF-32 or not text at all. Save it as UTF-8");
+    str::from_utf8(bytes).map_err(|error| {
+        let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
+        anyhow!("line {line} is in another encoding than UTF-8. Save the file as UTF-8")
+    })
+}
+
+fn convert(value: ast::Value, path: &str, depth: usize, faults: &mut Vec<String>) -> Result<Value> {
+    ensure!(depth <= MAX_DEPTH, "`{path}` is nested deeper than the limit of {MAX_DEPTH} levels");
     Ok(match value {
         ast::Value::Object(object) => {
             let mut map = Map::new();
             for property in object.properties {
                 let key = property.name.into_string();
+                ensure!(
+                    key.len() <= MAX_KEY_BYTES,
+                    "the key `{key:.40}...` is over the limit of {MAX_KEY_BYTES} bytes"
+                );
                 let path = if path.is_empty() { key.clone() } else { format!("{path}.{key}") };
-                let repeated = map.insert(key, convert(property.value, &path)?).is_some();
-                ensure!(!repeated, "`{path}` is given twice; keep one");
+                if map.insert(key, convert(property.value, &path, depth + 1, faults)?).is_some() {
+                    faults.push(format!("`{path}` is given twice; keep one"));
+                }
             }
             map.into()
         }
         ast::Value::Array(array) => array
             .elements
             .into_iter()
-            .map(|element| convert(element, path))
+            .map(|element| convert(element, path, depth + 1, faults))
             .collect::<Result<_>>()?,
         ast::Value::StringLit(text) => text.value.into(),
-        ast::Value::NumberLit(number) => serde_json::from_str(number.value)
-            .map_err(|_| anyhow!("`{path}`: {} is not a JSON number", number.value))?,
+        // What is no finite number stays text, which its key then refuses.
+        ast::Value::NumberLit(number) => as_number(number.value).unwrap_or(number.value.into()),
         ast::Value::BooleanLit(flag) => flag.value.into(),
         ast::Value::NullKeyword(_) => Value::Null,
     })
+}
+
+/// JSON's numbers, and `.5`, `5.` and `+5`.
+fn as_number(text: &str) -> Option<Value> {
+    let typed = || Number::from_f64(text.parse().ok()?);
+    serde_json::from_str(text).ok().or_else(typed).map(Value::Number)
 }
 
 /// One `--set a.b.c=VALUE`.
@@ -71,10 +106,13 @@ impl FromStr for Override {
         const EXPECTED: &str = "write it as a.b.c=VALUE";
         let (path, value) = text.split_once('=').ok_or(EXPECTED)?;
         let keys: Vec<String> = path.trim().split('.').map(str::to_owned).collect();
-        if keys.len() > MAX_KEY_DEPTH || keys.iter().any(String::is_empty) {
+        if keys.len() > MAX_DEPTH || keys.iter().any(String::is_empty) {
             return Err(EXPECTED);
         }
-        Ok(Self { keys, value: serde_json::from_str(value).unwrap_or_else(|_| value.into()) })
+        // `.5` is a number, but `007` may be a name.
+        let fraction = || as_number(value).filter(|_| value.starts_with('.'));
+        let json = serde_json::from_str(value).ok().or_else(fraction);
+        Ok(Self { keys, value: json.unwrap_or_else(|| value.into()) })
     }
 }
 

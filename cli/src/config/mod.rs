@@ -29,6 +29,8 @@ pub use trainer::{Monitor, TrainerConfig};
 
 use crate::fault::{OrBadInput, bad_input};
 
+const FAULTS_SHOWN: usize = 100;
+
 pub struct Config {
     /// The file it came from, for messages.
     pub file: PathBuf,
@@ -46,13 +48,24 @@ pub struct Config {
 
 impl Config {
     pub fn load(file: &Path, overrides: &[Override]) -> Result<Self> {
-        Self::from_document(document::read(file).or_bad_input()?, file, overrides)
+        let (document, faults) = document::read_with_faults(file).or_bad_input()?;
+        Self::checked(document, faults, file, overrides)
     }
 
     /// Fails with all of the config's faults at once.
-    pub fn from_document(mut document: Value, file: &Path, overrides: &[Override]) -> Result<Self> {
+    pub fn from_document(document: Value, file: &Path, overrides: &[Override]) -> Result<Self> {
+        Self::checked(document, Vec::new(), file, overrides)
+    }
+
+    /// `faults` are those found so far.
+    fn checked(
+        mut document: Value,
+        mut faults: Vec<String>,
+        file: &Path,
+        overrides: &[Override],
+    ) -> Result<Self> {
         for change in overrides {
-            change.apply(&mut document).or_bad_input()?;
+            faults.extend(change.apply(&mut document).err().map(|fault| fault.to_string()));
         }
         if document.get("arch").is_none() {
             let file = file.display();
@@ -65,7 +78,7 @@ impl Config {
                 loaders.len()
             ));
         }
-        let notes = RefCell::new(Notes::default());
+        let notes = RefCell::new(Notes { faults, ..Notes::default() });
         let root = Section::root(&document, &notes);
         let stem = file.file_stem().unwrap_or_default().to_string_lossy();
         let name = root.text("name").unwrap_or_else(|| stem.into_owned());
@@ -139,10 +152,11 @@ fn refuse(file: &Path, faults: &[String]) -> Result<()> {
         [] => Ok(()),
         [fault] => Err(bad_input!("{}: {fault}", file.display())),
         _ => Err(bad_input!(
-            "{} has {} faults:\n  {}",
+            "{} has {} faults:\n  {}{}",
             file.display(),
             faults.len(),
-            faults.join("\n  ")
+            faults[..faults.len().min(FAULTS_SHOWN)].join("\n  "),
+            if faults.len() > FAULTS_SHOWN { "\n  ..." } else { "" }
         )),
     }
 }

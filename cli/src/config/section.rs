@@ -4,6 +4,7 @@
 //! Nothing read is used unless there were no faults.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
@@ -27,7 +28,7 @@ pub struct Notes {
 pub struct Section<'a> {
     path: String,
     map: Option<&'a Map<String, Value>>,
-    asked: RefCell<Vec<&'a str>>,
+    asked: RefCell<BTreeSet<&'a str>>,
     notes: &'a RefCell<Notes>,
 }
 
@@ -52,7 +53,7 @@ impl<'a> Section<'a> {
 
     /// `null` counts as absent.
     pub fn value(&self, key: &'a str) -> Option<&'a Value> {
-        self.asked.borrow_mut().push(key);
+        self.asked.borrow_mut().insert(key);
         self.map?.get(key).filter(|value| !value.is_null())
     }
 
@@ -109,7 +110,8 @@ impl<'a> Section<'a> {
 
     pub fn number(&self, key: &'a str, range: RangeInclusive<f64>) -> Option<f64> {
         let expected = format!("a number{}", in_words(&range));
-        self.parsed(key, &expected, |value| value.as_f64().filter(|number| range.contains(number)))
+        let number = |value: &Value| value.as_f64().filter(|number| range.contains(number));
+        self.parsed(key, &expected, number).filter(|&number| self.fits_f32(key, number))
     }
 
     pub fn numbers<const N: usize>(
@@ -119,7 +121,18 @@ impl<'a> Section<'a> {
     ) -> Option<[f64; N]> {
         let number = |value: &Value| value.as_f64().filter(|number| range.contains(number));
         let expected = format!("a list of {N} numbers{}", in_words(&range));
-        self.parsed(key, &expected, |value| as_list(value, number)?.try_into().ok())
+        let numbers: [f64; N] =
+            self.parsed(key, &expected, |value| as_list(value, number)?.try_into().ok())?;
+        numbers.iter().all(|&number| self.fits_f32(key, number)).then_some(numbers)
+    }
+
+    /// Training computes in f32, where other numbers would turn into zero or infinity.
+    fn fits_f32(&self, key: &str, number: f64) -> bool {
+        let fits = number == 0.0 || (number as f32).is_normal();
+        if !fits {
+            self.fault(key, format!("has {number:e}, and the limits are 1.2e-38 and 3.4e38"));
+        }
+        fits
     }
 
     /// One of the named options, in any letter case.
@@ -134,6 +147,11 @@ impl<'a> Section<'a> {
     pub fn expanded(&self, key: &'a str) -> Option<String> {
         let text = self.text(key).filter(|text| !text.is_empty())?;
         match shellexpand::full(&text) {
+            Ok(expanded) if text.starts_with('~') && expanded.starts_with('~') => {
+                let fix = "Write the whole path, or start it with ./ if that is the folder's name";
+                self.fault(key, format!("is {text}, but only your own ~/ is expanded. {fix}"));
+                None
+            }
             Ok(expanded) => Some(expanded.into_owned()),
             Err(error) => {
                 let name = error.var_name;

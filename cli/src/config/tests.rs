@@ -12,7 +12,7 @@ const SMALLEST: &str = r#"{
   "IPU_options": {"batches_per_step": 3, "training": {"gradientAccumulation": 5}}
 }"#;
 
-fn load(text: &str, overrides: &[&str]) -> Result<Config, String> {
+fn load(text: impl AsRef<[u8]>, overrides: &[&str]) -> Result<Config, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();
     let overrides: Vec<Override> = overrides.iter().map(|text| text.parse().unwrap()).collect();
@@ -36,6 +36,8 @@ fn a_config_reads_the_same_however_an_editor_saved_it() {
     let forms = [
         format!("\u{feff}{SMALLEST}"),
         SMALLEST.replace('\n', "\r\n"),
+        SMALLEST.replace("0.5", ".5"),
+        SMALLEST.replace('"', "'"),
         SMALLEST.replace("\"arch\"", "// the model\n/* all defaults */ \"arch\""),
         SMALLEST.replace("5}}\n", "5,},},\n"),
     ];
@@ -55,12 +57,68 @@ fn a_file_that_is_no_config_says_why() {
         (String::new(), "one JSON object"),
         ("{}".to_owned(), "no `arch`"),
         ("[".repeat(10_000), "depth"),
+        (SMALLEST.replace("0.5", &format!("{}{}", "[".repeat(20), "]".repeat(20))), "16 levels"),
+        (SMALLEST.replace("epochs", &"e".repeat(300)), "256 bytes"),
+        (SMALLEST.replace("\"synthetic\"", "\u{201c}synthetic\u{201d}"), "\u{201c}synthetic"),
+        (SMALLEST.replace("synthetic", r"C:\data"), "escape"),
+        (SMALLEST.replace("0.5", "NaN"), "`optimizer.args.lr` must be a number"),
+        (SMALLEST.replace("0.5", "1e999"), "`optimizer.args.lr` must be a number"),
         (" ".repeat(2 << 20), "1 MiB"),
     ];
     for (text, expected) in cases {
         let error = load(&text, &[]).err().unwrap();
         assert!(error.contains(expected), "{error}");
     }
+}
+
+#[test]
+fn another_encoding_is_named() {
+    let named = format!("\u{feff}// caf\u{e9}\n{SMALLEST}");
+    let units = || named.encode_utf16();
+    let cases: [(Vec<u8>, _); 4] = [
+        (units().flat_map(u16::to_le_bytes).collect(), "UTF-16"),
+        (units().flat_map(u16::to_be_bytes).collect(), "UTF-16"),
+        (SMALLEST.encode_utf16().flat_map(u16::to_le_bytes).collect(), "UTF-16"),
+        (units().skip(1).map(|latin| latin as u8).collect(), "line 1 is in another encoding"),
+    ];
+    for (bytes, cause) in cases {
+        let error = load(bytes, &[]).err().unwrap();
+        assert!(error.contains(cause) && error.contains("as UTF-8"), "{error}");
+    }
+}
+
+#[test]
+fn all_faults_come_at_once_and_each_names_its_key() {
+    let text = SMALLEST.replace("\"arch\": {}", "\"seed\": 1, \"seed\": 2, \"arch\": {}");
+    let faults = [
+        ("seed.x=1", "`seed` is 2, which has no keys"),
+        ("trainer.epoch=1", "`trainer.epoch` is not a known key"),
+        ("trainer.init_val=yes", "`trainer.init_val` must be true or false"),
+        ("trainer.keep_last=0", "`trainer.keep_last` must be a whole number from 1"),
+        ("trainer.max_failed_share=10", "`trainer.max_failed_share` must be a number above 0"),
+        ("optimizer.args.eps=1e-60", "`optimizer.args.eps` has 1e-60"),
+        ("data_loader.training.tsfm_params.norm_mean=[0,0,1e60]", "norm_mean` has 1e60"),
+        ("trainer.save_dir=~other/runs", "`trainer.save_dir` is ~other/runs"),
+        ("arch.args.load_checkpoint=$NOT_SET/x", "load_checkpoint` uses $NOT_SET"),
+    ];
+    let error = load(text, &faults.map(|(set, _)| set)).err().unwrap();
+    assert!(error.contains("10 faults") && error.contains("`seed` is given twice"), "{error}");
+    for (_, message) in faults {
+        assert!(error.contains(message), "{error}");
+    }
+}
+
+#[test]
+fn paths_expand_the_home_folder_and_variables() {
+    let save_dir = |path: &str| {
+        load(SMALLEST, &[&format!("trainer.save_dir={path}")]).unwrap().trainer.save_dir
+    };
+    let runs = std::env::home_dir().unwrap().join("runs");
+    assert_eq!(
+        ["~/runs", "$HOME/runs", "${HOME}/runs"].map(save_dir),
+        [&runs; 3].map(Clone::clone)
+    );
+    assert_eq!(save_dir("a$$b/~c"), Path::new("a$b/~c"));
 }
 
 #[test]
