@@ -13,6 +13,7 @@ mod memory;
 mod planning;
 mod pretrained;
 mod published;
+mod ranks;
 mod runs;
 mod same_bits;
 mod support;

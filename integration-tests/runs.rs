@@ -43,7 +43,7 @@ fn finish(scratch: &Scratch, options: &str) -> Ending {
     Ending([newest.with_file_name(best), newest].map(tensors), log)
 }
 
-fn wait_until(child: &mut Child, mut happened: impl FnMut() -> bool) {
+pub fn wait_until(child: &mut Child, mut happened: impl FnMut() -> bool) {
     let start = Instant::now();
     while !happened() && child.try_wait().unwrap().is_none() {
         if start.elapsed() > Duration::from_secs(60) {
@@ -54,7 +54,7 @@ fn wait_until(child: &mut Child, mut happened: impl FnMut() -> bool) {
     }
 }
 
-fn logged_lines(scratch: &Scratch) -> usize {
+pub fn logged_lines(scratch: &Scratch) -> usize {
     fs::read(scratch.path("run/metrics.jsonl")).unwrap_or_default().lines().count()
 }
 
@@ -63,7 +63,7 @@ fn is_saving(scratch: &Scratch) -> bool {
     entries.any(|entry| entry.path().extension().is_some_and(|ending| ending == "partial"))
 }
 
-fn send(child: &Child, signal: &str) {
+pub fn send(child: &Child, signal: &str) {
     let kill = format!("kill -s {signal} {}", child.id());
     assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
 }

@@ -96,7 +96,7 @@ impl Scratch {
     }
 
     /// Always on the CPU, where the same bits are promised, and with a cost cache of its own.
-    fn prepared(&self, mut program: Command, command: &str) -> Command {
+    pub fn prepared(&self, mut program: Command, command: &str) -> Command {
         let word = |word| if word == "TINY" { fixture("tiny.json") } else { PathBuf::from(word) };
         program
             .args(command.split_whitespace().map(word))

@@ -38,6 +38,8 @@ pub enum Command {
         resume: bool,
         #[command(flatten)]
         run: RunArguments,
+        #[command(flatten)]
+        launch: LaunchArguments,
     },
     /// Score a checkpoint on a config's inference set
     Eval {
@@ -105,6 +107,8 @@ pub enum Command {
         /// How many to time, after one that warms up
         #[arg(long, value_name = "N", default_value = "5")]
         updates: NonZeroU16,
+        #[command(flatten)]
+        launch: LaunchArguments,
     },
     /// Decode every file of a config's datasets, list what is wrong, and fetch the model's files
     Check {
@@ -124,6 +128,24 @@ pub enum Command {
     },
 }
 
+impl Command {
+    /// For the commands that can run as several processes.
+    pub fn launch(&self) -> Option<&LaunchArguments> {
+        match self {
+            Self::Train { launch, .. } | Self::Bench { launch, .. } => Some(launch),
+            Self::Eval { inference } | Self::Embed { inference, .. } => Some(&inference.launch),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct LaunchArguments {
+    /// Run as this many processes on this machine, each with its own --devices
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub processes: Option<u16>,
+}
+
 #[derive(Args)]
 pub struct InferenceArguments {
     /// A JSON config, or a run's folder
@@ -133,6 +155,8 @@ pub struct InferenceArguments {
     pub checkpoint: Option<PathBuf>,
     #[command(flatten)]
     pub machine: MachineArguments,
+    #[command(flatten)]
+    pub launch: LaunchArguments,
 }
 
 #[derive(Args)]
@@ -218,9 +242,12 @@ pub struct MachineArguments {
     /// The kind of physical device
     #[arg(long, value_enum, default_value_t = Accelerator::Auto)]
     pub accelerator: Accelerator,
-    /// A number of physical devices, or a list of GPUs such as "0,2" or "2,"
+    /// This process's number of physical devices, or a list of GPUs such as "0,2" or "2,"
     #[arg(long, value_name = "N")]
     pub devices: Option<Devices>,
+    /// Copies of the pipeline, which share the devices of all processes equally
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..=4096))]
+    pub replicas: u16,
     /// Threads for each CPU device. The same number gives the same bits
     #[arg(long, value_name = "N")]
     pub threads: Option<NonZeroU16>,

@@ -2,9 +2,9 @@
 
 use std::io::{self, Write};
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::FmtContext;
 use tracing_subscriber::fmt::format::{FormatEvent, FormatFields, Writer};
@@ -12,6 +12,7 @@ use tracing_subscriber::registry::LookupSpan;
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 static VERBOSITY: AtomicUsize = AtomicUsize::new(1);
+static ONLY_ERRORS: AtomicBool = AtomicBool::new(false);
 
 pub fn start() {
     let logs = tracing_subscriber::fmt().with_max_level(Level::DEBUG);
@@ -21,6 +22,12 @@ pub fn start() {
 /// 0 shows warnings, 1 also what the run does, and 2 also details.
 pub fn set_verbosity(verbosity: usize) {
     VERBOSITY.store(verbosity, Ordering::Relaxed);
+}
+
+/// For a rank that would only repeat what the leader says.
+pub fn show_only_errors() {
+    ONLY_ERRORS.store(true, Ordering::Relaxed);
+    BARS.set_draw_target(ProgressDrawTarget::hidden());
 }
 
 /// A bar that is drawn only on a terminal, and that leaves nothing behind.
@@ -104,7 +111,9 @@ where
             Level::INFO => (1, ""),
             _ => (2, ""),
         };
-        if VERBOSITY.load(Ordering::Relaxed) < least_verbosity {
+        let muted =
+            ONLY_ERRORS.load(Ordering::Relaxed) && *event.metadata().level() != Level::ERROR;
+        if muted || VERBOSITY.load(Ordering::Relaxed) < least_verbosity {
             return Ok(());
         }
         line.write_str(prefix)?;

@@ -8,6 +8,7 @@ mod fault;
 mod forward;
 mod frozen;
 mod inference;
+mod ranks;
 mod run_folder;
 mod setup;
 mod signals;
@@ -25,6 +26,7 @@ use inference::{embed, eval, index, search};
 use serde_json::Value;
 
 /// What a command has to say when it ends, for programs and for people.
+#[derive(Default)]
 pub struct Outcome {
     json: Value,
     text: String,
@@ -35,6 +37,9 @@ static PRINTS_JSON: AtomicBool = AtomicBool::new(false);
 
 impl Outcome {
     fn print(self) -> Result<()> {
+        if !ranks::is_leader() {
+            return Ok(());
+        }
         let text =
             if PRINTS_JSON.load(Ordering::Relaxed) { self.json.to_string() } else { self.text };
         Ok(writeln!(std::io::stdout(), "{text}")?)
@@ -46,8 +51,14 @@ fn main() -> ExitCode {
     console::start();
     baton_torch_ext::memory::keep_freed_pages();
     PRINTS_JSON.store(json, Ordering::Relaxed);
-    match run(command).and_then(Outcome::print) {
-        Ok(()) => signals::received().map_or(0, signals::Signal::exit_status).into(),
+    let ended = run(command)
+        .and_then(Outcome::print)
+        .map(|()| signals::received().map_or(0, signals::Signal::exit_status));
+    if !ranks::is_alone() {
+        ranks::exit(ended);
+    }
+    match ended {
+        Ok(status) => status.into(),
         Err(error) => {
             tracing::error!("{error:#}");
             ExitCode::from(fault::exit_status(&error))
@@ -56,9 +67,10 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<Outcome> {
+    command.launch().map_or(Ok(()), ranks::prepare)?;
     match command {
         Command::Demo { run } => demo::run(run),
-        Command::Train { config, resume, run } => {
+        Command::Train { config, resume, run, .. } => {
             train::run(config::Config::load(&config, &run.machine.overrides)?, &run, resume)
         }
         Command::Eval { inference } => eval::run(&inference),
@@ -68,7 +80,7 @@ fn run(command: Command) -> Result<Outcome> {
         Command::Export { run, best, out } => export::run(&run, best, &out),
         Command::Plan { plan } => plan::run(&plan),
         Command::Tune { plan, out, measure } => tune::run(&plan, &out, measure),
-        Command::Bench { plan, inference, updates } => {
+        Command::Bench { plan, inference, updates, .. } => {
             bench::run(&plan, inference, updates.get().into())
         }
         Command::Check { config, overrides, workers } => {

@@ -8,9 +8,11 @@ use signal_hook::iterator::Signals;
 use signal_hook::low_level::{exit, signal_name};
 use tracing::warn;
 
-use crate::Outcome;
+use crate::{Outcome, ranks};
 
 static RECEIVED: OnceLock<Signal> = OnceLock::new();
+/// The signal that all ranks know of.
+static SHARED: OnceLock<Signal> = OnceLock::new();
 
 #[derive(Clone, Copy)]
 pub struct Signal(i32);
@@ -30,7 +32,7 @@ impl Signal {
 #[error("stopped by a signal")]
 pub struct Stopped;
 
-/// While this lasts nothing has been written, so a signal ends the process at once.
+/// While this lasts nothing has been written, so a signal ends a lone process at once.
 pub struct StartUp(Arc<Mutex<bool>>);
 
 impl StartUp {
@@ -43,7 +45,8 @@ impl StartUp {
 /// Starts listening. `during_start_up` gives what to print if the process ends that early.
 pub fn watch(during_start_up: impl Fn(Signal) -> Outcome + Send + 'static) -> Result<StartUp> {
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGUSR1])?;
-    let starting = Arc::new(Mutex::new(true));
+    // A rank that left at once would look lost to the others.
+    let starting = Arc::new(Mutex::new(ranks::is_alone()));
     let start_up = StartUp(starting.clone());
     std::thread::Builder::new().name("signals".to_owned()).spawn(move || {
         let mut interrupted = false;
@@ -67,9 +70,23 @@ pub fn watch(during_start_up: impl Fn(Signal) -> Outcome + Send + 'static) -> Re
     Ok(start_up)
 }
 
-/// The first signal, if there was one.
+/// The first signal, if there was one. Among several ranks, only [`share`] changes the answer, so
+/// all act on it at the same point.
 pub fn received() -> Option<Signal> {
-    RECEIVED.get().copied()
+    if ranks::is_alone() { RECEIVED.get() } else { SHARED.get() }.copied()
+}
+
+/// Lets all ranks know of a signal that any of them has had.
+pub fn share() -> Result<()> {
+    let all = ranks::gather("signals", Ok(RECEIVED.get().map(|signal| signal.0)))?;
+    if let Some((rank, number)) =
+        all.into_iter().enumerate().find_map(|(rank, number)| Some((rank, number?)))
+        && SHARED.set(Signal(number)).is_ok()
+        && RECEIVED.get().is_none()
+    {
+        warn!("{} to rank {rank}: stopping with a checkpoint", Signal(number).name());
+    }
+    Ok(())
 }
 
 /// For work that can be dropped halfway, such as a validation.

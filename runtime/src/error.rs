@@ -36,6 +36,14 @@ pub enum Error {
     /// A device failed while running. The update in progress was applied nowhere.
     #[error("{0}")]
     Failed(String),
+    /// Another process of the group has died, stalled or left.
+    #[error("rank {rank} {how}")]
+    Lost {
+        /// Which one.
+        rank: usize,
+        /// What became of it.
+        how: String,
+    },
 }
 
 impl Error {

@@ -159,11 +159,6 @@ impl Pipeline {
             .collect())
     }
 
-    /// The processes that it spans.
-    pub fn group(&self) -> &Group {
-        &self.group
-    }
-
     /// Runs one update for each list of micro-batches, and reports each as it ends.
     ///
     /// The devices go from one update to the next without the host, which stays one input ahead.

@@ -16,6 +16,12 @@ use crate::setup::{Example, Purpose, Setup, Workload};
 
 pub fn run(arguments: &PlanArguments, inference: bool, updates: usize) -> Result<Outcome> {
     let config = arguments.load()?;
+    let tokens = format!("{:?}", arguments.caption_tokens);
+    crate::ranks::join(
+        &config,
+        &arguments.machine,
+        json!({"the command": "bench", "--inference": inference, "--updates": updates, "--caption-tokens": tokens}),
+    )?;
     let (blueprint, tokens, machine) =
         (Blueprint::open(&config)?, &arguments.caption_tokens, &arguments.machine);
     let work = if inference {

@@ -69,7 +69,7 @@ pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
         .to_vec(),
     ];
     let groups = setup.split.placement.groups(&setup.model);
-    let resident = setup.split.placement.resident(&setup.model, setup.options.compute);
+    let resident = setup.split.resident(&setup.model, setup.options.compute);
     let (folding, predicted) = (setup.split.folding(&setup.model)?, predicted_bytes(plans));
     let budgets = setup.memory.budgets(&setup.model, &setup.split)?;
     for (index, device) in devices.iter_mut().enumerate() {
@@ -90,7 +90,7 @@ pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
             layers.iter().copied().filter(|layer| twice.contains(&label(layer))).collect();
         let busy =
             spans.iter().map(|span| span.duration).sum::<std::time::Duration>().as_secs_f64()
-                / plan.seconds();
+                / (plan.seconds() * setup.split.replicas as f64);
         let idle = idle_shares[folding[index]];
 
         device["layers"] = layers.iter().map(label).collect();

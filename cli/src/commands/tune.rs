@@ -144,7 +144,8 @@ fn with_micro_batch(config: &Config, rows: usize) -> Value {
 fn best_splits(setup: &Setup, size: usize) -> Result<Vec<Candidate>> {
     let work = &setup.workloads[0];
     let budgets = |placement: &Placement| {
-        let split = Split::new(placement.clone(), setup.split.devices.clone());
+        let mut split = setup.split.clone();
+        split.placement = placement.clone();
         let allowances = setup.memory.allowances(&setup.model, &split).into_iter().flatten();
         allowances.map(|allowance| allowance.budget()).collect()
     };

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use baton_runtime::{GroupDevices, Recompute, Schedule};
 
@@ -18,6 +19,7 @@ pub const SCHEDULES: [(&str, Schedule); 4] = [
 
 pub const MAX_DEVICES: usize = 4096;
 const MAX_MICRO_BATCHES: usize = 16384;
+const MAX_TIMEOUT_SECONDS: usize = 7 * 24 * 3600;
 
 pub struct PipelineConfig {
     /// The block's name in this config.
@@ -35,6 +37,8 @@ pub struct PipelineConfig {
     pub proportions: BTreeMap<usize, f64>,
     /// Where measured layer costs are kept.
     pub cost_cache: Option<PathBuf>,
+    /// How long a rank may take to arrive, or stall.
+    pub timeout: Duration,
     pub check_finite: bool,
     pub force_precision: bool,
     pub random_seed: Option<usize>,
@@ -91,6 +95,9 @@ impl PipelineConfig {
             }),
             proportions: read_proportions(&top.section("available_memory_proportion")),
             cost_cache: read_cost_cache(&top),
+            timeout: Duration::from_secs(
+                top.count("timeout_seconds", 1..=MAX_TIMEOUT_SECONDS).unwrap_or(600) as u64,
+            ),
             check_finite: check_finite[0].or(check_finite[1]).unwrap_or(true),
             force_precision: top.flag("force_precision").unwrap_or(false),
             random_seed: top.count("random_seed", 0..=usize::MAX),

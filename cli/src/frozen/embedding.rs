@@ -4,10 +4,11 @@
 //! and its windows may reach over several micro-batches and calls.
 
 use anyhow::Result;
-use baton_data::{Sample, Skipped, Stream};
+use baton_data::Skipped;
 use baton_runtime::{Batch, Pipeline};
 use baton_stages::frozen;
 
+use super::feed::{Clip, Feed};
 use super::loading::{Batches, ClipShape};
 use crate::{console, forward};
 
@@ -30,8 +31,9 @@ pub fn embed(
     most_captions: usize,
     mut take: impl FnMut(&Embedded) -> Result<()>,
 ) -> Result<Vec<Skipped>> {
+    let reads = pipeline.reads(frozen::EMBED, frozen::CLIPS)?;
     let mut calls = Calls {
-        stream: set.stream(0, 0..set.len(), micro_batches_per_call),
+        feed: set.feed(0, 0..set.len(), micro_batches_per_call, &reads),
         shape: set.clip_shape,
         batch_size: set.batch_size,
         most_captions,
@@ -42,7 +44,7 @@ pub fn embed(
     let mut embedded = Embedded::default();
     let inputs = std::iter::from_fn(|| calls.next(micro_batches_per_call).transpose());
     forward::run(pipeline, frozen::EMBED, inputs, |outputs, rows| {
-        for (output, rows) in outputs.iter().zip(rows) {
+        for (output, rows) in outputs.iter().zip(rows).filter(|(_, rows)| !rows.is_empty()) {
             let (videos, texts) = (values(output, "video")?, values(output, "text")?);
             let width = videos.len() / rows.len();
             let mut texts = texts.chunks(width);
@@ -85,12 +87,12 @@ struct Row {
 type Call = (Vec<Batch>, Vec<Vec<Row>>);
 
 struct Calls {
-    stream: Stream,
+    feed: Feed,
     shape: ClipShape,
     batch_size: usize,
     most_captions: usize,
-    /// A sample, and how many of its values earlier rows have.
-    begun: Option<(Sample, usize)>,
+    /// A clip, and how many of its windows earlier rows have.
+    begun: Option<(Clip, usize)>,
     skipped: Vec<Skipped>,
 }
 
@@ -101,34 +103,34 @@ impl Calls {
         Ok((!call.0.is_empty()).then_some(call))
     }
 
+    /// An item that is left out takes a place too, so that every rank knows before decoding which
+    /// micro-batch a position is in.
     fn micro_batch(&mut self) -> Result<Option<(Batch, Vec<Row>)>> {
         let (mut pixels, mut captions, mut rows) = (Vec::new(), Vec::new(), Vec::new());
-        while rows.len() < self.batch_size {
-            let Some((mut sample, start)) = self.next_window()? else { break };
-            let end = start + self.shape.values();
-            let is_last_window = end == sample.frames.len();
-            pixels.extend_from_slice(&sample.frames[start..end]);
-            sample.captions.truncate(self.most_captions);
-            rows.push(Row { item: sample.item, captions: sample.captions.len(), is_last_window });
-            captions.append(&mut sample.captions);
-            self.begun = (!is_last_window).then_some((sample, end));
+        let (mut places, values) = (0, self.shape.values());
+        while places < self.batch_size {
+            if self.begun.is_none() {
+                let Some(fed) = self.feed.next()? else { break };
+                self.skipped.extend(fed.skipped);
+                self.begun = fed.clip.map(|clip| (clip, 0));
+            }
+            places += 1;
+            let Some((mut clip, window)) = self.begun.take() else { continue };
+            let is_last_window = window + 1 == clip.windows;
+            pixels.extend_from_slice(clip.frames.chunks(values).nth(window).unwrap_or_default());
+            clip.captions.truncate(self.most_captions);
+            rows.push(Row { item: clip.item, captions: clip.captions.len(), is_last_window });
+            captions.append(&mut clip.captions);
+            self.begun = (!is_last_window).then_some((clip, window + 1));
         }
+        // Each tower needs an input. No row reads the outputs for these.
         if rows.is_empty() {
-            return Ok(None);
+            pixels.resize(values, 0.0);
         }
         if captions.is_empty() {
-            // A text tower needs an input. No row reads its output.
             captions.push(vec![0]);
         }
-        Ok(Some((self.shape.micro_batch(&pixels, &captions)?, rows)))
-    }
-
-    fn next_window(&mut self) -> Result<Option<(Sample, usize)>> {
-        while self.begun.is_none() {
-            let Some(loaded) = self.stream.next().transpose()? else { break };
-            self.skipped.extend(loaded.skipped);
-            self.begun = loaded.sample.map(|sample| (sample, 0));
-        }
-        Ok(self.begun.take())
+        let batch = self.shape.micro_batch(rows.len().max(1), &pixels, &captions)?;
+        Ok((places > 0).then_some((batch, rows)))
     }
 }

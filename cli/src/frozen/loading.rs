@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use baton_data::{Dataset, Loader, LoaderOptions, Loading, Stream, Tokenizer};
+use baton_data::{Dataset, Loader, LoaderOptions, Loading, Split, Tokenizer};
 use baton_runtime::Batch;
 use baton_stages::frozen;
 use tch::Tensor;
 use tracing::warn;
 
+use super::feed::Feed;
 use crate::config::LoaderConfig;
 use crate::console::counted;
 use crate::train::Inputs;
@@ -25,6 +26,9 @@ pub struct Batches {
     pub clip_shape: ClipShape,
     loader: Loader,
     most_ahead: usize,
+    has_windows: bool,
+    /// Whether a file that fails is replaced by another, and not left out.
+    replaces: bool,
 }
 
 /// `[frames, 3, size, size]`.
@@ -70,6 +74,8 @@ impl Batches {
             clip_shape: ClipShape([config.frames as i64, 3, side, side]),
             // A sample with windows may fill many micro-batches by itself.
             most_ahead: config.window_stride.map_or(MOST_SAMPLES_AHEAD, |_| options.workers),
+            has_windows: config.window_stride.is_some(),
+            replaces: config.sampling == Split::Training,
             loader: Loader::new(dataset, tokenizer, options),
         }
     }
@@ -82,9 +88,22 @@ impl Batches {
         self.dataset().len()
     }
 
-    /// Decodes about `micro_batches` ahead.
-    pub fn stream(&self, epoch: u64, positions: Range<usize>, micro_batches: usize) -> Stream {
-        self.loader.stream(epoch, positions, (self.batch_size * micro_batches).min(self.most_ahead))
+    /// For calls or updates of `micro_batches`, each of `batch_size` positions. `reads` says for each
+    /// replica whether this rank needs its clips.
+    pub fn feed(
+        &self,
+        epoch: u64,
+        positions: Range<usize>,
+        micro_batches: usize,
+        reads: &[bool],
+    ) -> Feed {
+        // With windows, only decoding tells which micro-batches a clip falls in.
+        let reads = if self.has_windows { vec![reads.contains(&true)] } else { reads.to_vec() };
+        let (first, batch_size) = (positions.start, self.batch_size);
+        let decodes =
+            move |position| reads[(position - first) / batch_size % micro_batches % reads.len()];
+        let ahead = (batch_size * micro_batches).min(self.most_ahead);
+        Feed::new(&self.loader, epoch, positions, decodes, ahead, self.clip_shape.values())
     }
 
     /// These positions of an epoch, in updates of `micro_batches`. The last may be short.
@@ -93,25 +112,28 @@ impl Batches {
         epoch: u64,
         positions: Range<usize>,
         micro_batches: usize,
+        reads: &[bool],
     ) -> impl Iterator<Item = Result<Inputs>> + use<> {
         let (batch_size, shape) = (self.batch_size, self.clip_shape);
-        let mut stream = self.stream(epoch, positions, micro_batches);
+        // A micro-batch that is left out whole would shift the later ones to other replicas.
+        let reads = if self.replaces { reads } else { &[reads.contains(&true)] };
+        let mut feed = self.feed(epoch, positions, micro_batches, reads);
         let mut next_update = move || -> Result<Option<Inputs>> {
             let mut inputs = Inputs::default();
             for _ in 0..micro_batches {
                 let (mut pixels, mut captions) = (Vec::new(), Vec::new());
-                for loaded in stream.by_ref().take(batch_size) {
-                    let loaded = loaded?;
+                for _ in 0..batch_size {
+                    let Some(fed) = feed.next()? else { break };
                     inputs.positions += 1;
-                    inputs.skipped.extend(loaded.skipped);
-                    if let Some(sample) = loaded.sample {
-                        pixels.reserve_exact(batch_size * shape.values() - pixels.len());
-                        pixels.extend(sample.frames);
-                        captions.extend(sample.captions.into_iter().next());
+                    inputs.skipped.extend(fed.skipped);
+                    if let Some(clip) = fed.clip {
+                        pixels.reserve_exact(batch_size * clip.frames.len() - pixels.len());
+                        pixels.extend(clip.frames);
+                        captions.extend(clip.captions.into_iter().next());
                     }
                 }
                 if !captions.is_empty() {
-                    inputs.batches.push(shape.micro_batch(&pixels, &captions)?);
+                    inputs.batches.push(shape.micro_batch(captions.len(), &pixels, &captions)?);
                 }
             }
             Ok((inputs.positions > 0).then_some(inputs))
@@ -125,9 +147,12 @@ impl ClipShape {
         self.0.iter().product::<i64>() as usize
     }
 
-    /// `pixels` holds whole clips, one after the other.
-    pub fn micro_batch(self, pixels: &[f32], captions: &[Vec<u32>]) -> Result<Batch> {
-        let clips = Tensor::f_from_slice(pixels)?.f_view(&[&[-1], &self.0[..]].concat()[..])?;
+    /// `pixels` holds the clips one after the other, or nothing on a rank that does not read them.
+    pub fn micro_batch(self, rows: usize, pixels: &[f32], captions: &[Vec<u32>]) -> Result<Batch> {
+        let [frames, channels, height, width] = self.0;
+        let frames = if pixels.is_empty() { 0 } else { frames };
+        let clips =
+            Tensor::f_from_slice(pixels)?.f_view([rows as i64, frames, channels, height, width])?;
         Ok(frozen::batch(captions, clips)?)
     }
 }

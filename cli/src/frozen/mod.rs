@@ -2,6 +2,7 @@
 
 mod blueprint;
 pub mod embedding;
+mod feed;
 mod first_weights;
 mod loading;
 pub mod published_sizes;
@@ -23,6 +24,7 @@ use tch::Tensor;
 use crate::config::Config;
 use crate::config::frozen::{METRIC_GROUPS, VALIDATION_LOSS};
 use crate::fault::{OrBadInput, bad_input};
+use crate::ranks;
 use crate::setup::Workload;
 use crate::train::{Inputs, Task, Validation};
 
@@ -89,6 +91,11 @@ impl<'a> FrozenTask<'a> {
         let open = |loader| Batches::open(loader, tokenizer.clone(), config.seed);
         let training = trains.then(|| open(&frozen.training)).transpose()?;
         let inference = frozen.inference.as_ref().map(open).transpose()?;
+        let [training_size, inference_size] =
+            [&training, &inference].map(|set| set.as_ref().map(Batches::len));
+        ranks::same(
+            json!({"the size of the training set": training_size, "the size of the inference set": inference_size}),
+        )?;
         Ok(Self { config, blueprint, training, inference, most_captions })
     }
 }
@@ -144,11 +151,13 @@ impl Task for FrozenTask<'_> {
         &self,
         epoch: u64,
         positions: Range<usize>,
-    ) -> Box<dyn Iterator<Item = Result<Inputs>>> {
+        pipeline: &Pipeline,
+    ) -> Result<Box<dyn Iterator<Item = Result<Inputs>>>> {
+        let reads = pipeline.reads(frozen::TRAIN, frozen::CLIPS)?;
         let micro_batches = self.config.pipeline.micro_batches;
         let updates =
-            self.training.as_ref().map(|set| set.updates(epoch, positions, micro_batches));
-        Box::new(updates.into_iter().flatten())
+            self.training.as_ref().map(|set| set.updates(epoch, positions, micro_batches, &reads));
+        Ok(Box::new(updates.into_iter().flatten()))
     }
 
     fn validate(&self, pipeline: &mut Pipeline) -> Result<Option<Validation>> {

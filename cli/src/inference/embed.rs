@@ -18,9 +18,13 @@ use crate::fault::{OrBadInput, bad_input};
 use crate::frozen::FrozenTask;
 
 pub fn run(arguments: &InferenceArguments, out: &Path) -> Result<Outcome> {
-    let trained = Trained::for_dataset(arguments)?;
-    check_output(out)?;
+    let trained = Trained::for_dataset(arguments, "embed")?;
     let task = FrozenTask::for_inference(&trained.config, 1)?;
+    if !crate::ranks::is_leader() {
+        task.embed(&mut trained.pipeline(&task, &arguments.machine)?, |_| Ok(()))?;
+        return Ok(Outcome::default());
+    }
+    check_output(out)?;
     let dataset = task.inference_set().context("the task has no inference set")?;
     // Made before the work, so that a place that cannot be written is found at once.
     let (list_path, unwritable) =

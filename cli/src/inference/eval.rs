@@ -11,7 +11,7 @@ use crate::frozen::FrozenTask;
 use crate::train::{Task, Validation, metrics_table};
 
 pub fn run(arguments: &InferenceArguments) -> Result<Outcome> {
-    let trained = Trained::for_dataset(arguments)?;
+    let trained = Trained::for_dataset(arguments, "eval")?;
     let task: &dyn Task = &FrozenTask::for_inference(&trained.config, usize::MAX)?;
     let mut pipeline = trained.pipeline(task, &arguments.machine)?;
     let Validation { metrics, items, skipped } =

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use baton_runtime::{Model, Pipeline, TensorFile};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tch::Tensor;
 use tracing::{info, warn};
 
@@ -13,6 +13,7 @@ use crate::config::frozen::LOAD_CHECKPOINT;
 use crate::config::{Config, Override, read_document};
 use crate::fault::OrBadInput;
 use crate::frozen::published_sizes;
+use crate::ranks;
 use crate::run_folder::{self, Pick};
 use crate::setup::{Purpose, Setup, Workload};
 use crate::train::Task;
@@ -28,7 +29,8 @@ pub struct Trained {
 impl Trained {
     /// For the config's inference set. Without `--checkpoint`, the weights are those of the run that
     /// holds the config, else of the run that the config names, else its `load_checkpoint`.
-    pub fn for_dataset(arguments: &InferenceArguments) -> Result<Self> {
+    /// The ranks of the `command` meet here.
+    pub fn for_dataset(arguments: &InferenceArguments, command: &str) -> Result<Self> {
         let (file, mut document) = read_config(&arguments.config)?;
         forget_dataset(&mut document, "training");
         let load = |document| Config::from_document(document, &file, &arguments.machine.overrides);
@@ -54,7 +56,10 @@ impl Trained {
         if let Some(run) = weights.as_ref().and_then(run_of) {
             take_text_model(&mut document, &run)?;
         }
-        Ok(Self { config: load(document)?, weights })
+        let trained = Self { config: load(document)?, weights };
+        let asked = json!({"the command": command, "the checkpoint": trained.checkpoint()});
+        ranks::join(&trained.config, &arguments.machine, asked)?;
+        Ok(trained)
     }
 
     /// For files that no dataset lists, with the layers balanced over the devices. The config is

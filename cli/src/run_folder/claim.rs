@@ -91,7 +91,7 @@ impl Claim {
         for (log, bytes) in [&metrics, &skipped].into_iter().zip(state.log_bytes) {
             log.cut(bytes)?;
         }
-        let folder = RunFolder { path: self.path, metrics, skipped };
+        let folder = RunFolder { path: self.path, logs: Some([metrics, skipped]) };
         // The user may have resumed with this very file, and have comments in it.
         if crate::config::read_document(&folder.path.join(CONFIG)).ok().as_ref() != Some(config) {
             folder.write(CONFIG, format!("{config:#}\n").as_bytes())?;

@@ -6,6 +6,7 @@ mod log;
 mod state;
 
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -17,6 +18,9 @@ use log::Log;
 use serde_json::Value;
 pub use state::{Best, Recipe, RunState};
 
+use crate::fault::bad_input;
+use crate::ranks;
+
 const CHECKPOINTS: &str = "checkpoints";
 const CONFIG: &str = "config.json";
 pub const METRICS: &str = "metrics.jsonl";
@@ -25,11 +29,39 @@ pub const SKIPPED: &str = "skipped.jsonl";
 /// An open run. No other process can open it until this one ends.
 pub struct RunFolder {
     path: PathBuf,
-    metrics: Log,
-    skipped: Log,
+    /// The metrics and the skipped files. `None` on a rank that leaves all writing to the leader.
+    logs: Option<[Log; 2]>,
 }
 
 impl RunFolder {
+    /// Every rank's view of the folder that the leader has `opened`. Fails unless all see the same one.
+    pub fn share(path: &Path, opened: Option<Self>) -> Result<Self> {
+        let folder = opened.unwrap_or_else(|| Self { path: path.to_owned(), logs: None });
+        if ranks::is_alone() {
+            return Ok(folder);
+        }
+        // A new name, of which no network file system can remember that it was absent.
+        let token = ranks::from_leader("the folder's token", || {
+            let token = format!(".token-{:016x}", RandomState::new().hash_one(path));
+            folder.write(&token, b"").map(|()| token)
+        })?;
+        let seen = ranks::agree("the folder", Self::check_shared(&path.join(&token)));
+        if ranks::is_leader() {
+            fs::remove_file(path.join(token)).with_context(|| cannot_write(path))?;
+        }
+        seen.map(|()| folder)
+    }
+
+    /// Fails unless this rank sees what the leader has in the run's folder.
+    pub fn check_shared(entry: &Path) -> Result<()> {
+        if entry.exists() {
+            return Ok(());
+        }
+        Err(bad_input!(
+            "it does not see {}, which rank 0 does. The run's folder must be on a file system that all ranks share",
+            entry.display()
+        ))
+    }
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -59,21 +91,22 @@ impl RunFolder {
     }
 
     pub fn log_metrics(&self, line: &Value) {
-        self.metrics.add(line);
+        self.logs.iter().for_each(|[metrics, _]| metrics.add(line));
     }
 
     pub fn log_skipped(&self, line: &Value) {
-        self.skipped.add(line);
+        self.logs.iter().for_each(|[_, skipped]| skipped.add(line));
     }
 
     /// Writes the lines logged so far, and returns [`RunState::log_bytes`].
     pub fn flush_logs(&self) -> Result<[u64; 2]> {
-        Ok([self.metrics.flush()?, self.skipped.flush()?])
+        let Some([metrics, skipped]) = &self.logs else { return Ok([0; 2]) };
+        Ok([metrics.flush()?, skipped.flush()?])
     }
 
     /// For syncing the logs from another thread.
-    pub fn log_files(&self) -> Result<[File; 2]> {
-        Ok([self.metrics.file.try_clone()?, self.skipped.file.try_clone()?])
+    pub fn log_files(&self) -> Result<Vec<File>> {
+        self.logs.iter().flatten().map(|log| Ok(log.file.try_clone()?)).collect()
     }
 }
 

@@ -10,6 +10,7 @@ use tracing::info;
 use super::Purpose;
 use crate::args::{Accelerator, Devices, MachineArguments};
 use crate::fault::bad_input;
+use crate::ranks;
 
 /// The default depends on the core count alone, since the number of threads changes the bits.
 pub fn default_threads() -> usize {
@@ -41,6 +42,7 @@ fn cores() -> usize {
     num_cpus::get().min(num_cpus::get_physical())
 }
 
+/// This process's. One that runs alone takes all that its replicas can share, and a rank takes one.
 pub fn physical_devices(
     arguments: &MachineArguments,
     threads: usize,
@@ -56,24 +58,31 @@ pub fn physical_devices(
     let on_gpus = accelerator == Accelerator::Cuda
         || listed
         || (accelerator == Accelerator::Auto && gpu_is_present());
+    let replicas = usize::from(arguments.replicas);
+    let count = |present: usize| match arguments.devices {
+        Some(Devices::Count(count)) => count,
+        _ if ranks::is_alone() => (present / replicas).max(1) * replicas,
+        _ => 1,
+    };
     if !on_gpus {
-        let count = match arguments.devices {
-            Some(Devices::Count(count)) => count,
-            _ => (cores() / threads).max(1),
-        };
-        return Ok(vec![Device::Cpu; count]);
+        return Ok(vec![Device::Cpu; count(cores() / threads)]);
     }
     let visible = usable_gpus().map_err(|cause| {
         bad_input!("no GPU can be used: {cause}. Use --accelerator cpu to do without")
     })?;
     let gpus = match arguments.devices.clone() {
         Some(Devices::Gpus(gpus)) => gpus,
-        Some(Devices::Count(count)) => (0..count).collect(),
-        None => (0..visible).collect(),
+        _ => {
+            // A rank that sees no more than it needs has been given GPUs of its own.
+            let (count, local_rank) =
+                (count(visible), ranks::launch().map_or(0, |launch| launch.local_rank));
+            let first = if visible <= count { 0 } else { local_rank * count };
+            (first..first + count).collect()
+        }
     };
     match gpus.iter().find(|&&gpu| gpu >= visible && (listed || purpose == Purpose::Run)) {
         Some(gpu) => Err(bad_input!(
-            "--devices asks for GPU {gpu}, but the GPUs are numbered 0 to {}",
+            "this process needs GPU {gpu}, but the GPUs are numbered 0 to {}. Ask for fewer devices, replicas or processes",
             visible - 1
         )),
         None => Ok(gpus.into_iter().map(Device::Cuda).collect()),

@@ -7,6 +7,7 @@ use baton_runtime::{Model, Split};
 use bytesize::ByteSize;
 use tch::{Device, Kind};
 
+use super::hardware::{Hardware, Pool};
 use super::{Purpose, Workload, machine};
 use crate::args::MachineArguments;
 use crate::config::Config;
@@ -30,8 +31,7 @@ pub struct Memory {
     compute: Kind,
     /// Whether there are gradients and optimizer state.
     trains: bool,
-    /// Before anything was allocated.
-    free: Vec<(Device, u64)>,
+    pub hardware: Hardware,
 }
 
 /// One logical device's memory.
@@ -54,6 +54,7 @@ impl Memory {
     pub fn new(
         config: &Config,
         arguments: &MachineArguments,
+        hardware: Hardware,
         split: &Split,
         workloads: &[Workload],
         compute: Kind,
@@ -68,12 +69,7 @@ impl Memory {
                 format!("it names device {device}, but the devices are numbered 0 to {highest}"),
             ));
         }
-        let mut free = vec![(Device::Cpu, machine::free_bytes(Device::Cpu)?)];
-        // Asking a GPU takes some of its memory, so one that will stay unused is left alone.
-        let used = if purpose == Purpose::Search { split.devices.len() } else { highest + 1 };
-        for &device in split.devices.iter().take(used).filter(|device| device.is_cuda()) {
-            free.push((device, machine::free_bytes(device)?));
-        }
+        let free = machine::free_bytes(Device::Cpu)?;
         // A plan makes two example micro-batches, and loads nothing.
         let held = |work: &Workload| match purpose {
             Purpose::Run => UPDATES_IN_THE_LOADER * work.micro_batches as u64,
@@ -84,12 +80,12 @@ impl Memory {
             .map(|work| held(work).saturating_mul(work.input_bytes))
             .max()
             .unwrap_or(0);
-        if inputs > free[0].1 {
+        if inputs > free {
             return Err(bad_input!(
                 "the inputs that are loaded at once would take {}, and this machine has {} free. Lower `batch_size`, \
                  `gradientAccumulation` or the inference `batches_per_step`",
                 ByteSize(inputs),
-                ByteSize(free[0].1)
+                ByteSize(free)
             ));
         }
         let update_bytes =
@@ -101,29 +97,28 @@ impl Memory {
             loader_bytes: UPDATES_IN_THE_LOADER * update_bytes.unwrap_or(0),
             compute,
             trains: workloads.iter().any(|work| work.trains),
-            free,
+            hardware,
         })
     }
 
-    pub fn free(&self, device: Device) -> u64 {
-        self.free.iter().find(|(known, _)| *known == device).map_or(0, |&(_, bytes)| bytes)
-    }
-
+    /// Every replica follows one plan, so the one with the least memory decides.
     pub fn allowances(&self, model: &Model, split: &Split) -> Result<Vec<Allowance>> {
-        let (resident, homes) = (self.resident(model, split), homes(model, split)?);
-        let allowance = |logical: usize| {
-            let sharing = || (0..homes.len()).filter(|&other| homes[other] == homes[logical]);
-            let usable = (USABLE_SHARE * self.free(homes[logical]) as f64) as u64;
-            let left = usable.saturating_sub(sharing().map(|other| resident[other]).sum());
-            Allowance {
-                memory: self
-                    .device_memory
-                    .unwrap_or(resident[logical] + left / sharing().count() as u64),
-                resident: resident[logical],
-                proportion: self.proportions.get(&logical).copied().unwrap_or(1.0),
+        let (resident, tenants) = (self.resident(model, split), self.tenants(model, split)?);
+        let mut shares = vec![u64::MAX; resident.len()];
+        for (pool, tenants) in self.hardware.pools.iter().zip(tenants) {
+            let usable = (USABLE_SHARE * pool.free as f64) as u64;
+            let left =
+                usable.saturating_sub(tenants.iter().map(|&logical| resident[logical]).sum());
+            for &logical in &tenants {
+                shares[logical] = shares[logical].min(left / tenants.len() as u64);
             }
+        }
+        let allowance = |logical: usize| Allowance {
+            memory: self.device_memory.unwrap_or(resident[logical] + shares[logical]),
+            resident: resident[logical],
+            proportion: self.proportions.get(&logical).copied().unwrap_or(1.0),
         };
-        Ok((0..homes.len()).map(allowance).collect())
+        Ok((0..resident.len()).map(allowance).collect())
     }
 
     pub fn budgets(&self, model: &Model, split: &Split) -> Result<Vec<u64>> {
@@ -134,25 +129,15 @@ impl Memory {
             .collect())
     }
 
-    /// Refuses a split whose resident and `temporary` bytes are more than this machine has free.
+    /// Refuses a split whose resident and `temporary` bytes are more than a machine or GPU has free.
     pub fn check_machine(&self, model: &Model, split: &Split, temporary: &[u64]) -> Result<()> {
-        let (resident, homes) = (self.resident(model, split), homes(model, split)?);
-        for &(device, free) in &self.free {
-            let here = |bytes: &[u64]| -> u64 {
-                bytes
-                    .iter()
-                    .zip(&homes)
-                    .filter(|(_, home)| **home == device)
-                    .map(|(bytes, _)| bytes)
-                    .sum()
+        let (resident, tenants) = (self.resident(model, split), self.tenants(model, split)?);
+        for (&Pool { ref name, free }, tenants) in self.hardware.pools.iter().zip(tenants) {
+            let here = |bytes: &[u64]| {
+                tenants.iter().filter_map(|&logical| bytes.get(logical)).sum::<u64>()
             };
             let (resident, temporary) = (here(&resident), here(temporary));
             if resident + temporary > free {
-                let name = if let Device::Cuda(index) = device {
-                    format!("GPU {index}")
-                } else {
-                    "this machine".into()
-                };
                 let (free, resident) = (ByteSize(free), ByteSize(resident));
                 let more = match temporary {
                     0 => ". Use more devices or a smaller model".to_owned(),
@@ -171,15 +156,21 @@ impl Memory {
 
     fn resident(&self, model: &Model, split: &Split) -> Vec<u64> {
         split
-            .placement
             .resident(model, self.compute)
             .into_iter()
             .map(|device| if self.trains { device.total() } else { device.parameter_bytes })
             .collect()
     }
-}
-
-/// Whose memory each logical device uses. All CPU devices use the same.
-fn homes(model: &Model, split: &Split) -> Result<Vec<Device>> {
-    Ok(split.folding(model)?.into_iter().map(|physical| split.devices[physical]).collect())
+    /// For each pool, the logical devices that use it, once for each replica in which they do.
+    fn tenants(&self, model: &Model, split: &Split) -> Result<Vec<Vec<usize>>> {
+        let (folding, mut tenants) =
+            (split.folding(model)?, vec![Vec::new(); self.hardware.pools.len()]);
+        for pools in self.hardware.pool_of.chunks(split.devices.len() / split.replicas) {
+            folding
+                .iter()
+                .enumerate()
+                .for_each(|(logical, &physical)| tenants[pools[physical]].push(logical));
+        }
+        Ok(tenants)
+    }
 }

@@ -1,5 +1,6 @@
 //! From a config to a split that is known to fit. Every command that runs or plans starts here.
 
+mod hardware;
 mod machine;
 mod memory;
 mod refusal;
@@ -10,19 +11,24 @@ use anyhow::Result;
 use baton_runtime::{
     Batch, Error, MeasuredCosts, Model, Options, Pipeline, Placement, Plan, Profiler, Split,
 };
+use hardware::Hardware;
 pub use machine::{default_threads, free_bytes, physical_devices};
 pub use memory::Memory;
 use serde_json::{Value, json};
+use tch::Kind;
 use tracing::info;
 
 use crate::args::MachineArguments;
 use crate::config::Config;
 use crate::console::{self, counted};
+use crate::ranks;
 
 /// What the planner assumes between physical devices: about the time to wake a thread, and between
 /// GPUs about the speed of PCIe 4.
 const LATENCY_SECONDS: f64 = 50e-6;
 const GPU_LINK_BYTES_PER_SECOND: f64 = 20e9;
+/// Between processes: about what Gloo gives on loopback, which is also about 10 Gbit/s.
+const GLOO_BYTES_PER_SECOND: f64 = 1.4e9;
 
 /// One update or one forward run of a graph, with inputs that stand in for a dataset's.
 pub struct Workload {
@@ -63,7 +69,8 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// Places the model on this machine's devices, and measures its layers there.
+    /// Places the model on the devices, and measures its layers there. Among several ranks the
+    /// leader measures and decides, so that all come to one split.
     pub fn new(
         config: &Config,
         arguments: &MachineArguments,
@@ -76,8 +83,10 @@ impl Setup {
             return Err(config.fault("arch.args.freeze", "it leaves nothing to train"));
         }
         let (model, pipeline) = (Arc::new(model), &config.pipeline);
-        let devices = machine::physical_devices(arguments, threads, purpose)?;
-        let place = |costs: &MeasuredCosts| match &pipeline.layers {
+        let threads = ranks::from_leader("the threads", || Ok(threads))?;
+        let own_devices = machine::physical_devices(arguments, threads, purpose)?;
+        let replicas = usize::from(arguments.replicas);
+        let place = |costs: &MeasuredCosts, physical_count: usize| match &pipeline.layers {
             Some(layers) => {
                 let groups: Vec<_> =
                     layers.iter().map(|(name, devices)| (name.as_str(), devices.clone())).collect();
@@ -88,39 +97,55 @@ impl Setup {
             None => Ok(Placement::balanced_by(
                 &model,
                 costs,
-                pipeline.device_count.unwrap_or(devices.len()),
+                pipeline.device_count.unwrap_or(physical_count),
             )?),
         };
-        let mut split = Split::new(place(&MeasuredCosts::default())?, devices.clone());
+        let estimated = |physical_count| place(&MeasuredCosts::default(), physical_count);
+        let most_used = |physical_count| match estimated(physical_count) {
+            Ok(placement) if purpose != Purpose::Search => placement.device_count(),
+            _ => physical_count,
+        };
+        let hardware = Hardware::gather(&own_devices, replicas, most_used)?;
+        let (devices, physical_count) =
+            (hardware.devices.clone(), hardware.devices.len() / replicas);
+        let mut split = Split::new(estimated(physical_count)?, devices.clone());
+        split.replicas = replicas;
         split.schedule = arguments.schedule.unwrap_or(pipeline.schedule);
         split.recompute = pipeline.recompute;
         split.transfer_latency = LATENCY_SECONDS;
-        if devices[0].is_cuda() {
+        if devices[0].is_cuda() && (ranks::is_alone() || cfg!(feature = "nccl")) {
             split.transfer_bytes_per_second = GPU_LINK_BYTES_PER_SECOND;
+        } else if !ranks::is_alone() {
+            split.transfer_bytes_per_second = GLOO_BYTES_PER_SECOND;
         }
 
         let mut options = Options::default();
         options.seed = config.seed;
-        options.compute =
-            machine::compute_kind(config.frozen.precision, devices[0], pipeline.force_precision);
+        let wanted = config.frozen.precision;
+        let can = machine::compute_kind(wanted, own_devices[0], pipeline.force_precision) == wanted;
+        let all_can = !ranks::gather("the precision", Ok(can))?.contains(&false);
+        options.compute = if all_can { wanted } else { Kind::Float };
         options.threads = threads;
         options.check_finite = pipeline.check_finite;
         baton_torch_ext::device::set_kernel_threads(threads);
 
-        let memory = Memory::new(config, arguments, &split, &workloads, options.compute, purpose)?;
+        let memory =
+            Memory::new(config, arguments, hardware, &split, &workloads, options.compute, purpose)?;
         if purpose == Purpose::Run {
             memory.check_machine(&model, &split, &[])?;
         }
         let mut profiler = Profiler::new(devices[0], options.clone());
         (profiler.cache, profiler.most_bytes) =
-            (pipeline.cost_cache.clone(), memory.free(devices[0]));
+            (pipeline.cost_cache.clone(), memory.hardware.own_free_bytes());
         let spinner = console::spinner("measuring the layers");
         for Workload { graph, micro_batches, generate, .. } in &workloads {
-            let examples = [generate(Example::Largest)?, generate(Example::Typical(0))?];
-            split.costs.merge(profiler.measure(&model, graph, examples, *micro_batches)?);
+            split.costs.merge(ranks::from_leader("the layers' costs", || {
+                let examples = [generate(Example::Largest)?, generate(Example::Typical(0))?];
+                Ok(profiler.measure(&model, graph, examples, *micro_batches)?)
+            })?);
         }
         drop(spinner);
-        split.placement = place(&split.costs)?;
+        split.placement = place(&split.costs, physical_count)?;
         split.budgets = Some(memory.budgets(&model, &split)?);
         Ok(Self { model, options, split, memory, workloads, purpose })
     }
@@ -161,7 +186,8 @@ impl Setup {
     }
 
     pub fn pipeline(&self, split: &Split) -> Result<Pipeline> {
-        Ok(Pipeline::new(self.model.clone(), split.clone(), &self.options)?)
+        let (model, own_devices) = (self.model.clone(), self.memory.hardware.own_count);
+        Ok(Pipeline::in_group(model, split.clone(), &self.options, ranks::group(), own_devices)?)
     }
 
     /// `182,581,761 parameters on 8 logical devices, run by 2 CPU devices of 1 thread`.
@@ -169,8 +195,9 @@ impl Setup {
         let parameters: i64 =
             self.model.parameter_shapes().map(|(_, shape)| shape.iter().product::<i64>()).sum();
         let logical = self.split.placement.device_count();
-        let used = self.split.devices.len().min(logical);
-        let physical = match self.split.devices[0].is_cuda() {
+        let replicas = self.split.replicas;
+        let used = self.split.devices.len().min(replicas * logical);
+        let mut physical = match self.split.devices[0].is_cuda() {
             true => counted(used, "GPU"),
             false => format!(
                 "{} of {}",
@@ -178,6 +205,8 @@ impl Setup {
                 counted(self.options.threads, "thread")
             ),
         };
+        physical.extend((replicas > 1).then(|| format!(" as {replicas} replicas")));
+        physical.extend(ranks::launch().map(|launch| format!(" in {} processes", launch.size)));
         format!(
             "{} on {}, run by {physical}",
             counted(parameters, "parameter"),
@@ -194,9 +223,11 @@ impl Setup {
         if let Some(pipeline) = pipeline {
             // A short last update has a plan of its own, which may keep more.
             let planned = pipeline.predicted_bytes();
-            for (index, peak) in pipeline.peak_bytes().iter().enumerate() {
+            let peaks = ranks::gather("the peaks", Ok(pipeline.peak_bytes().to_vec()))?;
+            for index in 0..devices.len() {
                 devices[index]["predicted_bytes"] = predicted[index].max(planned[index]).into();
-                devices[index]["peak_bytes"] = (*peak).into();
+                devices[index]["peak_bytes"] =
+                    peaks.iter().map(|of_rank| of_rank[index]).max().into();
             }
         }
         Ok(devices)

@@ -1,4 +1,5 @@
-//! The one training loop.
+//! The one training loop. Among several ranks every failure in it is made common to all, so that
+//! they can still save together.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::VecDeque;
@@ -15,6 +16,7 @@ use super::saver::{Saver, Write};
 use super::task::{Inputs, Task};
 use crate::config::{Config, Monitor};
 use crate::console::counted;
+use crate::ranks;
 use crate::run_folder::{Best, RunState, checkpoint_name};
 use crate::signals::{self, Stopped};
 
@@ -47,6 +49,7 @@ impl Trainer<'_> {
             signals::or_stopped(self.validate())?;
         }
         self.journal.finish();
+        signals::share()?;
         Ok(checkpoint)
     }
 
@@ -77,14 +80,17 @@ impl Trainer<'_> {
         if self.state.position >= epoch_samples || self.updates() >= max_updates {
             return Ok(());
         }
-        let mut updates =
-            self.task.updates(self.state.epochs_done, self.state.position..epoch_samples);
+        let mut updates = self.task.updates(
+            self.state.epochs_done,
+            self.state.position..epoch_samples,
+            &self.pipeline,
+        )?;
         self.journal.start_clock();
         while self.state.position < epoch_samples && self.updates() < max_updates {
             let per_call = self.config.pipeline.updates_per_call as u64;
             let last = max_updates.min(self.updates() + per_call);
             match self.call(&mut updates, last, epoch_samples)? {
-                Next::Train => self.saver.check()?,
+                Next::Train | Next::Fail => self.saver.check()?,
                 Next::Save => {
                     self.save_in_background()?;
                     self.journal.start_clock();
@@ -107,10 +113,13 @@ impl Trainer<'_> {
         let fault = OnceCell::new();
         let (mut next, mut position) = (Next::Train, self.state.position);
         let inputs = (self.updates()..last).map_while(|before| {
-            if position >= epoch_samples || fault.get().is_some() {
+            if position >= epoch_samples {
                 return None;
             }
-            next = self.pace.next(before, self.saver.is_writing());
+            next = match self.pace.next(before, self.saver.is_writing(), fault.get().is_some()) {
+                Ok(next) => next,
+                Err(error) => return Some(Err(error)),
+            };
             let inputs = if next == Next::Train { updates.next()? } else { return None };
             Some(inputs.map(|Inputs { batches, positions, skipped }| {
                 position += positions;
@@ -131,7 +140,7 @@ impl Trainer<'_> {
                 fault.get_or_init(|| error);
             }
         })?;
-        fault.into_inner().map_or(Ok(next), Err)
+        ranks::agree("the end of a call", fault.into_inner().map_or(Ok(next), Err))
     }
 
     fn end_epoch(&mut self) -> Result<()> {
@@ -173,14 +182,17 @@ impl Trainer<'_> {
     }
 
     fn validate(&mut self) -> Result<()> {
+        signals::share()?;
         signals::check()?;
-        let Some(validation) = self.task.validate(&mut self.pipeline)? else { return Ok(()) };
+        let Some(mut validation) = self.task.validate(&mut self.pipeline)? else { return Ok(()) };
+        // Another kind of CPU may round otherwise, and then keep another checkpoint as the best.
+        validation.metrics = ranks::from_leader("the metrics", || Ok(validation.metrics.take()))?;
         self.journal.list_skipped(&validation.skipped, self.updates(), "validation");
         self.state.skipped_samples += validation.skipped.len() as u64;
         self.failures.in_validation(validation.items, &validation.skipped)?;
         self.state.metrics = Some(validation.metrics.clone());
         let epoch = self.state.epochs_done + u64::from(self.state.position > 0);
-        self.journal.validation(&validation, self.updates(), epoch)
+        ranks::agree("the validation", self.journal.validation(&validation, self.updates(), epoch))
     }
 
     fn updates(&self) -> u64 {

@@ -10,6 +10,8 @@ mod summary;
 mod task;
 mod trace;
 
+use std::path::Path;
+
 use anyhow::Result;
 use baton_runtime::{Checkpoint, Optimizer, Pipeline};
 use epochs::Trainer;
@@ -18,6 +20,7 @@ use journal::Journal;
 pub use journal::metrics_table;
 use pace::Pace;
 use saver::Saver;
+use serde_json::json;
 pub use task::{Inputs, Task, Validation};
 use tracing::{debug, info, warn};
 
@@ -26,9 +29,9 @@ use crate::config::Config;
 use crate::console::{self, counted};
 use crate::fault::OrBadInput;
 use crate::frozen::FrozenTask;
-use crate::run_folder::{self, Claim};
+use crate::run_folder::{self, Claim, RunFolder, RunState};
 use crate::setup::{Purpose, Setup};
-use crate::{Outcome, signals};
+use crate::{Outcome, ranks, signals};
 
 pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result<Outcome> {
     console::set_verbosity(config.trainer.verbosity);
@@ -37,8 +40,11 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
         let path = path.clone();
         move |signal| summary::before_training(&path, signal)
     })?;
-    let mut claim = Claim::new(&path, resume)?;
-    let (checkpoint, mut state) = claim.starting_point()?;
+    let asked =
+        json!({"the command": "train", "--resume": resume, "--max-updates": arguments.max_updates});
+    ranks::join(&config, &arguments.machine, asked)?;
+    let mut claim = ranks::is_leader().then(|| Claim::new(&path, resume)).transpose()?;
+    let (checkpoint, mut state) = starting_point(claim.as_mut(), &path)?;
     if checkpoint.is_some() {
         state.forget_best_unless_of(config.trainer.monitor.as_ref());
         if let Some(own) = run_folder::text_model(&path) {
@@ -55,6 +61,7 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
     setup.options.trace = arguments.trace.is_some();
     info!("{}: {}", config.name, setup.describe());
     let plans = setup.checked_plans()?;
+    state.threads = setup.options.threads;
     state.physical_devices = plans[0].idle_shares().len();
     debug!("The plan is for {} an update", console::seconds(plans[0].seconds()));
 
@@ -73,22 +80,24 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
     );
     let pipeline = build_pipeline(&task, &setup, checkpoint.as_ref())?;
 
-    let recipe = recipe::of(&config, task.samples(), setup.options.compute);
+    let recipe = recipe::of(&config, task.samples(), setup.options.compute, setup.split.replicas);
     let changes =
         checkpoint.as_ref().map_or(Vec::new(), |_| recipe::report(&state.recipe, &recipe));
     state.recipe = recipe;
 
     start_up.end();
-    let folder = claim.open(&state, &config.document)?;
-    for (name, contents) in task.files()? {
-        folder.write(&name, &contents)?;
-    }
-    let journal = Journal::new(
-        &folder,
-        arguments.trace.as_deref(),
-        pipeline.progress().updates(),
-        last_update,
-    )?;
+    let open = |claim: Claim| {
+        let folder = claim.open(&state, &config.document)?;
+        task.files()?.iter().try_for_each(|(name, contents)| folder.write(name, contents))?;
+        anyhow::Ok(folder)
+    };
+    let folder = RunFolder::share(&path, claim.map(open).transpose()?)?;
+    let trace = arguments.trace.as_ref().map(|file| match ranks::rank() {
+        0 => file.clone(),
+        rank => file.with_extension(format!("rank-{rank}.json")),
+    });
+    let journal =
+        Journal::new(&folder, trace.as_deref(), pipeline.progress().updates(), last_update)?;
     let mut trainer = Trainer {
         config: &config,
         task: &task,
@@ -103,6 +112,26 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
     let saved = trainer.run(epoch_samples, arguments.max_updates.unwrap_or(u64::MAX))?;
     let devices = setup.devices_json(&plans, Some(&trainer.pipeline))?;
     Ok(summary::after_training(&trainer, &path, &saved, devices.into(), &changes))
+}
+
+/// The leader, which has the claim, chooses for all.
+fn starting_point(claim: Option<&mut Claim>, run: &Path) -> Result<(Option<Checkpoint>, RunState)> {
+    let mut checkpoint = None;
+    let (name, state) = ranks::from_leader("the starting point", || {
+        let (found, state) = claim.expect("the leader has it").starting_point()?;
+        checkpoint = found;
+        Ok((
+            checkpoint
+                .as_ref()
+                .and_then(|found| Some(found.folder().strip_prefix(run).ok()?.to_owned())),
+            state,
+        ))
+    })?;
+    if let (None, Some(folder)) = (&checkpoint, name.map(|name| run.join(name))) {
+        RunFolder::check_shared(&folder)?;
+        checkpoint = Some(Checkpoint::open(&folder).or_bad_input()?);
+    }
+    Ok((checkpoint, state))
 }
 
 fn threads(arguments: &RunArguments, recorded: Option<usize>) -> usize {

@@ -2,14 +2,20 @@
 
 use std::time::Instant;
 
-use crate::config::TrainerConfig;
-use crate::signals;
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+use crate::config::TrainerConfig;
+use crate::{ranks, signals};
+
+/// Of the ranks' wishes, the last in this order wins.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Next {
     Train,
     Save,
     Stop,
+    /// A rank has a failure to report.
+    Fail,
 }
 
 pub struct Pace<'a> {
@@ -27,17 +33,23 @@ impl<'a> Pace<'a> {
     /// last of them may still be running; a save or a stop waits for it.
     ///
     /// The clock does not ask for a save while the last is being written, which would stall training.
-    pub fn next(&self, updates: u64, is_writing: bool) -> Next {
+    pub fn next(&self, updates: u64, is_writing: bool, has_failed: bool) -> Result<Next> {
+        signals::share()?;
         let TrainerConfig { save_every_updates, save_interval, .. } = *self.trainer;
         let by_count = save_every_updates.is_some_and(|every| updates.is_multiple_of(every));
-        let by_clock = save_interval.is_some_and(|interval| self.saved_at.elapsed() >= interval);
-        if signals::received().is_some() {
+        let by_clock = ranks::is_leader()
+            && save_interval.is_some_and(|interval| self.saved_at.elapsed() >= interval);
+
+        let wish = if has_failed {
+            Next::Fail
+        } else if signals::received().is_some() {
             Next::Stop
         } else if updates > self.saved_update && (by_count || (by_clock && !is_writing)) {
             Next::Save
         } else {
             Next::Train
-        }
+        };
+        Ok(ranks::gather("the next step", Ok(wish))?.into_iter().fold(wish, Next::max))
     }
 
     pub fn saved(&mut self, updates: u64) {

@@ -35,7 +35,7 @@ const HARMLESS: [&str; 18] = [
 /// The same, in any loader. Data may move; its size is compared instead.
 const HARMLESS_ANYWHERE: [&str; 3] = ["num_workers", "data_dir", "metadata_dir"];
 
-pub fn of(config: &Config, samples: usize, compute: Kind) -> Recipe {
+pub fn of(config: &Config, samples: usize, compute: Kind, replicas: usize) -> Recipe {
     let mut recipe = Recipe::new();
     flatten(config, "", &config.document, &mut recipe);
     if !config.optimizer.spans_the_run() {
@@ -46,7 +46,8 @@ pub fn of(config: &Config, samples: usize, compute: Kind) -> Recipe {
         Kind::BFloat16 => "bf16",
         _ => "f32",
     };
-    let derived: [(_, Value); 4] = [
+    let derived: [(_, Value); 5] = [
+        ("--replicas", replicas.into()),
         ("seed", config.seed.into()),
         ("gradientAccumulation x replication_factor", config.pipeline.micro_batches.into()),
         ("the precision in use", precision.into()),

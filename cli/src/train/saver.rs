@@ -9,6 +9,7 @@ use bytesize::ByteSize;
 use tch::Device;
 use tracing::{debug, info, warn};
 
+use crate::ranks;
 use crate::run_folder::{self, RunFolder, RunState};
 use crate::setup::free_bytes;
 
@@ -35,29 +36,29 @@ impl<'a> Saver<'a> {
         Self { folder, keep_last, newest, writing: None, told_of_memory: false }
     }
 
-    /// Waits for the last save, then saves this point of the run unless that was it.
+    /// Waits for the last save, then saves this point of the run unless that was it. Every rank
+    /// gives its tensors, and the leader writes them. No rank returns before the leader does.
     pub fn save(&mut self, pipeline: &Pipeline, state: &RunState, when: Write) -> Result<PathBuf> {
-        self.wait()?;
+        self.wait_together()?;
         let target = self.folder.checkpoint(&run_folder::checkpoint_name(pipeline, state));
         if self.newest.as_ref() == Some(&target) {
             return Ok(target);
         }
-        let state = RunState { log_bytes: self.folder.flush_logs()?, ..state.clone() };
+        let state = RunState {
+            log_bytes: ranks::agree("the logs", self.folder.flush_logs())?,
+            ..state.clone()
+        };
         let snapshot = Snapshot::take(pipeline, &state)?;
-        let write = self.writer(target.clone())?;
-        if when == Write::InBackground && self.has_room_for(snapshot.bytes())? {
-            let (copy, thread) = (snapshot.into_owned()?, thread::Builder::new());
-            self.writing = Some(thread.name("checkpoint".to_owned()).spawn(|| write(copy))?);
-        } else {
-            write(snapshot)?;
-        }
+        let written =
+            if ranks::is_leader() { self.write(snapshot, target.clone(), when) } else { Ok(()) };
+        ranks::agree("the save", written)?;
         self.newest = Some(target.clone());
         Ok(target)
     }
 
     /// Saves what it can of a run that has failed.
     pub fn rescue(&mut self, pipeline: &Pipeline, state: &RunState) {
-        if let Err(earlier) = self.wait() {
+        if let Err(earlier) = self.wait_together() {
             warn!("{earlier:#}");
         }
         match self.save(pipeline, state, Write::Now) {
@@ -72,13 +73,27 @@ impl<'a> Saver<'a> {
 
     /// Fails if a save in the background has failed.
     pub fn check(&mut self) -> Result<()> {
-        if self.is_writing() { Ok(()) } else { self.wait() }
+        let written = if self.is_writing() { Ok(()) } else { self.wait() };
+        ranks::agree("the last save", written).inspect_err(|_| self.newest = None)
+    }
+
+    fn wait_together(&mut self) -> Result<()> {
+        ranks::agree("the last save", self.wait()).inspect_err(|_| self.newest = None)
+    }
+
+    fn write(&mut self, snapshot: Snapshot, target: PathBuf, when: Write) -> Result<()> {
+        let write = self.writer(target)?;
+        if when == Write::Now || !self.has_room_for(snapshot.bytes())? {
+            return write(snapshot);
+        }
+        let (copy, thread) = (snapshot.into_owned()?, thread::Builder::new());
+        self.writing = Some(thread.name("checkpoint".to_owned()).spawn(|| write(copy))?);
+        Ok(())
     }
 
     fn wait(&mut self) -> Result<()> {
         let Some(thread) = self.writing.take() else { return Ok(()) };
-        let written = thread.join().unwrap_or_else(|_| Err(anyhow!("saving has panicked")));
-        written.inspect_err(|_| self.newest = None)
+        thread.join().unwrap_or_else(|_| Err(anyhow!("saving has panicked")))
     }
 
     /// All of a save that touches the disk, in the order that keeps a run whole at any moment.

@@ -30,12 +30,14 @@ pub trait Task {
     /// The largest update of an epoch of this size, then the largest forward run, if there are any.
     fn workloads(&self, epoch_samples: usize) -> Result<Vec<Workload>>;
 
-    /// The updates that these positions of an epoch make. They depend on the arguments alone.
+    /// The updates that these positions of an epoch make. They depend on those two alone, but
+    /// may lack the fields that this rank's part of the pipeline does not read.
     fn updates(
         &self,
         epoch: u64,
         positions: Range<usize>,
-    ) -> Box<dyn Iterator<Item = Result<Inputs>>>;
+        pipeline: &Pipeline,
+    ) -> Result<Box<dyn Iterator<Item = Result<Inputs>>>>;
 
     /// `None` if there is no validation set.
     fn validate(&self, pipeline: &mut Pipeline) -> Result<Option<Validation>>;

@@ -246,8 +246,8 @@ impl Mesh {
             drop(state);
             if let Some(rank) = stalled {
                 let seconds = self.timeout.as_secs_f64();
-                let what = format!("rank {rank} has stalled for the timeout of {seconds} seconds");
-                let _ = self.end(Err(Error::Failed(what)));
+                let how = format!("has stalled for the timeout of {seconds} seconds");
+                let _ = self.end(Err(Error::Lost { rank, how }));
             }
         }
     }
@@ -311,5 +311,6 @@ fn lost(peer: usize, error: &Error) -> Error {
         .strip_prefix('[')
         .and_then(|rest| rest.split_once("] "))
         .map_or(&*cause, |parts| parts.1);
-    Error::Failed(format!("rank {peer} is lost: {}", cause.split(". ").next().unwrap_or_default()))
+    let how = format!("is lost: {}", cause.split(". ").next().unwrap_or_default());
+    Error::Lost { rank: peer, how }
 }

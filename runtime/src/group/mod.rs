@@ -149,7 +149,8 @@ impl Group {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        let _ = self.mesh.end(Err(Error::Failed(format!("rank {} has left", self.mesh.rank))));
+        let _ =
+            self.mesh.end(Err(Error::Lost { rank: self.mesh.rank, how: "has left".to_owned() }));
         self.mesh.part();
         for thread in self.threads.drain(..) {
             let _ = thread.join();

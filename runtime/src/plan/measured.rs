@@ -1,11 +1,13 @@
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::Wiring;
 use crate::{Error, LayerCost, LayerId, Model, Result};
 
 /// The costs of the layers of some of a model's graphs, as a [`Profiler`](crate::Profiler) found
 /// them. They hold for the shapes that it was given, and bound the memory of smaller ones.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct MeasuredCosts {
     /// By graph, one for each node.
     pub(crate) graphs: BTreeMap<String, Vec<LayerCost>>,

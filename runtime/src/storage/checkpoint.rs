@@ -38,9 +38,12 @@ pub(super) struct State {
 }
 
 impl Checkpoint {
-    /// Takes a [`Snapshot`] and writes it, with no copy in memory.
+    /// Takes a [`Snapshot`] and writes it, with no copy in memory. In a group every rank calls
+    /// this, and rank 0 writes.
     pub fn save(pipeline: &Pipeline, folder: &Path, caller_state: &impl Serialize) -> Result<()> {
-        Snapshot::take(pipeline, caller_state)?.write(folder)
+        let (snapshot, group) = (Snapshot::take(pipeline, caller_state)?, &pipeline.group);
+        let written = if group.rank() == 0 { snapshot.write(folder) } else { Ok(()) };
+        group.exchange("the checkpoint", written)?.into_iter().collect()
     }
 
     /// Reads a checkpoint's state. Its tensors are read when they are asked for.

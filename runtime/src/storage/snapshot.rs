@@ -28,7 +28,8 @@ impl<'pipeline> Snapshot<'pipeline> {
     /// The ending of a folder that is being written. Only a killed process leaves one behind.
     pub const PARTIAL_EXTENSION: &'static str = "partial";
 
-    /// The weights, optimizer state and progress, with whatever the caller needs to go on.
+    /// The weights, optimizer state and progress, with whatever the caller needs to go on. In a
+    /// group every rank calls this, and only the snapshot of rank 0 has the tensors.
     pub fn take(pipeline: &'pipeline Pipeline, caller_state: &impl Serialize) -> Result<Self> {
         let (weights, mut moments) = (pipeline.read(Slot::Weight)?, BTreeMap::new());
         for (prefix, slot) in MOMENTS {

@@ -22,7 +22,8 @@ pub const TRAIN: &str = "train";
 /// The graph whose outputs are `text` and `video`: projected embeddings, not normalised.
 pub const EMBED: &str = "embed";
 
-const CLIPS: &str = "clips";
+/// The field of a micro-batch that has the pixels.
+pub const CLIPS: &str = "clips";
 
 /// Describes the model, with the graphs [`TRAIN`] and [`EMBED`].
 pub fn model(config: &Config) -> Result<Model> {
