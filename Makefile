@@ -6,10 +6,14 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/baton
 PYTHON_TOOLS := $(CACHE)/python-tools
 WITH_SAMPLES := BATON_SAMPLES="$(abspath $(BATON_SAMPLES))" BATON_ORACLE_PYTHON="$(PYTHON_TOOLS)/bin/python"
 
-.PHONY: build demo test test-samples test-full bench-loader lint setup test-setup python-tools samples
+# Both are looked up when a recipe runs, which is after what they name has been installed.
+NCCL = $(shell test -d "$$(sed -n "s/^LIBTORCH = '\(.*\)'/\1/p" .cargo/config.toml)/../nvidia/cu13/include/crt" && echo --features nccl)
+WITH_NCCL_HEADERS = BATON_NVIDIA="$(shell echo "$(PYTHON_TOOLS)"/lib/python3*/site-packages/nvidia)"
+
+.PHONY: gpu-check test-gpu build demo test test-samples test-full bench-loader lint setup test-setup python-tools samples
 
 build: setup
-	cargo build $(CARGO_FLAGS)
+	cargo build $(CARGO_FLAGS) $(NCCL)
 
 demo: build
 	target/release/baton demo
@@ -29,10 +33,20 @@ bench-loader: test-setup python-tools
 	cargo build $(CARGO_FLAGS) --example load_clips
 	"$(PYTHON_TOOLS)/bin/python" benchmarks/loader.py
 
+test-gpu:
+	@nvidia-smi -L 2>/dev/null || { echo "There is no GPU to check: nvidia-smi shows none" >&2; exit 1; }
+	$(MAKE) gpu-check
+	target/gpu-check
+
+# One program that needs only a libtorch for CUDA, so it can be built here and run elsewhere.
+gpu-check: setup python-tools
+	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --no-default-features --features nccl --example gpu-check
+	strip -o target/gpu-check target/release/examples/gpu-check
+
 lint: setup python-tools
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
-	cargo clippy $(CARGO_FLAGS) --all-targets --no-default-features -- -D warnings
+	$(WITH_NCCL_HEADERS) cargo clippy $(CARGO_FLAGS) --all-targets --no-default-features --features nccl -- -D warnings
 	"$(PYTHON_TOOLS)/bin/ruff" check .
 	"$(PYTHON_TOOLS)/bin/ruff" format --check .
 	"$(PYTHON_TOOLS)/bin/mypy" $$(git ls-files '*.py')

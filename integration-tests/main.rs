@@ -8,6 +8,9 @@ mod bad_input;
 mod check;
 mod full_size;
 mod golden;
+mod golden_model;
+#[path = "gpu/checks.rs"]
+mod gpu_checks;
 mod inference;
 mod memory;
 mod planning;

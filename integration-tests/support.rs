@@ -7,8 +7,9 @@ use std::sync::LazyLock;
 
 use baton_data::shapes;
 use serde_json::Value;
-use tch::{Kind, Tensor};
 use tempfile::TempDir;
+
+pub use crate::golden_model::{assert_close, assert_within};
 
 pub const BATON: &str = env!("CARGO_BIN_EXE_baton");
 
@@ -154,20 +155,4 @@ impl Scratch {
 /// One value of each line, by JSON pointer.
 pub fn column(lines: &[Value], pointer: &str) -> Vec<f64> {
     lines.iter().map(|line| line.pointer(pointer).and_then(Value::as_f64).unwrap()).collect()
-}
-
-/// max|got - expected| <= `share` x max|expected| + 1e-6.
-#[track_caller]
-pub fn assert_within(share: f64, got: &Tensor, expected: &Tensor, what: &str) {
-    assert_eq!(got.size(), expected.size(), "{what}");
-    let largest = |tensor: Tensor| tensor.abs().max().double_value(&[]);
-    let error = largest(got.to_kind(Kind::Double) - expected);
-    let allowed = share * largest(expected.shallow_clone()) + 1e-6;
-    assert!(error <= allowed, "{what}: off by {error:e}, and {allowed:e} is allowed");
-}
-
-/// The tolerance of the golden numbers.
-#[track_caller]
-pub fn assert_close(got: &Tensor, expected: &Tensor, what: &str) {
-    assert_within(1e-4, got, expected, what);
 }

@@ -4,6 +4,8 @@
 set -euo pipefail
 
 TORCH_VERSION=2.11.0
+# What the `nccl` feature needs beyond the dependencies of torch.
+NCCL_HEADERS=(nvidia-cuda-crt==13.0.88 nvidia-cuda-cccl==13.0.85)
 root=$(cd "$(dirname "$0")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/baton
 
@@ -71,7 +73,7 @@ install_libtorch() {
     nvidia-cuda-cupti==13.0.85 nvidia-cuda-runtime==13.0.96)
   if [[ -n ${CUDA_VISIBLE_DEVICES-all} ]] && nvidia-smi -L >/dev/null 2>&1; then
     check_gpu
-    flavour=cuda size="5 GB" wheels=("torch==$TORCH_VERSION")
+    flavour=cuda size="5 GB" wheels=("torch==$TORCH_VERSION" "${NCCL_HEADERS[@]}")
   fi
   local folder=$cache/libtorch-$TORCH_VERSION-$flavour
   if [[ ! -d $folder ]]; then

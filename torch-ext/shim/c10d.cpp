@@ -11,6 +11,10 @@
 
 namespace {
 
+bool is_gloo(const Backend* backend) {
+  return backend->inner->getBackendName() == c10d::GLOO_BACKEND_NAME;
+}
+
 template <typename Start>
 void run(Backend* backend, const at::Tensor* tensor, Start&& start) {
   std::vector<at::Tensor> tensors{*tensor};
@@ -23,7 +27,8 @@ void run(Backend* backend, const at::Tensor* tensor, Start&& start) {
     backend->running.erase(work.get());
   });
   lock.unlock();
-  TORCH_CHECK(work->wait(), "the transfer was aborted");
+  // Without a limit, Gloo takes the one that it had for connecting. With one, NCCL blocks the host.
+  TORCH_CHECK(work->wait(is_gloo(backend) ? kNever : kNoTimeout), "the transfer was aborted");
 }
 
 }  // namespace
@@ -67,9 +72,7 @@ const char* baton_gloo_new(const Store* store, const char* prefix, int rank, int
     auto options = address ? Gloo::Options::create(timeout) : Gloo::Options::create_default(timeout);
     if (address) options->devices.push_back(Gloo::createDeviceForHostname(address));
     options->threads = 1;
-    auto gloo = c10::make_intrusive<Gloo>(store->apart(prefix), rank, size, options);
-    gloo->setTimeout(kNever);
-    *out = new Backend(std::move(gloo));
+    *out = new Backend(c10::make_intrusive<Gloo>(store->apart(prefix), rank, size, options));
   });
 }
 
@@ -99,7 +102,7 @@ const char* baton_backend_abort(Backend* backend) {
     backend->inner->abort();
     std::lock_guard lock(backend->mutex);
     backend->aborted = true;
-    if (backend->inner->getBackendName() != c10d::GLOO_BACKEND_NAME) return;
+    if (!is_gloo(backend)) return;
     for (c10d::Work* work : backend->running) work->abort();
   });
 }

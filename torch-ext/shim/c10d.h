@@ -12,7 +12,7 @@
 
 // A backend that times out ends all its transfers without saying whose fault it was, so none ever
 // does. The caller watches the other ranks, and aborts.
-constexpr std::chrono::hours kNever{24 * 365};
+constexpr std::chrono::milliseconds kNever = std::chrono::hours(24 * 365);
 
 struct Store {
   c10::intrusive_ptr<c10d::Store> inner;

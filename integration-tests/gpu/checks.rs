@@ -1,0 +1,165 @@
+//! What `make test-gpu` checks. Each takes the device, so that `make test` rehearses them on the CPU.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use baton_runtime::{
+    Error, Group, Optimizer, Options, Pipeline, Placement, Plan, Profiler, Recompute, Rendezvous,
+    Split,
+};
+use baton_stages::frozen::{self, Config, Negatives};
+use baton_torch_ext::c10d::{Backend, Store};
+use tch::{Device, Kind, Tensor};
+
+use crate::golden_model::{self as golden, assert_close, expected, micro_batches, tiny, train};
+
+/// What it checks, and the check.
+pub type Check = (&'static str, fn(Device));
+
+pub const ALL: [Check; 8] = [
+    ("the golden numbers in f32", golden_numbers),
+    ("the golden gradients in f16", |device| half_precision(device, Kind::Half, 2e-2)),
+    ("the golden gradients in bf16", |device| half_precision(device, Kind::BFloat16, 1e-1)),
+    ("eight logical devices on one", eight_logical_devices),
+    ("a pipeline with the CPU, in one process and in two ranks", |device| {
+        two_devices([Device::Cpu, device])
+    }),
+    ("a replica on the CPU", replicas),
+    ("budgets", budgets),
+    ("an NCCL group", group_of_one),
+];
+
+const LOSSES: [(Negatives, &str); 2] =
+    [(Negatives::MicroBatch, "micro_batch"), (Negatives::Batch, "batch")];
+
+fn split(logical: usize, devices: &[Device]) -> Split {
+    let model = frozen::model(&tiny(Negatives::Batch)).unwrap();
+    Split::new(Placement::balanced(&model, logical).unwrap(), devices.to_vec())
+}
+
+/// Both losses: the first gradients, and the losses of six updates.
+fn check_training(split: &Split, group: &Group) {
+    for (negatives, key) in LOSSES {
+        let mut pipeline = golden::pipeline(&tiny(negatives), split.clone(), Kind::Float, group);
+        let first = train(&mut pipeline, 1, 3);
+        let gradients = pipeline.gradients().unwrap();
+        assert_eq!(gradients.len(), if group.rank() == 0 { 102 } else { 0 });
+        for (name, gradient) in gradients {
+            assert_close(&gradient, &expected(&format!("{key}/grad/{name}")), &name);
+        }
+        let losses = Tensor::cat(&[first.view([1]), train(&mut pipeline, 5, 3)], 0);
+        assert_close(&losses, &expected(&format!("{key}/adamw_losses")), key);
+    }
+}
+
+fn golden_numbers(device: Device) {
+    let split = split(1, &[device]);
+    golden::check_embeddings(golden::pipeline(
+        &tiny(Negatives::Batch),
+        split.clone(),
+        Kind::Float,
+        &Group::default(),
+    ));
+    check_training(&split, &Group::default());
+}
+
+fn half_precision(device: Device, compute: Kind, share: f64) {
+    let pipeline =
+        golden::pipeline(&tiny(Negatives::Batch), split(1, &[device]), compute, &Group::default());
+    golden::check_half_precision(pipeline, share);
+}
+
+fn eight_logical_devices(device: Device) {
+    for recompute in [Recompute::Never, Recompute::Always, Recompute::Replay] {
+        let mut split = split(8, &[device]);
+        split.recompute = recompute;
+        check_training(&split, &Group::default());
+    }
+}
+
+/// Four logical devices on two, so that tensors cross in both directions.
+pub fn two_devices(devices: [Device; 2]) {
+    let split = split(4, &devices);
+    check_training(&split, &Group::default());
+    let (listener, port) = loopback();
+    std::thread::scope(|scope| {
+        for (rank, listener) in [Some(listener), None].into_iter().enumerate() {
+            let (mut rendezvous, split) = (Rendezvous::new(rank, 2, "127.0.0.1", port), &split);
+            (rendezvous.listener, rendezvous.timeout) = (listener, Duration::from_secs(60));
+            scope.spawn(move || {
+                let group = Group::join(rendezvous).unwrap();
+                check_training(split, &group);
+                group.finish().unwrap();
+            });
+        }
+    });
+}
+
+fn replicas(device: Device) {
+    let mut split = split(1, &[device, Device::Cpu]);
+    split.replicas = 2;
+    check_training(&split, &Group::default());
+}
+
+/// With three quarters of what keeping everything takes, the plan recomputes and the peaks obey.
+fn budgets(device: Device) {
+    let (config, mut split) = (tiny(Negatives::Batch), split(2, &[device]));
+    let (model, batches) = (Arc::new(frozen::model(&config).unwrap()), micro_batches(12, 2));
+    let tokens = |batch: &&baton_runtime::Batch| batch.field("token_ids").unwrap().numel();
+    let largest = batches.iter().max_by_key(tokens).unwrap();
+    let examples = [largest.clone(), largest.clone()];
+    split.costs = Profiler::new(device, Options::default())
+        .measure(&model, frozen::TRAIN, examples, 12)
+        .unwrap();
+    let plan = |split: &Split| Plan::new(&model, split, frozen::TRAIN, 12, 1).unwrap();
+    let budgets: Vec<u64> = plan(&split).peak_bytes().iter().map(|peak| peak * 3 / 4).collect();
+    split.budgets = Some(budgets.clone());
+    assert!(plan(&split).recomputed_share() > 0.0);
+
+    let mut pipeline = golden::pipeline(&config, split, Kind::Float, &Group::default());
+    assert_close(&train(&mut pipeline, 6, 12), &expected("batch/adamw_losses"), "the losses");
+    for (&peak, budget) in pipeline.peak_bytes().iter().zip(budgets) {
+        assert!((budget / 4..=budget).contains(&peak), "a peak of {peak} in a budget of {budget}");
+    }
+}
+
+/// NCCL refuses two ranks on one GPU, so this is all that one GPU can show of it.
+fn group_of_one(device: Device) {
+    let (listener, port) = loopback();
+    let store = Store::open("127.0.0.1", port, Some(listener), Duration::from_secs(60)).unwrap();
+    let backend = match device {
+        Device::Cpu => Backend::gloo(&store, "check", 0, 1, Some([127, 0, 0, 1].into())),
+        _ => Backend::nccl(&store, "check", 0, 1),
+    };
+    let (backend, numbers) = (backend.unwrap(), Tensor::arange(1000, (Kind::Float, device)));
+    backend.sum(&numbers).unwrap();
+    assert_eq!(numbers.sum(None).double_value(&[]), 499_500.0);
+    backend.abort().unwrap();
+}
+
+/// Over five updates of four micro-batches, after two that warm up: two frames, and 20 tokens or
+/// as many as the model takes.
+pub fn samples_per_second(device: Device, config: &Config, rows: usize) -> f64 {
+    let (model, mut options) = (frozen::model(config).unwrap(), Options::default());
+    options.compute = Kind::BFloat16;
+    let split = Split::new(Placement::balanced(&model, 1).unwrap(), vec![device]);
+    let mut pipeline = Pipeline::new(model, split, &options).unwrap();
+    let (side, caption) =
+        (config.video.image_size, (0..config.text.positions.min(20) as u32).collect::<Vec<_>>());
+    let clips = Tensor::randn([rows as i64, 2, 3, side, side], tch::kind::FLOAT_CPU);
+    let batch = frozen::batch(&vec![caption; rows], clips).unwrap();
+    let (updates, mut ends) = ((0..7).map(|_| Ok::<_, Error>(vec![batch.clone(); 4])), Vec::new());
+    let note_end = |report: baton_runtime::UpdateReport| {
+        assert!(report.loss.is_finite() && !report.skipped);
+        ends.push(Instant::now());
+    };
+    pipeline.train(frozen::TRAIN, &Optimizer::adamw(3e-5), updates, note_end).unwrap();
+    (5 * 4 * rows) as f64 / (ends[6] - ends[1]).as_secs_f64()
+}
+
+fn loopback() -> (TcpListener, u16) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    (listener, port)
+}

@@ -1,0 +1,41 @@
+//! Simulates one update of the full FrozenInTime on up to 64 devices, as stages and as replicas.
+//!
+//! `cargo run --release --workspace --example scaling`
+
+use baton_runtime::{Placement, Plan, Result, Split};
+use baton_stages::frozen::{self, Config, Negatives};
+use tch::Device;
+
+const MICRO_BATCHES: usize = 256;
+const ROWS: usize = 16;
+
+/// The devices are taken to compute this fast, and each to have such a link to the others.
+const FLOPS: f64 = 200e12;
+const LINK_BYTES_PER_SECOND: f64 = 25e9;
+const LATENCY_SECONDS: f64 = 20e-6;
+/// The layers' estimates are for 70 GFLOP/s, so the links are slowed down by as much as the devices.
+const SLOWDOWN: f64 = FLOPS / 70e9;
+
+fn main() -> Result<()> {
+    let mut config = Config::default();
+    (config.video.planned_frames, config.negatives) = (2, Negatives::Batch);
+    let model = frozen::model(&config)?;
+    let seconds = |stages: usize, replicas: usize| -> Result<f64> {
+        let mut split =
+            Split::new(Placement::balanced(&model, stages)?, vec![Device::Cpu; stages * replicas]);
+        split.replicas = replicas;
+        split.transfer_latency = LATENCY_SECONDS * SLOWDOWN;
+        split.transfer_bytes_per_second = LINK_BYTES_PER_SECOND / SLOWDOWN;
+        Ok(Plan::new(&model, &split, frozen::TRAIN, MICRO_BATCHES, ROWS)?.seconds())
+    };
+    let alone = seconds(1, 1)?;
+    println!("Simulated speed-up over one device\ndevices  1 stage  2 stages  4 stages  8 stages");
+    for devices in [8, 16, 32, 64] {
+        print!("{devices:7}");
+        for stages in [1, 2, 4, 8] {
+            print!("{:9.1} ", alone / seconds(stages, devices / stages)?);
+        }
+        println!();
+    }
+    Ok(())
+}
