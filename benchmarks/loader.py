@@ -111,7 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--frames", type=int, default=2, help="frames in a sample")
     parser.add_argument("--rounds", type=int, default=15, help="turns that each loader takes")
-    parser.add_argument("--passes", type=int, default=4, help="passes over the clips in a turn")
+    parser.add_argument("--passes", type=int, default=2, help="passes over the clips in a turn")
     parser.add_argument("--folder", type=Path, default=ROOT / "target/bench-loader")
     parser.add_argument("--baton", type=Path, default=ROOT / "target/release/examples/load_clips")
     options = parser.parse_args()
