@@ -14,7 +14,9 @@ use tempfile::tempdir;
 fn read(contents: impl AsRef<[u8]>) -> Result<Vec<String>> {
     let folder = tempdir().unwrap();
     write(folder.path(), "table", contents);
-    write(folder.path(), "odd\\name", "");
+    for name in ["odd\\name", "\u{e9}", "o\u{308}"] {
+        write(folder.path(), name, "");
+    }
     let dataset = open_manifest(folder.path(), "table")?;
     let line = |item| {
         let (path, captions) =
@@ -54,6 +56,8 @@ fn quotes_that_are_part_of_a_caption_stay_in_it() {
 fn spellings_of_a_path_are_one_item() {
     let table = "path,caption\nx/y,a\n.\\x\\y,b\nx//y,c\nx/./y,d\nodd\\name,e\n";
     assert_eq!(read(table).unwrap(), ["x/y=a+b+c+d", "odd\\name=e"]);
+    let table = "path,caption\ne\u{301},a\n\u{e9},b\n\u{f6},c\n";
+    assert_eq!(read(table).unwrap(), ["\u{e9}=a+b", "o\u{308}=c"]);
 }
 
 #[test]
@@ -84,6 +88,7 @@ fn what_is_ambiguous_or_past_a_limit_is_refused_with_its_line() {
         (format!("{{}}\n{{\"n\":\"{long_row}\"}}"), "line 2: the row is over the limit of 1 MiB"),
         (r#"{"path":"a","caption":"b","caption":"c"}"#.to_owned(), "line 1: two keys are named"),
         (r#"{"path":"a","caption":"b"}{"path":"c"}"#.to_owned(), "line 1: invalid JSON"),
+        (r#"{"path":"é","caption":NaN}"#.to_owned(), r#"at "NaN}"; JSON has no such number"#),
     ] {
         let message = read(table).unwrap_err().to_string();
         assert!(message.contains(cause), "{cause}: {message}");

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use tokenizers::NormalizedString;
+
 use super::{Dataset, Items, table};
 use crate::Result;
 
@@ -27,9 +29,16 @@ pub(super) fn open(data_dir: &Path, manifest: &Path) -> Result<Dataset> {
     Ok(Dataset::of_files(data_dir.to_owned(), items, dropped_rows))
 }
 
-/// A backslash separates folders, as on Windows, unless a file really has it in its name.
+/// Windows separates folders with backslashes, and macOS stores an accent apart from its letter.
+/// Of such spellings this is the one that a file has, else the one written, with slashes.
 fn local(data_dir: &Path, written: &str) -> PathBuf {
-    let is_from_windows = written.contains('\\') && !data_dir.join(written).exists();
-    let path = if is_from_windows { &written.replace('\\', "/") } else { written };
-    Path::new(path).strip_prefix(".").unwrap_or(Path::new(path)).to_owned()
+    let relative =
+        |path: &str| Path::new(path).strip_prefix(".").unwrap_or(path.as_ref()).to_owned();
+    if (written.is_ascii() && !written.contains('\\')) || data_dir.join(written).exists() {
+        return relative(written);
+    }
+    let slashed = written.replace('\\', "/");
+    let mut accents = NormalizedString::from(slashed.as_str());
+    let spellings = [slashed, accents.nfc().get().to_owned(), accents.nfd().get().to_owned()];
+    relative(spellings.iter().find(|path| data_dir.join(path).exists()).unwrap_or(&spellings[0]))
 }

@@ -12,6 +12,8 @@ use serde_json::Value;
 use super::{Accepted, MAX_ROW_BYTES, NOT_UTF8, names_column, row_too_long, trim};
 use crate::{Error, Result};
 
+const QUOTED_CHARACTERS: usize = 20;
+
 pub(super) fn read<const N: usize>(
     path: &Path,
     text: impl Read,
@@ -64,7 +66,13 @@ fn members(line: &str) -> std::result::Result<Vec<(String, Value)>, String> {
     let members =
         parser.deserialize_map(Members).and_then(|members| parser.end().map(|()| members));
     members.map_err(|error| {
-        format!("invalid JSON at column {}; write one whole object a line", error.column())
+        let rest = &line[line.floor_char_boundary(error.column().saturating_sub(1))..];
+        let fix = match rest.starts_with("NaN") || rest.starts_with("Infinity") {
+            true => "JSON has no such number, so write null",
+            false => "write one whole object a line, with no comma after its last value",
+        };
+        let rest: String = rest.chars().take(QUOTED_CHARACTERS).collect();
+        format!("invalid JSON at column {}, at {rest:?}; {fix}", error.column())
     })
 }
 
