@@ -1,6 +1,7 @@
 //! The parts that transformers share.
 
 use baton_runtime::{Context, Init, LayerCost, Parameter, Scope};
+use baton_torch_ext::kernels;
 use tch::{Kind, Tensor};
 
 /// Bytes of an f32, for estimates.
@@ -45,7 +46,6 @@ impl Linear {
 pub struct LayerNorm {
     weight: Parameter,
     bias: Parameter,
-    width: i64,
     epsilon: f64,
 }
 
@@ -53,14 +53,13 @@ impl LayerNorm {
     pub fn new(scope: &mut Scope, name: &str, width: i64, epsilon: f64) -> Self {
         let weight = scope.parameter(&format!("{name}.weight"), &[width], Init::Constant(1.0));
         let bias = scope.parameter(&format!("{name}.bias"), &[width], Init::Constant(0.0));
-        Self { weight, bias, width, epsilon }
+        Self { weight, bias, epsilon }
     }
 
     /// Always in f32.
     pub fn apply(&self, context: &mut Context, input: &Tensor) -> Tensor {
         let (weight, bias) = (context.parameter(self.weight), context.parameter(self.bias));
-        let input = input.to_kind(Kind::Float);
-        input.layer_norm([self.width], Some(weight), Some(bias), self.epsilon, false)
+        kernels::layer_norm(&input.to_kind(Kind::Float), &weight, &bias, self.epsilon)
     }
 }
 
@@ -85,7 +84,7 @@ impl FeedForward {
     }
 
     pub fn apply(&self, context: &mut Context, input: &Tensor) -> Tensor {
-        let hidden = self.up.apply(context, input).gelu("none");
+        let hidden = kernels::gelu(&self.up.apply(context, input));
         self.down.apply(context, &hidden)
     }
 }
@@ -95,22 +94,19 @@ pub fn attention(query: &Tensor, key: &Tensor, value: &Tensor, visible: Option<&
     Tensor::scaled_dot_product_attention(query, key, value, visible, 0.0, false, None, false)
 }
 
-/// As [`attention`], with dropout on the probabilities. The fused kernel would draw its mask from
-/// a generator that threads share, so it serves only where nothing is dropped.
+/// As [`attention`], with the probabilities multiplied by dropout's `factors`. The fused kernel
+/// would draw its mask from a generator that threads share, so it serves only without them.
 pub fn attention_with_dropout(
-    context: &mut Context,
     [query, key, value]: [&Tensor; 3],
     visible: &Tensor,
-    dropout: f64,
+    factors: Option<&Tensor>,
 ) -> Tensor {
-    if !context.is_training() || dropout == 0.0 {
-        return attention(query, key, value, Some(visible));
-    }
+    let Some(factors) = factors else { return attention(query, key, value, Some(visible)) };
     let scaled = query / (query.size()[3] as f64).sqrt();
     let scores = scaled.matmul(&key.transpose(2, 3));
     let weights =
         scores.masked_fill(&visible.logical_not(), f64::NEG_INFINITY).softmax(-1, Kind::Float);
-    context.dropout(&weights, dropout).to_kind(value.kind()).matmul(value)
+    (weights * factors).to_kind(value.kind()).matmul(value)
 }
 
 /// Scales each row to length one. A row of zeros stays as it is.

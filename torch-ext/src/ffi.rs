@@ -1,6 +1,6 @@
 //! The declarations of the C++ files in `shim/`.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 
 use tch::{TchError, Tensor};
 use torch_sys::C_tensor;
@@ -68,6 +68,27 @@ unsafe extern "C" {
     pub fn baton_fill_bernoulli(tensor: *mut C_tensor, seed: u64, probability: f64) -> Status;
     pub fn baton_storage_holders(tensor: *const C_tensor, out: *mut usize) -> Status;
     pub fn baton_cuda_free_bytes(index: i64, out: *mut u64) -> Status;
+
+    pub fn baton_records(tensor: *const C_tensor) -> bool;
+    pub fn baton_is_dense_cpu_f32(tensor: *const C_tensor) -> bool;
+    pub fn baton_set_backward(
+        output: *const C_tensor,
+        inputs: *const *const C_tensor,
+        count: usize,
+        rule: *mut c_void,
+        run: unsafe extern "C" fn(
+            *mut c_void,
+            *mut C_tensor,
+            *mut *mut C_tensor,
+            usize,
+        ) -> *const c_char,
+        free: unsafe extern "C" fn(*mut c_void),
+    ) -> Status;
+    pub fn baton_run_parts(
+        count: i64,
+        body: *const c_void,
+        run: unsafe extern "C" fn(*const c_void, usize),
+    ) -> Status;
 
     pub safe fn baton_account_new() -> *mut Account;
     pub fn baton_account_release(account: *mut Account);

@@ -1,4 +1,4 @@
-//! The parts of libtorch that tch does not bind, behind safe functions.
+//! The parts of libtorch that tch does not bind, and faster CPU kernels, behind safe functions.
 //!
 //! This crate serves Baton's other crates, and is not an interface for users' programs.
 #![allow(unsafe_code)]
@@ -8,6 +8,7 @@ pub mod autograd;
 pub mod c10d;
 pub mod device;
 mod ffi;
+pub mod kernels;
 pub mod memory;
 pub mod random;
 pub mod storage;

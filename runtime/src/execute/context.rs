@@ -1,5 +1,5 @@
 use baton_torch_ext::autograd::GradientEdge;
-use baton_torch_ext::random;
+use baton_torch_ext::{kernels, random};
 use tch::Tensor;
 
 use super::store::Store;
@@ -41,20 +41,17 @@ impl Context<'_> {
     /// compute precision. A weight of more dimensions counts as flattened after the first.
     pub fn linear(&mut self, input: &Tensor, weight: Parameter, bias: Option<Parameter>) -> Tensor {
         let matrix = self.store.compute_weight(self.checked(weight)).flatten(1, -1);
-        let mut shape = input.size();
-        let width = shape.pop().expect("a linear layer's input has a last dimension");
-        let rows = input.to_kind(matrix.kind()).reshape([shape.iter().product(), width]);
-        let mut output = match bias {
-            Some(bias) => self.store.compute_weight(self.checked(bias)).addmm(&rows, &matrix.tr()),
-            None => rows.mm(&matrix.tr()),
-        };
-        let weight = self.trains(weight).then(|| (weight, rows.detach()));
+        let input = input.to_kind(matrix.kind()).contiguous();
+        let offset = bias.map(|bias| self.store.compute_weight(self.checked(bias)));
+        let output = kernels::linear(&input, &matrix, offset);
+        let weight = self.trains(weight).then(|| (weight, input.detach()));
         let bias = bias.filter(|&bias| self.trains(bias));
-        if weight.is_some() || bias.is_some() {
-            output = self.record(output, Use::Linear { weight, bias });
+        if weight.is_none() && bias.is_none() {
+            return output;
         }
-        shape.push(matrix.size()[0]);
-        reshaped(&output, &shape)
+        let is_leaf = !output.requires_grad();
+        let output = self.record(output, Use::Linear { weight, bias });
+        if is_leaf { reshaped(&output, &output.size()) } else { output }
     }
 
     /// The rows of `table` `[count, width]` at `indices`, in f32, as `[..indices, width]`.
@@ -73,13 +70,8 @@ impl Context<'_> {
         if !self.training || probability == 0.0 {
             return input.shallow_clone();
         }
-        let keep = 1.0 - probability;
-        let mask = Tensor::empty(input.size(), (input.kind(), input.device()));
-        let mut mask = random::bernoulli(mask, self.seed.draw(), keep)
+        let mask = random::dropout_mask(input, self.seed.draw(), probability)
             .unwrap_or_else(|error| panic!("dropout of {probability}: {error}"));
-        if keep > 0.0 {
-            mask /= keep;
-        }
         input * mask
     }
 

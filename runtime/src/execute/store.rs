@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use baton_torch_ext::kernels::{self, Sum};
 use baton_torch_ext::memory::uncharged;
 use baton_torch_ext::{adamw, random};
 use tch::{Device, Kind, Tensor};
@@ -132,13 +133,14 @@ impl Store {
     }
 
     pub fn accumulator(&mut self, parameter: Parameter, node: usize) -> Accumulator {
-        let blank = !self.sums.contains_key(&(parameter, node));
+        let mode =
+            if self.sums.contains_key(&(parameter, node)) { Sum::Continue } else { Sum::Start };
         let entry =
             self.entries.get_mut(&parameter).expect("a layer's parameters are on its device");
         let memory =
             || entry.gradient.take().unwrap_or_else(|| uncharged(|| entry.weight.empty_like()));
         let sum = self.sums.entry((parameter, node)).or_insert_with(memory).shallow_clone();
-        Accumulator { sum, blank }
+        Accumulator { sum, mode }
     }
 
     /// Gives up a node's share of a tied parameter's gradient, if it has one.
@@ -213,30 +215,26 @@ impl Entry {
 /// A running f32 gradient. The first addition overwrites it, which spares a pass to zero it.
 pub struct Accumulator {
     sum: Tensor,
-    blank: bool,
+    mode: Sum,
 }
 
 impl Accumulator {
-    pub fn add(mut self, gradient: &Tensor) -> Result<()> {
-        if self.blank {
-            self.sum.f_copy_(gradient)?;
-        } else {
-            let _ = self.sum.f_add_(gradient)?;
-        }
-        Ok(())
+    pub fn add(mut self, gradient: &Tensor) {
+        kernels::accumulate(&mut self.sum, self.mode, gradient);
     }
 
-    pub fn add_product(self, left: &Tensor, right: &Tensor) -> Result<()> {
-        let mut sum = self.sum.f_flatten(1, -1)?;
-        if left.kind() != Kind::Float {
-            return Self { sum, blank: self.blank }.add(&left.f_mm(right)?);
-        }
-        let _ = if self.blank { left.f_mm_out(&sum, right)? } else { sum.f_addmm_(left, right)? };
-        Ok(())
+    /// For a linear layer's weight, from its output's gradient and its input.
+    pub fn add_product(self, gradient: &Tensor, input: &Tensor) {
+        kernels::weight_gradient(&mut self.sum.flatten(1, -1), self.mode, gradient, input);
+    }
+
+    /// For a linear layer's bias, from its output's gradient.
+    pub fn add_row_sum(mut self, gradient: &Tensor) {
+        kernels::bias_gradient(&mut self.sum, self.mode, gradient);
     }
 
     pub fn add_rows(mut self, indices: &Tensor, rows: &Tensor) -> Result<()> {
-        if self.blank {
+        if self.mode == Sum::Start {
             let _ = self.sum.f_zero_()?;
         }
         // Each kind of device has one kernel that adds repeated rows in a fixed order.

@@ -5,7 +5,7 @@
 //! into parameter gradients, so the graph is walked once, and a weight used twice counts twice.
 
 use baton_torch_ext::autograd::{self, GradientEdge};
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use super::store::Store;
 use crate::{Parameter, Result};
@@ -13,7 +13,7 @@ use crate::{Parameter, Result};
 /// How a parameter entered a forward pass.
 pub enum Use {
     Whole(Parameter),
-    /// Only the parts that train. The weight comes with the product's input, `[rows, in]`.
+    /// Only the parts that train. The weight comes with the product's input, `[.., in]`.
     Linear {
         weight: Option<(Parameter, Tensor)>,
         bias: Option<Parameter>,
@@ -76,17 +76,16 @@ impl WeightWork {
     pub fn add_to(self, store: &mut Store, node: usize) -> Result<()> {
         for (usage, gradient) in self.0 {
             match usage {
-                Use::Whole(parameter) => store.accumulator(parameter, node).add(&gradient)?,
+                Use::Whole(parameter) => store.accumulator(parameter, node).add(&gradient),
                 Use::Rows { table, indices } => {
                     store.accumulator(table, node).add_rows(&indices, &gradient)?;
                 }
                 Use::Linear { weight, bias } => {
                     if let Some((weight, input)) = weight {
-                        store.accumulator(weight, node).add_product(&gradient.tr(), &input)?;
+                        store.accumulator(weight, node).add_product(&gradient, &input);
                     }
                     if let Some(bias) = bias {
-                        let sum = gradient.f_sum_dim_intlist(0, false, Kind::Float)?;
-                        store.accumulator(bias, node).add(&sum)?;
+                        store.accumulator(bias, node).add_row_sum(&gradient);
                     }
                 }
             }

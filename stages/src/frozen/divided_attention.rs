@@ -2,13 +2,14 @@
 //! sees everything. Token 0 is the class token; patch `n` of frame `f` is `1 + f * patches + n`.
 
 use baton_runtime::{Context, Scope};
+use baton_torch_ext::kernels::{Group, Projections, Rows, grouped_attention};
 use tch::{Kind, Tensor};
 
 use super::VideoConfig;
 use crate::nn::{Linear, LinearInit, attention};
 
-/// Up to this many tokens, one masked product is faster than many small ones. Beyond it, the
-/// product's quadratic cost takes over.
+/// In libtorch, up to this many tokens, one masked product is faster than many small ones. Beyond
+/// it, the product's quadratic cost takes over.
 const MOST_TOKENS_UNDER_A_MASK: i64 = 256;
 
 /// Which patches form a group.
@@ -23,6 +24,12 @@ pub enum Axis {
 pub struct DividedAttention {
     qkv: Linear,
     projection: Linear,
+    pattern: Pattern,
+}
+
+/// Who sees whom.
+#[derive(Clone, Copy)]
+struct Pattern {
     axis: Axis,
     heads: i64,
     patches: i64,
@@ -40,15 +47,47 @@ impl DividedAttention {
         Self {
             qkv: Linear::new(scope, &format!("{name}.qkv"), &[3 * width, width], qkv),
             projection: Linear::new(scope, &format!("{name}.proj"), &[width, width], projection),
-            axis,
-            heads: config.heads,
-            patches: config.patches(),
+            pattern: Pattern { axis, heads: config.heads, patches: config.patches() },
         }
     }
 
     /// `[clips, tokens, width]` to the same, or with `class_only` to `[clips, 1, width]`.
     pub fn apply(&self, context: &mut Context, tokens: &Tensor, class_only: bool) -> Tensor {
-        let parts = self.qkv.apply(context, tokens).unflatten(2, [3, self.heads, -1]).unbind(2);
+        let (qkv, pattern) = (self.qkv.apply(context, tokens), self.pattern);
+        let mixed = pattern
+            .by_kernel(&qkv, class_only)
+            .unwrap_or_else(|| pattern.by_libtorch(&qkv, class_only));
+        self.projection.apply(context, &mixed)
+    }
+}
+
+/// From `[clips, tokens, 3 * width]` to the shape that [`DividedAttention::apply`] gives.
+impl Pattern {
+    fn by_kernel(self, qkv: &Tensor, class_only: bool) -> Option<Tensor> {
+        let groups = || {
+            let (shape, mut groups) = (qkv.size(), Vec::new());
+            let [clips, tokens, patches] =
+                [shape[0], shape[1], self.patches].map(|size| size as usize);
+            let frames = (tokens - 1) / patches;
+            for class in (0..clips).map(|clip| clip * tokens) {
+                groups.push(Group { queries: Rows::run(class, 1), keys: Rows::run(class, tokens) });
+                let group = |members: Rows| Group { queries: members, keys: members.after(class) };
+                let position = |patch| group(Rows::spaced(class + 1 + patch, patches, frames));
+                let frame = |frame| group(Rows::run(class + 1 + frame * patches, patches));
+                match self.axis {
+                    _ if class_only => {}
+                    Axis::Time => groups.extend((0..patches).map(position)),
+                    Axis::Space => groups.extend((0..frames).map(frame)),
+                }
+            }
+            groups
+        };
+        let mixed = grouped_attention(Projections::Joined(qkv), self.heads, None, groups)?;
+        Some(if class_only { mixed.narrow(1, 0, 1) } else { mixed })
+    }
+
+    fn by_libtorch(self, qkv: &Tensor, class_only: bool) -> Tensor {
+        let parts = qkv.unflatten(2, [3, self.heads, -1]).unbind(2);
         let [query, key, value] = [0, 1, 2].map(|part| parts[part].transpose(1, 2));
         let mixed = if class_only {
             attention(&query.narrow(2, 0, 1), &key, &value, None)
@@ -57,7 +96,7 @@ impl DividedAttention {
         } else {
             grouped([&query, &key, &value], self.axis, self.patches)
         };
-        self.projection.apply(context, &mixed.transpose(1, 2).flatten(2, 3))
+        mixed.transpose(1, 2).flatten(2, 3)
     }
 }
 
@@ -109,6 +148,34 @@ mod tests {
             });
             assert!(by_groups.0.allclose(&by_mask.0, 1e-10, 1e-12, false));
             assert!(by_groups.1.allclose(&by_mask.1, 1e-10, 1e-12, false));
+        }
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn the_kernel_gives_the_values_and_gradients_of_libtorch() {
+        let wave = |shape: &[i64]| {
+            (Tensor::arange(shape.iter().product::<i64>(), tch::kind::FLOAT_CPU) * 1.7)
+                .sin()
+                .view(shape)
+        };
+        for (frames, patches) in [(1, 1), (1, 9), (3, 4), (5, 64)] {
+            for (axis, class_only) in
+                [(Axis::Time, false), (Axis::Space, false), (Axis::Space, true)]
+            {
+                let pattern = Pattern { axis, heads: 2, patches };
+                let [by_kernel, by_libtorch] = [true, false].map(|use_kernel| {
+                    let qkv = wave(&[2, 1 + frames * patches, 48]).set_requires_grad(true);
+                    let mixed = match use_kernel {
+                        true => pattern.by_kernel(&qkv, class_only).unwrap(),
+                        false => pattern.by_libtorch(&qkv, class_only),
+                    };
+                    (&mixed * wave(&mixed.size())).sum(None).backward();
+                    (mixed, qkv.grad())
+                });
+                assert!(by_kernel.0.allclose(&by_libtorch.0, 1e-4, 1e-5, false));
+                assert!(by_kernel.1.allclose(&by_libtorch.1, 1e-4, 1e-5, false));
+            }
         }
     }
 }

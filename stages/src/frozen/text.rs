@@ -4,10 +4,8 @@ use baton_runtime::{Context, Init, Layer, LayerCost, LayerError, Parameter, Scop
 use tch::{Kind, Tensor};
 
 use super::{Config, TextConfig};
-use crate::nn::{
-    FLOAT, FeedForward, LayerNorm, Linear, LinearInit, attention_with_dropout, linear_cost,
-};
-use crate::tokens::Grid;
+use crate::nn::{FLOAT, FeedForward, LayerNorm, Linear, LinearInit, linear_cost};
+use crate::tokens::{Asking, Grid};
 
 /// Time is planned for captions of about this length, and memory for the longest allowed.
 const TYPICAL_TOKENS: i64 = 20;
@@ -113,24 +111,14 @@ impl Block {
 impl Layer for Block {
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
         let (tokens, grid) = (&inputs[0], Grid::new(&inputs[1..]));
-        let TextConfig { width, heads, dropout, attention_dropout, .. } = self.config;
-        let asking = if self.is_last { grid.first_tokens(tokens) } else { tokens.shallow_clone() };
-        let query = self.query.apply(context, &asking);
-        let query = match self.is_last {
-            true => query.view([-1, heads, 1, width / heads]),
-            false => grid.spread(&query, heads),
-        };
-        let key = grid.spread(&self.key.apply(context, tokens), heads);
-        let value = grid.spread(&self.value.apply(context, tokens), heads);
-        let mixed = attention_with_dropout(
-            context,
-            [&query, &key, &value],
-            grid.visible,
-            attention_dropout,
-        );
-        let mixed = if self.is_last { mixed.reshape([-1, width]) } else { grid.pack(&mixed) };
+        let TextConfig { heads, dropout, attention_dropout, .. } = self.config;
+        let asking = if self.is_last { Asking::First } else { Asking::All };
+        let askers = grid.select(tokens, asking);
+        let query = self.query.apply(context, &askers);
+        let (key, value) = (self.key.apply(context, tokens), self.value.apply(context, tokens));
+        let mixed = grid.attend(context, [&query, &key, &value], asking, heads, attention_dropout);
 
-        let attended = asking + self.output.apply(context, &mixed);
+        let attended = askers + self.output.apply(context, &mixed);
         let attended = self.attention_norm.apply(context, &attended);
         let change = self.feed_forward.apply(context, &attended);
         let sum = attended + context.dropout(&change, dropout);

@@ -1,0 +1,114 @@
+//! The operations that take a transformer's time, each with two paths.
+//!
+//! For f32 on an x86-64 CPU with AVX2 and FMA, the kernels of `x86/` run. Everything else goes to
+//! libtorch. The choice depends on shapes, dtypes and the CPU's type, and the results on those and
+//! on the number of kernel threads. All memory is allocated as tensors, so all of it is counted.
+//!
+//! Like tch's plain methods, these functions panic on a wrong shape. A backward pass may read a
+//! function's inputs, so they must not be changed in place before it.
+
+mod groups;
+#[cfg(test)]
+mod tests;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+pub use groups::{Group, Projections, Rows};
+use tch::{Kind, Tensor};
+
+/// Returns the kernel's result, if this CPU has the kernel and it takes these arguments.
+macro_rules! try_kernel {
+    ($($call:tt)*) => {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(result) = x86::$($call)* {
+            return result;
+        }
+    };
+}
+
+/// `input` `[.., in]` times the transposed `weight` `[out, in]`, plus `bias`. Autograd follows
+/// only `input`: the others must need no gradient. The result is never a view.
+pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
+    try_kernel!(linear(input, weight, bias));
+    let rows = as_rows(input);
+    let output = match bias {
+        Some(bias) => bias.addmm(&rows, &weight.tr()),
+        None => rows.mm(&weight.tr()),
+    };
+    output.internal_unsafe_view(with_last(input.size(), weight.size()[0]))
+}
+
+/// What to do with a running sum.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Sum {
+    /// Overwrite it, whatever it holds.
+    Start,
+    /// Add to it.
+    Continue,
+}
+
+/// Puts into the f32 `sum` `[out, in]` the gradient of [`linear`]'s weight, from that of its output.
+pub fn weight_gradient(sum: &mut Tensor, mode: Sum, gradient: &Tensor, input: &Tensor) {
+    try_kernel!(weight_gradient(sum, mode, gradient, input));
+    let (left, right) = (as_rows(gradient).tr(), as_rows(input));
+    match (left.kind(), mode) {
+        (Kind::Float, Sum::Start) => drop(left.mm_out(sum, &right)),
+        (Kind::Float, Sum::Continue) => drop(sum.addmm_(&left, &right)),
+        _ => accumulate(sum, mode, &left.mm(&right)),
+    }
+}
+
+/// The same for its bias.
+pub fn bias_gradient(sum: &mut Tensor, mode: Sum, gradient: &Tensor) {
+    try_kernel!(bias_gradient(sum, mode, gradient));
+    accumulate(sum, mode, &as_rows(gradient).sum_dim_intlist(0, false, Kind::Float));
+}
+
+/// Puts `term` into `sum`.
+pub fn accumulate(sum: &mut Tensor, mode: Sum, term: &Tensor) {
+    match mode {
+        Sum::Start => sum.copy_(term),
+        Sum::Continue => *sum += term,
+    }
+}
+
+/// The exact GELU.
+pub fn gelu(input: &Tensor) -> Tensor {
+    try_kernel!(gelu(input));
+    input.gelu("none")
+}
+
+/// Over the last dimension.
+pub fn layer_norm(input: &Tensor, weight: &Tensor, bias: &Tensor, epsilon: f64) -> Tensor {
+    try_kernel!(layer_norm(input, weight, bias, epsilon));
+    input.layer_norm(weight.size(), Some(weight), Some(bias), epsilon, false)
+}
+
+/// Attention within groups of rows, with no mask and no copies. `None` where there is no kernel
+/// for these tensors: `groups` is then not called, and the caller uses libtorch's attention.
+///
+/// The result has the queries' shape, with zeros in a row that no group asks for. `factors`
+/// `[groups, heads, most queries, most keys]` multiply the probabilities, as dropout does.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub fn grouped_attention(
+    projections: Projections<&Tensor>,
+    heads: i64,
+    factors: Option<&Tensor>,
+    groups: impl FnOnce() -> Vec<Group>,
+) -> Option<Tensor> {
+    try_kernel!(attention(projections, heads, factors, groups).map(Some));
+    None
+}
+
+/// `[.., width]` as a matrix.
+fn as_rows(tensor: &Tensor) -> Tensor {
+    let mut shape = tensor.size();
+    let width = shape.pop().expect("a linear layer's input has a last dimension");
+    tensor.reshape([shape.iter().product(), width])
+}
+
+fn with_last(mut shape: Vec<i64>, width: i64) -> Vec<i64> {
+    shape.pop();
+    shape.push(width);
+    shape
+}

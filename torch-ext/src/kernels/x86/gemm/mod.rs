@@ -1,0 +1,127 @@
+//! Matrix products for operands of a few hundred rows, whose weights come from main memory.
+//!
+//! A library packs a block of the weight, waiting for memory, and only then multiplies. With few
+//! rows to spread that wait over, it is a large share of the time. Here each block is fetched
+//! while the one before it is multiplied, and a left operand with contiguous rows is not packed.
+
+mod pack;
+#[cfg(test)]
+mod tests;
+mod tile;
+
+use tile::{Avx2, Avx512, Kernel, Lookahead, ROWS};
+
+use super::parts::Parts;
+use super::{Matrix, empty};
+
+/// A packed block of the right operand is at most this deep and wide, to stay in the L2 cache.
+const DEPTH: usize = 512;
+const WIDTH: usize = 128;
+/// The most rows of the left operand that one packed block is used for.
+const HEIGHT: usize = 128 * ROWS;
+
+/// `output = addend + left * right`. The rows of `output` and of `addend` are contiguous.
+#[derive(Clone, Copy)]
+pub struct Product {
+    pub rows: usize,
+    pub depth: usize,
+    pub columns: usize,
+    pub left: Matrix,
+    pub right: Matrix,
+    /// It may be `output` itself, or one row with a `row_step` of zero.
+    pub addend: Option<Matrix>,
+    pub output: Matrix,
+}
+
+impl Product {
+    /// No size is zero. The result has the same bits for any number of threads.
+    pub unsafe fn run(self) {
+        match is_x86_feature_detected!("avx512f") {
+            true => self.run_with::<Avx512>(),
+            false => self.run_with::<Avx2>(),
+        }
+    }
+
+    unsafe fn run_with<K: Kernel>(self) {
+        // Threads share out whole tiles, along the side that lets each pack a part of the weight.
+        let by_rows = self.packs_left() || self.columns <= WIDTH;
+        let (length, unit, across) = match by_rows {
+            true => (self.rows, ROWS, self.columns),
+            false => (self.columns, K::COLUMNS, self.rows),
+        };
+        let parts = Parts::new(length.div_ceil(unit), unit * across * self.depth / 4);
+        let [right_floats, left_floats] = self.packed_floats();
+        let scratch = empty(&[parts.count as i64, (right_floats + left_floats) as i64]);
+        let packed = Matrix::of(&scratch, right_floats + left_floats);
+        parts.run(|part, tiles| {
+            let (start, end) = (tiles.start * unit, length.min(tiles.end * unit));
+            let share = match by_rows {
+                true => self.part([start, 0], [end - start, self.columns]),
+                false => self.part([0, start], [self.rows, end - start]),
+            };
+            share.in_blocks::<K>(packed.address(part, 0), packed.address(part, right_floats));
+        });
+    }
+
+    fn packs_left(&self) -> bool {
+        self.left.column_step != 1
+    }
+
+    /// The room for a block of the right operand and for one of the left, in whole cache lines. It
+    /// grows with every size, so a plan for the largest shapes holds for all.
+    fn packed_floats(&self) -> [usize; 2] {
+        let depth = self.depth.min(DEPTH).next_multiple_of(16);
+        let rows = if self.packs_left() { self.rows.min(HEIGHT).next_multiple_of(ROWS) } else { 0 };
+        [depth * WIDTH, depth * rows]
+    }
+
+    /// The product that gives one rectangle of the output.
+    #[inline(always)]
+    fn part(&self, [top, side]: [usize; 2], [rows, columns]: [usize; 2]) -> Self {
+        Self {
+            rows,
+            depth: self.depth,
+            columns,
+            left: self.left.at(top, 0),
+            right: self.right.at(0, side),
+            addend: self.addend.map(|addend| addend.at(top, side)),
+            output: self.output.at(top, side),
+        }
+    }
+
+    #[target_feature(enable = "avx2,fma")]
+    unsafe fn in_blocks<K: Kernel>(&self, packed_right: *mut f32, packed_left: *mut f32) {
+        let evenly = |total: usize, most: usize| total.div_ceil(total.div_ceil(most));
+        let height = evenly(self.rows, HEIGHT).next_multiple_of(ROWS);
+        let most_depth = evenly(self.depth, DEPTH).next_multiple_of(16);
+        let block_size = |front: usize, side: usize| {
+            [most_depth.min(self.depth - front), WIDTH.min(self.columns - side)]
+        };
+        for top in (0..self.rows).step_by(height) {
+            let rows = height.min(self.rows - top);
+            for front in (0..self.depth).step_by(most_depth) {
+                let (mut left, [depth, _]) = (self.left.at(top, front), block_size(front, 0));
+                if self.packs_left() {
+                    left = pack::left(left, rows, depth, packed_left);
+                }
+                for side in (0..self.columns).step_by(WIDTH) {
+                    let [_, columns] = block_size(front, side);
+                    let right =
+                        pack::right::<K>(self.right.at(front, side), depth, columns, packed_right);
+                    let mut block =
+                        Self { depth, left, right, ..self.part([top, side], [rows, columns]) };
+                    if front > 0 {
+                        block.addend = Some(block.output);
+                    }
+                    let (front, side) = if side + WIDTH < self.columns {
+                        (front, side + WIDTH)
+                    } else {
+                        (front + depth, 0)
+                    };
+                    let next = Lookahead::new(self.right.at(front, side), block_size(front, side));
+                    K::multiply(&block, next);
+                }
+            }
+        }
+    }
+}
