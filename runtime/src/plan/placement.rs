@@ -89,6 +89,9 @@ impl Placement {
     }
 
     /// Cuts the layers, in the order they were added, into runs of nearly equal estimated cost.
+    ///
+    /// If the model starts with a branch that the next layer does not depend on, as the first of
+    /// two towers, the end of that branch may go last. That evens out what whole layers cannot.
     pub fn balanced(model: &Model, device_count: usize) -> Result<Self> {
         Self::balanced_by(model, &MeasuredCosts::default(), device_count)
     }
@@ -97,27 +100,21 @@ impl Placement {
     pub fn balanced_by(model: &Model, costs: &MeasuredCosts, device_count: usize) -> Result<Self> {
         checked_count(device_count)?;
         let loads = costs.layer_loads(model);
-        let cut = |most: f64| -> Vec<usize> {
-            let (mut device, mut load) = (0, 0.0);
-            let place = |&layer_load: &f64| {
-                if load > 0.0 && load + layer_load > most {
-                    (device, load) = (device + 1, 0.0);
-                }
-                load += layer_load;
-                device
-            };
-            loads.iter().map(place).collect()
+        let branch = first_branch(model);
+        let cut_with = |ahead: usize| {
+            let order: Vec<_> =
+                (0..ahead).chain(branch..loads.len()).chain(ahead..branch).collect();
+            let ordered_loads: Vec<_> = order.iter().map(|&layer| loads[layer]).collect();
+            let (devices, most) = even_runs(&ordered_loads, device_count);
+            let mut of_layer = vec![0; loads.len()];
+            order.iter().zip(devices).for_each(|(&layer, device)| of_layer[layer] = device);
+            (of_layer, most)
         };
-        // Bisect for the lowest load per device with which the devices suffice.
-        let (mut too_low, mut enough) = (0.0, 2.0 * loads.iter().sum::<f64>());
-        for _ in 0..60 {
-            let middle = (too_low + enough) / 2.0;
-            match cut(middle).last() {
-                Some(&last) if last >= device_count => too_low = middle,
-                _ => enough = middle,
-            }
-        }
-        Ok(Self::of_layers(model, cut(enough), device_count))
+        // A cut of the branch is one more transfer, so it has to gain more than rounding does.
+        let better =
+            |best: (_, f64), next: (_, f64)| if next.1 < 0.995 * best.1 { next } else { best };
+        let (of_layer, _) = (0..branch).rev().map(cut_with).fold(cut_with(branch), better);
+        Ok(Self::of_layers(model, of_layer, device_count))
     }
 
     /// The number of logical devices, of which some may be empty.
@@ -209,6 +206,40 @@ impl Placement {
         }
         self
     }
+}
+
+/// How many layers come before the second one that reads only the batch. Zero for a chain.
+fn first_branch(model: &Model) -> usize {
+    let sources = model.graphs.iter().flat_map(|graph| {
+        let nodes = graph.nodes.iter().enumerate();
+        nodes.filter(|&(index, _)| graph.producers(index).next().is_none())
+    });
+    sources.map(|(_, node)| node.layer.0).filter(|&layer| layer > 0).min().unwrap_or(0)
+}
+
+/// The device of each load, in runs whose heaviest is as light as can be, and that run's load.
+fn even_runs(loads: &[f64], device_count: usize) -> (Vec<usize>, f64) {
+    let cut = |most: f64| -> Vec<usize> {
+        let (mut device, mut load) = (0, 0.0);
+        let place = |&layer_load: &f64| {
+            if load > 0.0 && load + layer_load > most {
+                (device, load) = (device + 1, 0.0);
+            }
+            load += layer_load;
+            device
+        };
+        loads.iter().map(place).collect()
+    };
+    // Bisect for the lowest load per device with which the devices suffice.
+    let (mut too_low, mut enough) = (0.0, 2.0 * loads.iter().sum::<f64>());
+    for _ in 0..60 {
+        let middle = (too_low + enough) / 2.0;
+        match cut(middle).last() {
+            Some(&last) if last >= device_count => too_low = middle,
+            _ => enough = middle,
+        }
+    }
+    (cut(enough), loads.iter().copied().fold(enough, f64::max))
 }
 
 fn checked_count(device_count: usize) -> Result<usize> {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use baton_runtime::GroupDevices::{All, Each};
 use baton_runtime::{
-    Context, Error, GroupDevices, Layer, LayerError, Model, Options, Pipeline, Placement, Plan,
-    Split,
+    Context, Error, Graph, GroupDevices, Layer, LayerCost, LayerError, Model, Options, Pipeline,
+    Placement, Plan, Split,
 };
 use tch::{Device, Tensor};
 
@@ -39,6 +39,36 @@ fn seven_layers_on_two_devices_all_run() {
     let devices: Vec<_> = forwards.map(|span| span.device).collect();
     // The loss is the eighth.
     assert_eq!(devices, [0, 0, 0, 0, 1, 1, 1, 1]);
+}
+
+struct Weighing(f64);
+
+impl Layer for Weighing {
+    fn forward(&self, _: &mut Context, _: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
+        Err("placing runs no layer".into())
+    }
+
+    fn estimate(&self, _: usize) -> LayerCost {
+        LayerCost::from_flops(self.0)
+    }
+}
+
+#[test]
+fn the_end_of_a_light_tower_evens_out_a_heavy_one_and_a_chain_keeps_its_order() {
+    let place = |heavy_input: &str| {
+        let (mut model, mut graph) = (Model::default(), Graph::new("both", &["light", "heavy"]));
+        for _ in 0..4 {
+            graph = graph.then(model.layer("light", |_| Weighing(1.0)), &["light"], &["light"]);
+        }
+        for input in [heavy_input, "heavy"] {
+            graph = graph.then(model.layer("heavy", |_| Weighing(6.0)), &[input], &["heavy"]);
+        }
+        model.graph(graph.outputs(&["light", "heavy"])).unwrap();
+        let groups = Placement::balanced(&model, 2).unwrap().groups(&model);
+        groups.into_iter().flat_map(|(_, devices)| devices).collect::<Vec<_>>()
+    };
+    assert_eq!(place("heavy"), [0, 0, 1, 1, 0, 1]);
+    assert_eq!(place("light"), [0, 0, 0, 0, 0, 1]);
 }
 
 #[test]
