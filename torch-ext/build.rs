@@ -14,7 +14,13 @@ fn main() {
         .flag(format!("-isystem{}", include.join("torch/csrc/api/include").display()))
         .define("GLOG_USE_GLOG_EXPORT", None)
         .define("USE_C10D_GLOO", None)
-        .files(["shim/shim.cpp", "shim/memory.cpp", "shim/kernels.cpp", "shim/c10d.cpp", "shim/stream.cpp"]);
+        .files([
+            "shim/shim.cpp",
+            "shim/memory.cpp",
+            "shim/kernels.cpp",
+            "shim/c10d.cpp",
+            "shim/stream.cpp",
+        ]);
     if cfg!(feature = "nccl") {
         // NVIDIA's wheels lie beside torch's, unless this names their folder.
         println!("cargo::rerun-if-env-changed=BATON_NVIDIA");

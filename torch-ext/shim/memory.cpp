@@ -5,6 +5,8 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/alignment.h>
 
+#include <sys/mman.h>
+
 #include <atomic>
 #include <cstdlib>
 #include <memory>
@@ -56,6 +58,19 @@ void free_block(void* data) {
   std::free(header->block);
 }
 
+// A product walks a matrix across its rows, and with small pages misses the TLB at almost each.
+// The advice reaches past the block, because malloc writes there before the next one is advised.
+// It may fail for a part that is not mapped, and holds for the rest all the same.
+void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t page = 2 << 20;
+  if (bytes < page / 8) return;
+  uintptr_t start = reinterpret_cast<uintptr_t>(block), first = start / page;
+  madvise(reinterpret_cast<void*>(first * page), ((start + bytes) / page + 2 - first) * page,
+          MADV_HUGEPAGE);
+#endif
+}
+
 struct CountingAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     void* data = nullptr;
@@ -65,6 +80,7 @@ struct CountingAllocator final : c10::Allocator {
       size_t space = sizeof(Header) + bytes + alignof(Header);
       void* block = space > bytes ? std::malloc(space) : nullptr;
       TORCH_CHECK_WITH(OutOfMemoryError, block, "out of memory: cannot allocate ", bytes, " bytes");
+      prefer_huge_pages(block, space);
       void* place = block;
       std::align(alignof(Header), sizeof(Header) + bytes, place, space);
       auto* header = new (place) Header{block, static_cast<int64_t>(bytes), nullptr};

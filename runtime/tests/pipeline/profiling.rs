@@ -14,7 +14,7 @@ use tch::{Device, Kind, Tensor};
 use crate::support::draw::Draw;
 use crate::support::*;
 
-/// A linear layer that counts its forward passes.
+/// A layer that scales its columns, and counts its forward passes.
 struct Counted {
     weight: Parameter,
     passes: Arc<AtomicUsize>,
@@ -23,7 +23,7 @@ struct Counted {
 impl Layer for Counted {
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
         self.passes.fetch_add(1, Ordering::Relaxed);
-        Ok(vec![context.linear(&inputs[0], self.weight, None)])
+        Ok(vec![&inputs[0] * context.parameter(self.weight)])
     }
 
     fn cost_key(&self) -> Option<String> {
@@ -37,7 +37,7 @@ fn measure(cache: &Path, rows: i64, options: Options) -> ([bool; 4], u64) {
     let (mut model, mut graph) = (Model::default(), Graph::new("run", &["x"]));
     for (index, passes) in passes.iter().cloned().enumerate() {
         let layer = model.layer("chain", |scope| Counted {
-            weight: scope.parameter(&index.to_string(), &[10, 10], Init::Normal(1.0)),
+            weight: scope.parameter(&index.to_string(), &[10], Init::Normal(1.0)),
             passes,
         });
         graph = graph.then(layer, &["x"], &["x"]);

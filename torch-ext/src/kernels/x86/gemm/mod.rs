@@ -15,8 +15,8 @@ use super::parts::Parts;
 use super::{Matrix, empty};
 
 /// A packed block of the right operand is at most this deep and wide, to stay in the L2 cache.
-const DEPTH: usize = 512;
-const WIDTH: usize = 128;
+const DEPTH: usize = 768;
+const WIDTH: usize = 64;
 /// The most rows of the left operand that one packed block is used for.
 const HEIGHT: usize = 128 * ROWS;
 
@@ -44,7 +44,7 @@ impl Product {
 
     unsafe fn run_with<K: Kernel>(self) {
         // Threads share out whole tiles, along the side that lets each pack a part of the weight.
-        let by_rows = self.packs_left() || self.columns <= WIDTH;
+        let by_rows = self.packs_left() || self.columns <= 2 * WIDTH;
         let (length, unit, across) = match by_rows {
             true => (self.rows, ROWS, self.columns),
             false => (self.columns, K::COLUMNS, self.rows),
