@@ -10,7 +10,7 @@ WITH_SAMPLES := BATON_SAMPLES="$(abspath $(BATON_SAMPLES))" BATON_ORACLE_PYTHON=
 NCCL = $(shell test -d "$$(sed -n "s/^LIBTORCH = '\(.*\)'/\1/p" .cargo/config.toml)/../nvidia/cu13/include/crt" && echo --features nccl)
 WITH_NCCL_HEADERS = BATON_NVIDIA="$(shell echo "$(PYTHON_TOOLS)"/lib/python3*/site-packages/nvidia)"
 
-.PHONY: gpu-check test-gpu build demo test test-samples test-full bench-loader lint setup test-setup python-tools samples
+.PHONY: gpu-check test-gpu build demo test test-samples test-full bench bench-full bench-loader lint setup test-setup python-tools samples
 
 build: setup
 	cargo build $(CARGO_FLAGS) $(NCCL)
@@ -27,6 +27,13 @@ test-samples: samples test-setup python-tools
 
 test-full: test test-samples
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1 --nocapture full_size
+
+# Baton beside PyTorch. BENCH has options for the script, as in `make bench BENCH=--gpu`.
+bench: build python-tools
+	"$(PYTHON_TOOLS)/bin/python" benchmarks/compare.py $(BENCH)
+
+bench-full: build test-setup python-tools
+	"$(PYTHON_TOOLS)/bin/python" benchmarks/compare.py --full $(BENCH)
 
 # The loader beside PyAV, on generated clips.
 bench-loader: test-setup python-tools

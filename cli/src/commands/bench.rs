@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use baton_runtime::{Batch, Pipeline};
+use baton_runtime::{Batch, Pipeline, Resident};
 use bytesize::ByteSize;
 use serde_json::json;
 
@@ -62,11 +62,17 @@ pub fn run(arguments: &PlanArguments, inference: bool, updates: usize) -> Result
         counted(samples, "sample"),
         console::seconds(plans[0].seconds())
     );
+    let shapes = setup.model.parameter_shapes();
+    let parameters: i64 = shapes.map(|(_, shape)| shape.iter().product::<i64>()).sum();
+    let resident = setup.split.placement.resident(&setup.model, setup.options.compute);
+    let held = |device: &Resident| if inference { device.parameter_bytes } else { device.total() };
     let json = json!({
         "samples_per_second": samples as f64 / seconds,
         "update_seconds": seconds,
         "predicted_update_seconds": plans[0].seconds(),
         "updates": updates,
+        "parameters": parameters,
+        "resident_bytes": resident.iter().map(held).sum::<u64>(),
         "devices": devices,
     });
     Ok(Outcome { json, text })
