@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tch::{Device, Kind, Tensor};
 
-use crate::execute::{Job, JobResult, Pending, Slot, Workers};
+use crate::execute::{Job, JobResult, Pending, Slot, Worker, Workers};
 use crate::group::Audience;
 use crate::model::Loss;
 use crate::{
@@ -251,7 +251,18 @@ impl Pipeline {
     /// The tensors share their data with the devices, so they hold until the next update only.
     /// In a group, rank 0 gets them.
     pub(crate) fn read(&self, slot: Slot) -> Result<BTreeMap<String, Tensor>> {
-        let tensors = self.workers.ask(|| move |worker| Ok(worker.store.read(slot))).wait()?;
+        let read =
+            || move |worker: &mut Worker| Ok((worker.progress.updates(), worker.store.read(slot)));
+        let (updates, tensors): (Vec<_>, Vec<_>) =
+            self.workers.ask(read).wait()?.into_iter().unzip();
+        // Sending the new weights to their holders can still fail after their owners have stepped.
+        let updates = [updates, vec![self.progress.updates()]].concat();
+        let updates = self.group.exchange("the updates", updates)?.concat();
+        if updates.iter().any(|&count| count != updates[0]) {
+            return Err(Error::Failed(
+                "the failure came in mid-step, so the weights are not whole".to_owned(),
+            ));
+        }
         let name =
             |(id, tensor): (Parameter, _)| (self.model.parameters[id.0].name.clone(), tensor);
         let own = tensors.into_iter().flatten().map(name).collect();

@@ -98,11 +98,9 @@ const char* baton_backend_sum(Backend* backend, const at::Tensor* tensor) {
 
 const char* baton_backend_abort(Backend* backend) {
   return guarded([&] {
-    // NCCL's own abort also ends a call that waits for its peer with the mutex held.
-    backend->inner->abort();
+    if (!is_gloo(backend)) return backend->inner->abort();
     std::lock_guard lock(backend->mutex);
     backend->aborted = true;
-    if (!is_gloo(backend)) return;
     for (c10d::Work* work : backend->running) work->abort();
   });
 }

@@ -73,6 +73,7 @@ impl Store {
         listener: Option<TcpListener>,
         timeout: Duration,
     ) -> Result<Self, TchError> {
+        raise_file_limit();
         let (host, mut store) = (CString::new(host)?, ptr::null_mut());
         let listener = listener.map_or(-1, IntoRawFd::into_raw_fd);
         let milliseconds = timeout.as_millis() as i64;
@@ -183,5 +184,18 @@ impl Drop for Backend {
     fn drop(&mut self) {
         // SAFETY: nothing else owns the handle, and no call is using it.
         unsafe { baton_backend_free(self.0) }
+    }
+}
+
+/// Each backend keeps a connection to the store, and the usual soft limit of 1,024 open files is
+/// reached with a few dozen ranks.
+fn raise_file_limit() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both calls take a pointer to one live `rlimit`.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
+            limit.rlim_cur = limit.rlim_max;
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! `baton plan`: what a split would take, with no dataset and no weights.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use baton_runtime::{Plan, Span};
@@ -72,6 +72,10 @@ pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
     let resident = setup.split.resident(&setup.model, setup.options.compute);
     let (folding, predicted) = (setup.split.folding(&setup.model)?, predicted_bytes(plans));
     let budgets = setup.memory.budgets(&setup.model, &setup.split)?;
+    let mut spans_of_layers: HashMap<&String, Vec<&Span>> = HashMap::new();
+    for (layer, span) in timeline.iter().filter_map(|span| Some((span.layer.as_ref()?, span))) {
+        spans_of_layers.entry(layer).or_default().push(span);
+    }
     for (index, device) in devices.iter_mut().enumerate() {
         let here = groups.iter().flat_map(|(group, devices)| {
             (0..devices.len())
@@ -79,10 +83,11 @@ pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
                 .map(move |layer| (*group, layer))
         });
         let layers: Vec<Layer> = here.collect();
-        let labels: BTreeSet<_> = layers.iter().map(label).collect();
-        let spans: Vec<&Span> = timeline
+        let spans: Vec<&Span> = layers
             .iter()
-            .filter(|span| span.layer.as_ref().is_some_and(|layer| labels.contains(layer)))
+            .filter_map(|layer| spans_of_layers.get(&label(layer)))
+            .flatten()
+            .copied()
             .collect();
         let twice = spans.iter().filter(|span| matches!(span.action, "recompute" | "replay"));
         let twice: BTreeSet<_> = twice.filter_map(|span| span.layer.clone()).collect();

@@ -8,14 +8,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use baton_runtime::Error;
 
-use super::launch::{Origin, Starter};
-use super::{GROUP, as_shared, launch};
+use super::{GROUP, as_shared, is_by_processes, is_leader};
 use crate::fault;
 
 /// How long a rank may go on with work of its own, such as reading a table, after the group failed.
 const GRACE: Duration = Duration::from_secs(10);
 /// How long the parent waits for its children before it kills them.
-const CHILDREN_S_GRACE: Duration = Duration::from_secs(3);
+const CHILD_GRACE: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(20);
 
 static CHILDREN: Mutex<Vec<Child>> = Mutex::new(Vec::new());
@@ -60,9 +59,7 @@ pub fn exit(outcome: Result<u8>) -> ! {
     let status = outcome.and_then(|status| Ok(group.finish().map(|()| status)?));
     let status = status.unwrap_or_else(|error| {
         // The parent shares its terminal with its children, and speaks for them.
-        let is_child = launch().is_some_and(|launch| {
-            matches!(launch.origin, Origin::Started { by: Starter::Parent, .. })
-        });
+        let is_child = is_by_processes() && !is_leader();
         let parent_is_lost =
             matches!(group.failure(Duration::ZERO), Some(Error::Lost { rank: 0, .. }));
         if !is_child || parent_is_lost || GROUP.get().is_none() {
@@ -71,7 +68,7 @@ pub fn exit(outcome: Result<u8>) -> ! {
         group.fail(as_shared(&error));
         fault::exit_status(&error)
     });
-    let deadline = Instant::now() + CHILDREN_S_GRACE;
+    let deadline = Instant::now() + CHILD_GRACE;
     for child in children().iter_mut() {
         while child.try_wait().is_ok_and(|status| status.is_none()) && Instant::now() < deadline {
             sleep(POLL);

@@ -11,7 +11,7 @@ use std::sync::{LazyLock, OnceLock};
 use anyhow::Result;
 use baton_runtime::{Error, Group};
 pub use ending::exit;
-pub use launch::Launch;
+use launch::{Launch, Origin, Starter};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -73,6 +73,13 @@ pub fn is_leader() -> bool {
 
 pub fn is_alone() -> bool {
     launch().is_none()
+}
+
+/// Whether `--processes` made this rank, and not a launcher.
+pub fn is_by_processes() -> bool {
+    launch().is_some_and(|launch| {
+        matches!(launch.origin, Origin::Parent | Origin::Started { by: Starter::Parent, .. })
+    })
 }
 
 pub fn group() -> &'static Group {

@@ -55,6 +55,11 @@ pub fn physical_devices(
             "--devices lists GPUs, but --accelerator is cpu. Give a number of devices"
         ));
     }
+    if listed && ranks::is_by_processes() {
+        return Err(bad_input!(
+            "all --processes would use the GPUs that --devices lists. Choose GPUs with CUDA_VISIBLE_DEVICES"
+        ));
+    }
     let on_gpus = accelerator == Accelerator::Cuda
         || listed
         || (accelerator == Accelerator::Auto && gpu_is_present());
@@ -73,16 +78,17 @@ pub fn physical_devices(
     let gpus = match arguments.devices.clone() {
         Some(Devices::Gpus(gpus)) => gpus,
         _ => {
-            // A rank that sees no more than it needs has been given GPUs of its own.
+            // A rank that sees no more than it needs has been given GPUs of its own by its launcher.
             let (count, local_rank) =
                 (count(visible), ranks::launch().map_or(0, |launch| launch.local_rank));
-            let first = if visible <= count { 0 } else { local_rank * count };
+            let first =
+                if visible <= count && !ranks::is_by_processes() { 0 } else { local_rank * count };
             (first..first + count).collect()
         }
     };
     match gpus.iter().find(|&&gpu| gpu >= visible && (listed || purpose == Purpose::Run)) {
         Some(gpu) => Err(bad_input!(
-            "this process needs GPU {gpu}, but the GPUs are numbered 0 to {}. Ask for fewer devices, replicas or processes",
+            "this process needs GPU {gpu}, but the GPUs are numbered 0 to {}. Ask for fewer devices, replicas or processes, or use --accelerator cpu",
             visible - 1
         )),
         None => Ok(gpus.into_iter().map(Device::Cuda).collect()),

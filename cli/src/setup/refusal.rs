@@ -8,13 +8,20 @@ use super::memory::{Allowance, Memory};
 use super::{Setup, predicted_bytes};
 use crate::fault::bad_input;
 
+/// Each round plans anew, so with more devices than this all are raised together.
+const MOST_DEVICES_ONE_BY_ONE: usize = 16;
+
 pub fn plans_or_advice(setup: &Setup) -> Result<Vec<Plan>> {
     // Raises each budget that falls short to what its device needs, until there are plans.
     let mut split = setup.split.clone();
+    let mut rounds = 0;
     let plans = loop {
         match (setup.plans(&split), &mut split.budgets) {
             (Err(Error::DoesNotFit { device, needed, .. }), Some(budgets)) => {
-                budgets[device] = needed
+                (budgets[device], rounds) = (needed, rounds + 1);
+                if budgets.len() > MOST_DEVICES_ONE_BY_ONE && rounds > 1 {
+                    budgets.iter_mut().for_each(|budget| *budget = needed.max(*budget));
+                }
             }
             (other, _) => break other?,
         }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tch::{Device, Tensor};
 
 use super::link::Payload;
+use crate::error::with_memory_advice;
 use crate::group::{Listener, Mesh, wire};
 use crate::plan::Message;
 use crate::update::Vote;
@@ -86,6 +87,16 @@ impl Board {
         (board, inboxes)
     }
 
+    /// For messages.
+    pub fn name(&self, device: usize) -> String {
+        let Seat { memory, rank } = self.seats[device];
+        let rank = if self.mesh.is_some() { format!(" of rank {rank}") } else { String::new() };
+        match memory {
+            Device::Cuda(index) => format!("GPU {index}{rank}"),
+            _ => format!("CPU device {device}{rank}"),
+        }
+    }
+
     pub fn is_near(&self, device: usize) -> bool {
         self.inboxes[device].is_some()
     }
@@ -104,7 +115,8 @@ impl Board {
 
     /// Ends that job and all later ones on every device. Returns the first error, which is `error`
     /// unless another came before.
-    pub fn raise(&self, job: u64, error: Error) -> Error {
+    pub fn raise(&self, job: u64, device: usize, error: Error) -> Error {
+        let error = with_memory_advice(error, &self.name(device));
         if self.check(job).is_ok() {
             // The error is this rank's to report, whether or not the others hear of it.
             let _ = self.announce(|| Bulletin::Failure { job, error: error.clone() });

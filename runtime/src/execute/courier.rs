@@ -1,34 +1,36 @@
-//! Carries a device's messages to and from one device of another process.
+//! Carries a device's messages to and from devices of other processes.
 //!
-//! Each such pair has backends of its own, and a thread at either end that makes its transfers one
-//! at a time, in the schedule's order, with no tags and no buffer. That is all that NCCL offers,
-//! and Gloo is held to the same, so the tests on Gloo cover both. A header over Gloo says what
-//! comes. The data follows over NCCL between two GPUs, and else over Gloo.
+//! Each such pair has backends of its own, over which a thread at either end makes its transfers
+//! one at a time, in the schedule's order, with no tags and no buffer. That is all that NCCL
+//! offers, and Gloo is held to the same. A header over Gloo says what comes. The data follows over
+//! NCCL between two GPUs, and else over Gloo.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::thread;
 
 use baton_torch_ext::c10d::{Backend, HAS_NCCL};
 use baton_torch_ext::memory;
 use baton_torch_ext::stream::{self, Lane, Ready};
-use crossbeam_channel::{Receiver, Sender, unbounded};
+use crossbeam_channel::{Sender, unbounded};
 use serde::{Deserialize, Serialize};
 use tch::Device;
 
 use super::board::{Board, Parcel, Post};
 use super::link::Payload;
 use super::panics::catching;
-use crate::group::Mesh;
+use crate::error::first_line;
 use crate::group::wire::{self, Form};
 use crate::plan::Message;
 use crate::{Error, Result};
 
 /// The thread ends after its last errand, or when the group does.
-pub struct Courier(Sender<Errand>);
+pub struct Courier(Sender<(usize, Errand)>);
 
 pub enum Errand {
     Send(Parcel),
-    Receive,
+    Receive { job: u64 },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,55 +53,70 @@ struct Road {
     lane: Lane,
 }
 
+pub fn uses_nccl(board: &Board, own: usize, peer: usize) -> bool {
+    HAS_NCCL && board.seats[own].memory.is_cuda() && board.seats[peer].memory.is_cuda()
+}
+
 impl Courier {
-    /// The other end starts its courier for the same transfer, the pair's first.
-    pub fn start(board: &Arc<Board>, own: usize, peer: usize) -> Result<Self> {
-        let (errands, queue) = unbounded();
-        let board = board.clone();
+    pub fn start(board: &Arc<Board>, own: usize) -> Result<Self> {
+        let ((errands, queue), board) = (unbounded(), board.clone());
         let serve = move || {
-            let (mesh, pipeline) = board.mesh.clone().expect("the peer is in another process");
-            let rank = board.seats[peer].rank;
-            let served = catching(|| Road::open(board, &mesh, pipeline, own, peer)?.serve(&queue));
-            if let Err(error) = served {
-                mesh.lose(rank, &error);
+            let mut roads = HashMap::new();
+            for (peer, errand) in queue {
+                let (Errand::Send(Parcel { job, .. }) | Errand::Receive { job }) = errand;
+                let done = catching(|| {
+                    // The other end opens its road for the same transfer, the pair's first.
+                    let road = match roads.entry(peer) {
+                        Entry::Occupied(known) => known.into_mut(),
+                        Entry::Vacant(place) => place.insert(Road::open(board.clone(), own, peer)?),
+                    };
+                    match errand {
+                        Errand::Send(parcel) => road.send(parcel),
+                        Errand::Receive { .. } => road.receive(),
+                    }
+                });
+                if let Err(error) = done {
+                    return report(&board, job, [own, peer], error);
+                }
             }
         };
-        let thread = thread::Builder::new().name(format!("courier-{own}-{peer}")).spawn(serve);
+        let thread = thread::Builder::new().name(format!("courier-{own}")).spawn(serve);
         thread.map_err(|error| Error::Failed(format!("no thread: {error}")))?;
         Ok(Self(errands))
     }
 
-    pub fn ask(&self, errand: Errand) {
-        // A courier goes early only with the group's failure, which wakes every device.
-        let _ = self.0.send(errand);
+    pub fn ask(&self, peer: usize, errand: Errand) {
+        // A courier goes early only with a failure, which wakes every device.
+        let _ = self.0.send((peer, errand));
     }
 }
 
+/// Only a broken transfer is the peer's fault. Any other error, such as a lack of memory, fails the
+/// job and leaves the group able to save.
+fn report(board: &Board, job: u64, [own, peer]: [usize; 2], error: Error) {
+    if let (Error::Lost { how, .. }, Some((mesh, _))) = (&error, &board.mesh) {
+        return mesh.lose(Error::Lost { rank: board.seats[peer].rank, how: how.clone() });
+    }
+    let (here, there, cause) = (board.name(own), board.name(peer), first_line(&error));
+    board.raise(
+        job,
+        own,
+        Error::Failed(format!("a transfer with {there} failed on {here}: {cause}")),
+    );
+}
+
 impl Road {
-    fn open(
-        board: Arc<Board>,
-        mesh: &Mesh,
-        pipeline: u64,
-        own: usize,
-        peer: usize,
-    ) -> Result<Self> {
+    fn open(board: Arc<Board>, own: usize, peer: usize) -> Result<Self> {
+        let (mesh, pipeline) = board.mesh.as_ref().expect("the peer is in another process");
         let name = format!("{pipeline}/{}-{}", own.min(peer), own.max(peer));
         let (side, memory) = (usize::from(own > peer), board.seats[own].memory);
         stream::use_device(memory)?;
         let headers = mesh.keep(mesh.meeting.gloo(&name, side, 2)?);
-        let (data, data_memory) =
-            match HAS_NCCL && memory.is_cuda() && board.seats[peer].memory.is_cuda() {
-                true => (mesh.keep(mesh.meeting.nccl(&name, side, 2)?), memory),
-                false => (headers.clone(), Device::Cpu),
-            };
+        let (data, data_memory) = match uses_nccl(&board, own, peer) {
+            true => (mesh.keep(mesh.meeting.nccl(&name, side, 2)?), memory),
+            false => (headers.clone(), Device::Cpu),
+        };
         Ok(Self { board, own, peer, headers, data, data_memory, lane: Lane::default() })
-    }
-
-    fn serve(mut self, errands: &Receiver<Errand>) -> Result<()> {
-        errands.iter().try_for_each(|errand| match errand {
-            Errand::Send(parcel) => self.send(parcel),
-            Errand::Receive => self.receive(),
-        })
     }
 
     fn send(&mut self, Parcel { job, message, payload, ready }: Parcel) -> Result<()> {

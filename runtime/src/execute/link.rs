@@ -13,7 +13,8 @@ use baton_torch_ext::stream::{Lane, Ready};
 use tch::{Device, Tensor};
 
 use super::board::{Board, Inbox, Parcel, Post, Seat};
-use super::courier::{Courier, Errand};
+use super::courier::{Courier, Errand, uses_nccl};
+use crate::group::Mesh;
 use crate::plan::Message;
 use crate::update::Vote;
 use crate::{Error, Result};
@@ -33,7 +34,8 @@ pub struct Link {
     board: Arc<Board>,
     inbox: Inbox,
     peers: Vec<Peer>,
-    couriers: HashMap<usize, Courier>,
+    /// By peer. The one under `None` serves several.
+    couriers: HashMap<Option<usize>, Courier>,
     mailbox: HashMap<Message, (Payload, Ready)>,
     /// Of the current job's messages from other devices.
     arrived_bytes: HashMap<Message, u64>,
@@ -72,9 +74,12 @@ impl Link {
         Self::new(&board, 0, inboxes.remove(0).1, 0)
     }
 
-    /// This process's, if there are others.
-    pub fn rank(&self) -> Option<usize> {
-        self.board.mesh.as_ref().map(|(mesh, _)| mesh.rank)
+    pub fn name(&self) -> String {
+        self.board.name(self.device)
+    }
+
+    pub fn mesh(&self) -> Option<Arc<Mesh>> {
+        self.board.mesh.as_ref().map(|(mesh, _)| mesh.clone())
     }
 
     pub fn begin(&mut self, job: u64) {
@@ -93,7 +98,7 @@ impl Link {
 
     pub fn fail(&mut self, error: Error) -> Error {
         self.mailbox.clear();
-        self.board.raise(self.job, error)
+        self.board.raise(self.job, self.device, error)
     }
 
     pub fn is_drained(&self) -> bool {
@@ -128,7 +133,7 @@ impl Link {
         let parcel = Parcel { job: self.job, message, payload, ready };
         match self.board.is_near(to) {
             true => self.board.post(self.device, to, Post::Parcel(parcel)),
-            false => self.courier(to)?.ask(Errand::Send(parcel)),
+            false => self.ask_courier(to, Errand::Send(parcel))?,
         }
         self.peers[to].sent += 1;
         self.wait_for(|link| {
@@ -147,7 +152,7 @@ impl Link {
         self.peers[from].expected.push_back(((self.job, message), account));
         match self.board.is_near(from) {
             true => self.board.post(self.device, from, Post::Expected),
-            false => self.courier(from)?.ask(Errand::Receive),
+            false => self.ask_courier(from, Errand::Receive { job: self.job })?,
         }
         self.match_arrivals(from)
     }
@@ -163,11 +168,17 @@ impl Link {
         self.board.seats[self.device].memory
     }
 
-    fn courier(&mut self, peer: usize) -> Result<&Courier> {
-        Ok(match self.couriers.entry(peer) {
+    /// NCCL can deadlock unless all of a GPU's transfers start in the one order of the schedule, so
+    /// they share a courier. So do all transfers without a queue, which is how Gloo tests that.
+    /// Otherwise a slow peer need not hold up the others.
+    fn ask_courier(&mut self, peer: usize, errand: Errand) -> Result<()> {
+        let in_one_order = self.queue_depth == 0 || uses_nccl(&self.board, self.device, peer);
+        let courier = match self.couriers.entry((!in_one_order).then_some(peer)) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => place.insert(Courier::start(&self.board, self.device, peer)?),
-        })
+            Entry::Vacant(place) => place.insert(Courier::start(&self.board, self.device)?),
+        };
+        courier.ask(peer, errand);
+        Ok(())
     }
 
     fn wait_for<T>(&mut self, mut ready: impl FnMut(&mut Self) -> Option<T>) -> Result<T> {

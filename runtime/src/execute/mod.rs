@@ -23,4 +23,4 @@ pub use context::Context;
 pub use profiler::Profiler;
 pub(crate) use run::{Job, JobResult};
 pub(crate) use store::Slot;
-pub(crate) use worker::{Pending, Workers};
+pub(crate) use worker::{Pending, Worker, Workers};

@@ -271,16 +271,7 @@ impl<'a> Run<'a> {
         let (verb, device) = (action.verb(), self.worker.name());
         // libtorch appends its C++ stack.
         let reason = error.to_string();
-        let mut reason =
-            reason.split("\nException raised from").next().unwrap_or_default().to_owned();
-        if reason.contains("out of memory") {
-            // CUDA's message goes on about its allocator's settings.
-            reason = format!(
-                "{}. Give the pipeline less memory to plan with (`device_memory`, or that device's \
-  `available_memory_proportion`), make the micro-batches smaller, or use more devices",
-                reason.split(". ").take(3).collect::<Vec<_>>().join(". ").trim_end_matches('.')
-            );
-        }
+        let reason = reason.split("\nException raised from").next().unwrap_or_default();
         Error::Failed(match action.node() {
             Some(node) => {
                 let place = self.place(node, action.node_and_micro_batch().map(|(_, index)| index));

@@ -36,11 +36,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn name(&self) -> String {
-        let rank = self.link.rank().map(|rank| format!(" of rank {rank}")).unwrap_or_default();
-        match self.device {
-            Device::Cuda(index) => format!("GPU {index}{rank}"),
-            _ => format!("CPU device {}{rank}", self.index),
-        }
+        self.link.name()
     }
 
     /// A field of the batch in this device's memory.
@@ -63,7 +59,11 @@ impl Worker {
 
     pub fn run(&mut self, job: &Job) -> Result<JobResult> {
         self.link.begin(job.number);
-        catching(|| Run::execute(self, job)).map_err(|error| self.link.fail(error))
+        let result = match self.link.mesh() {
+            Some(mesh) => mesh.pulse.working(|| catching(|| Run::execute(self, job))),
+            None => catching(|| Run::execute(self, job)),
+        };
+        result.map_err(|error| self.link.fail(error))
     }
 }
 

@@ -42,6 +42,9 @@ enum Frame {
     End(Option<Error>),
 }
 
+/// With the tensors that follow it.
+type Outgoing = (Frame, Vec<Tensor>);
+
 pub struct Part {
     pub label: String,
     /// In JSON.
@@ -63,7 +66,7 @@ pub struct Mesh {
     timeout: Duration,
     backend: Backend,
     /// `None` for this rank.
-    outboxes: Vec<Option<Sender<(Frame, Vec<Tensor>)>>>,
+    outboxes: Vec<Option<Sender<Outgoing>>>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -115,11 +118,11 @@ impl Mesh {
         let mut threads = vec![mesh.spawn("heartbeat".to_owned(), move |mesh| mesh.beat(beat))?];
         for (peer, both) in channels.into_iter().enumerate() {
             let Some((_, outbox)) = both else { continue };
-            let read = move |mesh: &Self| mesh.close_with(peer, mesh.read(peer));
+            let read = move |mesh: &Self| mesh.close_with(mesh.read(peer));
             // Where a write fails, the reader learns why.
             let write = move |mesh: &Self| {
                 let _ = mesh.write(peer, &outbox);
-                mesh.close_with(peer, Ok(()));
+                mesh.close_with(Ok(()));
             };
             threads.push(mesh.spawn(format!("from-rank-{peer}"), read)?);
             threads.push(mesh.spawn(format!("to-rank-{peer}"), write)?);
@@ -199,18 +202,20 @@ impl Mesh {
     }
 
     /// Reports a broken connection of the devices'. The mesh may know better why it broke.
-    pub fn lose(&self, peer: usize, error: &Error) {
+    pub fn lose(&self, error: Error) {
         if self.wait_for_end(PARTING).is_none() {
-            let _ = self.end(Err(lost(peer, error)));
+            let _ = self.end(Err(error));
         }
     }
 
-    /// After [`Self::end`]: lets the last frames cross, then makes every thread return.
+    /// After [`Self::end`]: lets the last frames cross.
     pub fn part(&self) {
-        let mut state = self.state.lock();
-        self.changed.wait_while_for(&mut state, |state| state.open > 0, PARTING);
-        let kept = std::mem::take(&mut state.kept);
-        drop(state);
+        self.changed.wait_while_for(&mut self.state.lock(), |state| state.open > 0, PARTING);
+    }
+
+    /// Makes every thread return. A process that is about to exit has no need of it.
+    pub fn abort(&self) {
+        let kept = std::mem::take(&mut self.state.lock().kept);
         for backend in kept.iter().map(Arc::as_ref).chain([&self.backend]) {
             // Nothing more can be done about a backend that will not even abort.
             let _ = backend.abort();
@@ -252,7 +257,7 @@ impl Mesh {
         }
     }
 
-    fn write(&self, peer: usize, outbox: &Receiver<(Frame, Vec<Tensor>)>) -> Result<()> {
+    fn write(&self, peer: usize, outbox: &Receiver<Outgoing>) -> Result<()> {
         for (frame, tensors) in outbox {
             wire::send_note(&self.backend, peer, &frame)?;
             tensors.iter().try_for_each(|tensor| wire::send_data(&self.backend, peer, tensor))?;
@@ -295,22 +300,14 @@ impl Mesh {
         }
     }
 
-    fn close_with(&self, peer: usize, outcome: Result<()>) {
+    fn close_with(&self, outcome: Result<()>) {
         if let Err(error) = outcome {
-            let _ = self.end(Err(lost(peer, &error)));
+            let _ = self.end(Err(match error {
+                Error::Lost { .. } => error,
+                own => Error::Failed(format!("rank {}: {}", self.rank, first_line(&own))),
+            }));
         }
         self.state.lock().open -= 1;
         self.changed.notify_all();
     }
-}
-
-fn lost(peer: usize, error: &Error) -> Error {
-    // Gloo starts with the place in its source, in brackets, and ends with advice.
-    let cause = first_line(error);
-    let cause = cause
-        .strip_prefix('[')
-        .and_then(|rest| rest.split_once("] "))
-        .map_or(&*cause, |parts| parts.1);
-    let how = format!("is lost: {}", cause.split(". ").next().unwrap_or_default());
-    Error::Lost { rank: peer, how }
 }

@@ -152,6 +152,7 @@ impl Drop for Membership {
         let _ =
             self.mesh.end(Err(Error::Lost { rank: self.mesh.rank, how: "has left".to_owned() }));
         self.mesh.part();
+        self.mesh.abort();
         for thread in self.threads.drain(..) {
             let _ = thread.join();
         }

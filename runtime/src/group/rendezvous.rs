@@ -10,6 +10,8 @@ use crate::error::first_line;
 use crate::{Error, Result};
 
 const POLL: Duration = Duration::from_millis(20);
+/// How long a rank that has arrived may take to answer again, once all have.
+const SECOND_CALL: Duration = Duration::from_secs(20);
 const MOST_RANKS: usize = 4096;
 
 /// Where and as whom a process joins a [`Group`](super::Group).
@@ -68,7 +70,9 @@ impl Rendezvous {
             };
             Error::Failed(format!("{ranks} never arrived at {place}: {cause}"))
         })?;
-        Ok(Meeting { store, prefix: format!("baton/{attempt}"), address: self.own_address() })
+        let prefix = format!("baton/{attempt}");
+        self.second_call(&store, &prefix)?;
+        Ok(Meeting { store, prefix, address: self.own_address() })
     }
 
     /// Returns a number for this attempt, and leaves in `absent` who has not answered.
@@ -106,7 +110,7 @@ impl Rendezvous {
             match ask(absent) {
                 Ok(Some(attempt)) if absent.is_empty() => return Ok(attempt),
                 Ok(attempt) => answered = attempt.is_some(),
-                Err(_) => break "the store has closed".to_owned(),
+                Err(_) => break "the store has closed, so whoever served it has gone".to_owned(),
             }
             if Instant::now() > deadline {
                 break format!("waited {} seconds", self.timeout.as_secs_f64());
@@ -118,6 +122,27 @@ impl Rendezvous {
             *absent = vec![0];
         }
         Err(cause)
+    }
+
+    /// Finds a rank that died while it waited for the others. Gloo would wait for it without a name.
+    fn second_call(&self, store: &Store, prefix: &str) -> Result<()> {
+        let (deadline, key) = (Instant::now() + SECOND_CALL.min(self.timeout), |rank| {
+            format!("{prefix}/ready/{rank}")
+        });
+        let lost = |rank| Error::Lost {
+            rank,
+            how: "is lost: it arrived, and then did not answer".to_owned(),
+        };
+        store.set(&key(self.rank), 1).map_err(|_| lost(0))?;
+        for rank in 0..self.size {
+            while store.get(&key(rank)).map_err(|_| lost(rank))?.is_none() {
+                if Instant::now() > deadline {
+                    return Err(lost(rank));
+                }
+                std::thread::sleep(POLL);
+            }
+        }
+        Ok(())
     }
 
     fn listen(&mut self) -> Result<TcpListener> {

@@ -11,6 +11,7 @@ const SUSPECT_AFTER: u32 = 3;
 #[derive(Default)]
 pub struct Pulse {
     steps: AtomicU64,
+    workers: AtomicUsize,
     waiters: AtomicUsize,
 }
 
@@ -18,6 +19,7 @@ pub struct Pulse {
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Beat {
     steps: u64,
+    working: bool,
     waiting: bool,
 }
 
@@ -27,18 +29,29 @@ impl Pulse {
         self.steps.fetch_add(1, Ordering::Relaxed);
     }
 
+    /// Notes that `body` is a device's job, which must get on. A GPU's thread that waits for another
+    /// rank does so inside CUDA, where nothing else shows it.
+    pub fn working<T>(&self, body: impl FnOnce() -> T) -> T {
+        counted(&self.workers, body)
+    }
+
     /// Notes that `body` waits for another rank.
     pub fn waiting<T>(&self, body: impl FnOnce() -> T) -> T {
-        self.waiters.fetch_add(1, Ordering::Relaxed);
-        let result = body();
-        self.waiters.fetch_sub(1, Ordering::Relaxed);
-        result
+        counted(&self.waiters, body)
     }
 
     pub fn beat(&self) -> Beat {
-        let waiting = self.waiters.load(Ordering::Relaxed) > 0;
-        Beat { steps: self.steps.load(Ordering::Relaxed), waiting }
+        let [working, waiting] =
+            [&self.workers, &self.waiters].map(|count| count.load(Ordering::Relaxed) > 0);
+        Beat { steps: self.steps.load(Ordering::Relaxed), working, waiting }
     }
+}
+
+fn counted<T>(count: &AtomicUsize, body: impl FnOnce() -> T) -> T {
+    count.fetch_add(1, Ordering::Relaxed);
+    let result = body();
+    count.fetch_sub(1, Ordering::Relaxed);
+    result
 }
 
 /// Time is counted in this process's own beats, so that a job that was suspended as a whole goes
@@ -72,7 +85,7 @@ impl Watch {
     }
 
     /// Call once a beat. Returns the rank to blame, if one has been silent for the whole timeout,
-    /// or if for that long some have waited and none has got on.
+    /// or if for that long some have waited or been in a job, and none has got on.
     pub fn tick(&mut self) -> Option<usize> {
         for seen in &mut self.ranks {
             (seen.silent_for, seen.still_for) = (seen.silent_for + 1, seen.still_for + 1);
@@ -80,7 +93,7 @@ impl Watch {
         let ranks = || self.ranks.iter();
         let silence = ranks().any(|seen| seen.silent_for > self.patience);
         let standstill = ranks().all(|seen| seen.still_for > self.patience)
-            && ranks().any(|seen| seen.last.waiting);
+            && ranks().any(|seen| seen.last.waiting || seen.last.working);
         let guilt = |&rank: &usize| {
             let Seen { last, silent_for, still_for } = self.ranks[rank];
             (if silent_for > SUSPECT_AFTER { silent_for } else { 0 }, !last.waiting, still_for)
@@ -99,7 +112,7 @@ mod tests {
         (0..100).find_map(|time| {
             for rank in 0..3 {
                 if let Some((steps, waiting)) = beat(rank, time) {
-                    watch.hear(rank, Some(Beat { steps, waiting }));
+                    watch.hear(rank, Some(Beat { steps, working: false, waiting }));
                 }
             }
             Some((time, watch.tick()?))
@@ -113,6 +126,17 @@ mod tests {
             Some((14, 1))
         );
         assert_eq!(blame(|rank, time| Some((time.min(5), rank != 1))), Some((15, 1)));
+    }
+
+    #[test]
+    fn a_job_that_gets_on_nowhere_is_a_stall_though_nobody_is_seen_to_wait() {
+        let (mut watch, stuck) =
+            (Watch::new(2, 10), Beat { steps: 0, working: true, waiting: false });
+        let tick = |_: &u32| {
+            (0..2).for_each(|rank| watch.hear(rank, Some(stuck)));
+            watch.tick().is_some()
+        };
+        assert_eq!((0..100).find(tick), Some(10));
     }
 
     #[test]

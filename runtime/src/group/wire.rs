@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
+use crate::error::first_line;
 use crate::{Error, Result};
 
 /// A receiver must know a transfer's size, so every note starts with one of this many bytes: its
@@ -72,17 +73,18 @@ pub fn receive_note<T: DeserializeOwned>(backend: &Backend, from: usize) -> Resu
     serde_json::from_slice(&bytes[4..end]).map_err(garbled)
 }
 
-/// Both ends know the size, and both skip an empty tensor.
+/// Both ends know the size, and both skip an empty tensor. A transfer that fails gives
+/// [`Error::Lost`], with the other end's rank in that backend.
 pub fn send_data(backend: &Backend, to: usize, tensor: &Tensor) -> Result<()> {
     if tensor.numel() > 0 {
-        backend.send(tensor, to)?;
+        backend.send(tensor, to).map_err(|error| lost(to, &error))?;
     }
     Ok(())
 }
 
 pub fn receive_data(backend: &Backend, from: usize, tensor: &Tensor) -> Result<()> {
     if tensor.numel() > 0 {
-        backend.receive(tensor, from)?;
+        backend.receive(tensor, from).map_err(|error| lost(from, &error))?;
     }
     Ok(())
 }
@@ -93,6 +95,16 @@ pub fn encode(value: &impl Serialize) -> Result<String> {
 
 pub fn decode<T: DeserializeOwned>(text: &str) -> Result<T> {
     serde_json::from_str(text).map_err(garbled)
+}
+
+fn lost(rank: usize, error: &tch::TchError) -> Error {
+    // Gloo starts with the place in its source, in brackets, and ends with advice.
+    let line = first_line(error);
+    let cause = line
+        .strip_prefix('[')
+        .and_then(|rest| rest.split_once("] "))
+        .map_or(&*line, |parts| parts.1);
+    Error::Lost { rank, how: format!("is lost: {}", cause.split(". ").next().unwrap_or_default()) }
 }
 
 fn garbled(reason: impl std::fmt::Display) -> Error {

@@ -51,6 +51,13 @@ impl Policy {
 }
 
 impl Schedule {
+    /// The one to try when there is time for no more.
+    pub(super) fn likeliest_policy(self) -> Policy {
+        match self {
+            Self::Auto => Policy { recomputes_early: true, ..Self::ZeroBubble.likeliest_policy() },
+            named => named.policies()[0],
+        }
+    }
     /// The planner keeps the fastest. Of equally fast ones it keeps the first, so those that hold
     /// less memory come first.
     pub(super) fn policies(self) -> Vec<Policy> {

@@ -1,7 +1,6 @@
 //! Finds the fastest schedule that fits the budgets, among those that a split allows.
 
 use std::borrow::Cow;
-use std::cell::Cell;
 
 use super::Recompute;
 use super::action::Action;
@@ -17,8 +16,10 @@ use crate::{Error, Result};
 /// How often one policy is tried again with less room before it counts as not fitting.
 const ATTEMPTS: usize = 8;
 
-/// Once a plan fits, the search ends when it has simulated this many actions: a few seconds' work.
-const EFFORT: usize = 12_000_000;
+/// With more forward passes than this, an attempt takes a good part of a second. The search then
+/// tries only the likeliest ways, and takes the first that fits.
+const MOST_PASSES_TO_SEARCH: usize = 20_000;
+const HASTY_ATTEMPTS: usize = 3;
 /// Plans that differ in length by less than one part in this many count as equally fast. Measured
 /// costs are no better than that.
 const RESOLUTION: Nanoseconds = 100;
@@ -38,26 +39,22 @@ pub fn search(
     schedule: Schedule,
     recompute: Recompute,
 ) -> Result<Candidate> {
-    let search = Search { costs, stages: stages(costs), budgets, effort: Cell::new(0) };
+    let hasty = costs.layout.nodes.len() * costs.layout.micro_batches > MOST_PASSES_TO_SEARCH;
+    let search = Search { costs, stages: stages(costs), budgets, hasty };
     let unlimited = vec![u64::MAX; budgets.len()];
     let mut best: Option<Candidate> = None;
-    let spent = |best: &Option<Candidate>| {
-        search.effort.get() > EFFORT
-            && best.as_ref().is_some_and(|best| search.shortfall(best).1 == 0)
-    };
-    for policy in schedule.policies() {
-        if spent(&best) {
-            break;
-        }
+    let fits =
+        |best: &Option<Candidate>| best.as_ref().is_some_and(|best| search.shortfall(best).1 == 0);
+    for policy in if hasty { vec![schedule.likeliest_policy()] } else { schedule.policies() } {
         let strategies = search.strategies(recompute);
         let first = search.attempt(policy, strategies[0], &unlimited)?;
         // The first strategy does the least work: if it fits unhindered, no other is faster.
         let tried = if search.shortfall(&first).1 == 0 { &strategies[..1] } else { strategies };
         for &strategy in tried {
-            if spent(&best) {
+            if hasty && fits(&best) {
                 break;
             }
-            let unhindered = match strategy.given_all_room() == strategies[0] {
+            let unhindered = match strategy.given_all_room() == strategies[0].given_all_room() {
                 true => Cow::Borrowed(&first),
                 false => Cow::Owned(search.attempt(policy, strategy, &unlimited)?),
             };
@@ -86,8 +83,7 @@ struct Search<'a> {
     costs: &'a Costs<'a>,
     stages: Vec<Stage>,
     budgets: &'a [u64],
-    /// The actions simulated so far.
-    effort: Cell<usize>,
+    hasty: bool,
 }
 
 impl Search<'_> {
@@ -97,6 +93,8 @@ impl Search<'_> {
         match (recompute, graph.barrier()) {
             _ if graph.loss.is_none() => &[KeepAll],
             (Recompute::Never, _) => &[KeepAll],
+            (Recompute::Auto, None) if self.hasty => &[RecomputeAsNeeded, RecomputeAll],
+            (Recompute::Auto, Some(_)) if self.hasty => &[RecomputeAsNeeded, ReplayAsNeeded],
             (Recompute::Auto, None) => {
                 &[KeepAll, RecomputeAsNeeded, RecomputeWhereShort, RecomputeAll]
             }
@@ -124,14 +122,17 @@ impl Search<'_> {
     ) -> Result<Cow<'c, Candidate>> {
         let mut room = vec![u64::MAX; self.budgets.len()];
         let mut stalled = false;
-        for attempt in 1..=ATTEMPTS {
+        let attempts = if self.hasty { HASTY_ATTEMPTS } else { ATTEMPTS };
+        for attempt in 1..=attempts {
             let previous_room = room.clone();
             for (device, room) in room.iter_mut().enumerate() {
                 let excess =
                     candidate.simulation.peak_bytes[device].saturating_sub(self.budgets[device]);
                 if excess > 0 {
-                    let lowered = candidate.most_held[device].saturating_sub(excess);
-                    let last = stalled || attempt == ATTEMPTS;
+                    // With few attempts, a second correction takes twice what it must.
+                    let cut = if self.hasty && attempt > 1 { 2 * excess } else { excess };
+                    let lowered = candidate.most_held[device].saturating_sub(cut);
+                    let last = stalled || attempt == attempts;
                     *room = if last { 0 } else { lowered.min(room.saturating_sub(1)) };
                 }
             }
@@ -153,7 +154,6 @@ impl Search<'_> {
         let retention = Retention::choose(strategy, costs, stages, room, all_in_flight);
         let order = order(costs, stages, &retention, policy, room);
         let lists = with_transfers(costs.layout, order.actions);
-        self.effort.update(|effort| effort + lists.iter().map(Vec::len).sum::<usize>());
         let simulation = simulate(costs, &lists)?;
         Ok(Candidate { lists, simulation, most_held: order.most_held })
     }

@@ -241,3 +241,17 @@ fn folding_and_automatic_placement_balance_the_load() {
         Placement::new(&model, &[("a", GroupDevices::Each(vec![0, 0, 0, 0, 1, 1, 1]))], None);
     assert_eq!(balanced, expected.unwrap());
 }
+
+#[test]
+fn a_very_large_update_gets_a_good_plan_from_the_short_search() {
+    let cost = LayerCost { output_bytes: UNIT / 100, ..even_cost() };
+    let devices: Vec<_> = (0..32).map(|layer| layer / 2).collect();
+    for (whole_batch, units, most_idle) in [(false, 100, 2.0), (false, 6, 10.0), (true, 100, 10.0)]
+    {
+        let (model, split) = towers(&[&devices], cost, whole_batch);
+        let split = Split { budgets: Some(vec![units * UNIT; 16]), ..split };
+        let plan = Plan::new(&model, &split, "train", 640, 1).unwrap();
+        assert!(plan.peak_bytes().iter().all(|&peak| peak <= units * UNIT));
+        assert!(idle_percent(&plan) < most_idle, "{whole_batch} {units}: {}", idle_percent(&plan));
+    }
+}

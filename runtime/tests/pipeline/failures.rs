@@ -164,3 +164,10 @@ fn a_miswired_graph_is_refused() {
         assert!(matches!(&result, Err(Error::Invalid(why)) if why.contains(reason)), "{result:?}");
     }
 }
+
+#[test]
+fn running_out_of_memory_names_the_device_and_what_to_change() {
+    let net = faulty(|_| vec![Tensor::empty([1 << 55], tch::kind::FLOAT_CPU)]);
+    let failure = failure(&net, &Options::default());
+    assert_mentions(&failure, &[PLACE, "on CPU device 1", "out of memory", "`device_memory`"]);
+}
