@@ -67,6 +67,25 @@ fn every_fault_of_both_sets_is_named_with_its_reason() {
 }
 
 #[test]
+fn a_files_name_cannot_forge_a_line() {
+    let scratch = Scratch::new();
+    scratch.link("clips/train", &CLIPS.join("train"));
+    let table = fs::read_to_string(CLIPS.join("train.csv")).unwrap();
+    let rows: String = table.split_inclusive('\n').take(3).collect();
+    for name in ["clips/train.csv", "clips/test.csv"] {
+        scratch.write(name, format!("{rows}\"a\nforged\r\x1b[2K.mp4\",a ball\n"));
+    }
+    let train = OWN_SETS.replace("check", "train") + " --max-updates 1";
+    let lax = format!("{train} --out lax --set data_loader.training.video_params.loading=lax");
+    for command in [OWN_SETS, &train, &lax] {
+        let end = scratch.run(command);
+        let shown = end.stdout + &end.stderr;
+        assert!(shown.contains("forged\\r"), "{shown}");
+        assert!(!shown.contains("\nforged") && !shown.contains(['\r', '\x1b']), "{shown:?}");
+    }
+}
+
+#[test]
 fn absent_weights_are_found_before_a_run() {
     let command = "check TINY --set arch.args.text_params.pretrained=true";
     Scratch::new().fails(command, 2, &["text_params.pretrained", "has no model.safetensors"]);

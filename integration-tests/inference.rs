@@ -10,7 +10,7 @@ use baton_stages::retrieval;
 use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 
-use crate::support::{CLIPS, Scratch, assert_close, fixture, repository, sample};
+use crate::support::{BATON, CLIPS, Finished, Scratch, assert_close, fixture, repository, sample};
 
 /// The tiny model with the golden weights, on the clips that [`lay_out`] lists.
 const GOLDEN: &str = "TINY --checkpoint golden/weights.safetensors \
@@ -48,7 +48,11 @@ fn embed(scratch: &Scratch, arguments: &str) -> [Tensor; 2] {
 }
 
 fn listed_paths(scratch: &Scratch) -> Vec<Value> {
-    scratch.lines("rows.items.jsonl", "path").iter().map(|line| line["path"].clone()).collect()
+    scratch
+        .lines("rows.safetensors.items.jsonl", "path")
+        .iter()
+        .map(|line| line["path"].clone())
+        .collect()
 }
 
 /// The inference frames of a manifest's clips, `[windows, frames, 3, side, side]` for each.
@@ -152,7 +156,7 @@ fn windows_are_averaged_before_their_length_is_set() {
     let windows = "--set data_loader.inference.sliding_window_stride=1 --set data_loader.inference.video_params.num_frames=1";
     for split in [split(1, 3, 2), split(5, 1, 1)] {
         let [text, video] = embed(&scratch, &format!("{GOLDEN} {windows} {split}"));
-        assert_close(&video, &retrieval::unit_rows(&Tensor::cat(&means, 0)), &split);
+        assert_close(&video, &unit_rows(&Tensor::cat(&means, 0)), &split);
         assert_close(&text, &plain_text, &split);
     }
 }
@@ -195,6 +199,10 @@ fn a_run_is_scored_and_indexed_from_its_folder_alone() {
         assert_eq!(scored["metrics"], trained["metrics"], "{arguments}");
         assert_eq!(scored["checkpoint"], format!("{checkpoint}/weights.safetensors"));
     }
+    let mut inside = scratch.prepared(Command::new(BATON), "eval config.json --json");
+    let inside = Finished::from(inside.current_dir(scratch.path("exps/tiny")).output().unwrap());
+    let scored: Value = serde_json::from_str(&inside.stdout).expect(&inside.stderr);
+    assert_eq!(scored["metrics"], trained["metrics"]);
     assert_eq!(scratch.json("index clips --checkpoint exps/tiny --out index")["embedded"], 2);
     scratch.export("exps/tiny");
     for same in [checkpoint, "exported.safetensors --config TINY"] {
@@ -266,6 +274,87 @@ fn an_index_follows_its_folder_and_a_search_gives_the_cosines() {
 }
 
 #[test]
+fn an_index_keeps_the_rows_of_a_disk_that_is_away() {
+    let scratch = Scratch::new();
+    lay_out(&scratch, 2);
+    fs::create_dir(scratch.path("disk")).unwrap();
+    fs::rename(scratch.path("clips/1.mp4"), scratch.path("disk/1.mp4")).unwrap();
+    scratch.link("clips/more", &scratch.path("disk"));
+    let counts = || {
+        let summary = scratch.json(INDEX);
+        ["items", "embedded", "removed"].map(|key| summary[key].as_u64().unwrap())
+    };
+    assert_eq!(counts(), [2, 2, 0]);
+    fs::rename(scratch.path("disk"), scratch.path("away")).unwrap();
+    assert_eq!(counts(), [2, 0, 0]);
+    fs::remove_file(scratch.path("clips/more")).unwrap();
+    assert_eq!(counts(), [1, 0, 1]);
+}
+
+#[test]
+fn windows_are_not_held_at_the_size_of_their_clip() {
+    let scratch = Scratch::new();
+    lay_out(&scratch, 1);
+    let encode = "-v error -y -f lavfi -i color=s=1280x720 -frames:v 150 -preset ultrafast";
+    let made =
+        Command::new("ffmpeg").args(encode.split(' ')).arg(scratch.path("clips/0.mp4")).status();
+    assert!(made.expect("this test needs the ffmpeg program").success());
+    let memory = |stride: u32| {
+        let stride = format!("--set data_loader.inference.sliding_window_stride={stride}");
+        scratch.json_and_memory(&format!("embed {GOLDEN} {stride} --out rows")).1
+    };
+    // Thirty windows of four frames, and one window.
+    let (growth, native) = (memory(1).saturating_sub(memory(100)), 116 * 1280 * 720 * 3);
+    println!("{} MiB more, for frames of {} MiB", growth >> 20, native >> 20);
+    assert!(growth < native / 4);
+}
+
+#[test]
+fn export_and_embed_replace_only_their_own_files() {
+    let scratch = Scratch::new();
+    lay_out(&scratch, 1);
+    let trained = scratch.json("train TINY --max-updates 1 --out run");
+    let saved = format!("{}/weights.safetensors", trained["checkpoint"].as_str().unwrap());
+    scratch.write("model.pth", fs::read(fixture("golden/graphcore_style.pth")).unwrap());
+    scratch.write("theirs", fs::read(fixture("golden/weights.safetensors")).unwrap());
+    scratch.write("mine.items.jsonl", r#"{"path":"a.mp4","caption":"a dog"}"#);
+    for out in ["rows.v1", "rows.v2", "rows.v1"] {
+        let embedded = scratch.json(&format!("embed {GOLDEN} --out {out}"));
+        assert_eq!(embedded["list"], format!("{out}.items.jsonl"));
+    }
+    assert!(scratch.export("model.pth") != scratch.export("run"));
+
+    let kept = ["model.pth", "theirs", "mine.items.jsonl", "rows.v1", "test.csv", &saved];
+    let contents = || kept.map(|name| fs::read(scratch.path(name)).unwrap());
+    let before = contents();
+    for (command, why) in [
+        ("export model.pth --out ./model.pth", "being exported"),
+        ("export exported.safetensors --out exported.safetensors", "being exported"),
+        (&format!("export model.pth --out {saved}"), "among a run's checkpoints"),
+        ("export run --out run/checkpoints/new/weights", "among a run's checkpoints"),
+        ("export run --out model.pth", "no earlier export"),
+        ("export run --out theirs", "no earlier export"),
+        ("export run --out rows.v1", "no earlier export"),
+        ("export run --out test.csv", "no earlier export"),
+        (&format!("embed {GOLDEN} --out mine"), "mine.items.jsonl exists"),
+    ] {
+        scratch.fails(command, 2, &[why, "--out"]);
+    }
+    assert!(contents() == before);
+}
+
+#[test]
+fn a_key_given_twice_is_shown_with_the_other_faults() {
+    let scratch = Scratch::new();
+    lay_out(&scratch, 1);
+    let tiny = fs::read_to_string(fixture("tiny.json")).unwrap();
+    scratch.write("twice.json", tiny.replacen('{', r#"{"n": 1, "n": 2, "sede": 3,"#, 1));
+    for command in ["eval TINY", "embed TINY --out rows", INDEX] {
+        scratch.fails(&command.replace("TINY", "twice.json"), 2, &["`n` is given twice", "sede"]);
+    }
+}
+
+#[test]
 fn both_trainers_checkpoints_give_the_embeddings_of_their_weights() {
     let scratch = Scratch::new();
     lay_out(&scratch, 5);
@@ -328,7 +417,7 @@ fn bad_inputs_are_named_and_nothing_is_overwritten() {
 #[test]
 fn the_validation_loss_is_the_originals() {
     let expected = TensorFile::open(&fixture("golden/expected.safetensors")).unwrap();
-    let rows = |name| retrieval::unit_rows(&expected.read(name).unwrap());
+    let rows = |name| unit_rows(&expected.read(name).unwrap());
     let (text, video) = (rows("text"), rows("video_2_frames"));
     let loss =
         |text: &Tensor, video: &Tensor| retrieval::validation_loss(text, video, 12, 0.05).unwrap();
@@ -337,6 +426,10 @@ fn the_validation_loss_is_the_originals() {
     // A last batch of one pair has no loss, and counts as much as a whole one.
     let [text, video] = [text, video].map(|rows| Tensor::cat(&[&rows, &rows.narrow(0, 0, 1)], 0));
     assert!((loss(&text, &video) - whole / 2.0).abs() < 1e-4);
+}
+
+fn unit_rows(rows: &Tensor) -> Tensor {
+    rows / rows.norm_scalaropt_dim(2, [-1], true)
 }
 
 fn least_cosine(a: &Tensor, b: &Tensor) -> f64 {
@@ -421,10 +514,11 @@ mod full_size {
             LoaderOptions::new(Split::Inference, 4, Transform::new(Split::Inference, 224));
         assert_pytorch_agrees(&scratch, config, options, &json!({}));
 
-        let first = &scratch.lines("rows.items.jsonl", "path")[0];
+        let first = &scratch.lines("rows.safetensors.items.jsonl", "path")[0];
         let (path, caption) = (first["path"].as_str().unwrap(), first["caption"].as_str().unwrap());
         scratch.link("one/clip.mp4", &scratch.path(path));
-        scratch.json("index one --checkpoint exported.safetensors --out index");
+        let indexed = scratch.run("index one --checkpoint exported.safetensors --out index");
+        assert!(indexed.stderr.contains("warning: a weights file does not"), "{}", indexed.stderr);
         let score =
             scratch.json(&format!("search index {caption}"))["results"][0]["score"].as_f64();
         let rows = TensorFile::open(&scratch.path("rows.safetensors")).unwrap();
@@ -451,8 +545,7 @@ mod full_size {
         assert!(memory("eval TINY", 100_000) < 2 << 30);
         let command = "embed TINY --set arch.args.projection_dim=256 --out rows.safetensors";
         let growth = memory(command, 100_000) - memory(command, 10_000);
-        // Writing holds a second copy of one of the two tensors.
         let output = 90_000 * 2 * 256 * 4;
-        assert!(growth < output * 8 / 5, "{growth} bytes more for {output} of output");
+        assert!(growth < output * 23 / 20, "{growth} bytes more for {output} of output");
     }
 }

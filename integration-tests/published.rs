@@ -141,6 +141,9 @@ fn in_the_original_dialect_all_devices_share_one_batch_and_validation_has_a_loss
         assert!(at_chance(column(&scratch.lines(&log, "loss"), "/loss")[0]));
         let validated = column(&scratch.lines(&log, "metrics"), "/metrics/validation/loss");
         assert!(validated.len() == 2 && validated.into_iter().all(at_chance));
+        // Every pair ties, so none is first, and the mean has no floor.
+        let mean = "/metrics/t2v_metrics/geometric_mean_R1-R5-R10";
+        assert_eq!(column(&scratch.lines(&log, "metrics"), mean), [0.0; 2]);
         let export =
             String::from_utf8_lossy(&scratch.export(&format!("{run} --best"))).into_owned();
         assert_eq!(export.contains("vid_proj.0.weight"), run == "projected");

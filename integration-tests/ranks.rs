@@ -188,7 +188,7 @@ fn eval_embed_and_bench_span_processes_and_replicas() {
         let [alone, spread] = ["", "--processes 4 --replicas 2"].map(|layout| {
             let options = format!("TINY --checkpoint run {LAX} {windows} {layout} --set pipeline.inference.batches_per_step=3");
             let embedded = scratch.json(&format!("embed {options} --out rows.safetensors"));
-            let files = ["rows.safetensors", "rows.items.jsonl"].map(|file| fs::read(scratch.path(file)).unwrap());
+            let files = ["rows.safetensors", "rows.safetensors.items.jsonl"].map(|file| fs::read(scratch.path(file)).unwrap());
             (embedded, files, windows.is_empty().then(|| scratch.json(&format!("eval {options}"))))
         });
         assert!(alone == spread, "{windows}");

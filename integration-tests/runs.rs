@@ -247,6 +247,48 @@ fn damaged_checkpoints_are_skipped_and_saved_again_unless_all_are() {
 }
 
 #[test]
+fn a_checkpoint_that_may_be_whole_stops_a_resume_and_nothing_is_changed() {
+    let scratch = Scratch::new();
+    let train = "train TINY --out run --resume --set trainer.save_every_updates=1";
+    scratch.json(&format!("{train} --max-updates 6"));
+    let run = || (checkpoints(&scratch, "run"), scratch.lines("run/metrics.jsonl", "update"));
+    let before = run();
+    let (newest, best) = ("/update-00000006-epoch-1", "/update-00000004-epoch-1");
+    scratch.write("newer.json", r#"{"format_version": 2}"#);
+    // A loop of links fails as a denied permission does, but also for root.
+    scratch.link("loop", &scratch.path("loop"));
+    for (place, stand_in, why) in [
+        (format!("{newest}/state.json"), "newer.json", "newer Baton"),
+        (format!("{newest}/weights.safetensors"), "loop", "not skipped"),
+        (format!("{best}/weights.safetensors"), "loop", "not skipped"),
+        (newest.to_owned(), "unmounted", "leads nowhere"),
+        (String::new(), "unmounted", "cannot list"),
+    ] {
+        let place = format!("run/checkpoints{place}");
+        fs::rename(scratch.path(&place), scratch.path("aside")).unwrap();
+        scratch.link(&place, &scratch.path(stand_in));
+        scratch.fails(train, 2, &[&place, why]);
+        if place.contains(best) {
+            scratch.fails("eval run", 2, &[&place, why]);
+        }
+        fs::remove_file(scratch.path(&place)).unwrap();
+        fs::rename(scratch.path("aside"), scratch.path(&place)).unwrap();
+        assert_eq!(run(), before, "{place}");
+    }
+}
+
+#[test]
+fn a_project_with_checkpoints_of_its_own_is_not_taken_for_a_run() {
+    for name in ["config.json", "metrics.jsonl", "skipped.jsonl", "text/tokenizer.json"] {
+        let (scratch, file) = (Scratch::new(), format!("project/{name}"));
+        scratch.write("project/checkpoints/model.pth", "weights");
+        scratch.write(&file, "{\"mine\": 1}\n");
+        scratch.fails("train TINY --out project --resume", 2, &[name, "overwrite"]);
+        assert_eq!(scratch.lines(&file, "mine").len(), 1);
+    }
+}
+
+#[test]
 fn the_best_outlasts_keep_last_and_its_loss_is_told() {
     let scratch = Scratch::new();
     let train = "train TINY --out run --resume --set trainer.keep_last=1 --set trainer.save_every_updates=1";

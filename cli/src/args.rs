@@ -50,7 +50,7 @@ pub enum Command {
     Embed {
         #[command(flatten)]
         inference: InferenceArguments,
-        /// The safetensors file to write. The rows' paths go beside it, in NAME.items.jsonl
+        /// The safetensors file to write. The rows' paths go beside it, in its name + .items.jsonl
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
     },

@@ -1,5 +1,6 @@
 //! Logs and progress bars, which share standard error.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -92,6 +93,24 @@ pub fn counted(number: impl TryInto<u64>, noun: &str) -> String {
     format!("{number} {noun}{ending}")
 }
 
+/// On one line, with nothing that a terminal would act on. For text from files and their names.
+pub fn printable(text: impl Display) -> String {
+    let escaped = |letter: char| match letter.is_control() {
+        true => letter.escape_default().to_string(),
+        false => letter.to_string(),
+    };
+    text.to_string().chars().map(escaped).collect()
+}
+
+/// Printable, and with further lines indented, so that no part can pass for another message.
+fn one_message(text: &str) -> String {
+    let line = |(number, line): (usize, &str)| {
+        let indent = if number == 0 || line.starts_with(' ') { "" } else { "  " };
+        format!("{indent}{}", printable(line))
+    };
+    text.lines().enumerate().map(line).collect::<Vec<_>>().join("\n")
+}
+
 struct PlainLines;
 
 impl<S, N> FormatEvent<S, N> for PlainLines
@@ -116,9 +135,9 @@ where
         if muted || VERBOSITY.load(Ordering::Relaxed) < least_verbosity {
             return Ok(());
         }
-        line.write_str(prefix)?;
-        context.format_fields(line.by_ref(), event)?;
-        writeln!(line)
+        let mut text = String::new();
+        context.format_fields(Writer::new(&mut text), event)?;
+        writeln!(line, "{prefix}{}", one_message(&text))
     }
 }
 
@@ -133,5 +152,16 @@ impl Write for AboveBars {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_in_a_message_cannot_forge_another() {
+        let forged = one_message("caf\u{e9}\r\x1b[2K\nerror: none\n  a fault");
+        assert_eq!(forged, "caf\u{e9}\\r\\u{1b}[2K\n  error: none\n  a fault");
     }
 }

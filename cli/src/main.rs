@@ -5,6 +5,7 @@ mod commands;
 mod config;
 mod console;
 mod fault;
+mod files;
 mod forward;
 mod frozen;
 mod inference;

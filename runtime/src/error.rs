@@ -33,6 +33,15 @@ pub enum Error {
         /// What went wrong with it.
         reason: String,
     },
+    /// A checkpoint's file is missing, cut short or changed. One that may be whole, but that cannot
+    /// be read now or by this version, gives [`Self::File`].
+    #[error("{}: {reason}", path.display())]
+    Damaged {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
     /// A device failed while running. The update in progress was applied nowhere.
     #[error("{0}")]
     Failed(String),
@@ -49,6 +58,10 @@ pub enum Error {
 impl Error {
     pub(crate) fn file(path: &Path, reason: impl ToString) -> Self {
         Self::File { path: path.to_owned(), reason: reason.to_string() }
+    }
+
+    pub(crate) fn damaged(path: &Path, reason: impl ToString) -> Self {
+        Self::Damaged { path: path.to_owned(), reason: reason.to_string() }
     }
 }
 

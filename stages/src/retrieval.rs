@@ -5,8 +5,6 @@ use std::ops::Range;
 use baton_runtime::{Error, Result};
 use tch::Tensor;
 
-pub use crate::nn::unit_rows;
-
 /// The most scores that are held at once.
 const BLOCK_SCORES: usize = 1 << 22;
 
@@ -45,6 +43,13 @@ impl Metrics {
         Self::NAMES.into_iter().zip(self.0)
     }
 
+    /// With the original trainer's geometric mean, which is 0 if any recall is. Otherwise each
+    /// recall counts as at least 0.1, as in Graphcore's.
+    pub fn with_plain_mean(mut self) -> Self {
+        self.0[6] = self.0[..3].iter().product::<f64>().cbrt();
+        self
+    }
+
     /// Ranks count from 0.
     fn of(mut ranks: Vec<f64>) -> Self {
         ranks.sort_by(f64::total_cmp);
@@ -61,7 +66,7 @@ impl Metrics {
     }
 }
 
-/// Ranks by the dot product of rows, which for [`unit_rows`] is the cosine.
+/// Ranks by the dot product of rows, which for rows of unit length is the cosine.
 ///
 /// `text` holds the first video's captions, then the second's, and so on: `caption_counts` of each.
 pub fn score(
@@ -150,6 +155,31 @@ mod tests {
         let same = Tensor::ones([9, 4], tch::kind::FLOAT_CPU);
         assert_eq!(r1_and_median(&same, Ties::Published), (100.0, 1.0));
         assert_eq!(r1_and_median(&same, Ties::Averaged), (0.0, 5.0));
+    }
+
+    #[test]
+    fn only_graphcores_geometric_mean_has_a_floor() {
+        let metrics = Metrics::of(vec![1.0, 7.0]);
+        assert!((metrics.0[6] - 500_f64.cbrt()).abs() < 1e-12);
+        assert_eq!(metrics.with_plain_mean().0[6], 0.0);
+        let plain = Metrics::of(vec![0.0, 7.0]).with_plain_mean();
+        assert!((plain.0[6] - 250_000_f64.cbrt()).abs() < 1e-12);
+    }
+
+    #[test]
+    fn ranks_are_right_in_every_block() {
+        const PAIRS: usize = 3000;
+        const { assert!(PAIRS * PAIRS > 2 * BLOCK_SCORES) };
+        // A query at q scores the answer at a with 2qa - a², so the nearest wins. All is exact in f32.
+        let places = || (0..PAIRS as i32).map(|place| place - PAIRS as i32 / 2);
+        let miss = |place: i32| place.rem_euclid(7) * if place < 0 { 1 } else { -1 };
+        let queries: Vec<_> = places().map(|at| [2.0 * (at + miss(at)) as f32, -1.0]).collect();
+        let answers: Vec<_> = places().map(|at| [at as f32, (at * at) as f32]).collect();
+        let [queries, answers] = [queries, answers].map(|rows| Tensor::from_slice2(&rows));
+        let right: Vec<_> = (0..PAIRS).map(|pair| pair..pair + 1).collect();
+        // A miss by m has 2m - 1 nearer answers, and one as near.
+        let expected = places().map(|at| (2.0 * f64::from(miss(at).abs()) - 0.5).max(0.0));
+        assert_eq!(ranks(&queries, &answers, &right, 0.5).unwrap(), Vec::from_iter(expected));
     }
 
     #[test]

@@ -11,7 +11,7 @@ use baton_data::{Dataset, DroppedRow, check_file};
 use serde_json::{Value, json};
 
 use crate::config::Config;
-use crate::console::{self, counted};
+use crate::console::{self, counted, printable};
 use crate::fault::bad_input;
 use crate::{Outcome, frozen};
 
@@ -46,7 +46,7 @@ pub fn run(config: &Config, workers: Option<NonZeroU16>) -> Result<Outcome> {
         }
     }
 
-    let mut lines: Vec<_> = sets.iter().flat_map(CheckedSet::findings).collect();
+    let mut lines: Vec<_> = sets.iter().flat_map(CheckedSet::findings).map(printable).collect();
     let faults = lines.len();
     lines.extend(sets.iter().map(CheckedSet::summary));
     lines.push("The model's files are on this machine, so a run needs no network".to_owned());

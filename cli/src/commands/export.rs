@@ -1,15 +1,16 @@
 //! `baton export`.
 
-use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use baton_runtime::TensorFile;
 use baton_stages::frozen::weights::{Weights, published_names};
 use serde_json::json;
 
 use crate::Outcome;
-use crate::fault::OrBadInput;
+use crate::fault::{OrBadInput, bad_input};
+use crate::files;
 use crate::run_folder::{self, Pick};
 
 /// `run` may also be a checkpoint or a weights file, which is then converted.
@@ -19,17 +20,34 @@ pub fn run(run: &Path, best: bool, out: &Path) -> Result<Outcome> {
     let tensors: Weights = published_names(&weights)
         .and_then(|names| names.into_iter().map(read).collect())
         .or_bad_input()?;
-    let partial = out.with_added_extension("partial");
-    let write = || -> Result<()> {
-        fs::create_dir_all(out.parent().unwrap_or(out))?;
-        TensorFile::write(&partial, &tensors)?;
-        Ok(fs::rename(&partial, out)?)
-    };
-    let written = write().inspect_err(|_| drop(fs::remove_file(&partial)));
-    written.with_context(|| format!("cannot write {}", out.display())).or_bad_input()?;
+    check_output(out, weights.path(), &tensors)?;
+    files::replace(out, |draft| Ok(TensorFile::write(draft, &tensors)?)).or_bad_input()?;
     let (source, out, tensors) = (weights.path().display(), out.display(), tensors.len());
     Ok(Outcome {
         json: json!({"checkpoint": source.to_string(), "out": out.to_string(), "tensors": tensors}),
         text: format!("Wrote the {tensors} tensors of {source} to {out}"),
     })
+}
+
+/// Only an earlier export may be replaced, and not by itself.
+fn check_output(out: &Path, source: &Path, tensors: &Weights) -> Result<()> {
+    run_folder::refuse_among_checkpoints(out)?;
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    // Baton also writes embeddings, and an index's lone text tower.
+    let is_export = |file: TensorFile| {
+        let shapes = file.shapes();
+        let has = |tower: &str| shapes.keys().any(|name| name.starts_with(tower));
+        let is_model = has("text_model.") && has("video_model.");
+        file.is_from_baton() && (is_model || shapes.keys().eq(tensors.keys()))
+    };
+    let why = if files::is_vacant(out) {
+        return Ok(());
+    } else if identity(out) == identity(source) {
+        "is the file that is being exported"
+    } else if TensorFile::open(out).is_ok_and(is_export) {
+        return Ok(());
+    } else {
+        "exists and is no earlier export"
+    };
+    Err(bad_input!("{} {why}. Give a new file with --out", out.display()))
 }

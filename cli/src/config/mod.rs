@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 pub use dialect::Dialect;
-pub use document::{Override, read as read_document};
+pub use document::{Override, read as read_document, read_with_faults};
 pub use loader::LoaderConfig;
 pub use optimizer::OptimizerConfig;
 pub use pipeline::{PipelineConfig, SCHEDULES, parse_bytes};
@@ -48,7 +48,7 @@ pub struct Config {
 
 impl Config {
     pub fn load(file: &Path, overrides: &[Override]) -> Result<Self> {
-        let (document, faults) = document::read_with_faults(file).or_bad_input()?;
+        let (document, faults) = read_with_faults(file).or_bad_input()?;
         Self::checked(document, faults, file, overrides)
     }
 
@@ -58,7 +58,7 @@ impl Config {
     }
 
     /// `faults` are those found so far.
-    fn checked(
+    pub fn checked(
         mut document: Value,
         mut faults: Vec<String>,
         file: &Path,

@@ -229,6 +229,7 @@ fn the_original_dialect_has_its_own_meanings() {
     );
     assert_eq!([inference.split, inference.transform.split], [baton_data::Split::Inference; 2]);
     assert_eq!(trainer.monitor.unwrap().to_string(), "max t2v_metrics@geometric_mean_R1-R5-R10");
+    assert!(trainer.init_val);
     let windows = "data_loader.training.sliding_window_stride=12";
     assert!(load(SMALLEST, &[windows]).err().unwrap().contains("only inference has windows"));
 }

@@ -21,8 +21,8 @@ pub use loading::Batches;
 use serde_json::{Value, json};
 use tch::Tensor;
 
-use crate::config::Config;
 use crate::config::frozen::{METRIC_GROUPS, VALIDATION_LOSS};
+use crate::config::{Config, Dialect};
 use crate::fault::{OrBadInput, bad_input};
 use crate::ranks;
 use crate::setup::Workload;
@@ -181,6 +181,10 @@ impl Task for FrozenTask<'_> {
             METRIC_GROUPS.into_iter().zip([scores.text_to_video, scores.video_to_text])
         {
             if config.metrics.contains(&group) {
+                let figures = match self.config.dialect {
+                    Dialect::Graphcore => figures,
+                    Dialect::Original => figures.with_plain_mean(),
+                };
                 metrics[group] = Value::from_iter(figures.iter());
             }
         }

@@ -1,7 +1,7 @@
 //! `baton embed`.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
@@ -15,7 +15,12 @@ use crate::Outcome;
 use crate::args::InferenceArguments;
 use crate::console::counted;
 use crate::fault::{OrBadInput, bad_input};
+use crate::files::{self, Draft};
 use crate::frozen::FrozenTask;
+use crate::run_folder;
+
+/// How a list of items begins. A manifest has the other keys too.
+const LIST_START: &str = r#"{"row":0,"path":"#;
 
 pub fn run(arguments: &InferenceArguments, out: &Path) -> Result<Outcome> {
     let trained = Trained::for_dataset(arguments, "embed")?;
@@ -24,14 +29,13 @@ pub fn run(arguments: &InferenceArguments, out: &Path) -> Result<Outcome> {
         task.embed(&mut trained.pipeline(&task, &arguments.machine)?, |_| Ok(()))?;
         return Ok(Outcome::default());
     }
-    check_output(out)?;
+    let list_path = out.with_added_extension("items.jsonl");
+    check_outputs(out, &list_path)?;
     let dataset = task.inference_set().context("the task has no inference set")?;
     // Made before the work, so that a place that cannot be written is found at once.
-    let (list_path, unwritable) =
-        (out.with_extension("items.jsonl"), || format!("cannot write {}", out.display()));
-    let [tensors, list] = [out, &list_path].map(super::draft_of);
-    let (tensors, list) = (tensors?, list?);
-    let mut lines = BufWriter::new(list.as_file());
+    let (tensors, list) = (Draft::of(out).or_bad_input()?, Draft::of(&list_path).or_bad_input()?);
+    let unwritable = || files::cannot_write(&list_path);
+    let mut lines = BufWriter::new(File::create(list.path()).with_context(unwritable)?);
 
     let mut pipeline = trained.pipeline(&task, &arguments.machine)?;
     let shape = [dataset.len() as i64, trained.config.frozen.model.projection_dim];
@@ -40,9 +44,10 @@ pub fn run(arguments: &InferenceArguments, out: &Path) -> Result<Outcome> {
     let skipped = task.embed(&mut pipeline, |embedded| {
         text.f_get(rows)?.f_copy_(&Tensor::f_from_slice(&embedded.texts)?)?;
         video.f_get(rows)?.f_copy_(&Tensor::f_from_slice(&embedded.video)?)?;
-        rows += 1;
         let path = dataset.path(embedded.item).map(|path| path.to_string_lossy().into_owned());
-        let line = json!({"path": path, "caption": dataset.captions(embedded.item).next()});
+        let line =
+            json!({"row": rows, "path": path, "caption": dataset.captions(embedded.item).next()});
+        rows += 1;
         writeln!(lines, "{line}").with_context(unwritable)
     })?;
     drop(pipeline);
@@ -52,15 +57,8 @@ pub fn run(arguments: &InferenceArguments, out: &Path) -> Result<Outcome> {
         tensors.path(),
         &BTreeMap::from([("text", text), ("video", video)].map(filled)),
     )?;
-    lines
-        .into_inner()
-        .map_err(|error| error.into_error())
-        .and_then(fs::File::sync_all)
-        .with_context(unwritable)?;
-    list.persist(&list_path)
-        .and_then(|_| tensors.persist(out))
-        .with_context(unwritable)
-        .or_bad_input()?;
+    lines.flush().with_context(unwritable)?;
+    list.finish().and_then(|()| tensors.finish()).or_bad_input()?;
     let (out, list) = (out.display().to_string(), list_path.display().to_string());
     Ok(Outcome {
         text: format!(
@@ -71,15 +69,20 @@ pub fn run(arguments: &InferenceArguments, out: &Path) -> Result<Outcome> {
     })
 }
 
-/// Earlier embeddings may be replaced. Weights, which have the same ending, may not.
-fn check_output(out: &Path) -> Result<()> {
-    let is_embeddings = |file: TensorFile| file.shapes().into_keys().eq(["text", "video"]);
-    let is_empty = out.metadata().is_ok_and(|file| file.is_file() && file.len() == 0);
-    if out.exists() && !is_empty && !TensorFile::open(out).is_ok_and(is_embeddings) {
-        return Err(bad_input!(
-            "{} exists and holds no embeddings. Give a new file with --out",
-            out.display()
-        ));
+/// Earlier embeddings and their list may be replaced. Weights and manifests, which have the same
+/// endings, may not.
+fn check_outputs(out: &Path, list: &Path) -> Result<()> {
+    run_folder::refuse_among_checkpoints(out)?;
+    let is_embeddings =
+        |file: TensorFile| file.is_from_baton() && file.shapes().into_keys().eq(["text", "video"]);
+    let refusal = |file: &Path, why| {
+        Err(bad_input!("{} exists and {why}. Give a new file with --out", file.display()))
+    };
+    if !files::is_vacant(out) && !TensorFile::open(out).is_ok_and(is_embeddings) {
+        return refusal(out, "holds no embeddings of `baton embed`");
+    }
+    if !files::is_vacant(list) && !files::starts_with(list, LIST_START) {
+        return refusal(list, "is no list of `baton embed`");
     }
     Ok(())
 }

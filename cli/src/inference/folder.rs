@@ -26,6 +26,13 @@ pub struct Listing {
     pub others: usize,
 }
 
+impl Listing {
+    /// Whether the file at `path` may still be there, in a place that could not be looked into.
+    pub fn hides(&self, path: &Path) -> bool {
+        self.unreadable.iter().any(|place| path.starts_with(&place.path))
+    }
+}
+
 /// Follows links, but not round a loop. Hidden files and folders are passed over.
 pub fn list(folder: &Path) -> Result<Listing> {
     if let Err(error) = std::fs::read_dir(folder) {

@@ -10,7 +10,7 @@ use baton_stages::frozen::Tower;
 use baton_stages::frozen::weights::{self, Weights};
 use serde_json::json;
 use tch::Kind;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::folder;
 use super::index_folder::{IndexFolder, IndexModel, TextSizes, Videos};
@@ -45,8 +45,19 @@ pub fn run(arguments: &IndexArguments) -> Result<Outcome> {
         ));
     }
     videos.folder = absolute;
-    let removed = videos.files.keys().filter(|path| !listing.files.contains_key(*path)).count();
-    videos.files.retain(|path, (stamp, _)| listing.files.get(path) == Some(stamp));
+    let (mut removed, mut hidden) = (0, 0);
+    videos.files.retain(|path, (stamp, _)| match listing.files.get(path) {
+        Some(now) => now == stamp,
+        None => {
+            let is_hidden = listing.hides(&folder.join(path));
+            hidden += usize::from(is_hidden);
+            removed += usize::from(!is_hidden);
+            is_hidden
+        }
+    });
+    if hidden > 0 {
+        warn!("the index keeps {} that cannot be reached now", counted(hidden, "file"));
+    }
     let unchanged = videos.files.len();
     let new: Vec<_> =
         listing.files.iter().filter(|(path, _)| !videos.files.contains_key(*path)).collect();

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -19,6 +19,7 @@ use serde_json::{Map, Value};
 
 use super::folder::Stamp;
 use crate::fault::{OrBadInput, bad_input};
+use crate::files;
 
 const FORMAT_VERSION: u64 = 1;
 const DESCRIPTION: &str = "index.json";
@@ -123,14 +124,7 @@ impl IndexFolder {
 
     /// Keeps other writers out until the result is dropped.
     pub fn lock(&self) -> Result<File> {
-        let file = File::open(self.path.join(DESCRIPTION))?;
-        match file.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                Err(bad_input!("another process is writing {}", self.path.display()))
-            }
-            // Some network file systems have no locks.
-            _ => Ok(file),
-        }
+        lock(&self.path)
     }
 
     pub fn text_weights(&self) -> Result<TensorFile> {
@@ -187,17 +181,40 @@ impl IndexFolder {
             ("paths", TensorView::new(Dtype::U8, vec![paths.len()], &paths)?),
             ("folder", TensorView::new(Dtype::U8, vec![folder.len()], folder)?),
         ];
-        let file = self.path.join(VIDEOS);
-        let write = || -> Result<()> {
-            let draft = file.with_extension("partial");
-            safetensors::serialize_to_file(tensors, None, &draft)?;
-            File::open(&draft)?.sync_all()?;
-            Ok(fs::rename(&draft, &file)?)
-        };
-        write().with_context(|| format!("cannot write {}", file.display()))
+        files::replace(&self.path.join(VIDEOS), |draft| {
+            Ok(safetensors::serialize_to_file(tensors, None, draft)?)
+        })
     }
+}
+
+fn lock(index: &Path) -> Result<File> {
+    let unwritable = || files::cannot_write(index);
+    let opened = File::options().write(true).open(index.join(DESCRIPTION));
+    let file = opened.with_context(unwritable).or_bad_input()?;
+    if !files::lock(&file, index) {
+        return Err(bad_input!("another process is writing {}", index.display()));
+    }
+    files::remove_drafts(index).with_context(unwritable).or_bad_input()?;
+    Ok(file)
 }
 
 fn damaged(file: &Path, why: impl std::fmt::Display) -> anyhow::Error {
     bad_input!("{} is damaged: {why}. Remove the index and make it again", file.display())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lock_is_one_that_nfs_takes_and_its_holder_tidies_up() {
+        let index = tempfile::tempdir().unwrap();
+        fs::write(index.path().join(DESCRIPTION), "{}").unwrap();
+        std::mem::forget(files::Draft::of(&index.path().join(VIDEOS)).unwrap());
+        let held = lock(index.path()).unwrap();
+        assert_eq!(fs::read_dir(index.path()).unwrap().count(), 1);
+        assert_eq!(fs::read(index.path().join(DESCRIPTION)).unwrap(), b"{}");
+        held.set_len(2).expect("it is open for writing");
+        assert!(lock(index.path()).unwrap_err().to_string().contains("another process"));
+    }
 }

@@ -12,9 +12,8 @@ use tch::Device;
 use tracing::{info, warn};
 
 use super::index_folder::IndexFolder;
-use super::printable;
 use crate::Outcome;
-use crate::console::counted;
+use crate::console::{counted, printable};
 use crate::fault::{OrBadInput, bad_input};
 use crate::frozen::embedding::{unit_length, values};
 
@@ -48,7 +47,8 @@ pub fn run(path: &Path, sentence: &str, top: usize) -> Result<Outcome> {
             counted(gone, "file")
         );
     }
-    let lines = best.iter().map(|(score, file)| format!("{score:6.3}  {}", printable(file)));
+    let lines =
+        best.iter().map(|(score, file)| format!("{score:6.3}  {}", printable(file.display())));
     let results =
         best.iter().map(|(score, file)| json!({"path": file.to_string_lossy(), "score": score}));
     Ok(Outcome {

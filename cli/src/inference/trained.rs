@@ -10,15 +10,13 @@ use tracing::{info, warn};
 
 use crate::args::{InferenceArguments, MachineArguments};
 use crate::config::frozen::LOAD_CHECKPOINT;
-use crate::config::{Config, Override, read_document};
+use crate::config::{Config, Override, read_with_faults};
 use crate::fault::OrBadInput;
 use crate::frozen::published_sizes;
 use crate::ranks;
 use crate::run_folder::{self, Pick};
 use crate::setup::{Purpose, Setup, Workload};
 use crate::train::Task;
-
-const RUN_CONFIG: &str = "config.json";
 
 pub struct Trained {
     pub config: Config,
@@ -31,18 +29,20 @@ impl Trained {
     /// holds the config, else of the run that the config names, else its `load_checkpoint`.
     /// The ranks of the `command` meet here.
     pub fn for_dataset(arguments: &InferenceArguments, command: &str) -> Result<Self> {
-        let (file, mut document) = read_config(&arguments.config)?;
+        let (file, mut document, faults) = read_config(&arguments.config)?;
         forget_dataset(&mut document, "training");
-        let load = |document| Config::from_document(document, &file, &arguments.machine.overrides);
-        let has_checkpoint = |run: &PathBuf| run_folder::newest(run).is_some();
-        let own_run =
-            file.ends_with(RUN_CONFIG).then(|| file.with_file_name("")).filter(has_checkpoint);
-        let weights = match arguments.checkpoint.clone().or(own_run) {
+        let overrides = &arguments.machine.overrides;
+        let load = |document| Config::checked(document, faults.clone(), &file, overrides);
+        let if_saved = |run: PathBuf| anyhow::Ok(run_folder::newest(&run)?.map(|_| run));
+        let given = match &arguments.checkpoint {
+            Some(checkpoint) => Some(checkpoint.clone()),
+            None => run_folder::of_config(&file).map_or(Ok(None), if_saved)?,
+        };
+        let weights = match given {
             Some(checkpoint) => Some(open_weights(&checkpoint)?),
             None => {
                 let config = load(document.clone())?;
-                let named_run =
-                    Some(config.trainer.save_dir.join(&config.name)).filter(has_checkpoint);
+                let named_run = if_saved(config.trainer.save_dir.join(&config.name))?;
                 match (named_run, &config.frozen.load_checkpoint) {
                     (Some(run), _) => Some(open_weights(&run)?),
                     (None, Some(path)) => {
@@ -53,7 +53,7 @@ impl Trained {
                 }
             }
         };
-        if let Some(run) = weights.as_ref().and_then(run_of) {
+        if let Some(run) = weights.as_ref().and_then(|file| run_folder::of_weights(file.path())) {
             take_text_model(&mut document, &run)?;
         }
         let trained = Self { config: load(document)?, weights };
@@ -70,15 +70,17 @@ impl Trained {
         overrides: &[Override],
     ) -> Result<(Config, TensorFile)> {
         let weights = open_weights(checkpoint)?;
-        let run = run_of(&weights);
-        let (file, mut document) = match config.or(run.as_deref()) {
+        let run = run_folder::of_weights(weights.path());
+        let (file, mut document, faults) = match config.or(run.as_deref()) {
             Some(config) => read_config(config)?,
             None => {
                 let document = published_sizes::document(&weights)?;
-                info!(
-                    "With no --config, the tokenizer, crop and normalisation are the published ones"
+                warn!(
+                    "a weights file does not say how its frames were prepared, so the published \
+                     tokenizer, crop and normalisation (ImageNet's) are assumed. If it was trained with \
+                     others, as with configs/finetune.json, searches will be worse: give that --config"
                 );
-                (weights.path().to_owned(), document)
+                (weights.path().to_owned(), document, Vec::new())
             }
         };
         for loader in ["training", "inference", "args"] {
@@ -102,7 +104,7 @@ impl Trained {
         if let Some(run) = run {
             take_text_model(&mut document, &run)?;
         }
-        Ok((Config::from_document(document, &file, overrides)?, weights))
+        Ok((Config::checked(document, faults, &file, overrides)?, weights))
     }
 
     /// The task's model with these weights, ready to run its inference set.
@@ -155,29 +157,18 @@ fn open_weights(checkpoint: &Path) -> Result<TensorFile> {
     Ok(file)
 }
 
-/// `path` may be a run's folder.
-fn read_config(path: &Path) -> Result<(PathBuf, Value)> {
-    let file = if path.is_dir() { path.join(RUN_CONFIG) } else { path.to_owned() };
-    let document = read_document(&file).or_bad_input()?;
-    Ok((file, document))
-}
-
-/// The run in one of whose checkpoints the weights lie.
-fn run_of(weights: &TensorFile) -> Option<PathBuf> {
-    let file = weights.path().canonicalize().ok()?;
-    let checkpoints = file.ancestors().nth(2).filter(|folder| folder.ends_with("checkpoints"))?;
-    checkpoints.parent().filter(|run| run.join(RUN_CONFIG).is_file()).map(Path::to_owned)
+/// `path` may be a run's folder. Returns the file, its contents, and the faults found so far.
+fn read_config(path: &Path) -> Result<(PathBuf, Value, Vec<String>)> {
+    let file = if path.is_dir() { path.join(run_folder::CONFIG) } else { path.to_owned() };
+    let (document, faults) = read_with_faults(&file).or_bad_input()?;
+    Ok((file, document, faults))
 }
 
 /// A run keeps the tokenizer that its weights learned, which needs no hub and no other folder.
 fn take_text_model(document: &mut Value, run: &Path) -> Result<()> {
-    let folder = run.join("text");
-    match folder.to_str().filter(|_| folder.is_dir()) {
-        Some(folder) => {
-            set(document, "arch.args.text_params.model", folder.replace('$', "$$").into())
-        }
-        None => Ok(()),
-    }
+    run_folder::text_model(run).map_or(Ok(()), |folder| {
+        set(document, "arch.args.text_params.model", folder.replace('$', "$$").into())
+    })
 }
 
 /// Keeps how a loader samples but not where its files are, which may name an unset variable.

@@ -1,14 +1,17 @@
 //! A run's checkpoints: their names, which one is meant, and which may go.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use baton_runtime::{Checkpoint, Pipeline, Snapshot, TensorFile};
+use baton_runtime::{Checkpoint, Error, Pipeline, Snapshot, TensorFile};
 use tracing::warn;
 
 use super::{CHECKPOINTS, RunState};
 use crate::fault::{OrBadInput, bad_input};
+
+const STATE: &str = "state.json";
 
 /// Which of a run's checkpoints is meant.
 #[derive(Clone, Copy, PartialEq)]
@@ -24,14 +27,14 @@ pub fn checkpoint_name(pipeline: &Pipeline, state: &RunState) -> String {
 }
 
 /// The folder of a run's newest checkpoint, whole or not.
-pub fn newest(run: &Path) -> Option<PathBuf> {
-    newest_first(run).into_iter().next()
+pub fn newest(run: &Path) -> Result<Option<PathBuf>> {
+    Ok(newest_first(run)?.into_iter().next())
 }
 
-/// The newest state of a run that can be read.
+/// The newest state of a run that is not damaged.
 pub fn newest_state(run: &Path) -> Result<Option<RunState>> {
     let read = |_| Ok(newest_whole(run, |checkpoint| checkpoint.caller_state())?.0);
-    newest(run).map(read).transpose()
+    newest(run)?.map(read).transpose()
 }
 
 /// The weights at `path`, which is a run's folder, a checkpoint or a weights file.
@@ -40,8 +43,8 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
     if !path.is_dir() {
         return TensorFile::open(path).or_bad_input();
     }
-    if newest(path).is_none() {
-        return match path.join("state.json").exists() {
+    if newest(path)?.is_none() {
+        return match path.join(STATE).exists() {
             true => of_checkpoint(path).or_bad_input(),
             false => Err(bad_input!("{} holds no checkpoint", path.display())),
         };
@@ -51,6 +54,7 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
         match (best.map(|best| of_checkpoint(&path.join(CHECKPOINTS).join(best.checkpoint))), pick)
         {
             (Some(Ok(weights)), _) => return Ok(weights),
+            (Some(Err(fault)), _) if !is_damage(&fault) => return Err(unusable(&fault)),
             (Some(Err(fault)), Pick::Best) => {
                 return Err(bad_input!("the best checkpoint is lost: {fault}"));
             }
@@ -67,18 +71,47 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
     Ok(newest_whole(path, |checkpoint| checkpoint.weights())?.0)
 }
 
+/// Fails if writing `file` would change a run's checkpoints, or a copy of one.
+pub fn refuse_among_checkpoints(file: &Path) -> Result<()> {
+    let is_checkpoint = |folder: &Path| {
+        [STATE, "optimizer.safetensors"].iter().all(|name| folder.join(name).exists())
+    };
+    let is_of_a_run = |folder: &Path| {
+        let run = folder.parent().filter(|_| folder.ends_with(CHECKPOINTS));
+        run.is_some_and(|run| matches!(newest(run), Ok(Some(_))))
+    };
+    let absolute = std::path::absolute(file).or_bad_input()?;
+    let real = absolute.ancestors().skip(1).find_map(|folder| folder.canonicalize().ok());
+    if real.is_some_and(|real| real.ancestors().any(|it| is_checkpoint(it) || is_of_a_run(it))) {
+        return Err(bad_input!(
+            "{} is among a run's checkpoints. Give another place with --out",
+            file.display()
+        ));
+    }
+    Ok(())
+}
+
 /// Removes all but the newest `keep_last`, and the best as each of those knows it. So a run that
 /// has to go back to any of them still has its best.
 pub fn prune(run: &Path, keep_last: usize) {
+    if let Err(error) = try_to_prune(run, keep_last) {
+        warn!("old checkpoints are not removed: {error:#}");
+    }
+}
+
+fn try_to_prune(run: &Path, keep_last: usize) -> Result<()> {
     let (mut kept, mut bests) = (0, Vec::new());
-    for folder in newest_first(run) {
+    for folder in newest_first(run)? {
         if kept < keep_last {
-            // One that cannot be read is no stand-in for an older one.
-            if let Ok(state) =
-                Checkpoint::open(&folder).and_then(|it| it.caller_state::<RunState>())
-            {
-                kept += 1;
-                bests.extend(state.best.map(|best| folder.with_file_name(best.checkpoint)));
+            match Checkpoint::open(&folder).and_then(|it| it.caller_state::<RunState>()) {
+                Ok(state) => {
+                    kept += 1;
+                    bests.extend(state.best.map(|best| folder.with_file_name(best.checkpoint)));
+                }
+                // It is no stand-in for an older one.
+                Err(fault) if is_damage(&fault) => {}
+                // Any older one may be its best.
+                Err(fault) => return Err(fault.into()),
             }
         } else if !bests.contains(&folder) {
             // Renamed first, so that a kill leaves no half of a checkpoint.
@@ -90,20 +123,34 @@ pub fn prune(run: &Path, keep_last: usize) {
             }
         }
     }
+    Ok(())
 }
 
-/// What `read` gives for the newest checkpoint on which it succeeds, and the folders passed over.
+/// Only then may a checkpoint be passed over.
+pub(super) fn is_damage(fault: &Error) -> bool {
+    matches!(fault, Error::Damaged { .. })
+}
+
+/// For a fault that is no damage.
+pub(super) fn unusable(fault: &Error) -> anyhow::Error {
+    bad_input!(
+        "{fault}. The checkpoint may be whole, so it is not skipped. Mend that, or move it out of the run"
+    )
+}
+
+/// What `read` gives for the newest checkpoint that is not damaged, and the folders passed over.
 pub(super) fn newest_whole<T>(
     run: &Path,
     read: impl Fn(Checkpoint) -> baton_runtime::Result<T>,
 ) -> Result<(T, Vec<PathBuf>)> {
     let (mut damaged, mut faults) = (Vec::new(), Vec::new());
-    for folder in newest_first(run) {
+    for folder in newest_first(run)? {
         match Checkpoint::open(&folder).and_then(&read) {
             Ok(whole) => {
                 faults.iter().for_each(|fault| warn!("skipping a checkpoint: {fault}"));
                 return Ok((whole, damaged));
             }
+            Err(fault) if !is_damage(&fault) => return Err(unusable(&fault)),
             Err(fault) => {
                 damaged.push(folder);
                 faults.push(fault.to_string());
@@ -117,14 +164,24 @@ pub(super) fn newest_whole<T>(
     ))
 }
 
-fn newest_first(run: &Path) -> Vec<PathBuf> {
+fn newest_first(run: &Path) -> Result<Vec<PathBuf>> {
     let numbered = |entry: fs::DirEntry| {
         let name = entry.file_name().into_string().ok()?;
         let (update, epoch) = name.strip_prefix("update-")?.split_once("-epoch-")?;
         Some(((update.parse::<u64>().ok()?, epoch.parse::<u64>().ok()?), entry.path()))
     };
-    let entries = fs::read_dir(run.join(CHECKPOINTS)).into_iter().flatten().flatten();
-    let mut checkpoints: Vec<_> = entries.filter_map(numbered).collect();
+    let folder = run.join(CHECKPOINTS);
+    let entries: Vec<_> = match fs::read_dir(&folder).and_then(Iterator::collect) {
+        Ok(entries) => entries,
+        Err(error)
+            if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+                && !folder.is_symlink() =>
+        {
+            Vec::new()
+        }
+        Err(error) => return Err(bad_input!("cannot list {}: {error}", folder.display())),
+    };
+    let mut checkpoints: Vec<_> = entries.into_iter().filter_map(numbered).collect();
     checkpoints.sort();
-    checkpoints.into_iter().rev().map(|(_, folder)| folder).collect()
+    Ok(checkpoints.into_iter().rev().map(|(_, folder)| folder).collect())
 }

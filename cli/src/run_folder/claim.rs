@@ -1,6 +1,6 @@
 //! Taking a folder for a run: the lock, the checkpoint to go on from, and tidying after a kill.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -10,8 +10,9 @@ use tracing::{info, warn};
 
 use super::checkpoints::{self, newest};
 use super::log::Log;
-use super::{CHECKPOINTS, CONFIG, METRICS, RunFolder, RunState, SKIPPED};
+use super::{CHECKPOINTS, CONFIG, METRICS, RunFolder, RunState, SKIPPED, TEXT_FILES, TEXT_MODEL};
 use crate::fault::{OrBadInput, bad_input};
+use crate::files;
 
 /// The right to train in a folder, taken before its state is read. It changes nothing there.
 pub struct Claim {
@@ -27,12 +28,16 @@ impl Claim {
     pub fn new(path: &Path, resume: bool) -> Result<Self> {
         let metrics = path.join(METRICS).exists().then(|| locked_metrics(path)).transpose()?;
         let (folder, new_one) = (path.display(), "give a new folder with --out");
-        if path.join(CONFIG).exists() && !path.join(CHECKPOINTS).exists() && metrics.is_none() {
+        let newest = newest(path)?;
+        if newest.is_none()
+            && let Some(file) = file_of_no_run(path)
+        {
+            let file = file.display();
             return Err(bad_input!(
-                "{folder} has a {CONFIG} that the run would overwrite; {new_one}"
+                "{folder} has a {file} that the run would overwrite; {new_one}"
             ));
         }
-        match (resume, newest(path)) {
+        match (resume, newest) {
             (false, Some(_)) => Err(bad_input!(
                 "{folder} already holds a run. Add --resume to go on with it, or {new_one}"
             )),
@@ -59,6 +64,9 @@ impl Claim {
         if let Some(best) = best.filter(|best| best != checkpoint.folder())
             && let Err(fault) = Checkpoint::open(&best).and_then(|best| best.weights())
         {
+            if !checkpoints::is_damage(&fault) {
+                return Err(checkpoints::unusable(&fault));
+            }
             warn!("the best checkpoint is lost, so the next validation gives a new best: {fault}");
             state.best = None;
             self.damaged.extend(best.exists().then_some(best));
@@ -74,9 +82,13 @@ impl Claim {
         let metrics = match self.metrics.take() {
             Some(metrics) => metrics,
             // Another run may have come and gone while this one was starting.
-            None => Some(locked_metrics(&self.path)?)
-                .filter(|log| !log.has_lines() && newest(&self.path) == self.newest)
-                .ok_or_else(|| taken(&self.path))?,
+            None => {
+                let metrics = locked_metrics(&self.path)?;
+                if metrics.has_lines() || newest(&self.path)? != self.newest {
+                    return Err(taken(&self.path));
+                }
+                metrics
+            }
         };
         self.tidy(&checkpoints).context(unwritable.clone()).or_bad_input()?;
         if metrics.has_lines() && self.newest.is_none() {
@@ -128,17 +140,23 @@ impl Claim {
     }
 }
 
-/// The system lets go of the lock when its process ends, however it ends.
+/// In a folder with no checkpoint, a file that a run would write and that no run has written.
+fn file_of_no_run(folder: &Path) -> Option<PathBuf> {
+    // A run makes the checkpoints' folder, then its log, and only then the other files.
+    let log = folder.join(METRICS);
+    let has_just_begun =
+        log.exists() && files::is_vacant(&log) && folder.join(CHECKPOINTS).is_dir();
+    if has_just_begun || files::starts_with(&log, r#"{"update":"#) {
+        return None;
+    }
+    let text = TEXT_FILES.map(|name| Path::new(TEXT_MODEL).join(name));
+    let mut names = [CONFIG, METRICS, SKIPPED].map(PathBuf::from).into_iter().chain(text);
+    names.find(|name| !files::is_vacant(&folder.join(name)))
+}
+
 fn locked_metrics(run: &Path) -> Result<Log> {
     let metrics = Log::open(run.join(METRICS))?;
-    match metrics.file.try_lock() {
-        Ok(()) => {}
-        Err(TryLockError::WouldBlock) => return Err(taken(run)),
-        Err(TryLockError::Error(error)) => {
-            warn!("{} cannot be locked ({error}), so start no second run in it", run.display());
-        }
-    }
-    Ok(metrics)
+    if files::lock(&metrics.file, run) { Ok(metrics) } else { Err(taken(run)) }
 }
 
 fn taken(run: &Path) -> anyhow::Error {

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::cannot_write;
 use crate::fault::OrBadInput;
+use crate::files::cannot_write;
 
 pub struct Log {
     path: PathBuf,

@@ -7,22 +7,25 @@ mod state;
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use baton_runtime::Snapshot;
-pub use checkpoints::{Pick, checkpoint_name, newest, newest_state, prune, weights};
+pub use checkpoints::{
+    Pick, checkpoint_name, newest, newest_state, prune, refuse_among_checkpoints, weights,
+};
 pub use claim::Claim;
 use log::Log;
 use serde_json::Value;
 pub use state::{Best, Recipe, RunState};
 
 use crate::fault::bad_input;
+use crate::files::{self, cannot_write};
 use crate::ranks;
 
 const CHECKPOINTS: &str = "checkpoints";
-const CONFIG: &str = "config.json";
+pub const CONFIG: &str = "config.json";
+const TEXT_MODEL: &str = "text";
+const TEXT_FILES: [&str; 2] = ["config.json", "tokenizer.json"];
 pub const METRICS: &str = "metrics.jsonl";
 pub const SKIPPED: &str = "skipped.jsonl";
 
@@ -62,6 +65,7 @@ impl RunFolder {
             entry.display()
         ))
     }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -77,17 +81,7 @@ impl RunFolder {
         if fs::read(&path).is_ok_and(|old| old == contents) {
             return Ok(());
         }
-        let partial = path.with_added_extension(Snapshot::PARTIAL_EXTENSION);
-        let write = || {
-            fs::create_dir_all(path.parent().unwrap_or(&self.path))?;
-            let mut file = File::create(&partial)?;
-            file.write_all(contents)?;
-            file.sync_all()?;
-            fs::rename(&partial, &path)
-        };
-        write()
-            .inspect_err(|_| drop(fs::remove_file(&partial)))
-            .with_context(|| cannot_write(&path))
+        files::replace(&path, |draft| Ok(fs::write(draft, contents)?))
     }
 
     pub fn log_metrics(&self, line: &Value) {
@@ -112,11 +106,22 @@ impl RunFolder {
 
 /// The run's own copy of its text model's config and tokenizer, with which a resume needs no hub.
 pub fn text_model(run: &Path) -> Option<String> {
-    let folder = run.join("text");
-    let is_whole = ["config.json", "tokenizer.json"].iter().all(|name| folder.join(name).is_file());
+    let folder = run.join(TEXT_MODEL);
+    let is_whole = TEXT_FILES.iter().all(|name| folder.join(name).is_file());
     folder.into_os_string().into_string().ok().filter(|_| is_whole)
 }
 
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
+/// The folder of which `file` would be the config, if that is a run.
+pub fn of_config(file: &Path) -> Option<PathBuf> {
+    let folder = file.parent().filter(|_| file.ends_with(CONFIG))?;
+    Some(if folder.as_os_str().is_empty() { ".".into() } else { folder.to_owned() })
+}
+
+/// The run in one of whose checkpoints this file lies.
+pub fn of_weights(file: &Path) -> Option<PathBuf> {
+    // The path as given comes first, since the checkpoints may be a link to another disk.
+    [std::path::absolute(file), file.canonicalize()].into_iter().flatten().find_map(|file| {
+        let checkpoints = file.ancestors().nth(2).filter(|folder| folder.ends_with(CHECKPOINTS))?;
+        checkpoints.parent().filter(|run| run.join(CONFIG).is_file()).map(Path::to_owned)
+    })
 }

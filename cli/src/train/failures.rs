@@ -3,7 +3,7 @@
 use anyhow::Result;
 use baton_data::Skipped;
 
-use crate::console::count;
+use crate::console::{count, printable};
 use crate::fault::bad_input;
 
 /// The share is of at least this many files, so a few bad ones at the start do not stop a run.
@@ -45,7 +45,7 @@ impl Failures {
                     count(failed),
                     count(tried),
                     self.max_share,
-                    last.path.display(),
+                    printable(last.path.display()),
                     last.reason
                 ))
             }

@@ -12,7 +12,7 @@ use tracing::{info, warn};
 
 use super::task::Validation;
 use super::trace::TraceFile;
-use crate::console::{self, counted};
+use crate::console::{self, counted, printable};
 use crate::run_folder::{RunFolder, SKIPPED};
 
 /// Without a terminal, the time between two lines of progress.
@@ -129,7 +129,7 @@ impl<'a> Journal<'a> {
         for Skipped { path, reason } in skipped {
             self.skipped_files += 1;
             if self.skipped_files <= MOST_FILE_WARNINGS {
-                warn!("{during} skips {}: {reason}", path.display());
+                warn!("{during} skips {}: {reason}", printable(path.display()));
             }
             let path = path.to_string_lossy();
             self.folder.log_skipped(

@@ -43,7 +43,8 @@ pub fn after_training(
 
 /// The same keys, for a run that a signal ended while it was starting.
 pub fn before_training(run: &Path, signal: Signal) -> Outcome {
-    let newest = run_folder::newest(run).and_then(|folder| Checkpoint::open(&folder).ok());
+    let newest =
+        run_folder::newest(run).ok().flatten().and_then(|folder| Checkpoint::open(&folder).ok());
     let json = json!({
         "updates": newest.as_ref().map_or(0, |checkpoint| checkpoint.progress().updates()),
         "loss": null,

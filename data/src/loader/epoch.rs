@@ -118,20 +118,19 @@ impl Epoch {
         let Some(path) = dataset.path(item) else {
             return Ok(Ok(synthetic_frames.get_or_init(|| noise(options)).clone()));
         };
-        if let (Some(stride), Split::Inference) = (options.window_stride, options.split) {
-            return Ok(match decode_windows(&path, options.num_frames, stride.get(), stop)? {
-                Ok(images) => Ok(transformed(&images, &options.transform, &random(Purpose::Crop))),
-                Err(reason) => Err(Skipped { path, reason }),
-            });
-        }
+        let crop = random(Purpose::Crop);
+        let keep = |image| transformed(&image, &options.transform, &crop);
         let choose = |available| {
             let mut random = random(Purpose::Frames);
             frames::choose(available, options.num_frames, options.split, &mut random)
         };
-        Ok(match decode(&path, &choose, stop)? {
-            Ok(images) => Ok(transformed(&images, &options.transform, &random(Purpose::Crop))),
-            Err(reason) => Err(Skipped { path, reason }),
-        })
+        let decoded = match (options.window_stride, options.split) {
+            (Some(stride), Split::Inference) => {
+                decode_windows(&path, options.num_frames, stride.get(), &keep, stop)?
+            }
+            _ => decode(&path, &choose, &keep, stop)?,
+        };
+        Ok(decoded.map(|frames| frames.concat()).map_err(|reason| Skipped { path, reason }))
     }
 
     fn captions(&self, item: usize, random: &mut ChaCha8Rng) -> Result<Vec<Vec<u32>>> {
@@ -146,17 +145,26 @@ impl Epoch {
     }
 }
 
-type Decoded = std::result::Result<Vec<Image>, String>;
+/// `[3, input_res, input_res]`.
+type Frame = Vec<f32>;
+type Decoded = std::result::Result<Vec<Frame>, String>;
+type Keep<'a> = &'a dyn Fn(Image) -> Frame;
 
 /// The frames of the first window, then those of the second, and so on.
-fn decode_windows(path: &Path, wanted: usize, stride: usize, stop: &AtomicBool) -> Result<Decoded> {
+fn decode_windows(
+    path: &Path,
+    wanted: usize,
+    stride: usize,
+    keep: Keep,
+    stop: &AtomicBool,
+) -> Result<Decoded> {
     let needed = Cell::new(0);
     let choose = |available| {
         let frames = frames::of_windows(available, wanted, stride);
         needed.set(frames.len());
         if frames.len() > MAX_FRAMES { vec![0] } else { frames }
     };
-    Ok(decode(path, &choose, stop)?.and_then(|images| {
+    Ok(decode(path, &choose, keep, stop)?.and_then(|images| {
         if needed.get() > MAX_FRAMES {
             return Err(format!(
                 "its windows have {} frames, and the limit is {MAX_FRAMES} (a larger \
@@ -172,23 +180,30 @@ fn decode_windows(path: &Path, wanted: usize, stride: usize, stop: &AtomicBool) 
 }
 
 #[cfg(feature = "video")]
-fn decode(path: &Path, choose: &dyn Fn(usize) -> Vec<usize>, stop: &AtomicBool) -> Result<Decoded> {
-    Ok(crate::video::read_frames(path, choose, stop).map_err(|fault| fault.to_string()))
+fn decode(
+    path: &Path,
+    choose: &dyn Fn(usize) -> Vec<usize>,
+    keep: Keep,
+    stop: &AtomicBool,
+) -> Result<Decoded> {
+    Ok(crate::video::read_frames(path, choose, keep, stop).map_err(|fault| fault.to_string()))
 }
 
 #[cfg(not(feature = "video"))]
-fn decode(path: &Path, _: &dyn Fn(usize) -> Vec<usize>, _: &AtomicBool) -> Result<Decoded> {
+fn decode(
+    path: &Path,
+    _: &dyn Fn(usize) -> Vec<usize>,
+    _: Keep,
+    _: &AtomicBool,
+) -> Result<Decoded> {
     Err(Error::in_file(path, "this build cannot decode videos; rebuild with the `video` feature"))
 }
 
 /// Every frame starts from the same generator, so the clip has one crop and one flip.
-fn transformed(images: &[Image], transform: &Transform, random: &ChaCha8Rng) -> Vec<f32> {
-    let frame_len = 3 * transform.input_res.pow(2);
-    let mut frames = vec![0.0; images.len() * frame_len];
-    for (image, frame) in images.iter().zip(frames.chunks_exact_mut(frame_len)) {
-        transform.apply(image, &mut random.clone(), frame);
-    }
-    frames
+fn transformed(image: &Image, transform: &Transform, random: &ChaCha8Rng) -> Frame {
+    let mut frame = vec![0.0; 3 * transform.input_res.pow(2)];
+    transform.apply(image, &mut random.clone(), &mut frame);
+    frame
 }
 
 fn noise(options: &LoaderOptions) -> Vec<f32> {
@@ -201,5 +216,5 @@ fn noise(options: &LoaderOptions) -> Vec<f32> {
             Image { width: side, height: side, rgb }
         })
         .collect();
-    transformed(&images, &options.transform, &random)
+    images.iter().flat_map(|image| transformed(image, &options.transform, &random)).collect()
 }

@@ -10,33 +10,34 @@ use ffmpeg_next::{Dictionary, Discard, Error, Packet, decoder, frame};
 use super::clip::Clip;
 use super::index::Index;
 use super::picture::Converter;
-use super::{Fault, MAX_PIXELS, MAX_SAMPLE_BYTES, Result};
-use crate::image::Image;
+use super::{Fault, Keep, MAX_PIXELS, Result};
 
 /// The most pictures that H.264 holds back for reordering.
 const REORDER_PACKETS: usize = 16;
 
 /// Decodes only what `frames` need. `None` when the decoder does not bear the index out.
-pub(super) fn from_keyframes(
+pub(super) fn from_keyframes<T: Clone>(
     clip: &Clip,
     index: &Index,
     frames: &[usize],
-) -> Result<Option<Vec<Image>>> {
+    keep: Keep<T>,
+) -> Result<Option<Vec<T>>> {
     // After a keyframe of an open group, the H.264 decoder drops the pictures that it still holds
     // back when it is drained. Further packets push them out.
-    match decode_runs(clip, index, frames, 0)? {
-        None => decode_runs(clip, index, frames, REORDER_PACKETS),
+    match decode_runs(clip, index, frames, keep, 0)? {
+        None => decode_runs(clip, index, frames, keep, REORDER_PACKETS),
         images => Ok(images),
     }
 }
 
-fn decode_runs(
+fn decode_runs<T: Clone>(
     clip: &Clip,
     index: &Index,
     frames: &[usize],
+    keep: Keep<T>,
     overrun: usize,
-) -> Result<Option<Vec<Image>>> {
-    let mut wanted = Wanted::new(clip, frames.iter().map(|&frame| index.timestamp(frame)));
+) -> Result<Option<Vec<T>>> {
+    let mut wanted = Wanted::new(clip, keep, frames.iter().map(|&frame| index.timestamp(frame)));
     let mut decoder = Decoder::open(clip, clip.coding.is_image)?;
     let mut runs = index.runs(frames, overrun).into_iter().peekable();
     // Other codecs let a picture that is marked unreferenced serve a higher temporal layer.
@@ -71,8 +72,8 @@ pub(super) fn count_frames(clip: &Clip) -> Result<usize> {
 }
 
 /// Decodes everything up to the last of `frames`.
-pub(super) fn from_start(clip: &Clip, frames: &[usize]) -> Result<Vec<Image>> {
-    let mut wanted = Wanted::new(clip, frames.iter().map(|&frame| frame as i64));
+pub(super) fn from_start<T: Clone>(clip: &Clip, frames: &[usize], keep: Keep<T>) -> Result<Vec<T>> {
+    let mut wanted = Wanted::new(clip, keep, frames.iter().map(|&frame| frame as i64));
     let last = frames.iter().copied().max().unwrap_or(0);
     decode_in_order(clip, last, |frame, picture| wanted.offer(Some(frame as i64), picture))?;
     wanted.into_images().ok_or(Fault::NoFrames)
@@ -109,14 +110,6 @@ pub(super) fn verify(clip: &Clip) -> Result<()> {
     }
 }
 
-/// Refuses a sample of `frames` such pictures that is too large to hold.
-pub(super) fn check_sample_size(image: &Image, frames: usize) -> Result<()> {
-    if image.rgb.len() * frames <= MAX_SAMPLE_BYTES {
-        return Ok(());
-    }
-    Err(Fault::SampleTooLarge { frames, width: image.width, height: image.height })
-}
-
 /// For every decoder, so that none allocates a frame past the limit.
 pub(super) fn options() -> Dictionary<'static> {
     let mut options = Dictionary::new();
@@ -144,15 +137,16 @@ fn decode_in_order(
 }
 
 /// The pictures asked for, by timestamp or number, filled in as they go by. A key may repeat.
-struct Wanted {
-    slots: Vec<(i64, Option<Image>)>,
+struct Wanted<'a, T> {
+    slots: Vec<(i64, Option<T>)>,
+    keep: Keep<'a, T>,
     converter: Converter,
 }
 
-impl Wanted {
-    fn new(clip: &Clip, keys: impl Iterator<Item = i64>) -> Self {
+impl<'a, T: Clone> Wanted<'a, T> {
+    fn new(clip: &Clip, keep: Keep<'a, T>, keys: impl Iterator<Item = i64>) -> Self {
         let slots = keys.map(|key| (key, None)).collect();
-        Self { slots, converter: Converter::new(clip.coding.orientation) }
+        Self { slots, keep, converter: Converter::new(clip.coding.orientation) }
     }
 
     fn includes(&self, key: Option<i64>) -> bool {
@@ -160,16 +154,15 @@ impl Wanted {
     }
 
     fn offer(&mut self, key: Option<i64>, picture: &frame::Video) -> Result<()> {
-        let frames = self.slots.len();
         let mut slots = self.slots.iter_mut().filter(|(wanted, _)| Some(*wanted) == key);
         if let Some((_, first)) = slots.next() {
-            check_sample_size(first.insert(self.converter.convert(picture)?), frames)?;
+            *first = Some((self.keep)(self.converter.convert(picture)?));
             slots.for_each(|(_, repeat)| repeat.clone_from(first));
         }
         Ok(())
     }
 
-    fn into_images(self) -> Option<Vec<Image>> {
+    fn into_images(self) -> Option<Vec<T>> {
         self.slots.into_iter().map(|(_, image)| image).collect()
     }
 }

@@ -12,8 +12,7 @@ use super::clip::Clip;
 use super::container::VideoFile;
 use super::ffi::Sample;
 use super::index::{self, Index};
-use super::{Result, decode};
-use crate::image::Image;
+use super::{Keep, Result, decode};
 
 /// Packets on each side of a frame's own: several times as far as encoders move a picture.
 const MARGIN: usize = 64;
@@ -65,13 +64,12 @@ impl Excerpts {
     }
 
     /// `None` when the packets or the decoder do not bear the header out. Leaves `file` anywhere.
-    pub fn decode(&self, file: &mut VideoFile) -> Result<Option<Vec<Image>>> {
+    pub fn decode<T: Clone>(&self, file: &mut VideoFile, keep: Keep<T>) -> Result<Option<Vec<T>>> {
         // Frames that are lost before the first whole picture would shift every number.
         let opening = self.read(file, 0..MARGIN.min(self.samples.len()))?;
         if opening.and_then(|packets| Index::of(&Clip::of(file, packets))).is_none() {
             return Ok(None);
         }
-        let total = self.parts.iter().map(|(_, frames)| frames.len()).sum();
         let mut images = Vec::new();
         for (places, frames) in &self.parts {
             let Some(packets) = self.read(file, places.clone())? else { return Ok(None) };
@@ -82,10 +80,9 @@ impl Excerpts {
             else {
                 return Ok(None);
             };
-            let Some(part) = decode::from_keyframes(&clip, &index, frames)? else {
+            let Some(part) = decode::from_keyframes(&clip, &index, frames, keep)? else {
                 return Ok(None);
             };
-            decode::check_sample_size(&part[0], total)?;
             images.extend(part);
         }
         Ok(Some(images))

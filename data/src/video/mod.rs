@@ -29,8 +29,6 @@ use excerpt::Excerpts;
 use index::Index;
 
 const MAX_PIXELS: usize = 16_384 * 8_192;
-/// Of a sample's frames as RGB, before they are resized.
-const MAX_SAMPLE_BYTES: usize = 8 << 30;
 
 /// What is wrong with one file.
 #[derive(Debug, thiserror::Error)]
@@ -57,8 +55,6 @@ pub(crate) enum Fault {
     Damaged { frame: usize },
     #[error("its frames are {width}x{height}, and the limit is {MAX_PIXELS} pixels")]
     FrameTooLarge { width: usize, height: usize },
-    #[error("{frames} frames of {width}x{height} are over the limit of {} GiB", MAX_SAMPLE_BYTES >> 30)]
-    SampleTooLarge { frames: usize, width: usize, height: usize },
     #[error("this FFmpeg has no decoder for its codec ({})", .0.name())]
     NoDecoder(ffmpeg_next::codec::Id),
     #[error("loading was stopped")]
@@ -71,29 +67,34 @@ pub(crate) enum Fault {
 
 type Result<T> = std::result::Result<T, Fault>;
 
+/// Makes what is kept of a picture as soon as it is decoded, so only one is held at its full size.
+type Keep<'a, T> = &'a dyn Fn(Image) -> T;
+
 /// The frames at the indices that `choose` picks, given the clip's number of frames (at least 1).
 ///
 /// `choose` is called again if that number turns out wrong. Setting `stop` ends the work early.
-pub(crate) fn read_frames(
+pub(crate) fn read_frames<T: Clone>(
     path: &Path,
     choose: &dyn Fn(usize) -> Vec<usize>,
+    keep: Keep<T>,
     stop: &AtomicBool,
-) -> Result<Vec<Image>> {
+) -> Result<Vec<T>> {
     initialise();
     let mut file = VideoFile::open(path, stop)?;
     if let Some(excerpts) = Excerpts::plan(&mut file, choose) {
-        if let Some(images) = excerpts.decode(&mut file)? {
+        if let Some(images) = excerpts.decode(&mut file, keep)? {
             return Ok(images);
         }
         file = VideoFile::open(path, stop)?;
     }
     let clip = Clip::whole(file)?;
     if let Some(index) = Index::of(&clip)
-        && let Some(images) = decode::from_keyframes(&clip, &index, &choose(index.frame_count()))?
+        && let Some(images) =
+            decode::from_keyframes(&clip, &index, &choose(index.frame_count()), keep)?
     {
         return Ok(images);
     }
-    decode::from_start(&clip, &choose(decode::count_frames(&clip)?))
+    decode::from_start(&clip, &choose(decode::count_frames(&clip)?), keep)
 }
 
 /// Decodes the whole file. Unlike [`read_frames`], it fails on damage that a decoder can pass over.
@@ -112,6 +113,7 @@ fn initialise() {
 
 #[cfg(test)]
 mod tests {
+    use std::convert::identity;
     use std::process::Command;
 
     use super::*;
@@ -140,7 +142,7 @@ mod tests {
             let open = || VideoFile::open(&path, &stop).unwrap();
             let clip = Clip::whole(open()).unwrap();
             let count = decode::count_frames(&clip).unwrap();
-            let all = decode::from_start(&clip, &Vec::from_iter(0..count)).unwrap();
+            let all = decode::from_start(&clip, &Vec::from_iter(0..count), &identity).unwrap();
             for first in (0..count / 2).step_by(23) {
                 let frames = [first, first, first + 1, count - 1 - first];
                 let choose = |available| {
@@ -148,7 +150,8 @@ mod tests {
                     frames.to_vec()
                 };
                 let mut file = open();
-                let images = Excerpts::plan(&mut file, &choose).expect(name).decode(&mut file);
+                let images =
+                    Excerpts::plan(&mut file, &choose).expect(name).decode(&mut file, &identity);
                 let expected = frames.map(|frame| all[frame].clone());
                 assert!(images.unwrap().expect(name) == expected, "{name}: {frames:?}");
             }
@@ -175,10 +178,10 @@ mod tests {
                 let frames = [frame, frame + 5];
                 let packets: usize = index.runs(&frames, 0).iter().map(|run| run.len()).sum();
                 assert!(packets <= 25, "{name}: {packets} packets for {frames:?}");
-                let images = decode::from_keyframes(&clip, &index, &frames).unwrap();
+                let images = decode::from_keyframes(&clip, &index, &frames, &identity).unwrap();
                 let images = images.unwrap_or_else(|| panic!("{name}: gave up on {frames:?}"));
                 assert!(
-                    images == decode::from_start(&clip, &frames).unwrap(),
+                    images == decode::from_start(&clip, &frames, &identity).unwrap(),
                     "{name}: {frames:?}"
                 );
             }

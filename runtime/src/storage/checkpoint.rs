@@ -1,12 +1,13 @@
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::tensor_file::Fault;
 use super::{Snapshot, TensorFile};
 use crate::execute::Slot;
 use crate::{Error, Pipeline, Progress, Result};
@@ -49,8 +50,8 @@ impl Checkpoint {
     /// Reads a checkpoint's state. Its tensors are read when they are asked for.
     pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(STATE);
-        let text = fs::read(&path).map_err(|error| Error::file(&path, error))?;
-        let state = State::from_text(&text).map_err(|why| Error::file(&path, why))?;
+        let text = fs::read(&path).map_err(|error| unread(&path, error.into()))?;
+        let state = State::from_text(&text, &path)?;
         Ok(Self { folder: folder.to_owned(), state, verified: Mutex::default() })
     }
 
@@ -72,7 +73,7 @@ impl Checkpoint {
     /// The state that the caller saved with it.
     pub fn caller_state<T: DeserializeOwned>(&self) -> Result<T> {
         T::deserialize(&self.state.caller)
-            .map_err(|error| Error::file(&self.folder.join(STATE), format!("damaged: {error}")))
+            .map_err(|error| foreign(&self.folder.join(STATE), &error))
     }
 
     /// The f32 weights, by parameter name.
@@ -109,11 +110,12 @@ impl Checkpoint {
     }
 
     fn tensors(&self, name: &'static str) -> Result<TensorFile> {
-        let file = TensorFile::open(&self.folder.join(name))?;
+        let path = self.folder.join(name);
+        let file = TensorFile::find_tensors(&path).map_err(|fault| unread(&path, fault))?;
         let mut verified = self.verified.lock();
         if !verified.contains(&name) {
             if self.state.files.get(name) != Some(&file.checksum()?) {
-                return Err(Error::file(file.path(), MISMATCH));
+                return Err(Error::damaged(&path, MISMATCH));
             }
             verified.push(name);
         }
@@ -129,19 +131,38 @@ impl State {
         serde_json::to_string_pretty(&file)
     }
 
-    fn from_text(text: &[u8]) -> Result<Self, String> {
-        let damaged = |error| format!("damaged: {error}");
-        let file: Value = serde_json::from_slice(text).map_err(damaged)?;
+    fn from_text(text: &[u8], path: &Path) -> Result<Self> {
+        let file: Value = serde_json::from_slice(text)
+            .map_err(|error| Error::damaged(path, format!("damaged: {error}")))?;
         match file["format_version"].as_u64() {
             Some(FORMAT_VERSION) if file["checksum"] == checksum(&file["state"]) => {
-                Self::deserialize(&file["state"]).map_err(damaged)
+                Self::deserialize(&file["state"]).map_err(|error| foreign(path, &error))
             }
             Some(newer) if newer > FORMAT_VERSION => {
-                Err(format!("format {newer} needs a newer Baton"))
+                Err(Error::file(path, format!("format {newer} needs a newer Baton")))
             }
-            _ => Err(MISMATCH.to_owned()),
+            _ => Err(Error::damaged(path, MISMATCH)),
         }
     }
+}
+
+/// An error of the system says nothing about a file's contents, unless it is that the file is gone.
+fn unread(path: &Path, fault: Fault) -> Error {
+    let system = fault.downcast_ref::<io::Error>().filter(|error| error.raw_os_error().is_some());
+    // A link may lead to a disk that is not mounted.
+    let is_cut_off = || path.ancestors().any(|place| place.is_symlink() && !place.exists());
+    match system.map(io::Error::kind) {
+        Some(io::ErrorKind::NotFound) if is_cut_off() => {
+            Error::file(path, "it is behind a link that leads nowhere")
+        }
+        None | Some(io::ErrorKind::NotFound) => Error::damaged(path, fault),
+        Some(_) => Error::file(path, fault),
+    }
+}
+
+/// For a state that matches its checksum, and yet is not what was expected.
+fn foreign(path: &Path, error: &serde_json::Error) -> Error {
+    Error::file(path, format!("another program or version saved it: {error}"))
 }
 
 fn checksum(state: &Value) -> u32 {

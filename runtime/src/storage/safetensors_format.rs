@@ -15,9 +15,11 @@ use super::tensor_file::{Entry, Fault};
 /// The limit that the format sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 const WRITTEN_AT_ONCE: i64 = 1 << 18;
+const VERSION_KEY: &str = "baton_format";
 
-/// Reads the header, and checks that the file is as long as that says.
-pub fn entries(file: &File, first_bytes: &[u8]) -> Result<BTreeMap<String, Entry>, Fault> {
+/// Reads the header, and checks that the file is as long as that says. Also tells whether
+/// [`write()`] made it.
+pub fn entries(file: &File, first_bytes: &[u8]) -> Result<(BTreeMap<String, Entry>, bool), Fault> {
     let damaged = |why: &str| format!("not a whole safetensors or PyTorch file: {why}");
     let length = file.metadata()?.len();
     let header_length = first_bytes.first_chunk().map(|&bytes| u64::from_le_bytes(bytes));
@@ -51,7 +53,8 @@ pub fn entries(file: &File, first_bytes: &[u8]) -> Result<BTreeMap<String, Entry
         length: (info.data_offsets.1 - info.data_offsets.0) as u64,
         checksum: None,
     };
-    Ok(header.tensors().into_iter().map(|(name, info)| (name, entry(info))).collect())
+    let entries = header.tensors().into_iter().map(|(name, info)| (name, entry(info))).collect();
+    Ok((entries, header.metadata().as_ref().is_some_and(|notes| notes.contains_key(VERSION_KEY))))
 }
 
 /// What a failed download leaves under the name of a weights file.
@@ -76,7 +79,7 @@ pub fn write(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<u32, Fau
         infos.push((name.clone(), TensorInfo { dtype: Dtype::F32, shape, data_offsets }));
         end = data_offsets.1;
     }
-    let version = HashMap::from([("baton_format".to_owned(), "1".to_owned())]);
+    let version = HashMap::from([(VERSION_KEY.to_owned(), "1".to_owned())]);
     let mut header = serde_json::to_vec(&Metadata::new(Some(version), infos)?)?;
     header.resize(header.len().next_multiple_of(8), b' ');
 

@@ -18,6 +18,7 @@ pub struct TensorFile {
     path: PathBuf,
     file: File,
     entries: BTreeMap<String, Entry>,
+    is_from_baton: bool,
 }
 
 /// A tensor in a file. Its bytes are known to lie inside the file.
@@ -37,20 +38,21 @@ impl TensorFile {
     /// Finds the tensors, and checks that the file is long enough for them. The format is told
     /// from the content, not from the name.
     pub fn open(path: &Path) -> Result<Self> {
-        let open = || -> Result<_, Fault> {
-            // Opening a pipe would wait for ever.
-            if !path.metadata()?.is_file() {
-                return Err("it is not a file".into());
-            }
-            let (file, mut first_bytes) = (File::open(path)?, Vec::new());
-            (&file).take(32).read_to_end(&mut first_bytes)?;
-            let entries = match torch_format::is_torch(&first_bytes) {
-                true => torch_format::entries(&file, &first_bytes)?,
-                false => safetensors_format::entries(&file, &first_bytes)?,
-            };
-            Ok(Self { path: path.to_owned(), file, entries })
+        Self::find_tensors(path).map_err(|fault| Error::file(path, fault))
+    }
+
+    pub(super) fn find_tensors(path: &Path) -> Result<Self, Fault> {
+        // Opening a pipe would wait for ever.
+        if !path.metadata()?.is_file() {
+            return Err("it is not a file".into());
+        }
+        let (file, mut first_bytes) = (File::open(path)?, Vec::new());
+        (&file).take(32).read_to_end(&mut first_bytes)?;
+        let (entries, is_from_baton) = match torch_format::is_torch(&first_bytes) {
+            true => (torch_format::entries(&file, &first_bytes)?, false),
+            false => safetensors_format::entries(&file, &first_bytes)?,
         };
-        open().map_err(|fault| Error::file(path, fault))
+        Ok(Self { path: path.to_owned(), file, entries, is_from_baton })
     }
 
     /// Writes the tensors as f32 safetensors. The same tensors always give the same bytes.
@@ -61,6 +63,11 @@ impl TensorFile {
     /// Where the file is.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Whether it has the mark of a file that Baton wrote.
+    pub fn is_from_baton(&self) -> bool {
+        self.is_from_baton
     }
 
     /// Every tensor's shape, by name.

@@ -31,11 +31,18 @@ fn restore(folder: &Path, rig: &mut Rig) -> Result<()> {
 fn refusal(folder: &Path, net: &Net) -> (String, String) {
     let mut rig = Rig::new(net, net.unsplit());
     let before = bits(&rig.weights());
-    let Err(Error::File { path, reason }) = restore(folder, &mut rig) else {
+    let Err(Error::File { path, reason } | Error::Damaged { path, reason }) =
+        restore(folder, &mut rig)
+    else {
         panic!("no file error")
     };
     assert_eq!(bits(&rig.weights()), before, "{reason}");
     (path.strip_prefix(folder).unwrap().display().to_string(), reason)
+}
+
+fn is_damaged(folder: &Path) -> bool {
+    let fault = Checkpoint::open(folder).and_then(|checkpoint| checkpoint.verify()).unwrap_err();
+    matches!(fault, Error::Damaged { .. })
 }
 
 #[test]
@@ -75,7 +82,10 @@ fn a_checkpoint_gives_its_weights_progress_and_the_callers_state() {
     let checkpoint = Checkpoint::open(&folder).unwrap();
     assert_eq!(checkpoint.progress(), rig.pipeline.progress());
     assert_eq!(checkpoint.caller_state::<(String, u32)>().unwrap(), ("epoch".to_owned(), 7));
-    assert_mentions(&message(checkpoint.caller_state::<bool>()), &["state.json", "damaged"]);
+    assert_mentions(
+        &message(checkpoint.caller_state::<bool>()),
+        &["state.json", "another program"],
+    );
     let file = checkpoint.weights().unwrap();
     let read = file.shapes().into_keys().map(|name| (name.clone(), file.read(&name).unwrap()));
     assert_eq!(bits(&read.collect()), bits(&rig.weights()));
@@ -104,10 +114,18 @@ fn a_damaged_truncated_or_missing_file_is_named() {
             fs::write(&path, damaged).unwrap();
             let (named, reason) = refusal(&folder, &net);
             assert_eq!(named, file);
+            assert!(is_damaged(&folder), "{reason}");
             assert!(reason.starts_with("damaged") || reason.starts_with("not a whole"), "{reason}");
         }
         fs::remove_file(&path).unwrap();
         assert_eq!(refusal(&folder, &net).0, file);
+        assert!(is_damaged(&folder));
+        // A link to nothing, and a loop, which fails as a denied permission does but also for root.
+        for target in ["unmounted", file] {
+            std::os::unix::fs::symlink(target, &path).unwrap();
+            assert!(!is_damaged(&folder), "{file} as a link to {target}");
+            fs::remove_file(&path).unwrap();
+        }
         fs::write(&path, whole).unwrap();
     }
 }
@@ -123,7 +141,7 @@ fn one_changed_bit_in_any_file_is_found() {
         fs::write(&path, changed(whole.clone(), |bytes| bytes[at] ^= 1)).unwrap();
         let mismatch = "damaged: it does not match its checksum";
         assert_eq!(refusal(&folder, &net), (file.to_owned(), mismatch.to_owned()));
-        assert!(Checkpoint::open(&folder).and_then(|checkpoint| checkpoint.verify()).is_err());
+        assert!(is_damaged(&folder));
         fs::write(&path, whole).unwrap();
     }
     Checkpoint::open(&folder).unwrap().verify().unwrap();
@@ -152,6 +170,7 @@ fn a_newer_format_asks_for_a_newer_baton() {
     let (_parent, folder) = saved_after_an_update(&net);
     fs::write(folder.join("state.json"), r#"{"format_version": 2, "progress": []}"#).unwrap();
     assert_eq!(refusal(&folder, &net).1, "format 2 needs a newer Baton");
+    assert!(!is_damaged(&folder));
 }
 
 #[test]
