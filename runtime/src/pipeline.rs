@@ -9,9 +9,7 @@ use tch::{Device, Kind, Tensor};
 use crate::execute::{Job, JobResult, Pending, Slot, Worker, Workers};
 use crate::group::Audience;
 use crate::model::Loss;
-use crate::{
-    Batch, Error, Group, Model, Optimizer, Parameter, Plan, Progress, Result, Span, Split,
-};
+use crate::{Batch, Error, Group, Model, Optimizer, Plan, Progress, Result, Span, Split};
 
 /// How layers compute. The first three change the result, which nothing in a [`Split`] does.
 #[derive(Debug, Clone)]
@@ -248,11 +246,11 @@ impl Pipeline {
         written.wait().map(drop)
     }
 
-    /// The tensors share their data with the devices, so they hold until the next update only.
+    /// The tensors may share their data with the devices, so they hold until the next update only.
     /// In a group, rank 0 gets them.
     pub(crate) fn read(&self, slot: Slot) -> Result<BTreeMap<String, Tensor>> {
         let read =
-            || move |worker: &mut Worker| Ok((worker.progress.updates(), worker.store.read(slot)));
+            || move |worker: &mut Worker| Ok((worker.progress.updates(), worker.store.read(slot)?));
         let (updates, tensors): (Vec<_>, Vec<_>) =
             self.workers.ask(read).wait()?.into_iter().unzip();
         // Sending the new weights to their holders can still fail after their owners have stepped.
@@ -263,10 +261,21 @@ impl Pipeline {
                 "the failure came in mid-step, so the weights are not whole".to_owned(),
             ));
         }
-        let name =
-            |(id, tensor): (Parameter, _)| (self.model.parameters[id.0].name.clone(), tensor);
-        let own = tensors.into_iter().flatten().map(name).collect();
-        Ok(self.group.gather("the parameters", own, Audience::RankZero)?.into_iter().collect())
+        let own = tensors.into_iter().flatten().map(|(id, tensor)| (id.0, tensor)).collect();
+        // Devices come in order, and so do each parameter's shards.
+        let mut shards: BTreeMap<usize, Vec<Tensor>> = BTreeMap::new();
+        for (id, shard) in self.group.gather("the parameters", own, Audience::RankZero)? {
+            shards.entry(id).or_default().push(shard);
+        }
+        let joined = |(id, mut shards): (usize, Vec<Tensor>)| {
+            if shards.len() > 1 {
+                let on_cpu = shards.iter().map(|shard| shard.f_to_device(Device::Cpu));
+                shards = vec![Tensor::f_cat(&on_cpu.collect::<Result<Vec<_>, _>>()?, 0)?];
+            }
+            let spec = &self.model.parameters[id];
+            Ok((spec.name.clone(), shards[0].f_view(&*spec.shape)?))
+        };
+        shards.into_iter().map(joined).collect()
     }
 
     pub(crate) fn set_progress(&mut self, progress: &Progress) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Simulates one update of the full FrozenInTime on up to 64 devices, as stages and as replicas.
 //!
-//! `cargo run --release --workspace --example scaling`
+//! `cargo run --release --example scaling`
 
 use baton_runtime::{Placement, Plan, Result, Split};
 use baton_stages::frozen::{self, Config, Negatives};

@@ -9,7 +9,6 @@ use baton_torch_ext::autograd::compact;
 use baton_torch_ext::storage;
 use tch::Tensor;
 
-use super::Slot;
 use super::link::Payload;
 use super::loss::{Extremes, Terms};
 use super::packing::{pack, unpack};
@@ -20,7 +19,7 @@ use super::worker::Worker;
 use crate::model::Wiring;
 use crate::plan::{Action, Message};
 use crate::update::{Outcome, Verdict, Vote};
-use crate::{Batch, Error, LossScaling, Optimizer, Plan, Result, Span};
+use crate::{Batch, Error, LossScaling, Optimizer, Parameter, Plan, Result, Span};
 
 /// What the host hands to each device.
 pub struct Job {
@@ -142,17 +141,21 @@ impl<'a> Run<'a> {
             }
             _ => self.update_parameters(action, needed)?,
         };
-        let mut weights = HashMap::new();
+        // Each serves several messages.
+        let (mut sums, mut weights) = (HashMap::new(), HashMap::new());
         for message in wanted {
             let store = &mut self.worker.store;
             let (model, buckets) = (&self.worker.model, &self.job.plan.layout.buckets);
             let tensor = match message {
                 Message::Share { bucket, node, .. } => {
-                    let parameters = &buckets[bucket].parameters;
+                    let sum = |&one: &Parameter| {
+                        let sum = sums.entry(one).or_insert_with(|| store.take_sum(one, node));
+                        sum.as_ref().map(Tensor::shallow_clone)
+                    };
                     pack(
                         model,
-                        parameters,
-                        parameters.iter().map(|&one| store.take_sum(one, node)).collect(),
+                        &buckets[bucket],
+                        buckets[bucket].parameters.iter().map(sum).collect(),
                     )?
                 }
                 // It may share the weight's data: a holder copies it before its next vote, and so
@@ -163,7 +166,7 @@ impl<'a> Run<'a> {
                         let parameters = &buckets[bucket].parameters;
                         let parts =
                             parameters.iter().map(|&one| Some(store.weight(one).shallow_clone()));
-                        place.insert(pack(model, parameters, parts.collect())?)
+                        place.insert(pack(model, &buckets[bucket], parts.collect())?)
                     }
                 }
                 .as_ref()
@@ -201,27 +204,27 @@ impl<'a> Run<'a> {
         needed: Vec<(Message, Payload)>,
     ) -> Result<Made> {
         let store = &mut self.worker.store;
-        let mut parts = Vec::new();
+        let (model, buckets, mut parts) =
+            (&self.worker.model, &self.job.plan.layout.buckets, Vec::new());
         for (message, payload) in needed {
             if let (Message::Share { bucket, .. } | Message::Weights { bucket, .. }, Some(packed)) =
                 (message, payload.tensor)
             {
-                parts.extend(unpack(
-                    &self.worker.model,
-                    &self.job.plan.layout.buckets[bucket].parameters,
-                    &packed,
-                )?);
+                let unpacked = unpack(model, &buckets[bucket], &packed)?.into_iter();
+                parts.extend(unpacked.map(|part| (buckets[bucket].shard, part)));
             }
         }
         match (action, &self.result.update) {
-            (Action::Reduce, _) => store.reduce(parts)?,
+            (Action::Reduce, _) => {
+                store.reduce(parts.into_iter().map(|(_, share)| share).collect())?
+            }
             (Action::Step, Some((_, outcome))) => {
                 outcome.step.iter().try_for_each(|step| store.step(step))?;
                 self.worker.progress = outcome.next.clone();
             }
-            _ => parts
-                .into_iter()
-                .try_for_each(|(parameter, value)| store.write(parameter, Slot::Weight, &value))?,
+            _ => parts.into_iter().try_for_each(|(shard, (parameter, value))| {
+                store.refresh(parameter, shard, &value)
+            })?,
         }
         Ok(Made::new())
     }

@@ -10,6 +10,7 @@ use baton_torch_ext::memory::uncharged;
 use baton_torch_ext::{adamw, random};
 use tch::{Device, Kind, Tensor};
 
+use crate::plan::Shard;
 use crate::seed::Seed;
 use crate::update::GradientSize;
 use crate::{Init, LayerId, Model, Parameter, Result};
@@ -17,6 +18,8 @@ use crate::{Init, LayerId, Model, Parameter, Result};
 pub struct Store {
     model: Arc<Model>,
     compute_kind: Kind,
+    /// What this replica steps of each parameter. Gradients and moments have only that part.
+    shard: Shard,
     entries: BTreeMap<Parameter, Entry>,
     /// The current update's gradients, one for each node that uses the parameter.
     sums: HashMap<(Parameter, usize), Tensor>,
@@ -75,12 +78,15 @@ impl Store {
             };
             entries.insert(Parameter(index), entry);
         }
-        Ok(Self { model, compute_kind, entries, sums: HashMap::new() })
+        Ok(Self { model, compute_kind, shard: Shard::WHOLE, entries, sums: HashMap::new() })
     }
 
-    /// Leaves the parameters that are not `ours` for another replica to step.
-    pub fn own_only(&mut self, ours: impl Fn(Parameter) -> bool) {
-        self.entries.iter_mut().for_each(|(&parameter, entry)| entry.owned &= ours(parameter));
+    /// Leaves the rest of each parameter for the other replicas to step.
+    pub fn own_only(&mut self, shard: Shard) {
+        self.shard = shard;
+        for (&parameter, entry) in &mut self.entries {
+            entry.owned &= shard == Shard::WHOLE || shard.length(&self.model, parameter) > 0;
+        }
     }
 
     pub fn clear(&mut self) {
@@ -101,35 +107,39 @@ impl Store {
         entry.compute_weight.get_or_init(|| uncharged(|| entry.weight.to_kind(self.compute_kind)))
     }
 
-    /// The owned tensors of that slot. They share their data with the store.
-    pub fn read(&self, slot: Slot) -> Vec<(Parameter, Tensor)> {
+    /// The owned shards of that slot. They share their data with the store.
+    pub fn read(&self, slot: Slot) -> Result<Vec<(Parameter, Tensor)>> {
         let owned = self.entries.iter().filter(|(_, entry)| entry.owned);
         let shared = |(&parameter, entry): (&Parameter, &Entry)| {
             let tensor = match slot {
-                Slot::Weight => &entry.weight,
-                Slot::Gradient => entry.gradient.as_ref()?,
-                Slot::FirstMoment => &entry.moments.as_ref()?[0],
-                Slot::SecondMoment => &entry.moments.as_ref()?[1],
+                Slot::Weight => self.shard.of(&entry.weight),
+                Slot::Gradient => Ok(entry.gradient.as_ref()?.shallow_clone()),
+                Slot::FirstMoment => Ok(entry.moments.as_ref()?[0].shallow_clone()),
+                Slot::SecondMoment => Ok(entry.moments.as_ref()?[1].shallow_clone()),
             };
-            Some((parameter, tensor.shallow_clone()))
+            Some(tensor.map(|tensor| (parameter, tensor)))
         };
-        owned.filter_map(shared).collect()
+        Ok(owned.filter_map(shared).collect::<Result<_, _>>()?)
     }
 
-    /// Copies `value` in, if this device holds such a tensor.
+    /// Copies in what this device holds of a whole tensor.
     pub fn write(&mut self, parameter: Parameter, slot: Slot, value: &Tensor) -> Result<()> {
-        let steps = self.trains(parameter);
+        let (steps, shard) = (self.trains(parameter), self.shard);
         let Some(entry) = self.entries.get_mut(&parameter) else { return Ok(()) };
         let target = match slot {
-            Slot::Weight => {
-                entry.compute_weight.take();
-                &mut entry.weight
-            }
-            Slot::FirstMoment if entry.owned && steps => &mut entry.moments()?[0],
-            Slot::SecondMoment if entry.owned && steps => &mut entry.moments()?[1],
+            Slot::Weight => return self.refresh(parameter, Shard::WHOLE, value),
+            Slot::FirstMoment if entry.owned && steps => &mut entry.moments(shard)?[0],
+            Slot::SecondMoment if entry.owned && steps => &mut entry.moments(shard)?[1],
             _ => return Ok(()),
         };
-        Ok(target.f_copy_(value)?)
+        Ok(target.f_copy_(&shard.of(value)?)?)
+    }
+
+    /// Copies in one shard of a weight that this device holds.
+    pub fn refresh(&mut self, parameter: Parameter, shard: Shard, value: &Tensor) -> Result<()> {
+        let entry = self.entries.get_mut(&parameter).expect("it holds the weight");
+        entry.compute_weight.take();
+        Ok(shard.of(&entry.weight)?.f_copy_(value)?)
     }
 
     pub fn accumulator(&mut self, parameter: Parameter, node: usize) -> Accumulator {
@@ -137,23 +147,28 @@ impl Store {
             if self.sums.contains_key(&(parameter, node)) { Sum::Continue } else { Sum::Start };
         let entry =
             self.entries.get_mut(&parameter).expect("a layer's parameters are on its device");
-        let memory =
-            || entry.gradient.take().unwrap_or_else(|| uncharged(|| entry.weight.empty_like()));
+        let memory = || {
+            entry
+                .gradient
+                .take()
+                .filter(|_| self.shard == Shard::WHOLE)
+                .unwrap_or_else(|| uncharged(|| entry.weight.empty_like()))
+        };
         let sum = self.sums.entry((parameter, node)).or_insert_with(memory).shallow_clone();
         Accumulator { sum, mode }
     }
 
-    /// Gives up a node's share of a tied parameter's gradient, if it has one.
+    /// Gives up a node's share of a gradient that travels, if it has one.
     pub fn take_sum(&mut self, parameter: Parameter, node: usize) -> Option<Tensor> {
         self.sums.remove(&(parameter, node))
     }
 
     /// Settles the gradient of every owned parameter that trains: zero if nothing reached it.
-    /// `tied_shares` are added in the order given.
-    pub fn reduce(&mut self, tied_shares: Vec<(Parameter, Tensor)>) -> Result<()> {
+    /// The `shares` that travelled are added in the order given.
+    pub fn reduce(&mut self, shares: Vec<(Parameter, Tensor)>) -> Result<()> {
         let mut totals: HashMap<Parameter, Tensor> = HashMap::new();
         let untied = self.sums.drain().map(|((parameter, _), sum)| (parameter, sum));
-        for (parameter, share) in untied.chain(tied_shares) {
+        for (parameter, share) in untied.chain(shares) {
             match totals.get_mut(&parameter) {
                 Some(total) => drop(total.f_add_(&share)?),
                 None => drop(totals.insert(parameter, share)),
@@ -162,9 +177,10 @@ impl Store {
         for (parameter, entry) in &mut self.entries {
             if entry.owned && !self.model.parameters[parameter.0].frozen {
                 let total = totals.remove(parameter);
-                entry.gradient = Some(total.map_or_else(|| entry.weight.f_zeros_like(), Ok)?);
+                let zeros = || self.shard.of(&entry.weight)?.f_zeros_like();
+                entry.gradient = Some(total.map_or_else(zeros, Ok)?);
                 // Before the verdict: a step that ran out of memory would split the update.
-                entry.moments()?;
+                entry.moments(self.shard)?;
             }
         }
         Ok(())
@@ -172,7 +188,7 @@ impl Store {
 
     /// Reads the gradients' sizes back in one transfer.
     pub fn gradient_sizes(&self, with_largest: bool) -> Result<Vec<GradientSize>> {
-        let gradients = self.read(Slot::Gradient);
+        let gradients = self.read(Slot::Gradient)?;
         if gradients.is_empty() {
             return Ok(Vec::new());
         }
@@ -190,23 +206,39 @@ impl Store {
     }
 
     pub fn step(&mut self, step: &adamw::Step) -> Result<()> {
-        let mut slots = Vec::new();
-        for entry in self.entries.values_mut().filter(|entry| entry.gradient.is_some()) {
-            entry.compute_weight.take();
-            if let Entry { weight, gradient: Some(gradient), moments: Some(moments), .. } = entry {
-                let [first_moment, second_moment] = moments;
-                slots.push(adamw::Slot { weight, gradient, first_moment, second_moment });
+        let mut stepped = Vec::new();
+        for entry in self.entries.values_mut() {
+            if let Entry {
+                weight,
+                gradient: Some(gradient),
+                moments: Some(moments),
+                compute_weight,
+                ..
+            } = entry
+            {
+                compute_weight.take();
+                stepped.push((self.shard.of(weight)?, &*gradient, &*moments));
             }
         }
+        let slots: Vec<_> = stepped
+            .iter()
+            .map(|(weight, gradient, [first_moment, second_moment])| adamw::Slot {
+                weight,
+                gradient,
+                first_moment,
+                second_moment,
+            })
+            .collect();
         Ok(adamw::step(&slots, step)?)
     }
 }
 
 impl Entry {
-    fn moments(&mut self) -> Result<&mut [Tensor; 2]> {
+    fn moments(&mut self, shard: Shard) -> Result<&mut [Tensor; 2]> {
+        let zeros = || shard.of(&self.weight)?.f_zeros_like();
         let moments = match self.moments.take() {
             Some(moments) => moments,
-            None => [self.weight.f_zeros_like()?, self.weight.f_zeros_like()?],
+            None => [zeros()?, zeros()?],
         };
         Ok(self.moments.insert(moments))
     }

@@ -14,7 +14,7 @@ use super::link::Link;
 use super::panics::catching;
 use super::run::{Job, JobResult, Run};
 use super::store::Store;
-use crate::plan::owning_replicas;
+use crate::plan::Shard;
 use crate::{Error, Group, LayerId, Model, Options, Progress, Result, Split};
 
 /// All that one physical device owns. It is made on its thread and never leaves it.
@@ -124,8 +124,7 @@ impl Workers {
                     Ok(store) => store,
                     Err(error) => return drop(ready.send(Err(error))),
                 };
-                let owners = owning_replicas(&model, split.replicas);
-                store.own_only(|parameter| owners[parameter.0] == index / used);
+                store.own_only(Shard { replica: index / used, replicas: split.replicas });
                 let mut worker = Worker {
                     index,
                     device,

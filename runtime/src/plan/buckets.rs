@@ -1,20 +1,21 @@
 //! Parameters that several devices hold, in the buckets in which they travel.
 //!
-//! Each parameter has one owner, which alone has its optimizer state. Every layer that uses it, in
-//! every replica, sends the owner its share of the gradient as soon as that is complete. The owner
-//! adds the shares in a fixed order, steps, and sends the weights back. With one replica only tied
-//! parameters travel. With more all do, and each replica owns about an equal part of them.
+//! Each replica owns an equal shard of every parameter, and alone has its optimizer state. Every
+//! layer that uses the parameter, in every replica, sends the owner its share of the gradient as soon
+//! as that is complete. The owner adds the shares in a fixed order, steps, and sends the weights
+//! back. With one replica only tied parameters travel.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use tch::Kind;
+use tch::{Kind, TchError, Tensor};
 
 use super::{Placement, Resident};
 use crate::{LayerId, Model, Parameter};
 
-/// Parameters with the same users and the same owner.
+/// One replica's shard of the parameters that have the same users.
 pub struct Bucket {
     pub parameters: Vec<Parameter>,
+    pub shard: Shard,
     pub bytes: u64,
     pub owner: usize,
     /// The other devices with a copy.
@@ -23,17 +24,34 @@ pub struct Bucket {
     pub shares: Vec<(usize, usize)>,
 }
 
-/// For each parameter, the replica that owns it. The placement has no say, but since a device's
-/// layers mostly follow each other, each device's parameters are shared out evenly too.
-pub fn owning_replicas(model: &Model, replicas: usize) -> Vec<usize> {
-    let mut order: Vec<_> = model.parameters.iter().enumerate().collect();
-    order.sort_by_key(|(_, spec)| (spec.users[0], std::cmp::Reverse(spec.bytes())));
-    let (mut owners, mut loads) = (vec![0; order.len()], vec![0; replicas]);
-    for (parameter, spec) in order.into_iter().filter(|(_, spec)| !spec.frozen) {
-        owners[parameter] = (0..replicas).min_by_key(|&replica| loads[replica]).unwrap_or(0);
-        loads[owners[parameter]] += spec.bytes();
+/// One replica's run of each parameter's elements. It may be empty.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Shard {
+    pub replica: usize,
+    pub replicas: usize,
+}
+
+impl Shard {
+    pub const WHOLE: Self = Self { replica: 0, replicas: 1 };
+
+    pub fn length(self, model: &Model, parameter: Parameter) -> i64 {
+        self.span(model.parameters[parameter.0].shape.iter().product()).1
     }
-    owners
+
+    /// The tensor itself for the whole, and else a flat view of a contiguous one.
+    pub fn of(self, tensor: &Tensor) -> Result<Tensor, TchError> {
+        if self == Self::WHOLE {
+            return Ok(tensor.shallow_clone());
+        }
+        let (start, length) = self.span(tensor.numel() as i64);
+        tensor.f_reshape([-1])?.f_narrow(0, start, length)
+    }
+
+    /// The start and the length.
+    fn span(self, elements: i64) -> (i64, i64) {
+        let start = |replica: usize| elements * replica as i64 / self.replicas as i64;
+        (start(self.replica), start(self.replica + 1) - start(self.replica))
+    }
 }
 
 /// `device` gives a layer's device in a replica, and `shares` the (replica, node)s at which any of
@@ -45,23 +63,32 @@ pub fn buckets(
     shares: impl Fn(&[LayerId]) -> Vec<(usize, usize)>,
 ) -> Vec<Bucket> {
     let mut members: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for (index, owner) in owning_replicas(model, replicas).into_iter().enumerate() {
-        let spec = &model.parameters[index];
+    for (index, spec) in model.parameters.iter().enumerate() {
         if !spec.frozen && (replicas > 1 || spec.users.len() > 1) {
-            members.entry((&spec.users, owner)).or_default().push(Parameter(index));
+            members.entry(&spec.users).or_default().push(Parameter(index));
         }
     }
-    let bucket = |((users, replica), parameters): ((&Vec<LayerId>, usize), Vec<Parameter>)| {
-        let (owner, device) = (device(replica, users[0]), &device);
+    let mut buckets = Vec::new();
+    for (users, parameters) in members {
+        let device = &device;
         let in_replica = |replica| users.iter().map(move |&user| device(replica, user));
-        let mut holders: Vec<_> = (0..replicas).flat_map(in_replica).collect();
-        holders.sort_unstable();
-        holders.dedup();
-        holders.retain(|&holder| holder != owner);
-        let bytes = parameters.iter().map(|parameter| model.parameters[parameter.0].bytes()).sum();
-        Bucket { parameters, bytes, owner, holders, shares: shares(users) }
-    };
-    members.into_iter().map(bucket).collect()
+        let (holders, shares) =
+            ((0..replicas).flat_map(in_replica).collect::<BTreeSet<_>>(), shares(users));
+        for replica in 0..replicas {
+            let (shard, owner) = (Shard { replica, replicas }, device(replica, users[0]));
+            let length = |parameter: &Parameter| shard.length(model, *parameter) as u64;
+            buckets.push(Bucket {
+                parameters: parameters.iter().copied().filter(|one| length(one) > 0).collect(),
+                shard,
+                bytes: 4 * parameters.iter().map(length).sum::<u64>(),
+                owner,
+                holders: holders.iter().copied().filter(|&holder| holder != owner).collect(),
+                shares: shares.clone(),
+            });
+        }
+    }
+    buckets.retain(|bucket| bucket.bytes > 0);
+    buckets
 }
 
 /// Per logical device, the most that any replica holds: the optimizer state of what it owns, and
@@ -73,8 +100,10 @@ pub fn resident(
     compute: Kind,
 ) -> Vec<Resident> {
     let mut owned = vec![vec![0; replicas]; placement.device_count()];
-    for (spec, replica) in model.parameters.iter().zip(owning_replicas(model, replicas)) {
-        owned[placement.of(spec.users[0])][replica] += if spec.frozen { 0 } else { spec.bytes() };
+    for (index, spec) in model.parameters.iter().enumerate().filter(|(_, spec)| !spec.frozen) {
+        for (replica, bytes) in owned[placement.of(spec.users[0])].iter_mut().enumerate() {
+            *bytes += 4 * Shard { replica, replicas }.length(model, Parameter(index)) as u64;
+        }
     }
     let mut devices = placement.resident(model, compute);
     for (device, owned) in devices.iter_mut().zip(owned) {

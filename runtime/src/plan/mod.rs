@@ -28,7 +28,7 @@ use std::time::Duration;
 use tch::{Device, Kind};
 
 pub(crate) use action::{Action, Message, Pass, Retain};
-pub(crate) use buckets::owning_replicas;
+pub(crate) use buckets::{Bucket, Shard};
 use costs::Costs;
 pub(crate) use layout::Layout;
 pub use measured::MeasuredCosts;
@@ -50,7 +50,7 @@ pub struct Split {
     /// devices, those are folded onto them, balanced by cost.
     pub devices: Vec<Device>,
     /// Copies of the pipeline, each on an equal run of `devices`. They take the micro-batches in
-    /// turn, and each keeps the optimizer state of its part of the parameters.
+    /// turn, and each keeps the optimizer state of its shard of every parameter.
     pub replicas: usize,
     /// The order of work.
     pub schedule: Schedule,

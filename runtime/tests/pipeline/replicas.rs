@@ -80,10 +80,8 @@ fn each_replica_holds_its_part_of_the_optimizer_state() {
         let resident = replicated(&net.unsplit(), replicas).resident(&model, Kind::Float)[0];
         resident.optimizer_bytes as f64 / resident.parameter_bytes as f64
     };
-    // Its own gradients; and of its part, two moments and the other replicas' gradients.
-    assert_eq!([1, 2].map(in_weights), [1.0 + 2.0, 1.0 + 3.0 / 2.0]);
-    // Parameters are not cut, so four parts differ by up to one of the eight layers.
-    assert!((1.0 + 5.0 / 4.0..1.0 + 5.0 * 3.0 / 8.0).contains(&in_weights(4)));
+    // Its own gradients; and of its shard, two moments and the other replicas' gradients: 1 + (1 + R) / R.
+    assert_eq!([1, 2, 6].map(in_weights), [3.0, 5.0 / 2.0, 13.0 / 6.0]);
 }
 
 #[test]
