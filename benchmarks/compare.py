@@ -33,7 +33,7 @@ CHECKS = ["ceiling", "scaling", "files"]
 TWO_DEVICES = [*SCHEDULES, "ddp", "infer2"]
 
 QUICK = {
-    "small": ["1F1B", "ZBVZeroBubble", "ddp", "gradcache", "infer2", "scaling"],
+    "small": ["1F1B", "ddp"],
     "base": ["ZBVZeroBubble", "ddp", "ceiling"],
 }
 FULL = {"small": [*MODES, "scaling"], "base": [*MODES, "ceiling", "files"]}

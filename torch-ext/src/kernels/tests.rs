@@ -57,10 +57,14 @@ fn a_linear_layer_has_libtorchs_values_and_gradients() {
             });
         }
         let [mut weights, mut biases] = [&weight, &bias].map(|like| like.full_like(f64::NAN));
+        // The kernel does not take a sum that is laid out by columns.
+        let mut by_libtorch = weights.tr().contiguous().copy().tr();
         let rows = as_rows(&gradient).to_kind(Kind::Double);
         for (mode, times) in [(Sum::Start, 1), (Sum::Continue, 2)] {
             weight_gradient(&mut weights, mode, &gradient, &input);
+            weight_gradient(&mut by_libtorch, mode, &gradient, &input);
             bias_gradient(&mut biases, mode, &gradient);
+            assert_close(&by_libtorch, &weights);
             assert_close(&weights, &(rows.tr().mm(&as_rows(&input).to_kind(Kind::Double)) * times));
             assert_close(&biases, &(rows.sum_dim_intlist(0, false, None) * times));
         }

@@ -38,3 +38,25 @@ impl Parts {
             .unwrap_or_else(|error| panic!("{error}"));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::sync::Mutex;
+
+    use super::*;
+
+    #[test]
+    fn each_part_has_a_thread_of_its_own_unless_the_work_is_small() {
+        crate::device::set_kernel_threads(3);
+        let seen = Mutex::new(Vec::new());
+        Parts::new(10, LEAST_OPERATIONS).run(|part, items| {
+            seen.lock().unwrap().push((part, items, std::thread::current().id()));
+        });
+        let mut seen = seen.into_inner().unwrap();
+        seen.sort_by_key(|run| run.0);
+        assert_eq!(seen.iter().map(|run| run.1.clone()).collect::<Vec<_>>(), [0..3, 3..6, 6..10]);
+        assert_eq!(seen.iter().map(|run| run.2).collect::<HashSet<_>>().len(), 3);
+        assert_eq!(Parts::new(10, 100).count, 1);
+    }
+}
