@@ -1,54 +1,19 @@
 //! The host's view of a model that is spread over devices.
 
-use std::collections::{BTreeMap, HashMap};
+mod options;
+mod parameters;
+
+use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use tch::{Device, Kind, Tensor};
+pub use options::Options;
+use tch::Device;
 
-use crate::execute::{Job, JobResult, Pending, Slot, Worker, Workers};
+use crate::execute::{Job, JobResult, Pending, Workers};
 use crate::group::Audience;
 use crate::model::Loss;
 use crate::{Batch, Error, Group, Model, Optimizer, Plan, Progress, Result, Span, Split};
-
-/// How layers compute. The first three change the result, which nothing in a [`Split`] does.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Options {
-    /// Sets the first weights and the dropout masks.
-    pub seed: u64,
-    /// The dtype of matrix products: `Float`, `Half` or `BFloat16`. Weights stay in f32.
-    pub compute: Kind,
-    /// Threads for each CPU device's kernels. It sets the order of some sums.
-    pub threads: usize,
-    /// Whether a layer output that is not finite ends the run.
-    pub check_finite: bool,
-    /// Whether each [`UpdateReport`] has a timeline. A GPU then waits after every action.
-    pub trace: bool,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self { seed: 0, compute: Kind::Float, threads: 1, check_finite: false, trace: false }
-    }
-}
-
-impl Options {
-    /// Checks the options, and loads what the devices need.
-    pub(crate) fn prepare(&self, devices: &[Device]) -> Result<()> {
-        if !matches!(self.compute, Kind::Float | Kind::Half | Kind::BFloat16) {
-            return Err(Error::Invalid(format!("layers cannot compute in {:?}", self.compute)));
-        }
-        if self.threads == 0 {
-            return Err(Error::Invalid("a device needs at least one thread".to_owned()));
-        }
-        if devices.iter().any(|device| device.is_cuda()) {
-            let unusable = |reason| Error::Invalid(format!("CUDA cannot be loaded: {reason}"));
-            baton_torch_ext::device::load_cuda().map_err(unusable)?;
-        }
-        Ok(())
-    }
-}
 
 /// What one update did.
 #[derive(Debug, Clone)]
@@ -108,25 +73,7 @@ impl Pipeline {
         own_devices: usize,
     ) -> Result<Self> {
         let model = model.into();
-        let shapes: Vec<_> = model.parameter_shapes().collect();
-        let Options { seed, compute, threads, check_finite, .. } = options;
-        let description =
-            format!("{shapes:?} {split:?} {seed} {compute:?} {threads} {check_finite}");
-        let fingerprint = rustc_hash::FxBuildHasher.hash_one(description);
-        let all = group.exchange("the split", (own_devices, fingerprint))?;
-        if let Some(rank) = all.iter().position(|other| other.1 != all[0].1) {
-            return Err(Error::Invalid(format!(
-                "rank {rank} has another model, split or options than rank 0"
-            )));
-        }
-        let ranks = all.iter().enumerate().flat_map(|(rank, &(count, _))| vec![rank; count]);
-        let ranks: Vec<_> = ranks.collect();
-        if ranks.len() != split.devices.len() {
-            let (driven, listed) = (ranks.len(), split.devices.len());
-            return Err(Error::Invalid(format!(
-                "the ranks drive {driven} devices, and the split has {listed}"
-            )));
-        }
+        let ranks = ranks_of_devices(&model, &split, options, group, own_devices)?;
         let own = split.devices.iter().zip(&ranks).filter(|(_, rank)| **rank == group.rank());
         let workers = options
             .prepare(&own.map(|(&device, _)| device).collect::<Vec<_>>())
@@ -219,84 +166,6 @@ impl Pipeline {
         (0..self.peak_bytes.len()).map(most).collect()
     }
 
-    /// A copy of every weight, on the CPU. In a group, rank 0 gets them and the others none.
-    pub fn weights(&self) -> Result<BTreeMap<String, Tensor>> {
-        self.copies(Slot::Weight)
-    }
-
-    /// A copy of the gradients that the last update stepped with, unscaled and clipped. Those of
-    /// a skipped update are neither. In a group, rank 0 gets them.
-    pub fn gradients(&self) -> Result<BTreeMap<String, Tensor>> {
-        self.workers.check(self.jobs)?;
-        self.copies(Slot::Gradient)
-    }
-
-    /// Replaces one weight, on every device that holds it. `value` may have any float dtype.
-    pub fn set_weight(&mut self, name: &str, value: &Tensor) -> Result<()> {
-        self.write(name, Slot::Weight, value)
-    }
-
-    pub(crate) fn write(&mut self, name: &str, slot: Slot, value: &Tensor) -> Result<()> {
-        self.workers.check(self.jobs)?;
-        let parameter = self.model.parameter_of_shape(name, &value.size())?;
-        let written = self.workers.ask(|| {
-            let value = value.detach();
-            move |worker| worker.store.write(parameter, slot, &value)
-        });
-        written.wait().map(drop)
-    }
-
-    /// The tensors may share their data with the devices, so they hold until the next update only.
-    /// In a group, rank 0 gets them.
-    pub(crate) fn read(&self, slot: Slot) -> Result<BTreeMap<String, Tensor>> {
-        let read =
-            || move |worker: &mut Worker| Ok((worker.progress.updates(), worker.store.read(slot)?));
-        let (updates, tensors): (Vec<_>, Vec<_>) =
-            self.workers.ask(read).wait()?.into_iter().unzip();
-        // Sending the new weights to their holders can still fail after their owners have stepped.
-        let updates = [updates, vec![self.progress.updates()]].concat();
-        let updates = self.group.exchange("the updates", updates)?.concat();
-        if updates.iter().any(|&count| count != updates[0]) {
-            return Err(Error::Failed(
-                "the failure came in mid-step, so the weights are not whole".to_owned(),
-            ));
-        }
-        let own = tensors.into_iter().flatten().map(|(id, tensor)| (id.0, tensor)).collect();
-        // Devices come in order, and so do each parameter's shards.
-        let mut shards: BTreeMap<usize, Vec<Tensor>> = BTreeMap::new();
-        for (id, shard) in self.group.gather("the parameters", own, Audience::RankZero)? {
-            shards.entry(id).or_default().push(shard);
-        }
-        let joined = |(id, mut shards): (usize, Vec<Tensor>)| {
-            if shards.len() > 1 {
-                let on_cpu = shards.iter().map(|shard| shard.f_to_device(Device::Cpu));
-                shards = vec![Tensor::f_cat(&on_cpu.collect::<Result<Vec<_>, _>>()?, 0)?];
-            }
-            let spec = &self.model.parameters[id];
-            Ok((spec.name.clone(), shards[0].f_view(&*spec.shape)?))
-        };
-        shards.into_iter().map(joined).collect()
-    }
-
-    pub(crate) fn set_progress(&mut self, progress: &Progress) -> Result<()> {
-        self.progress = progress.clone();
-        let set = self.workers.ask(|| {
-            let progress = progress.clone();
-            move |worker| {
-                worker.progress = progress;
-                Ok(())
-            }
-        });
-        set.wait().map(drop)
-    }
-
-    fn copies(&self, slot: Slot) -> Result<BTreeMap<String, Tensor>> {
-        let copy = |(name, tensor): (String, Tensor)| {
-            Ok((name, tensor.f_to_device_(Device::Cpu, Kind::Float, false, true)?))
-        };
-        self.read(slot)?.into_iter().map(copy).collect()
-    }
-
     fn submit(
         &mut self,
         name: &str,
@@ -372,4 +241,33 @@ impl Pipeline {
             timeline: results.into_iter().flat_map(|result| result.spans).collect(),
         })
     }
+}
+
+/// Fails unless all ranks describe the same pipeline.
+fn ranks_of_devices(
+    model: &Model,
+    split: &Split,
+    options: &Options,
+    group: &Group,
+    own_devices: usize,
+) -> Result<Vec<usize>> {
+    let shapes: Vec<_> = model.parameter_shapes().collect();
+    let Options { seed, compute, threads, check_finite, .. } = options;
+    let description = format!("{shapes:?} {split:?} {seed} {compute:?} {threads} {check_finite}");
+    let fingerprint = rustc_hash::FxBuildHasher.hash_one(description);
+    let all = group.exchange("the split", (own_devices, fingerprint))?;
+    if let Some(rank) = all.iter().position(|other| other.1 != all[0].1) {
+        return Err(Error::Invalid(format!(
+            "rank {rank} has another model, split or options than rank 0"
+        )));
+    }
+    let ranks = all.iter().enumerate().flat_map(|(rank, &(count, _))| vec![rank; count]);
+    let ranks: Vec<_> = ranks.collect();
+    if ranks.len() != split.devices.len() {
+        let (driven, listed) = (ranks.len(), split.devices.len());
+        return Err(Error::Invalid(format!(
+            "the ranks drive {driven} devices, and the split has {listed}"
+        )));
+    }
+    Ok(ranks)
 }

@@ -1,0 +1,42 @@
+use tch::{Device, Kind};
+
+use crate::{Error, Result};
+
+/// How layers compute. The first three change the result, which nothing in a [`Split`](crate::Split) does.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Options {
+    /// Sets the first weights and the dropout masks.
+    pub seed: u64,
+    /// The dtype of matrix products: `Float`, `Half` or `BFloat16`. Weights stay in f32.
+    pub compute: Kind,
+    /// Threads for each CPU device's kernels. It sets the order of some sums.
+    pub threads: usize,
+    /// Whether a layer output that is not finite ends the run.
+    pub check_finite: bool,
+    /// Whether each [`UpdateReport`](crate::UpdateReport) has a timeline. A GPU then waits after every action.
+    pub trace: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { seed: 0, compute: Kind::Float, threads: 1, check_finite: false, trace: false }
+    }
+}
+
+impl Options {
+    /// Checks the options, and loads what the devices need.
+    pub(crate) fn prepare(&self, devices: &[Device]) -> Result<()> {
+        if !matches!(self.compute, Kind::Float | Kind::Half | Kind::BFloat16) {
+            return Err(Error::Invalid(format!("layers cannot compute in {:?}", self.compute)));
+        }
+        if self.threads == 0 {
+            return Err(Error::Invalid("a device needs at least one thread".to_owned()));
+        }
+        if devices.iter().any(|device| device.is_cuda()) {
+            let unusable = |reason| Error::Invalid(format!("CUDA cannot be loaded: {reason}"));
+            baton_torch_ext::device::load_cuda().map_err(unusable)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,90 @@
+//! Reading and writing a pipeline's weights, gradients and optimizer state as whole tensors.
+
+use std::collections::BTreeMap;
+
+use tch::{Device, Kind, Tensor};
+
+use super::Pipeline;
+use crate::execute::{Slot, Worker};
+use crate::group::Audience;
+use crate::{Error, Progress, Result};
+
+impl Pipeline {
+    /// A copy of every weight, on the CPU. In a group, rank 0 gets them and the others none.
+    pub fn weights(&self) -> Result<BTreeMap<String, Tensor>> {
+        self.copies(Slot::Weight)
+    }
+
+    /// A copy of the gradients that the last update stepped with, unscaled and clipped. Those of
+    /// a skipped update are neither. In a group, rank 0 gets them.
+    pub fn gradients(&self) -> Result<BTreeMap<String, Tensor>> {
+        self.workers.check(self.jobs)?;
+        self.copies(Slot::Gradient)
+    }
+
+    /// Replaces one weight, on every device that holds it. `value` may have any float dtype.
+    pub fn set_weight(&mut self, name: &str, value: &Tensor) -> Result<()> {
+        self.write(name, Slot::Weight, value)
+    }
+
+    pub(crate) fn write(&mut self, name: &str, slot: Slot, value: &Tensor) -> Result<()> {
+        self.workers.check(self.jobs)?;
+        let parameter = self.model.parameter_of_shape(name, &value.size())?;
+        let written = self.workers.ask(|| {
+            let value = value.detach();
+            move |worker| worker.store.write(parameter, slot, &value)
+        });
+        written.wait().map(drop)
+    }
+
+    /// The tensors may share their data with the devices, so they hold until the next update only.
+    /// In a group, rank 0 gets them.
+    pub(crate) fn read(&self, slot: Slot) -> Result<BTreeMap<String, Tensor>> {
+        let read =
+            || move |worker: &mut Worker| Ok((worker.progress.updates(), worker.store.read(slot)?));
+        let (updates, tensors): (Vec<_>, Vec<_>) =
+            self.workers.ask(read).wait()?.into_iter().unzip();
+        // Sending the new weights to their holders can still fail after their owners have stepped.
+        let updates = [updates, vec![self.progress.updates()]].concat();
+        let updates = self.group.exchange("the updates", updates)?.concat();
+        if updates.iter().any(|&count| count != updates[0]) {
+            return Err(Error::Failed(
+                "the failure came in mid-step, so the weights are not whole".to_owned(),
+            ));
+        }
+        let own = tensors.into_iter().flatten().map(|(id, tensor)| (id.0, tensor)).collect();
+        // Devices come in order, and so do each parameter's shards.
+        let mut shards: BTreeMap<usize, Vec<Tensor>> = BTreeMap::new();
+        for (id, shard) in self.group.gather("the parameters", own, Audience::RankZero)? {
+            shards.entry(id).or_default().push(shard);
+        }
+        let joined = |(id, mut shards): (usize, Vec<Tensor>)| {
+            if shards.len() > 1 {
+                let on_cpu = shards.iter().map(|shard| shard.f_to_device(Device::Cpu));
+                shards = vec![Tensor::f_cat(&on_cpu.collect::<Result<Vec<_>, _>>()?, 0)?];
+            }
+            let spec = &self.model.parameters[id];
+            Ok((spec.name.clone(), shards[0].f_view(&*spec.shape)?))
+        };
+        shards.into_iter().map(joined).collect()
+    }
+
+    pub(crate) fn set_progress(&mut self, progress: &Progress) -> Result<()> {
+        self.progress = progress.clone();
+        let set = self.workers.ask(|| {
+            let progress = progress.clone();
+            move |worker| {
+                worker.progress = progress;
+                Ok(())
+            }
+        });
+        set.wait().map(drop)
+    }
+
+    fn copies(&self, slot: Slot) -> Result<BTreeMap<String, Tensor>> {
+        let copy = |(name, tensor): (String, Tensor)| {
+            Ok((name, tensor.f_to_device_(Device::Cpu, Kind::Float, false, true)?))
+        };
+        self.read(slot)?.into_iter().map(copy).collect()
+    }
+}
