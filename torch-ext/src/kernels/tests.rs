@@ -138,7 +138,8 @@ fn attend(inputs: &[Tensor], heads: i64, factors: Option<&Tensor>) -> Tensor {
         let mut weights = (scores / ((output.size()[1] / heads) as f64).sqrt()).softmax(2, None);
         if let Some(factors) = factors {
             let (_, queries, keys) = weights.size3().unwrap();
-            weights = weights * factors.get(number as i64).narrow(1, 0, queries).narrow(2, 0, keys);
+            weights =
+                &weights * factors.get(number as i64).narrow(1, 0, queries).narrow(2, 0, keys);
         }
         let mixed = weights.matmul(&take(2, keys)).transpose(0, 1).flatten(1, 2);
         output = output.index_add(0, &index(queries), &mixed);
