@@ -17,7 +17,7 @@ use crate::golden_model::{self as golden, assert_close, expected, micro_batches,
 /// What it checks, and the check.
 pub type Check = (&'static str, fn(Device));
 
-pub const ALL: [Check; 8] = [
+pub const ALL: [Check; 9] = [
     ("the golden numbers in f32", golden_numbers),
     ("the golden gradients in f16", |device| half_precision(device, Kind::Half, 2e-2)),
     ("the golden gradients in bf16", |device| half_precision(device, Kind::BFloat16, 1e-1)),
@@ -26,6 +26,7 @@ pub const ALL: [Check; 8] = [
         two_devices([Device::Cpu, device])
     }),
     ("a replica on the CPU", replicas),
+    ("clips of many tokens", many_tokens),
     ("budgets", budgets),
     ("an NCCL group", group_of_one),
 ];
@@ -100,6 +101,20 @@ fn replicas(device: Device) {
     let mut split = split(1, &[device, Device::Cpu]);
     split.replicas = 2;
     check_training(&split, &Group::default());
+}
+
+/// Beyond 256 tokens a GPU attends group by group, which the golden clips are too small for.
+fn many_tokens(device: Device) {
+    let mut config = tiny(Negatives::Batch);
+    (config.video.image_size, config.video.patch_size) = (24, 2);
+    let [expected, got] = [Device::Cpu, device].map(|device| {
+        let model = frozen::model(&config).unwrap();
+        let split = Split::new(Placement::balanced(&model, 1).unwrap(), vec![device]);
+        let mut pipeline = Pipeline::new(model, split, &Options::default()).unwrap();
+        assert!(train(&mut pipeline, 1, 3).double_value(&[]) > 0.0);
+        pipeline.gradients().unwrap()
+    });
+    expected.iter().for_each(|(name, expected)| assert_close(&got[name], expected, name));
 }
 
 /// With three quarters of what keeping everything takes, the plan recomputes and the peaks obey.

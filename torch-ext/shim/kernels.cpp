@@ -23,9 +23,10 @@ struct KernelBackward final : torch::autograd::Node {
     TORCH_CHECK(rule, "the backward pass of a kernel ran twice");
     TORCH_CHECK(!c10::GradMode::is_enabled(), "a kernel has no second derivative");
     variable_list results(num_outputs());
-    if (!gradients[0].defined()) return results;
+    // libtorch's symbolic zeros have no memory to read, and count as no gradient.
+    if (!gradients[0].defined() || gradients[0]._is_zerotensor()) return results;
     std::vector<at::Tensor*> made(results.size());
-    auto* gradient = new at::Tensor(gradients[0].contiguous());
+    auto* gradient = new at::Tensor(gradients[0].resolve_neg().contiguous());
     const char* error = run(rule.get(), gradient, made.data(), made.size());
     TORCH_CHECK(!error, error);
     for (size_t i = 0; i < made.size(); ++i) results[i] = *std::unique_ptr<at::Tensor>(made[i]);
@@ -45,7 +46,8 @@ bool baton_records(const at::Tensor* tensor) {
 
 bool baton_is_dense_cpu_f32(const at::Tensor* tensor) {
   return tensor->is_cpu() && tensor->scalar_type() == at::kFloat &&
-         tensor->layout() == at::kStrided && tensor->numel() > 0 && !tensor->is_neg();
+         tensor->layout() == at::kStrided && tensor->numel() > 0 && !tensor->is_neg() &&
+         !tensor->_is_zerotensor();
 }
 
 // Takes over `rule`, even if it fails.

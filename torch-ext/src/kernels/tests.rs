@@ -183,3 +183,14 @@ fn huge_scores_stay_finite_and_a_nan_is_not_lost() {
 fn a_group_beyond_the_tensors_is_refused() {
     let _ = attend(&[noise(&[149, 24])], 1, None);
 }
+
+#[test]
+fn a_backward_pass_reads_neither_symbolic_zeros_nor_data_that_was_swapped_in() {
+    let ones = |shape: &[i64]| Tensor::ones(shape, tch::kind::FLOAT_CPU);
+    let (input, mut weight) = (ones(&[3, 40]).set_requires_grad(true), ones(&[50, 40]));
+    linear(&input, &weight, None).sgn().sum(None).backward();
+    let output = linear(&input, &weight, None);
+    weight.set_data(&ones(&[1]));
+    output.sum(None).backward();
+    assert_eq!(input.grad(), ones(&[3, 40]) * 50.0);
+}

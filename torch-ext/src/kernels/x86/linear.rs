@@ -18,7 +18,7 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Option<
     if !(serves([input, weight].into_iter().chain(bias)) && !shape.is_empty() && bias_fits) {
         return None;
     }
-    let (input, weight) = (input.contiguous(), weight.contiguous());
+    let (input, weight) = (input.contiguous(), weight.detach().contiguous());
     let output = empty(&with_last(shape.clone(), outputs as i64));
     let product = Product {
         rows,

@@ -95,7 +95,15 @@ impl Job {
             );
         }
         let inputs = inputs.iter().map(Tensor::detach).collect();
-        Self { inputs, factors: factors.map(Tensor::contiguous), groups, heads, head, most, pairs }
+        Self {
+            inputs,
+            factors: factors.map(|factors| factors.detach().contiguous()),
+            groups,
+            heads,
+            head,
+            most,
+            pairs,
+        }
     }
 
     fn width(&self) -> usize {
