@@ -17,7 +17,7 @@ use super::passes::{Held, Made};
 use super::peaks::Peaks;
 use super::worker::Worker;
 use crate::model::Wiring;
-use crate::plan::{Action, Message};
+use crate::plan::{Action, Message, Messages};
 use crate::update::{Outcome, Verdict, Vote};
 use crate::{Batch, Error, LossScaling, Optimizer, Parameter, Plan, Result, Span};
 
@@ -125,7 +125,7 @@ impl<'a> Run<'a> {
         &mut self,
         action: Action,
         needed: Vec<(Message, Payload)>,
-        wanted: impl IntoIterator<Item = Message>,
+        mut wanted: Messages,
     ) -> Result<()> {
         let mut made = match action {
             Action::Forward { node, micro_batch, pass, retain } => {
@@ -141,6 +141,10 @@ impl<'a> Run<'a> {
             }
             _ => self.update_parameters(action, needed)?,
         };
+        // A copy for this device leaves its maker's account at once, and one for another device stays
+        // until it is sent. The plan counts the two kinds apart, so the passing ones come first.
+        let layout = &self.job.plan.layout;
+        wanted.sort_by_key(|&message| layout.destination(message) != self.worker.index);
         // Each serves several messages.
         let (mut sums, mut weights) = (HashMap::new(), HashMap::new());
         for message in wanted {

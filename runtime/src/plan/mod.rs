@@ -30,7 +30,7 @@ use tch::{Device, Kind};
 pub(crate) use action::{Action, Message, Pass, Retain};
 pub(crate) use buckets::{Bucket, Shard};
 use costs::Costs;
-pub(crate) use layout::Layout;
+pub(crate) use layout::{Layout, Messages};
 pub use measured::MeasuredCosts;
 pub use placement::{GroupDevices, Placement, Resident};
 pub use policy::Schedule;
