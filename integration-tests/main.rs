@@ -5,8 +5,11 @@
 //! them, but for those in `full_size`, which `make test-full` adds.
 
 mod bad_input;
+mod bert;
 mod check;
+mod diffusion;
 mod full_size;
+mod gnmt;
 mod golden;
 mod golden_model;
 #[path = "gpu/checks.rs"]
@@ -19,6 +22,7 @@ mod published;
 mod ranks;
 mod runs;
 mod same_bits;
+mod storage;
 mod support;
 mod torch_files;
 mod trainer;

@@ -46,13 +46,26 @@ pub enum Command {
         #[command(flatten)]
         inference: InferenceArguments,
     },
-    /// Write unit-length text and video embeddings of a config's inference set
+    /// Write the embeddings of a retrieval model's inference set, or an auto-encoder's latents of videos
     Embed {
         #[command(flatten)]
         inference: InferenceArguments,
-        /// The safetensors file to write. The rows' paths go beside it, in its name + .items.jsonl
-        #[arg(long, value_name = "FILE")]
+        /// For an auto-encoder: the folder of captioned videos
+        #[arg(long, value_name = "FOLDER")]
+        videos: Option<PathBuf>,
+        /// The safetensors file, with the rows' paths beside it in its name + .items.jsonl; or the folder of latents
+        #[arg(long, value_name = "PATH")]
         out: PathBuf,
+    },
+    /// Translate lines of text with GNMT
+    Translate {
+        #[command(flatten)]
+        translate: crate::gnmt::translate::Arguments,
+    },
+    /// Generate latents for a prompt with the diffusion transformer, and decode them to a video
+    Sample {
+        #[command(flatten)]
+        sample: crate::diffusion::sample::Arguments,
     },
     /// Embed a folder of videos and images for `search`, or what has changed in it
     Index {
@@ -110,13 +123,12 @@ pub enum Command {
         #[command(flatten)]
         launch: LaunchArguments,
     },
-    /// Decode every file of a config's datasets, list what is wrong, and fetch the model's files
+    /// Read every file of a config's datasets, list what is wrong, and fetch the model's files
     Check {
         /// A JSON config
         config: PathBuf,
-        /// Replace a config value. VALUE is JSON, else a string; null removes the key
-        #[arg(long = "set", value_name = "a.b.c=VALUE")]
-        overrides: Vec<Override>,
+        #[command(flatten)]
+        changes: Changes,
         /// Files to read at once [default: one for each core]
         #[arg(long, value_name = "N")]
         workers: Option<NonZeroU16>,
@@ -134,6 +146,8 @@ impl Command {
         match self {
             Self::Train { launch, .. } | Self::Bench { launch, .. } => Some(launch),
             Self::Eval { inference } | Self::Embed { inference, .. } => Some(&inference.launch),
+            Self::Translate { translate } => Some(&translate.inference.launch),
+            Self::Sample { sample } => Some(&sample.inference.launch),
             _ => None,
         }
     }
@@ -180,16 +194,16 @@ pub struct IndexArguments {
 pub struct PlanArguments {
     /// A JSON config
     pub config: PathBuf,
-    /// The usual lengths of captions, such as 8..32 [default: max_length]
-    #[arg(long, value_name = "A..B", value_parser = parse_range)]
-    pub caption_tokens: Option<RangeInclusive<usize>>,
+    /// The usual lengths of captions or sentences, such as 8..32 [default: the longest allowed]
+    #[arg(long, visible_alias = "caption-tokens", value_name = "A..B", value_parser = parse_range)]
+    pub tokens: Option<RangeInclusive<usize>>,
     #[command(flatten)]
     pub machine: MachineArguments,
 }
 
 impl PlanArguments {
     pub fn load(&self) -> anyhow::Result<Config> {
-        Config::load(&self.config, &self.machine.overrides)
+        Config::load(&self.config, &self.machine.changes.all())
     }
 }
 
@@ -234,11 +248,31 @@ pub struct RunArguments {
     pub machine: MachineArguments,
 }
 
-#[derive(Args, Clone)]
-pub struct MachineArguments {
+#[derive(Args, Clone, Default)]
+pub struct Changes {
     /// Replace a config value. VALUE is JSON, else a string; null removes the key
     #[arg(long = "set", value_name = "a.b.c=VALUE")]
-    pub overrides: Vec<Override>,
+    overrides: Vec<Override>,
+    /// For BERT: the batch sizes and optimizer, of all phases or of the one with that length
+    #[arg(long, alias = "deepspeed_config", value_name = "[LENGTH=]FILE", value_parser = crate::bert::deepspeed_override)]
+    deepspeed_config: Vec<Override>,
+    /// For diffusion: which of the config's models
+    #[arg(long, value_parser = ["diffusion_auto_encoder", "transformer_ardm"])]
+    model: Option<String>,
+}
+
+impl Changes {
+    /// `--set` comes last, and so wins.
+    pub fn all(&self) -> Vec<Override> {
+        let model = self.model.iter().map(|name| Override::new("model", name.as_str().into()));
+        model.chain(self.deepspeed_config.iter().chain(&self.overrides).cloned()).collect()
+    }
+}
+
+#[derive(Args, Clone)]
+pub struct MachineArguments {
+    #[command(flatten)]
+    pub changes: Changes,
     /// The kind of physical device
     #[arg(long, value_enum, default_value_t = Accelerator::Auto)]
     pub accelerator: Accelerator,

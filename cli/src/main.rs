@@ -1,13 +1,16 @@
 //! The `baton` command: config dialects, the one training loop, and the commands around it.
 
 mod args;
+mod bert;
 mod commands;
 mod config;
 mod console;
+mod diffusion;
 mod fault;
 mod files;
 mod forward;
 mod frozen;
+mod gnmt;
 mod inference;
 mod ranks;
 mod run_folder;
@@ -72,10 +75,12 @@ fn run(command: Command) -> Result<Outcome> {
     match command {
         Command::Demo { run } => demo::run(run),
         Command::Train { config, resume, run, .. } => {
-            train::run(config::Config::load(&config, &run.machine.overrides)?, &run, resume)
+            train::run(config::Config::load(&config, &run.machine.changes.all())?, &run, resume)
         }
         Command::Eval { inference } => eval::run(&inference),
-        Command::Embed { inference, out } => embed::run(&inference, &out),
+        Command::Embed { inference, videos, out } => embed::run(&inference, videos.as_deref(), &out),
+        Command::Translate { translate } => gnmt::translate::run(&translate),
+        Command::Sample { sample } => diffusion::sample::run(&sample),
         Command::Index { index } => index::run(&index),
         Command::Search { index, text, top } => search::run(&index, &text.join(" "), top.get()),
         Command::Export { run, best, out } => export::run(&run, best, &out),
@@ -84,8 +89,8 @@ fn run(command: Command) -> Result<Outcome> {
         Command::Bench { plan, inference, updates, .. } => {
             bench::run(&plan, inference, updates.get().into())
         }
-        Command::Check { config, overrides, workers } => {
-            check::run(&config::Config::load(&config, &overrides)?, workers)
+        Command::Check { config, changes, workers } => {
+            check::run(&config::Config::load(&config, &changes.all())?, workers)
         }
         Command::Budget { budget } => budget::run(budget),
     }

@@ -7,14 +7,19 @@
 //! This crate knows no tensor library, device, schedule or model.
 
 mod check;
+pub mod corpus;
 mod dataset;
 mod error;
+pub mod generative;
 mod hub;
 mod image;
 mod loader;
+pub mod parallel;
 mod random;
 #[cfg(feature = "video")]
 pub mod shapes;
+pub mod storage;
+mod text;
 mod tokenizer;
 mod transform;
 #[cfg(feature = "video")]

@@ -15,6 +15,9 @@ pub(crate) enum Purpose {
     Synthetic = 6,
     #[cfg(feature = "video")]
     Shapes = 7,
+    Pairs = 8,
+    Masks = 9,
+    Mixing = 10,
 }
 
 /// The generator for `purpose` at `place`, which for a sample is (epoch, position, attempt).

@@ -33,4 +33,4 @@ pub use plan::{
 };
 pub use span::Span;
 pub use storage::{Checkpoint, Snapshot, TensorFile};
-pub use update::{LossScaling, Optimizer, Progress};
+pub use update::{BiasCorrection, LossScaling, Optimizer, Progress};

@@ -2,7 +2,12 @@
 //!
 //! Nothing here knows a device, a rank or a schedule.
 
+pub mod bert;
+pub mod bleu;
+pub mod diffusion;
 pub mod frozen;
+pub mod gnmt;
 mod nn;
 pub mod retrieval;
 mod tokens;
+pub mod weights;

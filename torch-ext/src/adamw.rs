@@ -15,8 +15,9 @@ pub struct Slot<'a> {
 
 /// The numbers of one step.
 #[allow(missing_docs)]
+#[derive(Clone, Copy)]
 pub struct Step {
-    /// Counts from 1, for bias correction.
+    /// Counts from 1, for bias correction. With `u64::MAX` there is none.
     pub number: u64,
     pub learning_rate: f64,
     pub betas: (f64, f64),

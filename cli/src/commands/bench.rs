@@ -11,32 +11,21 @@ use crate::Outcome;
 use crate::args::PlanArguments;
 use crate::config::Config;
 use crate::console::{self, counted, table};
-use crate::frozen::Blueprint;
 use crate::setup::{Example, Purpose, Setup, Workload};
 
 pub fn run(arguments: &PlanArguments, inference: bool, updates: usize) -> Result<Outcome> {
     let config = arguments.load()?;
-    let tokens = format!("{:?}", arguments.caption_tokens);
+    let tokens = format!("{:?}", arguments.tokens);
     crate::ranks::join(
         &config,
         &arguments.machine,
         json!({"the command": "bench", "--inference": inference, "--updates": updates, "--caption-tokens": tokens}),
     )?;
-    let (blueprint, tokens, machine) =
-        (Blueprint::open(&config)?, &arguments.caption_tokens, &arguments.machine);
-    let work = if inference {
-        blueprint.inference(tokens, usize::MAX, 1)?
-    } else {
-        blueprint.training(tokens, usize::MAX)?
-    };
-    let setup = Setup::new(
-        &config,
-        machine,
-        blueprint.model()?,
-        vec![work],
-        machine.threads_or_default(),
-        Purpose::Run,
-    )?;
+    let (outline, machine) = (config.family.outline(&config, &arguments.tokens)?, &arguments.machine);
+    let mut work = if inference { outline.inference } else { outline.training };
+    work.truncate(1);
+    let threads = machine.threads_or_default();
+    let setup = Setup::new(&config, machine, outline.model, work, threads, Purpose::Run)?;
     tracing::info!("{}: {}", config.name, setup.describe());
     let plans = setup.checked_plans()?;
     let (work, mut pipeline) = (&setup.workloads[0], setup.pipeline(&setup.split)?);
@@ -95,15 +84,15 @@ pub fn median_seconds(
     };
     if !work.trains {
         for _ in 0..=timed {
-            pipeline.forward(work.graph, &batches)?;
+            pipeline.forward(&work.graph, &batches)?;
             mark_end();
         }
     } else {
-        let optimizer = config.optimizer.build(timed as u64 + 1, 1);
+        let optimizer = config.family.optimizer();
         let mut updates = (0..=timed).map(|_| anyhow::Ok(batches.clone())).peekable();
         while updates.peek().is_some() {
             let call = updates.by_ref().take(config.pipeline.updates_per_call);
-            pipeline.train(work.graph, &optimizer, call, |_| mark_end())?;
+            pipeline.train(&work.graph, &optimizer, call, |_| mark_end())?;
         }
     }
     let mut seconds: Vec<f64> =

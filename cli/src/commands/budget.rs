@@ -4,14 +4,12 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use baton_data::Dataset;
 use serde_json::{Value, json};
-use tracing::{info, warn};
+use tracing::info;
 
 use super::plan;
 use crate::Outcome;
 use crate::args::{BudgetArguments, Devices, PlanArguments};
-use crate::config::Config;
 use crate::console::table;
 use crate::fault::{OrBadInput, bad_input};
 use crate::run_folder;
@@ -109,10 +107,10 @@ fn of_config(file: &Path, arguments: &BudgetArguments) -> Result<Known> {
     let arguments_of_plan = PlanArguments {
         config: file.to_owned(),
         machine: arguments.machine.clone(),
-        caption_tokens: None,
+        tokens: None,
     };
     let config = arguments_of_plan.load()?;
-    let samples = arguments.samples.map_or_else(|| samples_of(&config), Ok)?;
+    let samples = arguments.samples.map_or_else(|| config.family.run_samples(&config), Ok)?;
     let has_devices = !arguments.device_share.is_empty() || arguments.machine.devices.is_some();
     if let (Some(&throughput), true) = (arguments.throughput.first(), has_devices) {
         return Ok(Known { samples, throughput, devices: None });
@@ -122,19 +120,6 @@ fn of_config(file: &Path, arguments: &BudgetArguments) -> Result<Known> {
     info!("What is not given is taken from the plan for {}", setup.describe());
     let throughput = (work.micro_batches * work.rows) as f64 / plan.seconds();
     Ok(Known { samples, throughput, devices: Some(plan.idle_shares().len()) })
-}
-
-fn samples_of(config: &Config) -> Result<f64> {
-    let (loader, most) = (&config.frozen.training, config.trainer.max_samples_per_epoch);
-    let per_epoch = match Dataset::open(&loader.source, loader.split) {
-        Ok(dataset) => loader.subsampled(dataset, config.seed).len().min(most),
-        Err(error) if most == usize::MAX => return Err(bad_input!("{error}\nOr give --samples")),
-        Err(_) => {
-            warn!("the training set cannot be read, so an epoch counts as `max_samples_per_epoch`");
-            most
-        }
-    };
-    Ok(per_epoch as f64 * config.trainer.epochs as f64)
 }
 
 /// In the two largest units. It is rounded first and split after, so 47.9 hours are "2d 0h".

@@ -10,7 +10,7 @@ use anyhow::Result;
 use baton_data::{Dataset, DroppedRow, check_file};
 use serde_json::{Value, json};
 
-use crate::config::Config;
+use crate::config::{Config, Use};
 use crate::console::{self, counted, printable};
 use crate::fault::bad_input;
 use crate::{Outcome, frozen};
@@ -27,9 +27,10 @@ struct CheckedSet {
 
 /// Prints its findings before it fails, so that a script gets both them and the exit status.
 pub fn run(config: &Config, workers: Option<NonZeroU16>) -> Result<Outcome> {
-    config.check_paths(false)?;
+    let Ok(frozen) = config.frozen() else { return open_task(config) };
+    config.check_paths(Use::NewRun)?;
     let mut sets = Vec::new();
-    for (role, loader) in ["training", "inference"].into_iter().zip(config.frozen.loaders()) {
+    for (role, loader) in ["training", "inference"].into_iter().zip(frozen.loaders()) {
         let dataset = loader.subsampled(Dataset::open(&loader.source, loader.split)?, config.seed);
         sets.push(CheckedSet { role, dataset, bad_files: Vec::new() });
     }
@@ -58,6 +59,19 @@ pub fn run(config: &Config, workers: Option<NonZeroU16>) -> Result<Outcome> {
     }
     outcome.print()?;
     Err(bad_input!("found {} in the data", counted(faults, "fault")))
+}
+
+/// For the models whose runs skip nothing, and so refuse the data at its first fault.
+fn open_task(config: &Config) -> Result<Outcome> {
+    let task = config.open(Use::NewRun)?;
+    task.check()?;
+    task.first_weights(&task.model()?)?;
+    let sizes = task.data_sizes();
+    let lines: String = sizes.iter().map(|(what, size)| format!("{what}: {size}\n")).collect();
+    Ok(Outcome {
+        json: json!({"ok": true, "sizes": Value::from_iter(sizes)}),
+        text: format!("{lines}The data can be read, and the model's files are on this machine"),
+    })
 }
 
 impl CheckedSet {

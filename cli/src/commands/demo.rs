@@ -25,10 +25,10 @@ pub fn run(mut arguments: RunArguments) -> Result<Outcome> {
         ));
     }
     let (data, file) = (std::path::absolute(&folder)?.join("data"), folder.join("config.json"));
-    let config = Config::from_document(document(&data)?, &file, &arguments.machine.overrides)?;
+    let config = Config::from_document(document(&data)?, &file, &arguments.machine.changes.all())?;
     physical_devices(&arguments.machine, arguments.machine.threads_or_default(), Purpose::Run)?;
     tracing::info!("Writing clips of moving shapes to {}", data.display());
-    write_clips(&data, config.frozen.model.video.image_size as usize)?;
+    write_clips(&data, config.frozen()?.model.video.image_size as usize)?;
     let text_config = json!({
         "model_type": "distilbert",
         "vocab_size": 32,
@@ -48,7 +48,7 @@ pub fn run(mut arguments: RunArguments) -> Result<Outcome> {
         checkpoint: folder.clone(),
         config: None,
         out: folder.join("index"),
-        machine: crate::args::MachineArguments { overrides: Vec::new(), ..arguments.machine },
+        machine: crate::args::MachineArguments { changes: Default::default(), ..arguments.machine },
     };
     inference::index::run(&index)?;
     // As it was started, since it may not be on the PATH.

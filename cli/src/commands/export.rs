@@ -5,7 +5,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use baton_runtime::TensorFile;
-use baton_stages::frozen::weights::{Weights, published_names};
+use baton_stages::frozen::weights::published_names;
+use baton_stages::weights::Weights;
 use serde_json::json;
 
 use crate::Outcome;

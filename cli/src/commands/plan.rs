@@ -10,9 +10,8 @@ use serde_json::{Value, json};
 use super::timetable::timetable;
 use crate::Outcome;
 use crate::args::PlanArguments;
-use crate::config::Config;
+use crate::config::{Config, Outline};
 use crate::console::{self, counted, table};
-use crate::frozen::{Blueprint, captions_per_clip};
 use crate::setup::{Purpose, Setup, predicted_bytes};
 
 pub fn run(arguments: &PlanArguments) -> Result<Outcome> {
@@ -25,27 +24,17 @@ pub fn run(arguments: &PlanArguments) -> Result<Outcome> {
 
 /// What `train` would set up, but for the dataset's own sizes.
 pub fn set_up(config: &Config, arguments: &PlanArguments, purpose: Purpose) -> Result<Setup> {
-    set_up_with(config, arguments, purpose, captions_per_clip(config))
+    set_up_outline(config, arguments, purpose, config.family.outline(config, &arguments.tokens)?)
 }
 
-/// The same, for a caller that has counted the validation set's captions already.
-pub fn set_up_with(
+pub fn set_up_outline(
     config: &Config,
-    arguments: &PlanArguments,
+    PlanArguments { machine, .. }: &PlanArguments,
     purpose: Purpose,
-    captions_per_clip: Option<usize>,
+    Outline { model, training: mut workloads, inference, validates, .. }: Outline,
 ) -> Result<Setup> {
-    let (blueprint, machine) = (Blueprint::open(config)?, &arguments.machine);
-    let workloads =
-        blueprint.workloads(&arguments.caption_tokens, captions_per_clip.unwrap_or(1))?;
-    Setup::new(
-        config,
-        machine,
-        blueprint.model()?,
-        workloads,
-        machine.threads_or_default(),
-        purpose,
-    )
+    workloads.extend(inference.into_iter().filter(|_| validates));
+    Setup::new(config, machine, model, workloads, machine.threads_or_default(), purpose)
 }
 
 pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {

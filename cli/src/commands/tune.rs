@@ -5,21 +5,17 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use baton_runtime::{Placement, Plan, Split};
-use baton_stages::frozen::Negatives;
 use serde_json::{Map, Value, json};
 use tracing::info;
 
 use super::{bench, plan};
 use crate::Outcome;
 use crate::args::PlanArguments;
-use crate::config::{Config, Dialect};
+use crate::config::{Config, remove_key};
 use crate::console;
 use crate::fault::{OrBadInput, bad_input};
-use crate::frozen::captions_per_clip;
 use crate::setup::{Purpose, Setup, physical_devices, predicted_bytes};
 
-/// How many micro-batch sizes are tried on each side of the config's.
-const NEIGHBOURING_SIZES: usize = 2;
 /// How many candidates `--measure` runs, and for how many updates each.
 const MEASURED_CANDIDATES: usize = 3;
 const MEASURED_UPDATES: usize = 3;
@@ -55,16 +51,22 @@ pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outco
     if measure {
         physical_devices(&arguments.machine, arguments.machine.threads_or_default(), Purpose::Run)?;
     }
-    let captions = captions_per_clip(&config);
-    let original = plan::set_up_with(&config, arguments, purpose, captions)?;
+    let outline = config.family.outline(&config, &arguments.tokens)?;
+    let bounds_the_inputs = outline.bounds_the_inputs;
+    let original = plan::set_up_outline(&config, arguments, purpose, outline)?;
     let before = original.checked_plans().and_then(|plans| Described::new(&original, &plans));
 
-    let mut setups = vec![original];
-    for rows in other_micro_batch_sizes(&config) {
-        let resized = Config::from_document(with_micro_batch(&config, rows), &config.file, &[])?;
-        match plan::set_up_with(&resized, arguments, purpose, captions) {
-            Ok(setup) => setups.push(setup),
-            Err(error) => info!("Micro-batches of {rows} are left out: {error:#}"),
+    let (mut setups, mut documents) = (vec![original], vec![config.document.clone()]);
+    for document in config.family.recuts(&config) {
+        let recut = Config::from_document(document, &config.file, &[])?;
+        match plan::set_up(&recut, arguments, purpose) {
+            Ok(setup) => {
+                setups.push(setup);
+                documents.push(recut.document);
+            }
+            Err(error) => {
+                info!("A cut into {} micro-batches is left out: {error:#}", recut.pipeline.micro_batches)
+            }
         }
     }
     let spinner = console::spinner("searching");
@@ -104,41 +106,13 @@ pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outco
 
     let mut setup = setups.swap_remove(best.size);
     setup.split = best.split;
-    // Validation's memory depends on its number of captions.
-    if captions.is_some() {
+    if bounds_the_inputs {
         tighten_proportions(&mut setup, &best.plans)?;
     }
-    let document = tuned_document(&config, arguments, &setup);
+    let document = tuned_document(documents.swap_remove(best.size), &config, arguments, &setup);
     fs::write(out, format!("{document:#}\n")).with_context(unwritable).or_bad_input()?;
     let after = Described::new(&setup, &setup.plans(&setup.split)?)?;
     Ok(report(before, after, out, measure.then_some(best.seconds)))
-}
-
-/// The size of a micro-batch leaves the loss alone only if the negatives are the whole batch's.
-/// In the original dialect it is `n_gpu` that cuts a batch.
-fn other_micro_batch_sizes(config: &Config) -> Vec<usize> {
-    if config.frozen.model.negatives != Negatives::Batch || config.dialect == Dialect::Original {
-        return Vec::new();
-    }
-    let rows = config.frozen.training.batch_size;
-    let batch = rows * config.pipeline.micro_batches;
-    let divides = |size: &usize| batch.is_multiple_of(*size);
-    let smaller = (rows.div_ceil(4)..rows).rev().filter(divides).take(NEIGHBOURING_SIZES);
-    smaller.chain((rows + 1..=4 * rows).filter(divides).take(NEIGHBOURING_SIZES)).collect()
-}
-
-/// The config's JSON with the same batch cut into micro-batches of this size.
-fn with_micro_batch(config: &Config, rows: usize) -> Value {
-    let mut document = config.document.clone();
-    let batch = config.frozen.training.batch_size * config.pipeline.micro_batches;
-    if rows != config.frozen.training.batch_size {
-        document["data_loader"]["training"]["batch_size"] = rows.into();
-        let block = &mut document[config.pipeline.block];
-        remove(block, "replication_factor");
-        remove(&mut block["training"], "replication_factor");
-        block["training"]["gradientAccumulation"] = (batch / rows).into();
-    }
-    document
 }
 
 fn best_splits(setup: &Setup, size: usize) -> Result<Vec<Candidate>> {
@@ -150,7 +124,7 @@ fn best_splits(setup: &Setup, size: usize) -> Result<Vec<Candidate>> {
         allowances.map(|allowance| allowance.budget()).collect()
     };
     let tuned =
-        setup.split.tune(&setup.model, work.graph, work.micro_batches, work.rows, budgets)?;
+        setup.split.tune(&setup.model, &work.graph, work.micro_batches, work.rows, budgets)?;
     let candidate = |placement| {
         let split = setup.split_with(placement, &setup.memory).ok()?;
         // Validation has to fit too.
@@ -187,14 +161,13 @@ fn tighten_proportions(setup: &mut Setup, plans: &[Plan]) -> Result<()> {
 }
 
 /// In the config's own dialect.
-fn tuned_document(config: &Config, arguments: &PlanArguments, setup: &Setup) -> Value {
-    let mut document = with_micro_batch(config, setup.workloads[0].rows);
+fn tuned_document(mut document: Value, config: &Config, arguments: &PlanArguments, setup: &Setup) -> Value {
     let block = &mut document[config.pipeline.block];
     let (count_key, other_key, prefix) = match config.pipeline.block {
         "pipeline" => ("num_devices", "num_IPUs", ""),
         _ => ("num_IPUs", "num_devices", "IPU"),
     };
-    remove(block, other_key);
+    remove_key(block, other_key);
     block[count_key] = setup.split.placement.device_count().into();
     let group = |(name, devices): (&str, Vec<usize>)| {
         (name.to_owned(), if let [only] = devices[..] { only.into() } else { devices.into() })
@@ -207,7 +180,7 @@ fn tuned_document(config: &Config, arguments: &PlanArguments, setup: &Setup) -> 
         .map(group)
         .collect::<Map<_, _>>()
         .into();
-    remove(block, "available_memory_proportion");
+    remove_key(block, "available_memory_proportion");
     for (device, &proportion) in &setup.memory.proportions {
         block["available_memory_proportion"][format!("{prefix}{device}")] = proportion.into();
     }
@@ -225,12 +198,6 @@ fn tuned_document(config: &Config, arguments: &PlanArguments, setup: &Setup) -> 
         block["schedule"] = (*name).into();
     }
     document
-}
-
-fn remove(object: &mut Value, key: &str) {
-    if let Some(map) = object.as_object_mut() {
-        map.shift_remove(key);
-    }
 }
 
 fn report(

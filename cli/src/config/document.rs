@@ -92,6 +92,13 @@ fn as_number(text: &str) -> Option<Value> {
     serde_json::from_str(text).ok().or_else(typed).map(Value::Number)
 }
 
+/// Keeps the order of the other keys.
+pub fn remove_key(object: &mut Value, key: &str) {
+    if let Some(map) = object.as_object_mut() {
+        map.shift_remove(key);
+    }
+}
+
 /// One `--set a.b.c=VALUE`.
 #[derive(Debug, Clone)]
 pub struct Override {
@@ -117,6 +124,10 @@ impl FromStr for Override {
 }
 
 impl Override {
+    pub fn new(path: &str, value: Value) -> Self {
+        Self { keys: path.split('.').map(str::to_owned).collect(), value }
+    }
+
     /// Makes the objects on the way, and counts a list's entries from 0.
     pub fn apply(&self, document: &mut Value) -> Result<()> {
         let mut keys: Vec<&str> = self.keys.iter().map(String::as_str).collect();

@@ -6,14 +6,24 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use baton_stages::frozen::weights::Inflation;
 use baton_stages::frozen::{self, LossKind, Negatives, TextConfig, VideoConfig};
-use baton_stages::retrieval::Metrics;
+use baton_stages::retrieval::{Metrics, Ties};
 use tch::Kind;
 
-use super::Dialect;
 use super::loader::{LoaderConfig, MAX_FRAME_SIDE, MAX_FRAMES};
-use super::section::{BELOW_ONE, Notes, POSITIVE, Section, as_choice, as_list, as_text};
+use super::section::{BELOW_ONE, Notes, POSITIVE, SHARE, Section, as_choice, as_list, as_text};
+use super::{Blocks, Dialect, OptimizerConfig, Reader, Reading, TrainerConfig};
 use crate::fault::OrBadInput;
+use crate::run_folder;
 
+pub const READER: Reader = Reader {
+    name: "FrozenInTime",
+    marks: &["arch"],
+    read,
+    run_files: |_, run| {
+        Vec::from_iter(run_folder::text_model(run).map(|folder| (TEXT_MODEL.to_owned(), folder)))
+    },
+};
+pub const TEXT_MODEL: &str = "arch.args.text_params.model";
 pub const LOAD_CHECKPOINT: &str = "arch.args.load_checkpoint";
 pub const METRIC_GROUPS: [&str; 2] = ["t2v_metrics", "v2t_metrics"];
 /// Its group and name among the metrics.
@@ -30,6 +40,7 @@ const BACKBONES: [(&str, (i64, &str)); 2] = [
 ];
 
 pub struct FrozenConfig {
+    pub dialect: Dialect,
     /// Its text tower is not sized yet: see [`TextParams::size`].
     pub model: frozen::Config,
     pub text: TextParams,
@@ -38,13 +49,17 @@ pub struct FrozenConfig {
     pub load_checkpoint: Option<PathBuf>,
     pub inflation: Inflation,
     pub freeze: Vec<String>,
-    pub precision: Kind,
+    precision: Kind,
     pub training: LoaderConfig,
     pub inference: Option<LoaderConfig>,
     /// Some of [`METRIC_GROUPS`].
     pub metrics: Vec<&'static str>,
     /// If validation has a loss, the pairs in each of its batches.
     pub validation_loss_pairs: Option<usize>,
+    pub ties: Ties,
+    pub optimizer: OptimizerConfig,
+    pub epochs: u64,
+    pub max_samples_per_epoch: usize,
 }
 
 pub struct TextParams {
@@ -57,8 +72,29 @@ pub struct TextParams {
     attention_dropout: Option<f64>,
 }
 
+fn read(Blocks { document, root, pipeline, .. }: Blocks) -> Result<Reading, String> {
+    if let Some(loaders) = document["data_loader"].as_array() {
+        return Err(format!(
+            "`data_loader` is a list of {}, and Baton takes one loader. Keep one of them, or list their files in one `Manifest`",
+            loaders.len()
+        ));
+    }
+    let (dialect, block) = (Dialect::of(document), root.section("trainer"));
+    let mut frozen = FrozenConfig::read(root, &block, dialect);
+    if let Some(devices) = dialect.read_devices(root) {
+        pipeline.spread(devices, frozen.cut_batches(devices));
+    }
+    block.without_effect(&["project_name", "run_name", "neptune"]);
+    let mut trainer = TrainerConfig::read(&block, &frozen.metric_names());
+    trainer.save_period.get_or_insert(1);
+    trainer.init_val |= dialect == Dialect::Original && block.value("init_val").is_none();
+    trainer.max_failed_share =
+        block.number("max_failed_share", SHARE).unwrap_or(trainer.max_failed_share);
+    Ok(Reading { precision: frozen.precision, family: Box::new(frozen), trainer, run_dir: None })
+}
+
 impl FrozenConfig {
-    pub fn read(root: &Section, dialect: Dialect) -> Self {
+    fn read(root: &Section, trainer: &Section, dialect: Dialect) -> Self {
         let original = dialect == Dialect::Original;
         let arch = root.section("arch");
         arch.choice("type", &[("FrozenInTime", ())]);
@@ -66,7 +102,7 @@ impl FrozenConfig {
         let mut model = frozen::Config::default();
         let vit = read_video(&args.section("video_params"), &mut model.video);
         model.projection_dim =
-            size(&args, "projection_dim", MAX_WIDTH).unwrap_or(model.projection_dim);
+            args.size("projection_dim", MAX_WIDTH).unwrap_or(model.projection_dim);
         model.projects =
             args.choice("projection", &[("minimal", true), ("", false)]).unwrap_or(true);
         if !model.projects {
@@ -99,7 +135,10 @@ impl FrozenConfig {
             });
         let has_loss = original && model.loss == LossKind::NormSoftmax;
         let precision = if original { Kind::Float } else { Kind::Half };
+        let ties = [("averaged", Ties::Averaged), ("published", Ties::Published)];
+        trainer.require(&["epochs"]);
         Self {
+            dialect,
             validation_loss_pairs: has_loss.then_some(training.batch_size),
             model,
             text: TextParams::read(&args.section("text_params")),
@@ -113,12 +152,18 @@ impl FrozenConfig {
             training,
             inference,
             metrics: metrics.unwrap_or(METRIC_GROUPS.into()),
+            ties: trainer.choice("ties", &ties).unwrap_or(Ties::Averaged),
+            optimizer: OptimizerConfig::read(root, dialect),
+            epochs: trainer.steps("epochs", 1).unwrap_or(1),
+            max_samples_per_epoch: trainer
+                .count("max_samples_per_epoch", 1..=usize::MAX)
+                .unwrap_or(usize::MAX),
         }
     }
 
     /// Cuts the loaders' batches into as many equal micro-batches as they can have, up to `most`.
     /// Returns how many a training batch has.
-    pub fn cut_batches(&mut self, most: usize) -> usize {
+    fn cut_batches(&mut self, most: usize) -> usize {
         let cut = |loader: &mut LoaderConfig| {
             let parts = (1..=most).rfind(|&parts| loader.batch_size.is_multiple_of(parts));
             loader.batch_size /= parts.unwrap_or(1);
@@ -133,7 +178,7 @@ impl FrozenConfig {
     }
 
     /// What `trainer.monitor` may name.
-    pub fn metric_names(&self) -> Vec<String> {
+    fn metric_names(&self) -> Vec<String> {
         self.metrics
             .iter()
             .flat_map(|group| Metrics::NAMES.map(|name| format!("{group}@{name}")))
@@ -162,12 +207,12 @@ impl TextParams {
         let block = Section::root(&document, &notes);
         block.choice("model_type", &[("distilbert", ())]);
         block.choice("activation", &[("gelu", ())]);
-        text.vocabulary = size(&block, "vocab_size", 1 << 24).unwrap_or(text.vocabulary);
+        text.vocabulary = block.size("vocab_size", 1 << 24).unwrap_or(text.vocabulary);
         text.positions =
-            size(&block, "max_position_embeddings", MAX_TOKENS).unwrap_or(text.positions);
-        text.width = size(&block, "dim", MAX_WIDTH).unwrap_or(text.width);
-        text.hidden = size(&block, "hidden_dim", 4 * MAX_WIDTH).unwrap_or(text.hidden);
-        text.heads = size(&block, "n_heads", MAX_WIDTH).unwrap_or(text.heads);
+            block.size("max_position_embeddings", MAX_TOKENS).unwrap_or(text.positions);
+        text.width = block.size("dim", MAX_WIDTH).unwrap_or(text.width);
+        text.hidden = block.size("hidden_dim", 4 * MAX_WIDTH).unwrap_or(text.hidden);
+        text.heads = block.size("n_heads", MAX_WIDTH).unwrap_or(text.heads);
         text.layers =
             self.layers.or(block.count("n_layers", 1..=MAX_LAYERS)).unwrap_or(text.layers);
         text.dropout = self.dropout.or(block.number("dropout", BELOW_ONE)).unwrap_or(text.dropout);
@@ -195,12 +240,12 @@ fn read_video(block: &Section, video: &mut VideoConfig) -> Option<String> {
     block.without_effect(&["model", "vit_init"]);
     block.choice("attention_style", &[("frozen-in-time", ())]);
     let (patch_size, vit) = block.choice("arch_config", &BACKBONES).unwrap_or(BACKBONES[0].1);
-    video.patch_size = size(block, "patch_size", MAX_FRAME_SIDE).unwrap_or(patch_size);
-    video.image_size = size(block, "img_size", MAX_FRAME_SIDE).unwrap_or(video.image_size);
-    video.width = size(block, "embed_dim", MAX_WIDTH).unwrap_or(video.width);
-    video.heads = size(block, "num_heads", MAX_WIDTH).unwrap_or(video.heads);
+    video.patch_size = block.size("patch_size", MAX_FRAME_SIDE).unwrap_or(patch_size);
+    video.image_size = block.size("img_size", MAX_FRAME_SIDE).unwrap_or(video.image_size);
+    video.width = block.size("embed_dim", MAX_WIDTH).unwrap_or(video.width);
+    video.heads = block.size("num_heads", MAX_WIDTH).unwrap_or(video.heads);
     video.layers = block.count("num_layers", 1..=MAX_LAYERS).unwrap_or(video.layers);
-    video.max_frames = size(block, "num_frames", MAX_FRAMES).unwrap_or(video.max_frames);
+    video.max_frames = block.size("num_frames", MAX_FRAMES).unwrap_or(video.max_frames);
     let multiples = [
         ("embed_dim", video.width, "num_heads", video.heads),
         ("img_size", video.image_size, "patch_size", video.patch_size),
@@ -232,8 +277,4 @@ fn read_loss(block: &Section, model: &mut frozen::Config, original: bool) {
     model.temperature = args.number("temperature", POSITIVE).unwrap_or(temperature);
     model.negatives =
         args.choice("negatives", &negatives).unwrap_or(negatives[usize::from(original)].1);
-}
-
-fn size<'a>(block: &Section<'a>, key: &'a str, most: usize) -> Option<i64> {
-    block.count(key, 1..=most).map(|size| size as i64)
 }

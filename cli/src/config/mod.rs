@@ -1,30 +1,38 @@
 //! From a config file to a checked job, before any work is done.
 //!
-//! `pipeline`, `optimizer` and `trainer` read the blocks that every model has.
+//! `pipeline`, `storage` and `trainer` read the blocks that every model has, and `family` hands the
+//! rest to the model's own reader.
 
 mod dialect;
 mod document;
+mod family;
 pub mod frozen;
 mod learning_rate;
 mod loader;
 mod optimizer;
 mod pipeline;
-mod section;
+pub mod section;
+mod storage;
 #[cfg(test)]
 mod tests;
 mod trainer;
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 pub use dialect::Dialect;
-pub use document::{Override, read as read_document, read_with_faults};
+pub use document::{Override, read as read_document, read_with_faults, remove_key};
+use family::READERS;
+pub use family::{Blocks, Family, Outline, Reader, Reading, Tokens, Use};
 pub use loader::LoaderConfig;
-pub use optimizer::OptimizerConfig;
-pub use pipeline::{PipelineConfig, SCHEDULES, parse_bytes};
+pub use optimizer::{OptimizerConfig, read_loss_scaling};
+pub use pipeline::{MAX_MICRO_BATCHES, PipelineConfig, SCHEDULES, parse_bytes};
 use section::{Notes, Section};
 use serde_json::Value;
+pub use storage::StorageConfig;
+use tch::Kind;
 pub use trainer::{Monitor, TrainerConfig};
 
 use crate::fault::{OrBadInput, bad_input};
@@ -36,11 +44,14 @@ pub struct Config {
     pub file: PathBuf,
     /// The JSON with the overrides applied.
     pub document: Value,
-    pub dialect: Dialect,
     pub name: String,
     pub seed: u64,
-    pub frozen: frozen::FrozenConfig,
-    pub optimizer: OptimizerConfig,
+    pub family: Box<dyn Family>,
+    family_name: &'static str,
+    /// Of matrix products, on a device that is fast at it.
+    pub precision: Kind,
+    /// Unless `--out` names another.
+    pub run_dir: PathBuf,
     pub trainer: TrainerConfig,
     pub pipeline: PipelineConfig,
     pub without_effect: Vec<String>,
@@ -67,57 +78,73 @@ impl Config {
         for change in overrides {
             faults.extend(change.apply(&mut document).err().map(|fault| fault.to_string()));
         }
-        if document.get("arch").is_none() {
-            let file = file.display();
-            return Err(bad_input!("{file}: it has no `arch`, so it is not a FrozenInTime config"));
-        }
-        if let Some(loaders) = document["data_loader"].as_array() {
+        let Some(reader) = reader_of(&document) else {
+            let marks = READERS.map(|reader| format!("`{}` ({})", reader.marks[0], reader.name));
             return Err(bad_input!(
-                "{}: `data_loader` is a list of {}, and Baton takes one loader. Keep one of them, or list their files in one `Manifest`",
+                "{}: it describes no model that Baton knows, since it has none of {}",
                 file.display(),
-                loaders.len()
+                marks.join(", ")
             ));
-        }
+        };
         let notes = RefCell::new(Notes { faults, ..Notes::default() });
         let root = Section::root(&document, &notes);
         let stem = file.file_stem().unwrap_or_default().to_string_lossy();
         let name = root.text("name").unwrap_or_else(|| stem.into_owned());
-        let dialect = Dialect::of(&document);
-        let mut pipeline = PipelineConfig::read(&root);
+        let (mut pipeline, storage) = (PipelineConfig::read(&root), StorageConfig::read(&root));
         let seed = root.count("seed", 0..=usize::MAX).or(pipeline.random_seed).unwrap_or(0) as u64;
-        let mut frozen = frozen::FrozenConfig::read(&root, dialect);
-        if let Some(devices) = dialect.read_devices(&root) {
-            pipeline.spread(devices, frozen.cut_batches(devices));
-        }
-        let optimizer = OptimizerConfig::read(&root, dialect);
-        let trainer = TrainerConfig::read(&root, &frozen.metric_names(), dialect);
+        let blocks =
+            Blocks { document: &document, root: &root, pipeline: &mut pipeline, storage: &storage };
+        let Reading { family, trainer, precision, run_dir } =
+            (reader.read)(blocks).map_err(|fault| bad_input!("{}: {fault}", file.display()))?;
         drop(root);
         let Notes { faults, without_effect } = notes.into_inner();
         refuse(file, &faults)?;
-        let file = file.to_owned();
+        let in_save_dir = trainer.save_dir.as_ref().map(|folder| folder.join(&name));
         Ok(Self {
-            file,
+            file: file.to_owned(),
             document,
-            dialect,
+            run_dir: in_save_dir.or(run_dir).unwrap_or_else(|| Path::new("exps").join(&name)),
             name,
             seed,
-            frozen,
-            optimizer,
+            family,
+            family_name: reader.name,
+            precision,
             trainer,
             pipeline,
             without_effect,
         })
     }
 
-    /// Names every path that does not exist. A resumed run no longer needs its first weights.
-    pub fn check_paths(&self, resuming: bool) -> Result<()> {
-        let mut paths: Vec<_> =
-            self.frozen.loaders().flat_map(|loader| loader.folders.clone()).collect();
-        if let (Some(path), false) = (&self.frozen.load_checkpoint, resuming) {
-            paths.insert(0, (frozen::LOAD_CHECKPOINT.to_owned(), path.clone()));
-        }
-        // The original dialect's two loaders have the same keys.
-        paths.sort_by(|a, b| a.0.cmp(&b.0));
+    /// The same, but reading the run's own tokenizer or vocabulary. The document stays as it is.
+    pub fn with_files_of(self, run: &Path) -> Result<Self> {
+        let config = Self::from_document(self.document.clone(), &self.file, &run_files(&self.document, run))?;
+        Ok(Self { document: self.document, ..config })
+    }
+
+    /// The config's model as that which a command is for, which `name` names.
+    pub fn family_as<F: Family>(&self, name: &str) -> Result<&F> {
+        (&*self.family as &dyn Any).downcast_ref().ok_or_else(|| {
+            let (file, found) = (self.file.display(), self.family_name);
+            bad_input!("this command is for {name}, and {file} describes {found}")
+        })
+    }
+
+    pub fn frozen(&self) -> Result<&frozen::FrozenConfig> {
+        self.family_as(frozen::READER.name)
+    }
+
+    /// Opens the task, after naming every path that does not exist.
+    pub fn open(&self, purpose: Use) -> Result<Box<dyn crate::train::Task + '_>> {
+        self.check_paths(purpose)?;
+        self.family.open(self, purpose)
+    }
+
+    pub fn check_paths(&self, purpose: Use) -> Result<()> {
+        let mut paths = self.family.paths(purpose);
+        let first = self.family.first_checkpoint().filter(|_| purpose == Use::NewRun);
+        paths.extend(first.map(|(key, path)| (key.to_owned(), path.to_owned())));
+        // Two sets may have the same keys.
+        paths.sort();
         paths.dedup();
         self.refuse_absent(paths)
     }
@@ -131,8 +158,8 @@ impl Config {
             } else {
                 "does not exist"
             };
-            let or_none =
-                if key == frozen::LOAD_CHECKPOINT { ", or leave PATH empty for none" } else { "" };
+            let is_optional = self.family.first_checkpoint().is_some_and(|(first, _)| first == key);
+            let or_none = if is_optional { ", or leave PATH empty for none" } else { "" };
             format!("`{key}`: {path} {what}. Give yours with --set {key}=PATH{or_none}")
         };
         refuse(
@@ -145,6 +172,21 @@ impl Config {
     pub fn fault(&self, key: &str, what: impl std::fmt::Display) -> anyhow::Error {
         bad_input!("{}: `{key}`: {what}", self.file.display())
     }
+}
+
+fn reader_of(document: &Value) -> Option<Reader> {
+    READERS.into_iter().find(|reader| reader.marks.iter().any(|key| document.get(key).is_some()))
+}
+
+/// The changes with which a config reads the tokenizer or vocabulary that a run's weights learned.
+/// That needs no hub and no other folder.
+pub fn run_files(document: &Value, run: &Path) -> Vec<Override> {
+    let files = reader_of(document).map(|reader| (reader.run_files)(document, run));
+    // In a config's paths, one dollar sign would start a variable.
+    let change = |(key, path): (String, PathBuf)| {
+        Some(Override::new(&key, path.to_str()?.replace('$', "$$").into()))
+    };
+    files.into_iter().flatten().filter_map(change).collect()
 }
 
 fn refuse(file: &Path, faults: &[String]) -> Result<()> {

@@ -7,6 +7,7 @@ use baton_runtime::{LossScaling, Optimizer};
 use super::Dialect;
 use super::learning_rate::RateSchedule;
 use super::section::{BELOW_ONE, NOT_NEGATIVE, POSITIVE, Section, as_choice};
+use crate::train::Rate;
 
 const LOSS_SCALINGS: [(&str, LossScaling); 3] = [
     ("Backoff", LossScaling::Backoff),
@@ -14,10 +15,18 @@ const LOSS_SCALINGS: [(&str, LossScaling); 3] = [
     ("dynamic", LossScaling::Dynamic),
 ];
 
+/// The block's `loss_scaling`.
+pub fn read_loss_scaling(block: &Section) -> Option<LossScaling> {
+    let expected = "a number above 0, \"Backoff\", \"LogMax\" or \"dynamic\"";
+    block.parsed("loss_scaling", expected, |value| match value.as_f64() {
+        Some(scale) => (scale > 0.0).then_some(LossScaling::Static(scale)),
+        None => as_choice(value, &LOSS_SCALINGS),
+    })
+}
+
 pub struct OptimizerConfig {
     learning_rate: f64,
     schedule: Option<RateSchedule>,
-    /// With a constant learning rate.
     adamw: Optimizer,
 }
 
@@ -39,24 +48,20 @@ impl OptimizerConfig {
         adamw.weight_decay =
             args.number("weight_decay", NOT_NEGATIVE).unwrap_or(adamw.weight_decay);
         adamw.max_gradient_norm = args.number("max_grad_norm", POSITIVE);
-        let expected = "a number above 0, \"Backoff\", \"LogMax\" or \"dynamic\"";
-        let loss_scaling = args.parsed("loss_scaling", expected, |value| match value.as_f64() {
-            Some(scale) => (scale > 0.0).then_some(LossScaling::Static(scale)),
-            None => as_choice(value, &LOSS_SCALINGS),
-        });
-        adamw.loss_scaling = loss_scaling.unwrap_or(adamw.loss_scaling);
+        adamw.loss_scaling = read_loss_scaling(&args).unwrap_or(adamw.loss_scaling);
         Self { learning_rate, schedule: RateSchedule::read(&root.section("lr_scheduler")), adamw }
     }
 
-    pub fn build(&self, updates_per_epoch: u64, epochs: u64) -> Optimizer {
-        let mut optimizer = self.adamw.clone();
-        if let Some(schedule) = self.schedule.clone() {
-            let base = self.learning_rate;
-            optimizer.learning_rate = Arc::new(move |progress| {
-                schedule.rate(base, progress.updates(), updates_per_epoch, epochs)
-            });
-        }
-        optimizer
+    /// With a constant learning rate.
+    pub fn adamw(&self) -> Optimizer {
+        self.adamw.clone()
+    }
+
+    pub fn rate(&self, updates_per_epoch: u64, epochs: u64) -> Rate {
+        let (base, schedule) = (self.learning_rate, self.schedule.clone());
+        Arc::new(move |step| {
+            schedule.as_ref().map_or(base, |curve| curve.rate(base, step, updates_per_epoch, epochs))
+        })
     }
 
     /// Whether the number of epochs changes the learning rates.

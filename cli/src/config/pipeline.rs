@@ -18,7 +18,7 @@ pub const SCHEDULES: [(&str, Schedule); 4] = [
 ];
 
 pub const MAX_DEVICES: usize = 4096;
-const MAX_MICRO_BATCHES: usize = 16384;
+pub const MAX_MICRO_BATCHES: usize = 16384;
 const MAX_TIMEOUT_SECONDS: usize = 7 * 24 * 3600;
 
 pub struct PipelineConfig {

@@ -108,6 +108,16 @@ impl<'a> Section<'a> {
         self.parsed(key, &expected, |value| as_count(value).filter(|count| range.contains(count)))
     }
 
+    /// A number of updates or epochs.
+    pub fn steps(&self, key: &'a str, least: usize) -> Option<u64> {
+        self.count(key, least..=u32::MAX as usize).map(|count| count as u64)
+    }
+
+    /// One of a model's dimensions.
+    pub fn size(&self, key: &'a str, most: usize) -> Option<i64> {
+        self.count(key, 1..=most).map(|size| size as i64)
+    }
+
     pub fn number(&self, key: &'a str, range: RangeInclusive<f64>) -> Option<f64> {
         let expected = format!("a number{}", in_words(&range));
         let number = |value: &Value| value.as_f64().filter(|number| range.contains(number));

@@ -3,27 +3,30 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use baton_stages::retrieval::Ties;
+use super::dialect::metric_name;
+use super::section::{NOT_NEGATIVE, Section};
 
-use super::dialect::{Dialect, metric_name};
-use super::section::{NOT_NEGATIVE, SHARE, Section};
-
+/// A model's reader sets the fields that its dialect has keys of its own for.
 pub struct TrainerConfig {
-    pub epochs: u64,
-    pub max_samples_per_epoch: usize,
-    pub save_dir: PathBuf,
-    pub save_period: u64,
+    pub save_dir: Option<PathBuf>,
+    /// In epochs.
+    pub save_period: Option<u64>,
     pub save_interval: Option<Duration>,
     pub save_every_updates: Option<u64>,
     pub keep_last: usize,
+    /// If set, validation goes by this, and not by epochs.
+    pub validate_every_updates: Option<u64>,
+    /// For a line of progress. If not set, a bar or the clock decides.
+    pub print_every_updates: Option<u64>,
+    /// For [`Task::example`](crate::train::Task::example).
+    pub example_every_updates: Option<u64>,
     /// Of the files that lax loading tries.
     pub max_failed_share: f64,
     pub verbosity: usize,
     pub monitor: Option<Monitor>,
-    /// How many epochs in a row may fail to improve on the best. The next one ends the run.
+    /// How many validations in a row may fail to improve on the best. The next one ends the run.
     pub early_stop: Option<u64>,
     pub init_val: bool,
-    pub ties: Ties,
 }
 
 /// The figure that says which checkpoint is best: `metrics[group][name]`.
@@ -35,40 +38,33 @@ pub struct Monitor {
 }
 
 impl TrainerConfig {
-    /// `metrics` are the model's, each as `group@name`.
-    pub fn read(root: &Section, metrics: &[String], dialect: Dialect) -> Self {
-        let block = root.section("trainer");
-        block.require(&["epochs"]);
+    /// Reads the keys that the `trainer` block has in every dialect. `metrics` are the model's, each
+    /// as `group@name`.
+    pub fn read(block: &Section, metrics: &[String]) -> Self {
         if block.flag("wandb") == Some(true) {
             block.without_effect(&["wandb"]);
         }
-        block.without_effect(&["project_name", "run_name", "neptune"]);
-        let count =
-            |key, least| block.count(key, least..=u32::MAX as usize).map(|count| count as u64);
         let expected =
             format!("\"off\", or \"max\" or \"min\" followed by one of {}", metrics.join(", "));
         let monitor =
             block.parsed("monitor", &expected, |value| Monitor::parse(value.as_str()?, metrics));
-        let ties = [("averaged", Ties::Averaged), ("published", Ties::Published)];
         let minutes = block.number("save_every_minutes", NOT_NEGATIVE).unwrap_or(15.0);
         Self {
-            epochs: count("epochs", 1).unwrap_or(1),
-            max_samples_per_epoch: block
-                .count("max_samples_per_epoch", 1..=usize::MAX)
-                .unwrap_or(usize::MAX),
-            save_dir: block.path("save_dir").unwrap_or_else(|| "exps".into()),
-            save_period: count("save_period", 1).unwrap_or(1),
+            save_dir: block.path("save_dir"),
+            save_period: block.steps("save_period", 1),
             save_interval: Duration::try_from_secs_f64(60.0 * minutes)
                 .ok()
                 .filter(|_| minutes > 0.0),
-            save_every_updates: count("save_every_updates", 1),
-            keep_last: count("keep_last", 1).unwrap_or(3) as usize,
-            max_failed_share: block.number("max_failed_share", SHARE).unwrap_or(0.1),
+            save_every_updates: block.steps("save_every_updates", 1),
+            keep_last: block.steps("keep_last", 1).unwrap_or(3) as usize,
+            validate_every_updates: block.steps("validate_every_updates", 1),
+            print_every_updates: None,
+            example_every_updates: None,
+            max_failed_share: 0.1,
             verbosity: block.count("verbosity", 0..=2).unwrap_or(1),
             monitor: monitor.flatten(),
-            early_stop: count("early_stop", 0),
-            init_val: block.flag("init_val").unwrap_or(dialect == Dialect::Original),
-            ties: block.choice("ties", &ties).unwrap_or(Ties::Averaged),
+            early_stop: block.steps("early_stop", 0),
+            init_val: block.flag("init_val").unwrap_or(false),
         }
     }
 }

@@ -1,6 +1,5 @@
 //! FrozenInTime without data or weights: all that planning and benchmarking need.
 
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -10,34 +9,32 @@ use baton_stages::frozen;
 use baton_torch_ext::random;
 use tch::Tensor;
 
-use crate::config::{Config, LoaderConfig};
+use crate::config::frozen::{FrozenConfig, TEXT_MODEL};
+use crate::config::{Config, LoaderConfig, Outline, Tokens};
 use crate::fault::bad_input;
-use crate::setup::{Example, Workload};
-
-const TEXT_MODEL: &str = "arch.args.text_params.model";
+use crate::setup::{Example, Workload, scatter};
 
 pub struct Blueprint<'a> {
     pub config: &'a Config,
+    pub frozen: &'a FrozenConfig,
     pub sizes: frozen::Config,
     /// The text model's `config.json`.
     pub text_config: PathBuf,
 }
 
-/// How long captions are, in tokens. `None` is the config's `max_length`.
-pub type CaptionTokens = Option<RangeInclusive<usize>>;
-
 impl<'a> Blueprint<'a> {
     pub fn open(config: &'a Config) -> Result<Self> {
         let text_config = text_file(config, "config.json")?;
-        let mut sizes = config.frozen.model.clone();
-        config.frozen.text.size(&mut sizes.text, &text_config)?;
-        Ok(Self { config, sizes, text_config })
+        let frozen = config.frozen()?;
+        let mut sizes = frozen.model.clone();
+        frozen.text.size(&mut sizes.text, &text_config)?;
+        Ok(Self { config, frozen, sizes, text_config })
     }
 
     pub fn model(&self) -> Result<Model> {
         let mut model =
             frozen::model(&self.sizes).map_err(|error| self.config.fault(TEXT_MODEL, error))?;
-        for group in &self.config.frozen.freeze {
+        for group in &self.frozen.freeze {
             model.freeze(group).map_err(|error| self.config.fault("arch.args.freeze", error))?;
         }
         Ok(model)
@@ -64,8 +61,8 @@ impl<'a> Blueprint<'a> {
     }
 
     /// One update, of no more than `samples`.
-    pub fn training(&self, tokens: &CaptionTokens, samples: usize) -> Result<Workload> {
-        let Config { frozen, pipeline, .. } = self.config;
+    pub fn training(&self, tokens: &Tokens, samples: usize) -> Result<Workload> {
+        let (frozen, pipeline) = (self.frozen, &self.config.pipeline);
         self.workload(frozen::TRAIN, &frozen.training, [pipeline.micro_batches, samples, 1], tokens)
     }
 
@@ -73,11 +70,11 @@ impl<'a> Blueprint<'a> {
     /// the shapes of training.
     pub fn inference(
         &self,
-        tokens: &CaptionTokens,
+        tokens: &Tokens,
         samples: usize,
         captions_per_clip: usize,
     ) -> Result<Workload> {
-        let Config { frozen, pipeline, .. } = self.config;
+        let (frozen, pipeline) = (self.frozen, &self.config.pipeline);
         let loader = frozen.inference.as_ref().unwrap_or(&frozen.training);
         // Each window of a clip is a row.
         let samples = if loader.window_stride.is_some() { usize::MAX } else { samples };
@@ -90,16 +87,15 @@ impl<'a> Blueprint<'a> {
     }
 
     /// What `train` would run on full-sized sets.
-    pub fn workloads(
-        &self,
-        tokens: &CaptionTokens,
-        captions_per_clip: usize,
-    ) -> Result<Vec<Workload>> {
-        let mut workloads = vec![self.training(tokens, usize::MAX)?];
-        if self.config.frozen.inference.is_some() {
-            workloads.push(self.inference(tokens, usize::MAX, captions_per_clip)?);
-        }
-        Ok(workloads)
+    pub fn outline(&self, tokens: &Tokens) -> Result<Outline> {
+        let captions = captions_per_clip(self.frozen);
+        Ok(Outline {
+            model: self.model()?,
+            training: vec![self.training(tokens, usize::MAX)?],
+            inference: vec![self.inference(tokens, usize::MAX, captions.unwrap_or(1))?],
+            validates: self.frozen.inference.is_some(),
+            bounds_the_inputs: captions.is_some(),
+        })
     }
 
     fn workload(
@@ -107,7 +103,7 @@ impl<'a> Blueprint<'a> {
         graph: &'static str,
         loader: &LoaderConfig,
         [micro_batches, samples, captions_per_clip]: [usize; 3],
-        tokens: &CaptionTokens,
+        tokens: &Tokens,
     ) -> Result<Workload> {
         let (longest, vocabulary) =
             (self.sizes.text.max_tokens as usize, self.sizes.text.vocabulary as usize);
@@ -139,7 +135,7 @@ impl<'a> Blueprint<'a> {
             Ok(frozen::batch(&captions, random::uniform(clips, number as u64, -2.0, 2.0)?)?)
         };
         Ok(Workload {
-            graph,
+            graph: graph.to_owned(),
             trains: graph == frozen::TRAIN,
             micro_batches: micro_batches.min(samples.div_ceil(rows)),
             rows,
@@ -150,8 +146,8 @@ impl<'a> Blueprint<'a> {
 }
 
 /// The most that a clip of the validation set has. `None` if only the set could say, and it is absent.
-pub fn captions_per_clip(config: &Config) -> Option<usize> {
-    let Some(loader) = &config.frozen.inference else { return Some(1) };
+fn captions_per_clip(frozen: &FrozenConfig) -> Option<usize> {
+    let Some(loader) = &frozen.inference else { return Some(1) };
     match &loader.source {
         Source::WebVid { .. } | Source::Synthetic => Some(1),
         Source::MsrVtt { cut, .. } if cut == "jsfusion" => Some(1),
@@ -164,10 +160,5 @@ pub fn most_captions(dataset: &Dataset) -> usize {
 }
 
 fn text_file(config: &Config, name: &str) -> Result<PathBuf> {
-    model_file(&config.frozen.text.model, name).map_err(|error| config.fault(TEXT_MODEL, error))
-}
-
-/// A number below `count`. Steps of the golden ratio cover the range evenly, even in a short run.
-fn scatter(index: usize, count: usize) -> usize {
-    (((index + 1) as f64 * 0.618_033_988_749_895).fract() * count as f64) as usize
+    model_file(&config.frozen()?.text.model, name).map_err(|error| config.fault(TEXT_MODEL, error))
 }

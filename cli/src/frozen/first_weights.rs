@@ -3,7 +3,8 @@
 use anyhow::Result;
 use baton_data::model_file;
 use baton_runtime::{Model, TensorFile};
-use baton_stages::frozen::weights::{self, Weights};
+use baton_stages::frozen::weights;
+use baton_stages::weights::Weights;
 use tracing::info;
 
 use crate::config::Config;
@@ -14,7 +15,7 @@ type Reader = fn(&Model, &TensorFile) -> baton_runtime::Result<Weights>;
 
 /// A checkpoint replaces every weight, so with one no pretrained tower is fetched.
 pub fn read(config: &Config, model: &Model) -> Result<Weights> {
-    let frozen = &config.frozen;
+    let frozen = config.frozen()?;
     if let Some(path) = &frozen.load_checkpoint {
         let read = || -> Result<_> {
             let file = run_folder::weights(path, Pick::BestElseNewest)?;

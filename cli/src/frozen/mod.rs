@@ -2,6 +2,7 @@
 
 mod blueprint;
 pub mod embedding;
+mod family;
 mod feed;
 mod first_weights;
 mod loading;
@@ -13,20 +14,21 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use baton_data::{Dataset, Skipped};
 use baton_runtime::{Model, Pipeline, TensorFile};
+use baton_stages::weights::Weights;
 use baton_stages::{frozen, retrieval};
 use blueprint::most_captions;
-pub use blueprint::{Blueprint, captions_per_clip};
+pub use blueprint::Blueprint;
 use embedding::Embedded;
 pub use loading::Batches;
 use serde_json::{Value, json};
 use tch::Tensor;
 
-use crate::config::frozen::{METRIC_GROUPS, VALIDATION_LOSS};
-use crate::config::{Config, Dialect};
+use crate::config::frozen::{FrozenConfig, METRIC_GROUPS, VALIDATION_LOSS};
+use crate::config::{Config, Dialect, Use};
 use crate::fault::{OrBadInput, bad_input};
 use crate::ranks;
 use crate::setup::Workload;
-use crate::train::{Inputs, Task, Validation};
+use crate::train::{Epoch, Inputs, Phase, Task, Validation};
 
 /// Fetches and reads every file that a new run's model is made from.
 pub fn fetch_model_files(config: &Config) -> Result<()> {
@@ -37,6 +39,7 @@ pub fn fetch_model_files(config: &Config) -> Result<()> {
 
 pub struct FrozenTask<'a> {
     config: &'a Config,
+    frozen: &'a FrozenConfig,
     blueprint: Blueprint<'a>,
     training: Option<Batches>,
     inference: Option<Batches>,
@@ -52,12 +55,12 @@ impl<'a> FrozenTask<'a> {
 
     /// Leaves the training set alone, and takes up to `most_captions` of each item's captions.
     pub fn for_inference(config: &'a Config, most_captions: usize) -> Result<Self> {
-        let Some(loader) = &config.frozen.inference else {
+        if config.frozen()?.inference.is_none() {
             return Err(
                 config.fault("data_loader.inference", "it is missing, and names the set to run")
             );
-        };
-        config.refuse_absent(loader.folders.clone())?;
+        }
+        config.check_paths(Use::Evaluation)?;
         Self::with_sets(config, false, most_captions)
     }
 
@@ -71,7 +74,7 @@ impl<'a> FrozenTask<'a> {
         pipeline: &mut Pipeline,
         take: impl FnMut(&Embedded) -> Result<()>,
     ) -> Result<Vec<Skipped>> {
-        let (Some(set), Some(loader)) = (&self.inference, &self.config.frozen.inference) else {
+        let (Some(set), Some(loader)) = (&self.inference, &self.frozen.inference) else {
             return Ok(Vec::new());
         };
         let per_call = self.config.pipeline.inference_micro_batches_per_call;
@@ -86,7 +89,7 @@ impl<'a> FrozenTask<'a> {
     }
 
     fn with_sets(config: &'a Config, trains: bool, most_captions: usize) -> Result<Self> {
-        let (frozen, blueprint) = (&config.frozen, Blueprint::open(config)?);
+        let (frozen, blueprint) = (config.frozen()?, Blueprint::open(config)?);
         let tokenizer = blueprint.tokenizer()?;
         let open = |loader| Batches::open(loader, tokenizer.clone(), config.seed);
         let training = trains.then(|| open(&frozen.training)).transpose()?;
@@ -96,7 +99,15 @@ impl<'a> FrozenTask<'a> {
         ranks::same(
             json!({"the size of the training set": training_size, "the size of the inference set": inference_size}),
         )?;
-        Ok(Self { config, blueprint, training, inference, most_captions })
+        Ok(Self { config, frozen, blueprint, training, inference, most_captions })
+    }
+
+    fn samples(&self) -> usize {
+        self.training.as_ref().map_or(0, Batches::len)
+    }
+
+    fn samples_per_epoch(&self) -> usize {
+        self.samples().min(self.frozen.max_samples_per_epoch)
     }
 }
 
@@ -105,7 +116,8 @@ impl Task for FrozenTask<'_> {
         self.blueprint.model()
     }
 
-    fn workloads(&self, epoch_samples: usize) -> Result<Vec<Workload>> {
+    fn workloads(&self) -> Result<Vec<Workload>> {
+        let epoch_samples = self.samples_per_epoch();
         let usual = |set: &Batches| Some(set.mean_tokens..=set.mean_tokens);
         let training =
             self.training.iter().map(|set| self.blueprint.training(&usual(set), epoch_samples));
@@ -116,17 +128,21 @@ impl Task for FrozenTask<'_> {
         training.chain(inference).collect()
     }
 
-    fn training_graph(&self) -> &str {
-        frozen::TRAIN
+    fn phases(&self) -> Vec<Phase> {
+        let (FrozenConfig { training, optimizer, epochs, .. }, samples) =
+            (self.frozen, self.samples_per_epoch());
+        let updates = samples.div_ceil(training.batch_size * self.config.pipeline.micro_batches);
+        let rate = optimizer.rate(updates as u64, *epochs);
+        let phase = Phase::new(frozen::TRAIN, optimizer.adamw(), rate);
+        vec![Phase { epochs: *epochs, epoch_samples: Some(samples), ..phase }]
     }
 
-    fn first_weights(&self, model: &Model) -> Result<Vec<(String, Tensor)>> {
-        Ok(first_weights::read(self.config, model)?.into_iter().collect())
+    fn first_weights(&self, model: &Model) -> Result<Weights> {
+        first_weights::read(self.config, model)
     }
 
-    fn weights_in(&self, model: &Model, file: &TensorFile) -> Result<Vec<(String, Tensor)>> {
-        let weights = frozen::weights::checkpoint(model, file, self.config.frozen.inflation);
-        Ok(weights.or_bad_input()?.into_iter().collect())
+    fn weights_in(&self, model: &Model, file: &TensorFile) -> Result<Weights> {
+        frozen::weights::checkpoint(model, file, self.frozen.inflation).or_bad_input()
     }
 
     fn files(&self) -> Result<Vec<(String, Vec<u8>)>> {
@@ -143,24 +159,28 @@ impl Task for FrozenTask<'_> {
         .collect()
     }
 
-    fn samples(&self) -> usize {
-        self.training.as_ref().map_or(0, Batches::len)
+    fn data_sizes(&self) -> Vec<(String, Value)> {
+        vec![("the size of the training set".to_owned(), self.samples().into())]
+    }
+
+    fn epoch_samples(&self, _: Epoch) -> Result<usize> {
+        Ok(self.samples_per_epoch())
     }
 
     fn updates(
         &self,
-        epoch: u64,
+        epoch: Epoch,
         positions: Range<usize>,
         pipeline: &Pipeline,
-    ) -> Result<Box<dyn Iterator<Item = Result<Inputs>>>> {
+    ) -> Result<Box<dyn Iterator<Item = Result<Inputs>> + '_>> {
         let reads = pipeline.reads(frozen::TRAIN, frozen::CLIPS)?;
         let micro_batches = self.config.pipeline.micro_batches;
         let updates =
-            self.training.as_ref().map(|set| set.updates(epoch, positions, micro_batches, &reads));
+            self.training.as_ref().map(|set| set.updates(epoch.number, positions, micro_batches, &reads));
         Ok(Box::new(updates.into_iter().flatten()))
     }
 
-    fn validate(&self, pipeline: &mut Pipeline) -> Result<Option<Validation>> {
+    fn validate(&self, _: Option<usize>, pipeline: &mut Pipeline) -> Result<Option<Validation>> {
         if self.inference.is_none() {
             return Ok(None);
         }
@@ -173,15 +193,15 @@ impl Task for FrozenTask<'_> {
             videos.extend_from_slice(&item.video);
             Ok(crate::signals::check()?)
         })?;
-        let (config, width) = (&self.config.frozen, self.blueprint.sizes.projection_dim);
+        let (config, width) = (self.frozen, self.blueprint.sizes.projection_dim);
         let [text, video] = [texts, videos].map(|rows| Tensor::from_slice(&rows).view([-1, width]));
-        let scores = retrieval::score(&text, &video, &caption_counts, self.config.trainer.ties)?;
+        let scores = retrieval::score(&text, &video, &caption_counts, config.ties)?;
         let mut metrics = json!({});
         for (group, figures) in
             METRIC_GROUPS.into_iter().zip([scores.text_to_video, scores.video_to_text])
         {
             if config.metrics.contains(&group) {
-                let figures = match self.config.dialect {
+                let figures = match config.dialect {
                     Dialect::Graphcore => figures,
                     Dialect::Original => figures.with_plain_mean(),
                 };

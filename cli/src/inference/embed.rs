@@ -22,8 +22,11 @@ use crate::run_folder;
 /// How a list of items begins. A manifest has the other keys too.
 const LIST_START: &str = r#"{"row":0,"path":"#;
 
-pub fn run(arguments: &InferenceArguments, out: &Path) -> Result<Outcome> {
+pub fn run(arguments: &InferenceArguments, videos: Option<&Path>, out: &Path) -> Result<Outcome> {
     let trained = Trained::for_dataset(arguments, "embed")?;
+    if videos.is_some() || trained.config.frozen().is_err() {
+        return crate::diffusion::embed::run(&trained, &arguments.machine, videos, out);
+    }
     let task = FrozenTask::for_inference(&trained.config, 1)?;
     if !crate::ranks::is_leader() {
         task.embed(&mut trained.pipeline(&task, &arguments.machine)?, |_| Ok(()))?;
@@ -38,7 +41,7 @@ pub fn run(arguments: &InferenceArguments, out: &Path) -> Result<Outcome> {
     let mut lines = BufWriter::new(File::create(list.path()).with_context(unwritable)?);
 
     let mut pipeline = trained.pipeline(&task, &arguments.machine)?;
-    let shape = [dataset.len() as i64, trained.config.frozen.model.projection_dim];
+    let shape = [dataset.len() as i64, trained.config.frozen()?.model.projection_dim];
     let blank = || Tensor::f_empty(shape, tch::kind::FLOAT_CPU);
     let (text, video, mut rows) = (blank()?, blank()?, 0);
     let skipped = task.embed(&mut pipeline, |embedded| {

@@ -6,16 +6,16 @@ use serde_json::json;
 use super::trained::Trained;
 use crate::Outcome;
 use crate::args::InferenceArguments;
+use crate::config::Use;
 use crate::console::counted;
-use crate::frozen::FrozenTask;
-use crate::train::{Task, Validation, metrics_table};
+use crate::train::{Validation, metrics_table};
 
 pub fn run(arguments: &InferenceArguments) -> Result<Outcome> {
     let trained = Trained::for_dataset(arguments, "eval")?;
-    let task: &dyn Task = &FrozenTask::for_inference(&trained.config, usize::MAX)?;
-    let mut pipeline = trained.pipeline(task, &arguments.machine)?;
+    let task = trained.config.open(Use::Evaluation)?;
+    let mut pipeline = trained.pipeline(&*task, &arguments.machine)?;
     let Validation { metrics, items, skipped } =
-        task.validate(&mut pipeline)?.context("the task has no inference set")?;
+        task.validate(None, &mut pipeline)?.context("the task has no inference set")?;
     let checkpoint = trained.checkpoint();
     let scored = checkpoint.as_deref().unwrap_or("The untrained model");
     let mut text = format!("{scored} on {}", counted(items, "item"));

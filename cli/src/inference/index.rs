@@ -7,7 +7,8 @@ use anyhow::Result;
 use baton_data::{Dataset, Loading, Skipped, Split};
 use baton_runtime::TensorFile;
 use baton_stages::frozen::Tower;
-use baton_stages::frozen::weights::{self, Weights};
+use baton_stages::frozen::weights;
+use baton_stages::weights::Weights;
 use serde_json::json;
 use tch::Kind;
 use tracing::{info, warn};
@@ -17,7 +18,8 @@ use super::index_folder::{IndexFolder, IndexModel, TextSizes, Videos};
 use super::trained::{Trained, on_devices};
 use crate::Outcome;
 use crate::args::IndexArguments;
-use crate::config::{Config, LoaderConfig};
+use crate::config::LoaderConfig;
+use crate::config::frozen::FrozenConfig;
 use crate::console::{count, counted};
 use crate::fault::{OrBadInput, bad_input};
 use crate::frozen::{Batches, Blueprint, embedding};
@@ -29,11 +31,11 @@ pub fn run(arguments: &IndexArguments) -> Result<Outcome> {
     let IndexArguments { folder, checkpoint, config, out, machine } = arguments;
     let mut listing = folder::list(folder)?;
     let existing = (!IndexFolder::is_vacant(out)).then(|| IndexFolder::open(out)).transpose()?;
-    let (config, file) = Trained::for_files(checkpoint, config.as_deref(), &machine.overrides)?;
-    let (blueprint, loader) = (Blueprint::open(&config)?, loader(&config));
+    let (config, file) = Trained::for_files(checkpoint, config.as_deref(), &machine.changes.all())?;
+    let (blueprint, loader) = (Blueprint::open(&config)?, loader(config.frozen()?));
     let mut model = blueprint.tower(Tower::Video)?;
     model.skip_initialisation();
-    let weights = weights::checkpoint(&model, &file, config.frozen.inflation).or_bad_input()?;
+    let weights = weights::checkpoint(&model, &file, blueprint.frozen.inflation).or_bad_input()?;
     let index = index_for(existing, out, &blueprint, &loader, &file, &weights)?;
     let _lock = index.lock()?;
 
@@ -95,8 +97,8 @@ pub fn run(arguments: &IndexArguments) -> Result<Outcome> {
 }
 
 /// The config's way of sampling for inference, for files that nobody has checked.
-fn loader(config: &Config) -> LoaderConfig {
-    let mut loader = config.frozen.inference.as_ref().unwrap_or(&config.frozen.training).clone();
+fn loader(frozen: &FrozenConfig) -> LoaderConfig {
+    let mut loader = frozen.inference.as_ref().unwrap_or(&frozen.training).clone();
     [loader.sampling, loader.transform.split] = [Split::Inference; 2];
     (loader.loading, loader.workers) = (Loading::Lax, loader.workers.max(num_cpus::get()));
     loader
@@ -111,7 +113,7 @@ fn index_for(
     file: &TensorFile,
     video_weights: &Weights,
 ) -> Result<IndexFolder> {
-    let inflation = blueprint.config.frozen.inflation;
+    let inflation = blueprint.frozen.inflation;
     let text_weights =
         weights::checkpoint(&blueprint.tower(Tower::Text)?, file, inflation).or_bad_input()?;
     let (sizes, transform, tokenizer) =

@@ -6,7 +6,7 @@ mod folder;
 pub mod index;
 mod index_folder;
 pub mod search;
-mod trained;
+pub mod trained;
 
 use baton_data::Skipped;
 use serde_json::{Value, json};

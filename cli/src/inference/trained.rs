@@ -10,7 +10,7 @@ use tracing::{info, warn};
 
 use crate::args::{InferenceArguments, MachineArguments};
 use crate::config::frozen::LOAD_CHECKPOINT;
-use crate::config::{Config, Override, read_with_faults};
+use crate::config::{Config, Override, read_with_faults, run_files};
 use crate::fault::OrBadInput;
 use crate::frozen::published_sizes;
 use crate::ranks;
@@ -31,7 +31,7 @@ impl Trained {
     pub fn for_dataset(arguments: &InferenceArguments, command: &str) -> Result<Self> {
         let (file, mut document, faults) = read_config(&arguments.config)?;
         forget_dataset(&mut document, "training");
-        let overrides = &arguments.machine.overrides;
+        let overrides = &arguments.machine.changes.all();
         let load = |document| Config::checked(document, faults.clone(), &file, overrides);
         let if_saved = |run: PathBuf| anyhow::Ok(run_folder::newest(&run)?.map(|_| run));
         let given = match &arguments.checkpoint {
@@ -42,11 +42,11 @@ impl Trained {
             Some(checkpoint) => Some(open_weights(&checkpoint)?),
             None => {
                 let config = load(document.clone())?;
-                let named_run = if_saved(config.trainer.save_dir.join(&config.name))?;
-                match (named_run, &config.frozen.load_checkpoint) {
+                let named_run = if_saved(config.run_dir.clone())?;
+                match (named_run, config.family.first_checkpoint()) {
                     (Some(run), _) => Some(open_weights(&run)?),
-                    (None, Some(path)) => {
-                        config.refuse_absent(vec![(LOAD_CHECKPOINT.to_owned(), path.clone())])?;
+                    (None, Some((key, path))) => {
+                        config.refuse_absent(vec![(key.to_owned(), path.to_owned())])?;
                         Some(open_weights(path)?)
                     }
                     (None, None) => None,
@@ -54,7 +54,7 @@ impl Trained {
             }
         };
         if let Some(run) = weights.as_ref().and_then(|file| run_folder::of_weights(file.path())) {
-            take_text_model(&mut document, &run)?;
+            take_files_of(&run, &mut document)?;
         }
         let trained = Self { config: load(document)?, weights };
         let asked = json!({"the command": command, "the checkpoint": trained.checkpoint()});
@@ -99,10 +99,10 @@ impl Trained {
             .map(String::as_str)
             .chain([LOAD_CHECKPOINT])
         {
-            set(&mut document, key, Value::Null)?;
+            Override::new(key, Value::Null).apply(&mut document).or_bad_input()?;
         }
         if let Some(run) = run {
-            take_text_model(&mut document, &run)?;
+            take_files_of(&run, &mut document)?;
         }
         Ok((Config::checked(document, faults, &file, overrides)?, weights))
     }
@@ -119,12 +119,12 @@ impl Trained {
                 warn!(
                     "{} has no checkpoint, so this is the untrained model that a run starts from. \
                      Give a trained one with --checkpoint",
-                    self.config.trainer.save_dir.join(&self.config.name).display()
+                    self.config.run_dir.display()
                 );
                 task.first_weights(&model)?
             }
         };
-        on_devices(&self.config, machine, model, task.workloads(0)?, weights)
+        on_devices(&self.config, machine, model, task.workloads()?, weights)
     }
 
     /// For a command's JSON.
@@ -164,11 +164,8 @@ fn read_config(path: &Path) -> Result<(PathBuf, Value, Vec<String>)> {
     Ok((file, document, faults))
 }
 
-/// A run keeps the tokenizer that its weights learned, which needs no hub and no other folder.
-fn take_text_model(document: &mut Value, run: &Path) -> Result<()> {
-    run_folder::text_model(run).map_or(Ok(()), |folder| {
-        set(document, "arch.args.text_params.model", folder.replace('$', "$$").into())
-    })
+fn take_files_of(run: &Path, document: &mut Value) -> Result<()> {
+    run_files(document, run).iter().try_for_each(|change| change.apply(document)).or_bad_input()
 }
 
 /// Keeps how a loader samples but not where its files are, which may name an unset variable.
@@ -177,9 +174,4 @@ fn forget_dataset(document: &mut Value, loader: &str) {
         block.retain(|key, _| !matches!(key.as_str(), "data_dir" | "metadata_dir" | "manifest"));
         block.insert("dataset_name".to_owned(), "synthetic".into());
     }
-}
-
-fn set(document: &mut Value, key: &str, value: Value) -> Result<()> {
-    let change: Override = format!("{key}={value}").parse().map_err(anyhow::Error::msg)?;
-    change.apply(document).or_bad_input()
 }

@@ -16,7 +16,7 @@ pub use checkpoints::{
 pub use claim::Claim;
 use log::Log;
 use serde_json::Value;
-pub use state::{Best, Recipe, RunState};
+pub use state::{PhaseStart, Recipe, RunState};
 
 use crate::fault::bad_input;
 use crate::files::{self, cannot_write};
@@ -25,7 +25,8 @@ use crate::ranks;
 const CHECKPOINTS: &str = "checkpoints";
 pub const CONFIG: &str = "config.json";
 const TEXT_MODEL: &str = "text";
-const TEXT_FILES: [&str; 2] = ["config.json", "tokenizer.json"];
+/// All that any model keeps there.
+const TEXT_FILES: [&str; 5] = ["config.json", "tokenizer.json", "vocab.txt", "source.vocab", "target.vocab"];
 pub const METRICS: &str = "metrics.jsonl";
 pub const SKIPPED: &str = "skipped.jsonl";
 
@@ -105,10 +106,9 @@ impl RunFolder {
 }
 
 /// The run's own copy of its text model's config and tokenizer, with which a resume needs no hub.
-pub fn text_model(run: &Path) -> Option<String> {
+pub fn text_model(run: &Path) -> Option<PathBuf> {
     let folder = run.join(TEXT_MODEL);
-    let is_whole = TEXT_FILES.iter().all(|name| folder.join(name).is_file());
-    folder.into_os_string().into_string().ok().filter(|_| is_whole)
+    TEXT_FILES[..2].iter().all(|name| folder.join(name).is_file()).then_some(folder)
 }
 
 /// The folder of which `file` would be the config, if that is a run.

@@ -13,10 +13,14 @@ pub type Recipe = BTreeMap<String, Value>;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct RunState {
+    #[serde(default)]
+    pub phase: PhaseStart,
+    /// Of all phases.
     pub epochs_done: u64,
     /// Samples of the next epoch that are done.
     pub position: usize,
     pub best: Option<Best>,
+    /// Counts validations, where those do not go by epochs.
     pub epochs_since_best: u64,
     pub threads: usize,
     pub physical_devices: usize,
@@ -29,6 +33,15 @@ pub struct RunState {
     pub recipe: Recipe,
 }
 
+/// The phase that a run is in, and what had been done when that began.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct PhaseStart {
+    pub index: usize,
+    pub epochs: u64,
+    pub updates: u64,
+    pub applied: u64,
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Best {
     pub score: f64,
@@ -39,6 +52,28 @@ pub struct Best {
 }
 
 impl RunState {
+    /// Whether the last validation, of that checkpoint, is the best so far. One without the monitored
+    /// figure does not count.
+    pub fn judge(&mut self, monitor: &Monitor, checkpoint: String) -> bool {
+        let Monitor { maximises, group, name } = monitor;
+        let Some(score) = self.metrics.as_ref().and_then(|all| all.get(group)?.get(name)) else {
+            return false;
+        };
+        // As published, a tie counts as an improvement.
+        let improves = |&score: &f64| {
+            let best = self.best.as_ref().map_or(score, |best| best.score);
+            if *maximises { score >= best } else { score <= best }
+        };
+        // A figure that is not finite is null, and is never the best.
+        let Some(score) = score.as_f64().filter(improves) else {
+            self.epochs_since_best += 1;
+            return false;
+        };
+        self.best = Some(Best { score, monitor: monitor.to_string(), checkpoint });
+        self.epochs_since_best = 0;
+        true
+    }
+
     pub fn forget_best_unless_of(&mut self, monitor: Option<&Monitor>) {
         let monitor = monitor.map(ToString::to_string);
         if let Some(best) = self.best.take_if(|best| Some(&best.monitor) != monitor.as_ref()) {

@@ -32,7 +32,7 @@ const GLOO_BYTES_PER_SECOND: f64 = 1.4e9;
 
 /// One update or one forward run of a graph, with inputs that stand in for a dataset's.
 pub struct Workload {
-    pub graph: &'static str,
+    pub graph: String,
     pub trains: bool,
     pub micro_batches: usize,
     pub rows: usize,
@@ -47,6 +47,11 @@ pub enum Example {
     Largest,
     /// The micro-batch of this number, with lengths as they usually are.
     Typical(usize),
+}
+
+/// A number below `count`. Steps of the golden ratio cover the range evenly, even in a short run.
+pub fn scatter(index: usize, count: usize) -> usize {
+    (((index + 1) as f64 * 0.618_033_988_749_895).fract() * count as f64) as usize
 }
 
 /// A plan may be for devices and memory that this machine does not have. A run may not.
@@ -121,7 +126,7 @@ impl Setup {
 
         let mut options = Options::default();
         options.seed = config.seed;
-        let wanted = config.frozen.precision;
+        let wanted = config.precision;
         let can = machine::compute_kind(wanted, own_devices[0], pipeline.force_precision) == wanted;
         let all_can = !ranks::gather("the precision", Ok(can))?.contains(&false);
         options.compute = if all_can { wanted } else { Kind::Float };
@@ -161,7 +166,7 @@ impl Setup {
     /// One plan for each workload.
     pub fn plans(&self, split: &Split) -> Result<Vec<Plan>, Error> {
         let plan = |work: &Workload| {
-            Plan::new(&self.model, split, work.graph, work.micro_batches, work.rows)
+            Plan::new(&self.model, split, &work.graph, work.micro_batches, work.rows)
         };
         self.workloads.iter().map(plan).collect()
     }

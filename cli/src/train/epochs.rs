@@ -6,24 +6,25 @@ use std::collections::VecDeque;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use baton_runtime::{Optimizer, Pipeline};
+use baton_runtime::Pipeline;
 use tracing::info;
 
 use super::failures::Failures;
 use super::journal::Journal;
 use super::pace::{Next, Pace};
+use super::phase::Phase;
 use super::saver::{Saver, Write};
-use super::task::{Inputs, Task};
-use crate::config::{Config, Monitor};
+use super::task::{Epoch, Inputs, Task};
+use crate::config::Config;
 use crate::console::counted;
 use crate::ranks;
-use crate::run_folder::{Best, RunState, checkpoint_name};
+use crate::run_folder::{PhaseStart, RunState, checkpoint_name};
 use crate::signals::{self, Stopped};
 
 pub struct Trainer<'a> {
     pub config: &'a Config,
     pub task: &'a dyn Task,
-    pub optimizer: Optimizer,
+    pub phases: &'a [Phase],
     pub pipeline: Pipeline,
     pub state: RunState,
     pub saver: Saver<'a>,
@@ -32,12 +33,12 @@ pub struct Trainer<'a> {
     pub journal: Journal<'a>,
 }
 
-impl Trainer<'_> {
+impl<'a> Trainer<'a> {
     /// Trains to the end, to `max_updates` or to a signal, and returns the last checkpoint's folder.
     /// A run that fails keeps the updates that it finished.
-    pub fn run(&mut self, epoch_samples: usize, max_updates: u64) -> Result<PathBuf> {
+    pub fn run(&mut self, max_updates: u64) -> Result<PathBuf> {
         let first_update = self.updates();
-        let saved = signals::or_stopped(self.run_epochs(epoch_samples, max_updates))
+        let saved = signals::or_stopped(self.run_phases(max_updates))
             .and_then(|()| self.saver.save(&self.pipeline, &self.state, Write::Now));
         if saved.is_err() && self.updates() > first_update {
             self.saver.rescue(&self.pipeline, &self.state);
@@ -53,42 +54,59 @@ impl Trainer<'_> {
         Ok(checkpoint)
     }
 
-    fn run_epochs(&mut self, epoch_samples: usize, max_updates: u64) -> Result<()> {
+    fn run_phases(&mut self, max_updates: u64) -> Result<()> {
         let trainer = &self.config.trainer;
         if trainer.init_val && self.updates() == 0 && self.state.metrics.is_none() {
             self.validate()?;
         }
-        while self.state.epochs_done < trainer.epochs {
-            if trainer.early_stop.is_some_and(|patience| self.state.epochs_since_best > patience) {
-                info!(
-                    "Stopping early: no better score in {}",
-                    counted(self.state.epochs_since_best, "epoch")
-                );
-                break;
+        loop {
+            self.score_if_due()?;
+            if self.epoch().number >= self.phase().epochs || self.steps_left() == 0 {
+                if self.state.phase.index + 1 == self.phases.len() {
+                    return self.score();
+                }
+                self.start_next_phase()?;
+                continue;
             }
+            if self.has_stalled() {
+                let validations = counted(self.state.epochs_since_best, "validation");
+                info!("Stopping early: no better score in {validations}");
+                return Ok(());
+            }
+            if self.updates() >= max_updates && self.state.position == 0 {
+                return Ok(());
+            }
+            let epoch_samples = ranks::agree("the epoch", self.task.epoch_samples(self.epoch()))?;
             self.run_updates(epoch_samples, max_updates)?;
-            if self.state.position < epoch_samples {
-                break;
+            if self.state.position >= epoch_samples {
+                self.end_epoch()?;
+            } else if self.updates() >= max_updates && self.steps_left() > 0 {
+                return self.score_if_due();
             }
-            self.end_epoch()?;
         }
-        Ok(())
     }
 
     /// Runs the rest of the epoch, in calls of up to `batches_per_step` updates.
     fn run_updates(&mut self, epoch_samples: usize, max_updates: u64) -> Result<()> {
-        if self.state.position >= epoch_samples || self.updates() >= max_updates {
+        let goes_on = |trainer: &Self| {
+            trainer.state.position < epoch_samples
+                && trainer.updates() < max_updates
+                && trainer.steps_left() > 0
+                && !trainer.has_stalled()
+        };
+        if !goes_on(self) {
             return Ok(());
         }
-        let mut updates = self.task.updates(
-            self.state.epochs_done,
-            self.state.position..epoch_samples,
-            &self.pipeline,
-        )?;
+        let (task, Config { trainer, pipeline, .. }) = (self.task, self.config);
+        let mut updates =
+            task.updates(self.epoch(), self.state.position..epoch_samples, &self.pipeline)?;
         self.journal.start_clock();
-        while self.state.position < epoch_samples && self.updates() < max_updates {
-            let per_call = self.config.pipeline.updates_per_call as u64;
-            let last = max_updates.min(self.updates() + per_call);
+        while goes_on(self) {
+            let (first, position) = (self.updates(), self.state.position);
+            let pauses = [trainer.validate_every_updates, trainer.example_every_updates];
+            let pauses = pauses.into_iter().flatten().map(|every| (first + 1).next_multiple_of(every));
+            let per_call = self.steps_left().min(pipeline.updates_per_call as u64);
+            let last = pauses.fold(max_updates.min(first + per_call), u64::min);
             match self.call(&mut updates, last, epoch_samples)? {
                 Next::Train | Next::Fail => self.saver.check()?,
                 Next::Save => {
@@ -96,6 +114,15 @@ impl Trainer<'_> {
                     self.journal.start_clock();
                 }
                 Next::Stop => return Err(Stopped.into()),
+            }
+            if self.updates() > first && self.is_due(trainer.example_every_updates) {
+                let example = task.example(self.epoch(), position, &mut self.pipeline)?;
+                example.iter().for_each(|text| info!("{text}"));
+                self.journal.start_clock();
+            }
+            // A checkpoint's name counts the epochs, so one that has ended is closed first.
+            if self.state.position < epoch_samples {
+                self.score_if_due()?;
             }
         }
         Ok(())
@@ -110,7 +137,8 @@ impl Trainer<'_> {
     ) -> Result<Next> {
         // The host is an update ahead, so what it knows of each waits here for that one's report.
         let submitted = RefCell::new(VecDeque::new());
-        let fault = OnceCell::new();
+        let (fault, phase) = (OnceCell::new(), self.phase());
+        let optimizer = phase.optimizer_from(self.state.phase);
         let (mut next, mut position) = (Next::Train, self.state.position);
         let inputs = (self.updates()..last).map_while(|before| {
             if position >= epoch_samples {
@@ -128,14 +156,14 @@ impl Trainer<'_> {
             }))
         });
         let (state, journal, failures) = (&mut self.state, &mut self.journal, &mut self.failures);
-        self.pipeline.train(self.task.training_graph(), &self.optimizer, inputs, |report| {
+        self.pipeline.train(&phase.graph, &optimizer, inputs, |report| {
             let (positions, skipped) =
                 submitted.borrow_mut().pop_front().expect("it was submitted");
             state.position += positions;
             state.last_loss = Some(report.loss).filter(|loss| loss.is_finite());
             state.metrics = None;
             state.skipped_samples += skipped.len() as u64;
-            let logged = journal.update(&report, state.epochs_done + 1, &skipped);
+            let logged = journal.update(&report, phase, state.epochs_done + 1, &skipped);
             if let Err(error) = logged.and(failures.in_training(report.rows, &skipped)) {
                 fault.get_or_init(|| error);
             }
@@ -144,35 +172,58 @@ impl Trainer<'_> {
     }
 
     fn end_epoch(&mut self) -> Result<()> {
-        if self.state.metrics.is_none() {
+        let trainer = &self.config.trainer;
+        let is_scored = trainer.validate_every_updates.is_none();
+        if is_scored && self.state.metrics.is_none() {
             self.validate()?;
         }
-        let (trainer, state) = (&self.config.trainer, &mut self.state);
-        (state.epochs_done, state.position) = (state.epochs_done + 1, 0);
-        let mut is_best = false;
-        if let (Some(monitor @ Monitor { maximises, group, name }), Some(metrics)) =
-            (&trainer.monitor, &state.metrics)
-        {
-            // A figure that is not finite is null, and is never the best.
-            let score = metrics[group][name].as_f64().unwrap_or(f64::NAN);
-            // As published, a tie counts as an improvement.
-            is_best = !score.is_nan()
-                && state.best.as_ref().is_none_or(|best| {
-                    if *maximises { score >= best.score } else { score <= best.score }
-                });
-            state.epochs_since_best = if is_best { 0 } else { state.epochs_since_best + 1 };
-            if is_best {
-                state.best = Some(Best {
-                    score,
-                    monitor: monitor.to_string(),
-                    checkpoint: checkpoint_name(&self.pipeline, state),
-                });
-            }
-        }
-        if is_best || state.epochs_done.is_multiple_of(trainer.save_period) {
+        (self.state.epochs_done, self.state.position) = (self.state.epochs_done + 1, 0);
+        let is_best = is_scored && self.judge();
+        self.score_if_due()?;
+        let epochs = self.state.epochs_done;
+        if is_best || trainer.save_period.is_some_and(|period| epochs.is_multiple_of(period)) {
             self.save_in_background()?;
         }
         Ok(())
+    }
+
+    fn start_next_phase(&mut self) -> Result<()> {
+        if self.state.position > 0 {
+            self.end_epoch()?;
+        }
+        self.score()?;
+        let progress = self.pipeline.progress();
+        self.state.phase = PhaseStart {
+            index: self.state.phase.index + 1,
+            epochs: self.state.epochs_done,
+            updates: progress.updates(),
+            applied: progress.applied(),
+        };
+        self.phase().name.iter().for_each(|name| info!("Going on at {name}"));
+        Ok(())
+    }
+
+    fn score_if_due(&mut self) -> Result<()> {
+        if self.is_due(self.config.trainer.validate_every_updates) { self.score() } else { Ok(()) }
+    }
+
+    /// Validates these weights unless that is done, and saves them if they are the best.
+    fn score(&mut self) -> Result<()> {
+        if self.state.metrics.is_none() {
+            self.validate()?;
+            if self.judge() {
+                self.save_in_background()?;
+            }
+            self.journal.start_clock();
+        }
+        Ok(())
+    }
+
+    /// Whether the last validation is the best so far.
+    fn judge(&mut self) -> bool {
+        let checkpoint = checkpoint_name(&self.pipeline, &self.state);
+        let monitor = self.config.trainer.monitor.as_ref();
+        monitor.is_some_and(|monitor| self.state.judge(monitor, checkpoint))
     }
 
     fn save_in_background(&mut self) -> Result<()> {
@@ -184,7 +235,8 @@ impl Trainer<'_> {
     fn validate(&mut self) -> Result<()> {
         signals::share()?;
         signals::check()?;
-        let Some(mut validation) = self.task.validate(&mut self.pipeline)? else { return Ok(()) };
+        let validation = self.task.validate(Some(self.state.phase.index), &mut self.pipeline)?;
+        let Some(mut validation) = validation else { return Ok(()) };
         // Another kind of CPU may round otherwise, and then keep another checkpoint as the best.
         validation.metrics = ranks::from_leader("the metrics", || Ok(validation.metrics.take()))?;
         self.journal.list_skipped(&validation.skipped, self.updates(), "validation");
@@ -193,6 +245,27 @@ impl Trainer<'_> {
         self.state.metrics = Some(validation.metrics.clone());
         let epoch = self.state.epochs_done + u64::from(self.state.position > 0);
         ranks::agree("the validation", self.journal.validation(&validation, self.updates(), epoch))
+    }
+
+    fn has_stalled(&self) -> bool {
+        self.config.trainer.early_stop.is_some_and(|patience| self.state.epochs_since_best > patience)
+    }
+
+    fn is_due(&self, every: Option<u64>) -> bool {
+        self.updates() > 0 && every.is_some_and(|every| self.updates().is_multiple_of(every))
+    }
+
+    fn phase(&self) -> &'a Phase {
+        &self.phases[self.state.phase.index]
+    }
+
+    fn epoch(&self) -> Epoch {
+        let PhaseStart { index, epochs, .. } = self.state.phase;
+        Epoch { phase: index, number: self.state.epochs_done - epochs }
+    }
+
+    fn steps_left(&self) -> u64 {
+        self.phase().steps_left(self.state.phase, self.pipeline.progress())
     }
 
     fn updates(&self) -> u64 {

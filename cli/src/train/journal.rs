@@ -10,6 +10,7 @@ use indicatif::{HumanDuration, ProgressBar};
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
+use super::phase::Phase;
 use super::task::Validation;
 use super::trace::TraceFile;
 use crate::console::{self, counted, printable};
@@ -24,6 +25,7 @@ pub struct Journal<'a> {
     trace: Option<TraceFile>,
     bar: ProgressBar,
     last_line: Option<Instant>,
+    print_every: Option<u64>,
     /// When the update in progress began.
     clock: Instant,
     samples: usize,
@@ -37,12 +39,14 @@ impl<'a> Journal<'a> {
         trace: Option<&Path>,
         updates_done: u64,
         last_update: u64,
+        print_every: Option<u64>,
     ) -> Result<Self> {
         Ok(Self {
             folder,
             trace: trace.map(TraceFile::create).transpose()?,
             bar: console::bar("training", updates_done, last_update),
             last_line: None,
+            print_every,
             clock: Instant::now(),
             samples: 0,
             seconds: 0.0,
@@ -61,11 +65,11 @@ impl<'a> Journal<'a> {
         (self.samples > 0).then(|| self.samples as f64 / self.seconds)
     }
 
-    pub fn update(&mut self, report: &UpdateReport, epoch: u64, skipped: &[Skipped]) -> Result<()> {
+    pub fn update(&mut self, report: &UpdateReport, phase: &Phase, epoch: u64, skipped: &[Skipped]) -> Result<()> {
         let seconds = std::mem::replace(&mut self.clock, Instant::now()).elapsed().as_secs_f64();
         (self.samples, self.seconds) = (self.samples + report.rows, self.seconds + seconds);
         self.list_skipped(skipped, report.update, "training");
-        self.folder.log_metrics(&json!({
+        let mut line = json!({
             "update": report.update,
             "epoch": epoch,
             "loss": report.loss,
@@ -75,7 +79,9 @@ impl<'a> Journal<'a> {
             "grad_norm": report.gradient_norm,
             "loss_scale": report.loss_scale,
             "skipped": report.skipped,
-        }));
+        });
+        phase.name.iter().for_each(|name| line["phase"] = name.as_str().into());
+        self.folder.log_metrics(&line);
         self.folder.flush_logs()?;
         if report.skipped {
             info!(
@@ -90,8 +96,9 @@ impl<'a> Journal<'a> {
         );
         self.bar.set_message(status.clone());
         self.bar.set_position(report.update);
-        if self.bar.is_hidden() && self.last_line.is_none_or(|line| line.elapsed() >= LINE_INTERVAL)
-        {
+        let by_clock =
+            || self.bar.is_hidden() && self.last_line.is_none_or(|line| line.elapsed() >= LINE_INTERVAL);
+        if self.print_every.map_or_else(by_clock, |every| report.update.is_multiple_of(every)) {
             let (last, left) = (self.bar.length().unwrap_or(0), HumanDuration(self.bar.eta()));
             info!("Update {}/{last}: {status} {left} left", report.update);
             self.last_line = Some(Instant::now());
@@ -103,7 +110,7 @@ impl<'a> Journal<'a> {
         let Validation { metrics, items, .. } = validation;
         let headline = |(group, figures): (&String, &Value)| {
             let (name, figure) = entries(figures).next()?;
-            Some(format!("{group} {name} {:.1}", figure.as_f64()?))
+            Some(format!("{group} {name} {}", rounded(name, figure.as_f64()?)))
         };
         let headlines = entries(metrics).filter_map(headline).collect::<Vec<_>>().join(", ");
         info!("Validation on {} after update {update}: {headlines}", counted(*items, "item"));
@@ -146,16 +153,19 @@ pub fn metrics_table(metrics: &Value) -> String {
         let heads = entries(groups[0].1).map(|(name, _)| name.clone());
         let mut rows = vec![[String::new()].into_iter().chain(heads).collect::<Vec<_>>()];
         for &(group, figures) in groups {
-            let cells = entries(figures).map(|(name, figure)| {
-                let decimals = if name == "loss" { 4 } else { 1 };
-                format!("{:.decimals$}", figure.as_f64().unwrap_or(f64::NAN))
-            });
+            let cells = entries(figures)
+                .map(|(name, figure)| rounded(name, figure.as_f64().unwrap_or(f64::NAN)));
             rows.push([group.clone()].into_iter().chain(cells).collect());
         }
         console::table(&rows, usize::MAX)
     };
     let groups: Vec<_> = entries(metrics).collect();
     groups.chunk_by(|a, b| names(a.1).eq(names(b.1))).map(table).collect::<Vec<_>>().join("\n")
+}
+
+fn rounded(name: &str, figure: f64) -> String {
+    let decimals = if name.contains("loss") { 4 } else { 1 };
+    format!("{figure:.decimals$}")
 }
 
 fn entries(object: &Value) -> impl Iterator<Item = (&String, &Value)> {

@@ -4,6 +4,7 @@ mod epochs;
 mod failures;
 mod journal;
 mod pace;
+mod phase;
 mod recipe;
 mod saver;
 mod summary;
@@ -19,23 +20,23 @@ use failures::Failures;
 use journal::Journal;
 pub use journal::metrics_table;
 use pace::Pace;
+pub use phase::{Phase, Rate};
 use saver::Saver;
-use serde_json::json;
-pub use task::{Inputs, Task, Validation};
+use serde_json::{Value, json};
+pub use task::{Epoch, Inputs, Task, Validation};
 use tracing::{debug, info, warn};
 
 use crate::args::RunArguments;
-use crate::config::Config;
+use crate::config::{Config, Use};
 use crate::console::{self, counted};
-use crate::fault::OrBadInput;
-use crate::frozen::FrozenTask;
-use crate::run_folder::{self, Claim, RunFolder, RunState};
+use crate::fault::{OrBadInput, bad_input};
+use crate::run_folder::{Claim, RunFolder, RunState};
 use crate::setup::{Purpose, Setup};
 use crate::{Outcome, ranks, signals};
 
 pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result<Outcome> {
     console::set_verbosity(config.trainer.verbosity);
-    let path = arguments.out.clone().unwrap_or_else(|| config.trainer.save_dir.join(&config.name));
+    let path = arguments.out.clone().unwrap_or_else(|| config.run_dir.clone());
     let start_up = signals::watch({
         let path = path.clone();
         move |signal| summary::before_training(&path, signal)
@@ -47,15 +48,12 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
     let (checkpoint, mut state) = starting_point(claim.as_mut(), &path)?;
     if checkpoint.is_some() {
         state.forget_best_unless_of(config.trainer.monitor.as_ref());
-        if let Some(own) = run_folder::text_model(&path) {
-            config.frozen.text.model = own;
-        }
+        config = config.with_files_of(&path)?;
     }
-    config.check_paths(checkpoint.is_some())?;
     state.threads = threads(arguments, checkpoint.as_ref().map(|_| state.threads));
-    let task = FrozenTask::open(&config)?;
-    let epoch_samples = task.samples().min(config.trainer.max_samples_per_epoch);
-    let (model, workloads) = (task.model()?, task.workloads(epoch_samples)?);
+    let task = config.open(if checkpoint.is_some() { Use::ResumedRun } else { Use::NewRun })?;
+    ranks::same(Value::from_iter(task.data_sizes()))?;
+    let (task, model, workloads) = (&*task, task.model()?, task.workloads()?);
     let mut setup =
         Setup::new(&config, &arguments.machine, model, workloads, state.threads, Purpose::Run)?;
     setup.options.trace = arguments.trace.is_some();
@@ -65,22 +63,20 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
     state.physical_devices = plans[0].idle_shares().len();
     debug!("The plan is for {} an update", console::seconds(plans[0].seconds()));
 
-    let (rows, micro_batches) = (setup.workloads[0].rows, setup.workloads[0].micro_batches);
-    let update_samples = (rows * micro_batches).min(epoch_samples);
-    let updates_per_epoch = epoch_samples.div_ceil(update_samples) as u64;
-    let all_updates = updates_per_epoch.saturating_mul(config.trainer.epochs);
-    let last_update = arguments.max_updates.unwrap_or(u64::MAX).min(all_updates);
-    let optimizer = config.optimizer.build(updates_per_epoch, config.trainer.epochs);
-    announce(&config, &optimizer);
-    info!(
-        "{} of {} ({} of up to {rows}), {updates_per_epoch} to an epoch",
-        counted(last_update, "update"),
-        counted(update_samples, "sample"),
-        counted(micro_batches, "micro-batch"),
-    );
-    let pipeline = build_pipeline(&task, &setup, checkpoint.as_ref())?;
+    let (phases, max_updates) = (task.phases(), arguments.max_updates.unwrap_or(u64::MAX));
+    if state.phase.index >= phases.len() {
+        let (reached, given) = (state.phase.index + 1, counted(phases.len(), "phase"));
+        return Err(bad_input!("the run is in phase {reached}, and the config has {given}"));
+    }
+    announce(&config, &phases[0].optimizer);
+    let mut last_update = state.phase.updates;
+    for (phase, work) in phases.iter().zip(&setup.workloads).skip(state.phase.index) {
+        info!("{}", phase.describe(work, max_updates.saturating_sub(last_update)));
+        last_update = last_update.saturating_add(phase.most_updates(work)).min(max_updates);
+    }
+    let pipeline = build_pipeline(task, &setup, checkpoint.as_ref())?;
 
-    let recipe = recipe::of(&config, task.samples(), setup.options.compute, setup.split.replicas);
+    let recipe = recipe::of(&config, task.data_sizes(), setup.options.compute, setup.split.replicas);
     let changes =
         checkpoint.as_ref().map_or(Vec::new(), |_| recipe::report(&state.recipe, &recipe));
     state.recipe = recipe;
@@ -96,12 +92,12 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
         0 => file.clone(),
         rank => file.with_extension(format!("rank-{rank}.json")),
     });
-    let journal =
-        Journal::new(&folder, trace.as_deref(), pipeline.progress().updates(), last_update)?;
+    let (done, print_every) = (pipeline.progress().updates(), config.trainer.print_every_updates);
+    let journal = Journal::new(&folder, trace.as_deref(), done, last_update, print_every)?;
     let mut trainer = Trainer {
         config: &config,
-        task: &task,
-        optimizer,
+        task,
+        phases: &phases,
         saver: Saver::new(&folder, config.trainer.keep_last, checkpoint.as_ref()),
         pace: Pace::new(&config.trainer, pipeline.progress().updates()),
         failures: Failures::new(config.trainer.max_failed_share),
@@ -109,7 +105,7 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
         state,
         journal,
     };
-    let saved = trainer.run(epoch_samples, arguments.max_updates.unwrap_or(u64::MAX))?;
+    let saved = trainer.run(max_updates)?;
     let devices = setup.devices_json(&plans, Some(&trainer.pipeline))?;
     Ok(summary::after_training(&trainer, &path, &saved, devices.into(), &changes))
 }
@@ -165,7 +161,7 @@ fn build_pipeline(
     checkpoint: Option<&Checkpoint>,
 ) -> Result<Pipeline> {
     let first_weights =
-        if checkpoint.is_none() { task.first_weights(&setup.model)? } else { Vec::new() };
+        if checkpoint.is_none() { task.first_weights(&setup.model)? } else { Default::default() };
     let mut pipeline = setup.pipeline(&setup.split)?;
     for (name, weight) in first_weights {
         pipeline.set_weight(&name, &weight)?;

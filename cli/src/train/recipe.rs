@@ -12,18 +12,10 @@ use crate::run_folder::Recipe;
 /// Keys and blocks that change only speed, memory or where things are kept, or that act only on a
 /// new run. Any other key counts, so a new one is reported until it is listed here. What matters
 /// in the pipeline block is added by value, under one name whatever its spelling.
-const HARMLESS: [&str; 18] = [
+const HARMLESS: [&str; 10] = [
     "name",
     "pipeline",
     "IPU_options",
-    "arch.precision",
-    "arch.args.load_checkpoint",
-    "arch.args.load_temporal_fix",
-    "arch.args.video_params.pretrained",
-    "arch.args.video_params.weights",
-    "arch.args.text_params.pretrained",
-    "arch.args.text_params.model",
-    "data_loader.inference.batch_size",
     "trainer.save_dir",
     "trainer.save_period",
     "trainer.save_every_minutes",
@@ -32,26 +24,21 @@ const HARMLESS: [&str; 18] = [
     "trainer.max_failed_share",
     "trainer.verbosity",
 ];
-/// The same, in any loader. Data may move; its size is compared instead.
-const HARMLESS_ANYWHERE: [&str; 3] = ["num_workers", "data_dir", "metadata_dir"];
 
-pub fn of(config: &Config, samples: usize, compute: Kind, replicas: usize) -> Recipe {
-    let mut recipe = Recipe::new();
-    flatten(config, "", &config.document, &mut recipe);
-    if !config.optimizer.spans_the_run() {
-        recipe.remove("trainer.epochs");
-    }
+pub fn of(config: &Config, data_sizes: Vec<(String, Value)>, compute: Kind, replicas: usize) -> Recipe {
+    let (mut recipe, mut harmless) = (Recipe::from_iter(data_sizes), config.family.harmless_keys());
+    harmless.extend(HARMLESS.into_iter().chain(config.without_effect.iter().map(String::as_str)));
+    flatten(&harmless, "", &config.document, &mut recipe);
     let precision = match compute {
         Kind::Half => "f16",
         Kind::BFloat16 => "bf16",
         _ => "f32",
     };
-    let derived: [(_, Value); 5] = [
+    let derived: [(_, Value); 4] = [
         ("--replicas", replicas.into()),
         ("seed", config.seed.into()),
         ("gradientAccumulation x replication_factor", config.pipeline.micro_batches.into()),
         ("the precision in use", precision.into()),
-        ("the size of the training set", samples.into()),
     ];
     recipe.extend(derived.map(|(key, value)| (key.to_owned(), value)));
     recipe
@@ -73,16 +60,13 @@ pub fn report(before: &Recipe, now: &Recipe) -> Vec<String> {
     changed
 }
 
-fn flatten(config: &Config, path: &str, value: &Value, recipe: &mut Recipe) {
-    if HARMLESS.contains(&path)
-        || path.rsplit('.').next().is_some_and(|key| HARMLESS_ANYWHERE.contains(&key))
-        || config.without_effect.iter().any(|key| key == path)
-    {
+fn flatten(harmless: &[&str], path: &str, value: &Value, recipe: &mut Recipe) {
+    if harmless.contains(&path) || path.rsplit('.').next().is_some_and(|key| harmless.contains(&key)) {
         return;
     }
     let mut enter = |key: &str, inner| {
         let path = if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };
-        flatten(config, &path, inner, recipe);
+        flatten(harmless, &path, inner, recipe);
     };
     match value {
         Value::Null => {}

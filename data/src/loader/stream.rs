@@ -11,30 +11,40 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use crate::{Error, Loaded, Result};
 
 /// Loads one position. Once the flag is set it may give up early, and its result is not read.
-type Load = dyn Fn(usize, &AtomicBool) -> Result<Loaded> + Send + Sync;
+type Load<T> = dyn Fn(usize, &AtomicBool) -> Result<T> + Send + Sync;
 
 /// The samples of a sequence of positions, in order. Dropping it stops and joins its threads.
-pub struct Stream {
-    load: Arc<Load>,
+pub struct Stream<T = Loaded> {
+    load: Arc<Load<T>>,
     /// The positions that no worker has been given yet.
     unrequested: Box<dyn Iterator<Item = usize> + Send>,
     /// Where the results of the requested positions arrive, oldest first.
-    pending: VecDeque<Receiver<Result<Loaded>>>,
+    pending: VecDeque<Receiver<Result<T>>>,
     ahead: usize,
     /// `None` when there are no workers.
-    requests: Option<Sender<Request>>,
+    requests: Option<Sender<Request<T>>>,
     stop: Arc<AtomicBool>,
     workers: Vec<JoinHandle<()>>,
 }
 
-struct Request {
+struct Request<T> {
     position: usize,
-    reply: Sender<Result<Loaded>>,
+    reply: Sender<Result<T>>,
 }
 
-impl Stream {
-    pub(super) fn start(
-        load: Arc<Load>,
+impl<T: Send + 'static> Stream<T> {
+    /// Loads on `workers` threads, up to `ahead` positions in advance. With no workers, `next` loads.
+    pub fn new(
+        positions: impl Iterator<Item = usize> + Send + 'static,
+        workers: usize,
+        ahead: usize,
+        load: impl Fn(usize) -> Result<T> + Send + Sync + 'static,
+    ) -> Self {
+        Self::start(Arc::new(move |position, _: &AtomicBool| load(position)), positions, workers, ahead)
+    }
+
+    pub(crate) fn start(
+        load: Arc<Load<T>>,
         positions: impl Iterator<Item = usize> + Send + 'static,
         workers: usize,
         ahead: usize,
@@ -69,8 +79,8 @@ impl Stream {
     }
 }
 
-impl Iterator for Stream {
-    type Item = Result<Loaded>;
+impl<T: Send + 'static> Iterator for Stream<T> {
+    type Item = Result<T>;
 
     fn next(&mut self) -> Option<Self::Item> {
         let Some(oldest) = self.pending.pop_front() else {
@@ -84,7 +94,7 @@ impl Iterator for Stream {
     }
 }
 
-impl Drop for Stream {
+impl<T> Drop for Stream<T> {
     fn drop(&mut self) {
         self.stop.store(true, Ordering::Relaxed);
         self.requests = None;
@@ -95,14 +105,14 @@ impl Drop for Stream {
     }
 }
 
-fn serve(load: &Load, queue: &Receiver<Request>, stop: &AtomicBool) {
+fn serve<T>(load: &Load<T>, queue: &Receiver<Request<T>>, stop: &AtomicBool) {
     for Request { position, reply } in queue.iter().take_while(|_| !stop.load(Ordering::Relaxed)) {
         // The consumer may have gone.
         let _ = reply.send(load_catching_panics(load, position, stop));
     }
 }
 
-fn load_catching_panics(load: &Load, position: usize, stop: &AtomicBool) -> Result<Loaded> {
+fn load_catching_panics<T>(load: &Load<T>, position: usize, stop: &AtomicBool) -> Result<T> {
     catch_unwind(AssertUnwindSafe(|| load(position, stop))).unwrap_or_else(|panic| {
         let formatted = panic.downcast_ref::<String>().map(String::as_str);
         let message = formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");

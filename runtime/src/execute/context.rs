@@ -2,12 +2,13 @@ use baton_torch_ext::autograd::GradientEdge;
 use baton_torch_ext::{kernels, random};
 use tch::Tensor;
 
+use super::kept::{Keeper, Kept};
 use super::store::Store;
 use super::tape::Use;
 use crate::Parameter;
 use crate::seed::Seed;
 
-/// A layer's way to its parameters and to random numbers, for one forward pass.
+/// A layer's way to its parameters, to random numbers and to what it has kept, for one forward pass.
 ///
 /// Like tch's plain methods, these panic on a wrong shape, and also on a parameter that the layer
 /// did not declare. The runtime reports that as the layer's error.
@@ -15,6 +16,8 @@ pub struct Context<'a> {
     pub(super) store: &'a Store,
     pub(super) declared: &'a [Parameter],
     pub(super) seed: Seed,
+    pub(super) kept: &'a Kept,
+    pub(super) keeper: Keeper,
     pub(super) training: bool,
     /// Whether parameters that train are to get gradients from this pass.
     pub(super) records: bool,
@@ -73,6 +76,22 @@ impl Context<'_> {
         let mask = random::dropout_mask(input, self.seed.draw(), probability)
             .unwrap_or_else(|error| panic!("dropout of {probability}: {error}"));
         input * mask
+    }
+
+    /// Keeps a copy on this device for this layer's later forward runs, in any graph, of the
+    /// micro-batch with the same index. It lasts until [`Pipeline::forget`](crate::Pipeline::forget),
+    /// and is outside the budgets.
+    ///
+    /// # Panics
+    /// In training, where a layer may run twice.
+    pub fn keep(&mut self, name: &str, tensor: &Tensor) {
+        assert!(!self.training, "it keeps `{name}` during an update");
+        self.kept.put(self.keeper, name, tensor);
+    }
+
+    /// What was last kept under this name, which may be changed in place. Nothing in training.
+    pub fn kept(&self, name: &str) -> Option<Tensor> {
+        self.kept.get(self.keeper, name).filter(|_| !self.training)
     }
 
     fn checked(&self, parameter: Parameter) -> Parameter {

@@ -23,13 +23,13 @@ impl Terms {
         Ok(())
     }
 
-    /// `None` on a device that does not have the loss. `weights` has one factor per term.
-    pub fn total(&self, weights: &[f64]) -> Result<Option<f64>> {
+    /// Zero on a device that does not have the loss. `weights` has one factor per term.
+    pub fn total(&self, weights: &[f64]) -> Result<f64> {
         if self.0.is_empty() {
-            return Ok(None);
+            return Ok(0.0);
         }
         let sums = Vec::<f64>::try_from(Tensor::f_stack(&self.0, 0)?)?;
-        Ok(Some(sums.iter().zip(weights.iter().cycle()).map(|(sum, weight)| sum * weight).sum()))
+        Ok(sums.iter().zip(weights.iter().cycle()).map(|(sum, weight)| sum * weight).sum())
     }
 }
 

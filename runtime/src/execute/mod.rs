@@ -6,6 +6,8 @@ mod board;
 mod context;
 mod cost_cache;
 mod courier;
+mod ending;
+mod kept;
 mod link;
 mod loss;
 mod packing;

@@ -1,17 +1,61 @@
 //! A bucket's tensors as one, so that they travel in one transfer.
 
+use std::collections::HashMap;
+
 use baton_torch_ext::memory::uncharged;
 use tch::Tensor;
 
+use super::store::Store;
 use crate::plan::{Bucket, Shard};
 use crate::{Model, Parameter, Result};
 
 /// Each part starts as aligned as a tensor of its own would, since kernels choose their path by that.
 const ALIGNMENT: usize = 16;
 
+/// Makes the buckets' messages that one action yields.
+pub struct Packer<'a> {
+    buckets: &'a [Bucket],
+    /// Each of these serves several messages.
+    sums: HashMap<Parameter, Option<Tensor>>,
+    weights: HashMap<usize, Option<Tensor>>,
+}
+
+impl<'a> Packer<'a> {
+    pub fn new(buckets: &'a [Bucket]) -> Self {
+        Self { buckets, sums: HashMap::new(), weights: HashMap::new() }
+    }
+
+    /// The node's share of a bucket's gradients, which the store gives up.
+    pub fn share(
+        &mut self,
+        model: &Model,
+        store: &mut Store,
+        bucket: usize,
+        node: usize,
+    ) -> Result<Option<Tensor>> {
+        let sum = |&one: &Parameter| {
+            let sum = self.sums.entry(one).or_insert_with(|| store.take_sum(one, node));
+            sum.as_ref().map(Tensor::shallow_clone)
+        };
+        let bucket = &self.buckets[bucket];
+        pack(model, bucket, bucket.parameters.iter().map(sum).collect())
+    }
+
+    /// It may share the weight's data: a holder copies it before its next vote, and so before the
+    /// owner's next step.
+    pub fn weights(&mut self, model: &Model, store: &Store, index: usize) -> Result<Option<Tensor>> {
+        if !self.weights.contains_key(&index) {
+            let bucket = &self.buckets[index];
+            let parts = bucket.parameters.iter().map(|&one| Some(store.weight(one).shallow_clone()));
+            self.weights.insert(index, pack(model, bucket, parts.collect())?);
+        }
+        Ok(self.weights[&index].as_ref().map(Tensor::shallow_clone))
+    }
+}
+
 /// The bucket's shard of each of the `whole` tensors. An absent one counts as zeros, and if all are
 /// absent the result is too.
-pub fn pack(
+fn pack(
     model: &Model,
     bucket: &Bucket,
     mut whole: Vec<Option<Tensor>>,

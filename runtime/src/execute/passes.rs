@@ -154,12 +154,14 @@ impl Run<'_> {
         micro_batch: usize,
         inputs: &[Tensor],
     ) -> Result<(Vec<Tensor>, Tape)> {
-        let Worker { model, store, options, progress, .. } = &*self.worker;
+        let Worker { model, store, options, progress, kept, .. } = &*self.worker;
         let (id, expected) = (self.graph.nodes[node].layer.0, self.graph.nodes[node].output_count);
         let mut context = Context {
             store,
             declared: &model.layers[id].parameters,
             seed: Seed::for_forward(options.seed, progress.updates(), id, micro_batch),
+            kept,
+            keeper: (id, micro_batch),
             training: self.job.optimizer.is_some(),
             records: self.job.plan.layout.nodes[node].backward,
             uses: Vec::new(),

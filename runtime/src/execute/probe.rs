@@ -10,18 +10,20 @@ use baton_torch_ext::memory::Account;
 use baton_torch_ext::random;
 use baton_torch_ext::stream::Lane;
 use serde::{Deserialize, Serialize};
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Tensor};
 
+use super::kept::Kept;
 use super::link::{Link, Payload};
 use super::profiler::Profiler;
 use super::run::{Job, Run};
 use super::store::Store;
 use super::worker::Worker;
+use crate::group::wire;
 use crate::model::{Input, Wiring};
 use crate::plan::{Action, Layout, Message, Pass, Retain};
-use crate::update::Verdict;
+use crate::update::{TrustRatios, Verdict};
 use crate::{
-    Batch, Error, LayerCost, Model, Optimizer, Options, Placement, Plan, Progress, Result,
+    Batch, LayerCost, Model, Optimizer, Options, Placement, Plan, Progress, Result,
 };
 
 /// After a first round that warms up, rounds go on for this long, within `TIMED_ROUNDS`.
@@ -31,17 +33,11 @@ const TIMED_ROUNDS: std::ops::RangeInclusive<usize> = 1..=12;
 /// Writing this much empties the caches that a core has to itself.
 const CORE_CACHE_BYTES: usize = 2 << 20;
 
-const KINDS: [Kind; 10] = {
-    use Kind::*;
-    [Float, Half, BFloat16, Double, Int64, Int, Int16, Int8, Uint8, Bool]
-};
-
 /// All that a layer's cost may depend on, of a value that it reads.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Form {
-    shape: Vec<i64>,
-    /// An index into `KINDS`.
-    kind: usize,
+    #[serde(flatten)]
+    tensor: wire::Form,
     wants_gradient: bool,
 }
 
@@ -58,15 +54,13 @@ impl Value {
 
     fn of(Payload { tensor, wants_gradient }: Payload) -> Result<Self> {
         let tensor = tensor.expect("every edge carries a value");
-        let unknown =
-            || Error::Invalid(format!("a value of {:?} cannot be measured", tensor.kind()));
-        let kind = KINDS.iter().position(|&kind| kind == tensor.kind()).ok_or_else(unknown)?;
-        Ok(Self { form: Form { shape: tensor.size(), kind, wants_gradient }, tensor: Some(tensor) })
+        let form = Form { tensor: wire::Form::of(&tensor)?, wants_gradient };
+        Ok(Self { form, tensor: Some(tensor) })
     }
 
     /// A new tensor with the value, or else with noise, or with zeros that are valid indices.
     fn materialise(&self, device: Device) -> Result<Tensor> {
-        let mut fresh = Tensor::f_zeros(&self.form.shape, (KINDS[self.form.kind], device))?;
+        let mut fresh = self.form.tensor.empty(device)?.f_zero_()?;
         match &self.tensor {
             Some(tensor) => fresh.f_copy_(tensor)?,
             None if fresh.is_floating_point() => fresh = random::normal(fresh, 0, 1.0)?,
@@ -76,8 +70,7 @@ impl Value {
     }
 
     fn bytes(&self) -> u64 {
-        self.form.shape.iter().product::<i64>() as u64
-            * KINDS[self.form.kind].elt_size_in_bytes() as u64
+        self.form.tensor.bytes()
     }
 }
 
@@ -128,6 +121,7 @@ impl Probe {
             model: model.clone(),
             started: Instant::now(),
             store: Store::new(model.clone(), |_| false, device, options.compute, 0)?,
+            kept: Kept::default(),
             options,
             link: Link::alone(device),
             input_lane: Lane::default(),
@@ -205,6 +199,7 @@ impl Probe {
     /// The forward pass and both backward halves. A whole-batch loss is all in the first.
     fn round(&mut self, node: usize, inputs: &[Value]) -> Result<([Reading; 3], Vec<Value>)> {
         let layout = &self.job.plan.layout;
+        self.worker.kept = Kept::default();
         let mut run = Run::new(&mut self.worker, &self.job);
         let on_edge = |edge: usize, edges: &mut dyn Iterator<Item = usize>| {
             edges.take_while(|&other| other != edge).count()
@@ -243,7 +238,8 @@ impl Probe {
         let mut time = || {
             let start = Instant::now();
             self.worker.store.gradient_sizes(false)?;
-            outcome.step.iter().try_for_each(|step| self.worker.store.step(step))?;
+            let step = |step| self.worker.store.step(step, optimizer, &TrustRatios::new());
+            outcome.step.iter().try_for_each(step)?;
             self.worker.synchronize();
             Ok(start.elapsed().as_secs_f64())
         };

@@ -1,7 +1,6 @@
 //! Runs one device's list of actions for one update or one forward run.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,15 +10,15 @@ use tch::Tensor;
 
 use super::link::Payload;
 use super::loss::{Extremes, Terms};
-use super::packing::{pack, unpack};
+use super::packing::Packer;
 use super::panics::catching;
 use super::passes::{Held, Made};
 use super::peaks::Peaks;
 use super::worker::Worker;
 use crate::model::Wiring;
 use crate::plan::{Action, Message, Messages};
-use crate::update::{Outcome, Verdict, Vote};
-use crate::{Batch, Error, LossScaling, Optimizer, Parameter, Plan, Result, Span};
+use crate::update::Outcome;
+use crate::{Batch, Error, Optimizer, Plan, Result, Span};
 
 /// What the host hands to each device.
 pub struct Job {
@@ -139,42 +138,18 @@ impl<'a> Run<'a> {
             Action::WeightBackward { node, micro_batch } => {
                 self.weight_backward(node, micro_batch)?
             }
-            _ => self.update_parameters(action, needed)?,
+            _ => self.update_parameters(action, needed).map(|()| Made::new())?,
         };
         // A copy for this device leaves its maker's account at once, and one for another device stays
         // until it is sent. The plan counts the two kinds apart, so the passing ones come first.
         let layout = &self.job.plan.layout;
         wanted.sort_by_key(|&message| layout.destination(message) != self.worker.index);
-        // Each serves several messages.
-        let (mut sums, mut weights) = (HashMap::new(), HashMap::new());
+        let mut packer = Packer::new(&self.job.plan.layout.buckets);
         for message in wanted {
-            let store = &mut self.worker.store;
-            let (model, buckets) = (&self.worker.model, &self.job.plan.layout.buckets);
+            let Worker { model, store, .. } = &mut *self.worker;
             let tensor = match message {
-                Message::Share { bucket, node, .. } => {
-                    let sum = |&one: &Parameter| {
-                        let sum = sums.entry(one).or_insert_with(|| store.take_sum(one, node));
-                        sum.as_ref().map(Tensor::shallow_clone)
-                    };
-                    pack(
-                        model,
-                        &buckets[bucket],
-                        buckets[bucket].parameters.iter().map(sum).collect(),
-                    )?
-                }
-                // It may share the weight's data: a holder copies it before its next vote, and so
-                // before the owner's next step.
-                Message::Weights { bucket, .. } => match weights.entry(bucket) {
-                    Entry::Occupied(packed) => packed.into_mut(),
-                    Entry::Vacant(place) => {
-                        let parameters = &buckets[bucket].parameters;
-                        let parts =
-                            parameters.iter().map(|&one| Some(store.weight(one).shallow_clone()));
-                        place.insert(pack(model, &buckets[bucket], parts.collect())?)
-                    }
-                }
-                .as_ref()
-                .map(Tensor::shallow_clone),
+                Message::Share { bucket, node, .. } => packer.share(model, store, bucket, node)?,
+                Message::Weights { bucket, .. } => packer.weights(model, store, bucket)?,
                 _ => made.remove(&message),
             };
             let wants_gradient = tensor.as_ref().is_some_and(Tensor::requires_grad);
@@ -202,68 +177,12 @@ impl<'a> Run<'a> {
         Ok(tensor)
     }
 
-    fn update_parameters(
-        &mut self,
-        action: Action,
-        needed: Vec<(Message, Payload)>,
-    ) -> Result<Made> {
-        let store = &mut self.worker.store;
-        let (model, buckets, mut parts) =
-            (&self.worker.model, &self.job.plan.layout.buckets, Vec::new());
-        for (message, payload) in needed {
-            if let (Message::Share { bucket, .. } | Message::Weights { bucket, .. }, Some(packed)) =
-                (message, payload.tensor)
-            {
-                let unpacked = unpack(model, &buckets[bucket], &packed)?.into_iter();
-                parts.extend(unpacked.map(|part| (buckets[bucket].shard, part)));
-            }
-        }
-        match (action, &self.result.update) {
-            (Action::Reduce, _) => {
-                store.reduce(parts.into_iter().map(|(_, share)| share).collect())?
-            }
-            (Action::Step, Some((_, outcome))) => {
-                outcome.step.iter().try_for_each(|step| store.step(step))?;
-                self.worker.progress = outcome.next.clone();
-            }
-            _ => parts.into_iter().try_for_each(|(shard, (parameter, value))| {
-                store.refresh(parameter, shard, &value)
-            })?,
-        }
-        Ok(Made::new())
-    }
-
-    fn verdict(&mut self) -> Result<()> {
-        let optimizer = self.job.optimizer.as_ref();
-        let vote = Vote {
-            loss: self.terms.total(&self.job.term_weights)?.unwrap_or(0.0),
-            non_finite: self.extremes.first_non_finite()?,
-            gradients: match optimizer {
-                Some(Optimizer { loss_scaling, .. }) => {
-                    self.worker.store.gradient_sizes(*loss_scaling == LossScaling::LogMax)?
-                }
-                None => Vec::new(),
-            },
-        };
-        let verdict = Verdict::of(&self.worker.link.exchange(&vote)?, &self.worker.model);
-        if let Some((micro_batch, node)) = verdict.non_finite {
-            let place =
-                self.place(node, (self.graph.barrier() != Some(node)).then_some(micro_batch));
-            return Err(Error::Failed(format!("{place} gave a value that is not finite")));
-        }
-        if let Some(optimizer) = optimizer {
-            self.result.update =
-                Some((verdict.loss, verdict.outcome(optimizer, &self.worker.progress)?));
-        }
-        Ok(())
-    }
-
     fn label(&self, node: usize) -> &str {
         &self.worker.model.layers[self.graph.nodes[node].layer.0].label
     }
 
     /// `vid_blocks[3] on logical device 5 (micro-batch 2 of update 7)`, counting both from 1.
-    fn place(&self, node: usize, micro_batch: Option<usize>) -> String {
+    pub fn place(&self, node: usize, micro_batch: Option<usize>) -> String {
         let logical = self.job.plan.layout.nodes[node].logical;
         let micro_batch = micro_batch.map(|index| format!("micro-batch {} of ", index + 1));
         let job = match self.job.optimizer {

@@ -4,11 +4,17 @@
 //! layer's inputs and at each place where a parameter was used. The weight half turns the latter
 //! into parameter gradients, so the graph is walked once, and a weight used twice counts twice.
 
+use std::collections::BTreeMap;
+
 use baton_torch_ext::autograd::{self, GradientEdge};
 use tch::Tensor;
 
 use super::store::Store;
 use crate::{Parameter, Result};
+
+/// A weight with more uses, as in a recurrence, gets one product over all their rows. Each product
+/// reads and writes the whole gradient, which then costs more than joining them.
+const MOST_PRODUCTS_APART: usize = 2;
 
 /// How a parameter entered a forward pass.
 pub enum Use {
@@ -74,6 +80,7 @@ fn edges(tensors: &[Tensor]) -> Result<Vec<Option<GradientEdge>>> {
 impl WeightWork {
     /// Adds in place to the f32 gradients that `store` holds for this node.
     pub fn add_to(self, store: &mut Store, node: usize) -> Result<()> {
+        let mut products: BTreeMap<Parameter, Vec<[Tensor; 2]>> = BTreeMap::new();
         for (usage, gradient) in self.0 {
             match usage {
                 Use::Whole(parameter) => store.accumulator(parameter, node).add(&gradient),
@@ -81,13 +88,25 @@ impl WeightWork {
                     store.accumulator(table, node).add_rows(&indices, &gradient)?;
                 }
                 Use::Linear { weight, bias } => {
-                    if let Some((weight, input)) = weight {
-                        store.accumulator(weight, node).add_product(&gradient, &input);
-                    }
                     if let Some(bias) = bias {
                         store.accumulator(bias, node).add_row_sum(&gradient);
                     }
+                    if let Some((weight, input)) = weight {
+                        products.entry(weight).or_default().push([gradient, input]);
+                    }
                 }
+            }
+        }
+        for (weight, mut uses) in products {
+            if uses.len() > MOST_PRODUCTS_APART {
+                let joined = |side: usize| {
+                    let rows = uses.iter().map(|pair| pair[side].unsqueeze(0).flatten(0, -2));
+                    Tensor::f_cat(&rows.collect::<Vec<_>>(), 0)
+                };
+                uses = vec![[joined(0)?, joined(1)?]];
+            }
+            for [gradient, input] in uses {
+                store.accumulator(weight, node).add_product(&gradient, &input);
             }
         }
         Ok(())

@@ -10,6 +10,7 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use tch::{Device, Tensor};
 
 use super::board::{Board, Seat};
+use super::kept::Kept;
 use super::link::Link;
 use super::panics::catching;
 use super::run::{Job, JobResult, Run};
@@ -26,6 +27,7 @@ pub struct Worker {
     pub options: Options,
     pub started: Instant,
     pub store: Store,
+    pub kept: Kept,
     pub link: Link,
     /// For copies of the batch to a GPU.
     pub input_lane: Lane,
@@ -132,6 +134,7 @@ impl Workers {
                     options,
                     started,
                     store,
+                    kept: Kept::default(),
                     link: Link::new(&board, index, posts, split.queue_depth),
                     input_lane: Lane::default(),
                     progress: Progress::default(),

@@ -46,6 +46,11 @@ impl Form {
         Ok(Self { shape: tensor.size(), kind: kind.ok_or_else(unknown)? })
     }
 
+    pub fn bytes(&self) -> u64 {
+        let element = KINDS.get(self.kind).map_or(0, |kind| kind.elt_size_in_bytes());
+        self.shape.iter().product::<i64>() as u64 * element as u64
+    }
+
     pub fn empty(&self, device: Device) -> Result<Tensor> {
         let kind = KINDS.get(self.kind).ok_or_else(|| garbled("an unknown dtype"))?;
         Ok(Tensor::f_empty(&self.shape, (*kind, device))?)

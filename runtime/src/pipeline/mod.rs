@@ -10,7 +10,7 @@ use std::sync::Arc;
 pub use options::Options;
 use tch::Device;
 
-use crate::execute::{Job, JobResult, Pending, Workers};
+use crate::execute::{Job, JobResult, Pending, Worker, Workers};
 use crate::group::Audience;
 use crate::model::Loss;
 use crate::{Batch, Error, Group, Model, Optimizer, Plan, Progress, Result, Span, Split};
@@ -145,6 +145,17 @@ impl Pipeline {
             outputs[index].insert(&name, output.f_to_device(Device::Cpu)?);
         }
         Ok(outputs)
+    }
+
+    /// Drops all that layers have [kept](crate::Context::keep).
+    pub fn forget(&mut self) -> Result<()> {
+        let forget = || {
+            |worker: &mut Worker| {
+                worker.kept = Default::default();
+                Ok(())
+            }
+        };
+        self.workers.ask(forget).wait().map(drop)
     }
 
     /// How far training has come.

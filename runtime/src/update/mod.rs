@@ -3,14 +3,15 @@
 mod loss_scale;
 mod verdict;
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 pub use loss_scale::LossScaling;
 use loss_scale::ScaleState;
 use serde::{Deserialize, Serialize};
-pub(crate) use verdict::{GradientSize, Outcome, Verdict, Vote};
+pub(crate) use verdict::{GradientSize, Outcome, StepSize, TrustRatios, Verdict, Vote, trust_ratios};
 
-/// AdamW, with the rules that hold for all devices at once. Decay acts on every parameter.
+/// AdamW or LAMB, with the rules that hold for all devices at once.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Optimizer {
@@ -23,10 +24,29 @@ pub struct Optimizer {
     pub epsilon: f64,
     /// Decoupled weight decay.
     pub weight_decay: f64,
+    /// Whether the parameter of this name decays.
+    pub decays: Arc<dyn Fn(&str) -> bool + Send + Sync>,
+    /// How the first steps make up for moments that start at zero.
+    pub bias_correction: BiasCorrection,
+    /// If set, this is LAMB: each parameter's step is multiplied by the norm of its weight over that
+    /// of the step before the learning rate, kept within this range. If a norm is zero, that is 1.
+    pub trust_ratio: Option<RangeInclusive<f64>>,
     /// If set, all gradients are scaled down together so that their global norm is at most this.
     pub max_gradient_norm: Option<f64>,
     /// How the loss is scaled before the backward pass.
     pub loss_scaling: LossScaling,
+}
+
+/// Where Adam's factors `1 - beta^t` go.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BiasCorrection {
+    /// Into the moments, as in PyTorch.
+    Moments,
+    /// Into the learning rate, as in TensorFlow. Epsilon then weighs more in the first steps.
+    LearningRate,
+    /// Nowhere.
+    Off,
 }
 
 impl Optimizer {
@@ -37,6 +57,9 @@ impl Optimizer {
             betas: (0.9, 0.999),
             epsilon: 1e-8,
             weight_decay: 0.01,
+            decays: Arc::new(|_| true),
+            bias_correction: BiasCorrection::Moments,
+            trust_ratio: None,
             max_gradient_norm: None,
             loss_scaling: LossScaling::Static(1.0),
         }

@@ -1,10 +1,13 @@
 //! The one agreement between devices per update. Each casts a vote, each gets all the votes, and
 //! each derives the same outcome from them, so an update is applied everywhere or nowhere.
 
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+
 use baton_torch_ext::adamw;
 use serde::{Deserialize, Serialize};
 
-use super::{Optimizer, Progress};
+use super::{BiasCorrection, Optimizer, Progress};
 use crate::group::wire::bits;
 use crate::{Error, Model, Parameter, Result};
 
@@ -20,6 +23,37 @@ pub struct Vote {
     pub gradients: Vec<GradientSize>,
     /// The first (micro-batch, node) whose output was not finite, if those are checked.
     pub non_finite: Option<(usize, usize)>,
+    /// Only in the second vote that LAMB takes, since replicas own parts of one parameter.
+    pub steps: Vec<StepSize>,
+}
+
+/// The squared norms that a trust ratio is made of, over one shard.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StepSize {
+    #[serde(with = "Number")]
+    pub parameter: Parameter,
+    #[serde(with = "bits")]
+    pub weight_square: f64,
+    #[serde(with = "bits")]
+    pub direction_square: f64,
+}
+
+/// Empty for AdamW.
+pub type TrustRatios = HashMap<Parameter, f64>;
+
+/// A parameter's shards are added in the order given.
+pub fn trust_ratios(sizes: &[StepSize], range: &RangeInclusive<f64>) -> TrustRatios {
+    let mut squares: HashMap<Parameter, [f64; 2]> = HashMap::new();
+    for size in sizes {
+        let [weight, direction] = squares.entry(size.parameter).or_default();
+        *weight += size.weight_square;
+        *direction += size.direction_square;
+    }
+    let ratio = |[weight, direction]: [f64; 2]| match weight == 0.0 || direction == 0.0 {
+        true => 1.0,
+        false => (weight / direction).sqrt().max(*range.start()).min(*range.end()),
+    };
+    squares.into_iter().map(|(parameter, squares)| (parameter, ratio(squares))).collect()
 }
 
 /// Of a gradient that still carries the loss scale.
@@ -93,9 +127,17 @@ impl Verdict {
             )));
         }
         let excess = optimizer.max_gradient_norm.map_or(1.0, |limit| gradient_norm / limit);
+        let bias = |beta: f64| 1.0 - beta.powf(next.applied as f64);
+        let (number, correction) = match (optimizer.bias_correction, optimizer.betas) {
+            (BiasCorrection::Moments, _) => (next.applied, 1.0),
+            (BiasCorrection::LearningRate, (beta1, beta2)) => {
+                (u64::MAX, bias(beta2).sqrt() / bias(beta1))
+            }
+            (BiasCorrection::Off, _) => (u64::MAX, 1.0),
+        };
         let step = finite.then_some(adamw::Step {
-            number: next.applied,
-            learning_rate,
+            number,
+            learning_rate: learning_rate * correction,
             betas: optimizer.betas,
             weight_decay: optimizer.weight_decay,
             epsilon: optimizer.epsilon,

@@ -7,16 +7,12 @@ use tch::{Kind, Tensor};
 
 use super::loss::LOGIT_SCALE;
 use super::video::TEMPORAL_EMBEDDING;
-
-/// Tensors by parameter name.
-pub type Weights = BTreeMap<String, Tensor>;
+use crate::weights::{Weights, mismatch, refuse};
 
 /// What `DataParallel` and Graphcore's model-with-loss put before the names.
 const WRAPPERS: [&str; 3] = ["module.", "model.", "loss."];
 /// How the names of each tower's parameters start.
 const TOWERS: [[&str; 2]; 2] = [["text_model.", "txt_proj."], ["video_model.", "vid_proj."]];
-/// How many mismatches an error lists.
-const MISMATCHES_SHOWN: usize = 6;
 
 /// How a temporal embedding with too few rows is stretched. One with too many is cut.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -174,27 +170,6 @@ fn gather(
         weights.insert(name.to_owned(), tensor);
     }
     refuse(file, &faults).map(|()| weights)
-}
-
-fn mismatch(name: &str, shape: &[i64], stored: Option<&[i64]>) -> String {
-    match stored {
-        None => format!("`{name}` {shape:?} is missing"),
-        Some(size) => format!("`{name}` is {size:?}, and the model's is {shape:?}"),
-    }
-}
-
-fn refuse(file: &TensorFile, faults: &[String]) -> Result<()> {
-    if faults.is_empty() {
-        return Ok(());
-    }
-    let mut reason = "these weights do not fit the model:".to_owned();
-    for fault in faults.iter().take(MISMATCHES_SHOWN) {
-        reason += &format!("\n  {fault}");
-    }
-    if faults.len() > MISMATCHES_SHOWN {
-        reason += &format!("\n  and {} more", faults.len() - MISMATCHES_SHOWN);
-    }
-    Err(Error::File { path: file.path().to_owned(), reason })
 }
 
 #[cfg(test)]

@@ -1,13 +1,17 @@
 //! The parameters of one physical device, with their gradients and optimizer state. None of
 //! these is temporary memory, so none is charged to an account.
 
+mod accumulator;
+mod step;
+
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use baton_torch_ext::kernels::{self, Sum};
+use accumulator::Accumulator;
+use baton_torch_ext::kernels::Sum;
 use baton_torch_ext::memory::uncharged;
-use baton_torch_ext::{adamw, random};
+use baton_torch_ext::random;
 use tch::{Device, Kind, Tensor};
 
 use crate::plan::Shard;
@@ -204,33 +208,6 @@ impl Store {
             .map(|((&(parameter, _), norm), largest)| GradientSize { parameter, norm, largest })
             .collect())
     }
-
-    pub fn step(&mut self, step: &adamw::Step) -> Result<()> {
-        let mut stepped = Vec::new();
-        for entry in self.entries.values_mut() {
-            if let Entry {
-                weight,
-                gradient: Some(gradient),
-                moments: Some(moments),
-                compute_weight,
-                ..
-            } = entry
-            {
-                compute_weight.take();
-                stepped.push((self.shard.of(weight)?, &*gradient, &*moments));
-            }
-        }
-        let slots: Vec<_> = stepped
-            .iter()
-            .map(|(weight, gradient, [first_moment, second_moment])| adamw::Slot {
-                weight,
-                gradient,
-                first_moment,
-                second_moment,
-            })
-            .collect();
-        Ok(adamw::step(&slots, step)?)
-    }
 }
 
 impl Entry {
@@ -244,36 +221,3 @@ impl Entry {
     }
 }
 
-/// A running f32 gradient. The first addition overwrites it, which spares a pass to zero it.
-pub struct Accumulator {
-    sum: Tensor,
-    mode: Sum,
-}
-
-impl Accumulator {
-    pub fn add(mut self, gradient: &Tensor) {
-        kernels::accumulate(&mut self.sum, self.mode, gradient);
-    }
-
-    /// For a linear layer's weight, from its output's gradient and its input.
-    pub fn add_product(self, gradient: &Tensor, input: &Tensor) {
-        kernels::weight_gradient(&mut self.sum.flatten(1, -1), self.mode, gradient, input);
-    }
-
-    /// For a linear layer's bias, from its output's gradient.
-    pub fn add_row_sum(mut self, gradient: &Tensor) {
-        kernels::bias_gradient(&mut self.sum, self.mode, gradient);
-    }
-
-    pub fn add_rows(mut self, indices: &Tensor, rows: &Tensor) -> Result<()> {
-        if self.mode == Sum::Start {
-            let _ = self.sum.f_zero_()?;
-        }
-        // Each kind of device has one kernel that adds repeated rows in a fixed order.
-        let _ = match self.sum.device() {
-            Device::Cpu => self.sum.f_index_add_(0, indices, rows)?,
-            _ => self.sum.f_index_put_(&[Some(indices)], rows, true)?,
-        };
-        Ok(())
-    }
-}

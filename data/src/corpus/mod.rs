@@ -1,0 +1,1 @@
+//! Text for BERT: corpora in shards, sentence pairs and their masks.

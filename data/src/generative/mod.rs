@@ -1,0 +1,1 @@
+//! Images, latents and captioned videos, for the diffusion models.

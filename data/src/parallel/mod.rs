@@ -1,0 +1,1 @@
+//! Line-aligned text in two languages.

@@ -1,0 +1,1 @@
+//! GNMT translation.

@@ -1,0 +1,1 @@
+//! Datasets and runs in object storage.

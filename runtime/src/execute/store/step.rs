@@ -1,0 +1,95 @@
+//! The optimizer's step on the shards that one device owns.
+//!
+//! LAMB is AdamW with each parameter's learning rate times its trust ratio. So it first measures the
+//! step, which changes nothing, and then takes it with the same fused kernel.
+
+use std::collections::BTreeMap;
+
+use baton_torch_ext::adamw::{self, Step};
+use tch::{Kind, Tensor};
+
+use super::Store;
+use crate::update::{StepSize, TrustRatios};
+use crate::{Optimizer, Parameter, Result};
+
+/// A step is measured this many elements at a time, which bounds its scratch memory.
+const CHUNK: i64 = 1 << 20;
+
+struct Stepped<'a> {
+    parameter: Parameter,
+    weight: Tensor,
+    gradient: &'a Tensor,
+    moments: &'a [Tensor; 2],
+    step: Step,
+}
+
+impl Store {
+    /// Of the steps that plain AdamW would take, in one transfer.
+    pub fn step_sizes(&self, step: &Step, optimizer: &Optimizer) -> Result<Vec<StepSize>> {
+        let stepped = self.stepped(step, optimizer)?;
+        if stepped.is_empty() {
+            return Ok(Vec::new());
+        }
+        let squares = stepped.iter().map(Stepped::squares).collect::<Result<Vec<_>>>()?;
+        let squares = Vec::<f64>::try_from(Tensor::f_cat(&squares, 0)?)?;
+        let size = |(Stepped { parameter, .. }, squares): (Stepped, &[f64])| StepSize {
+            parameter,
+            weight_square: squares[0],
+            direction_square: squares[1],
+        };
+        Ok(stepped.into_iter().zip(squares.chunks(2)).map(size).collect())
+    }
+
+    pub fn step(&mut self, step: &Step, optimizer: &Optimizer, ratios: &TrustRatios) -> Result<()> {
+        let changing = self.entries.values_mut().filter(|entry| entry.gradient.is_some());
+        changing.for_each(|entry| drop(entry.compute_weight.take()));
+        let stepped = self.stepped(step, optimizer)?;
+        // Parameters with the same numbers share a call of the kernel.
+        let mut calls: BTreeMap<_, (Step, Vec<adamw::Slot>)> = BTreeMap::new();
+        for one in &stepped {
+            let Stepped { weight, gradient, moments: [first_moment, second_moment], .. } = one;
+            let mut step = one.step;
+            step.learning_rate *= ratios.get(&one.parameter).unwrap_or(&1.0);
+            let numbers = [step.learning_rate, step.weight_decay].map(f64::to_bits);
+            let (_, slots) = calls.entry(numbers).or_insert((step, Vec::new()));
+            slots.push(adamw::Slot { weight, gradient, first_moment, second_moment });
+        }
+        Ok(calls.values().try_for_each(|(step, slots)| adamw::step(slots, step))?)
+    }
+
+    fn stepped(&self, step: &Step, optimizer: &Optimizer) -> Result<Vec<Stepped<'_>>> {
+        let mut stepped = Vec::new();
+        for (&parameter, entry) in &self.entries {
+            let (Some(gradient), Some(moments)) = (&entry.gradient, &entry.moments) else {
+                continue;
+            };
+            let decays = (optimizer.decays)(&self.model.parameters[parameter.0].name);
+            let step = Step { weight_decay: if decays { step.weight_decay } else { 0.0 }, ..*step };
+            let weight = self.shard.of(&entry.weight)?;
+            stepped.push(Stepped { parameter, weight, gradient, moments, step });
+        }
+        Ok(stepped)
+    }
+}
+
+impl Stepped<'_> {
+    /// The squared norms of the weight, and of the step before the learning rate.
+    fn squares(&self) -> Result<Tensor> {
+        let Step { number, betas: (beta1, beta2), weight_decay, epsilon, .. } = self.step;
+        let [first_bias, second_bias] = [beta1, beta2].map(|beta| 1.0 - beta.powf(number as f64));
+        let (length, device) = (self.weight.numel() as i64, self.weight.device());
+        let mut squares = Tensor::f_zeros([2], (Kind::Double, device))?;
+        for start in (0..length).step_by(CHUNK as usize) {
+            let [weight, gradient, first, second] =
+                [&self.weight, self.gradient, &self.moments[0], &self.moments[1]]
+                    .map(|whole| whole.view([-1]).narrow(0, start, CHUNK.min(length - start)));
+            let gradient = gradient / self.step.gradient_divisor;
+            let first = first.lerp(&gradient, 1.0 - beta1) / first_bias;
+            let second = second.lerp(&gradient.square(), 1.0 - beta2) / second_bias;
+            let direction = first / (second.sqrt() + epsilon) + &weight * weight_decay;
+            let sums = [weight, direction].map(|part| part.square().sum(Kind::Double));
+            squares += Tensor::f_stack(&sums, 0)?;
+        }
+        Ok(squares)
+    }
+}
