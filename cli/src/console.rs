@@ -132,7 +132,9 @@ where
         };
         let muted =
             ONLY_ERRORS.load(Ordering::Relaxed) && *event.metadata().level() != Level::ERROR;
-        if muted || VERBOSITY.load(Ordering::Relaxed) < least_verbosity {
+        // Libraries log each retry and each connection.
+        let is_foreign = !event.metadata().target().starts_with("baton");
+        if muted || is_foreign || VERBOSITY.load(Ordering::Relaxed) < least_verbosity {
             return Ok(());
         }
         let mut text = String::new();

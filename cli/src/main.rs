@@ -46,7 +46,10 @@ impl Outcome {
         }
         let text =
             if PRINTS_JSON.load(Ordering::Relaxed) { self.json.to_string() } else { self.text };
-        Ok(writeln!(std::io::stdout(), "{text}")?)
+        if !text.is_empty() {
+            writeln!(std::io::stdout(), "{text}")?;
+        }
+        Ok(())
     }
 }
 

@@ -1,6 +1,5 @@
 //! A config file as JSON, and the changes that `--set` makes to it.
 
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
@@ -25,7 +24,7 @@ pub fn read(path: &Path) -> Result<Value> {
 pub fn read_with_faults(path: &Path) -> Result<(Value, Vec<String>)> {
     let read = || {
         let mut bytes = Vec::new();
-        File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+        baton_data::storage::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
         ensure!(
             bytes.len() as u64 <= MAX_BYTES,
             "it is over 1 MiB, which is the limit for a config"
@@ -34,6 +33,11 @@ pub fn read_with_faults(path: &Path) -> Result<(Value, Vec<String>)> {
         // With these, the backslashes of a Windows path would vanish without a word.
         let options = ParseOptions { allow_extended_string_escapes: false, ..Default::default() };
         let parsed = jsonc_parser::parse_to_ast(text, &Default::default(), &options);
+        ensure!(
+            !text.lines().any(|line| line.starts_with("base_params =")),
+            "it is an OpenSeq2Seq config in Python, and Baton reads JSON. configs/gnmt.json is the \
+             published one converted, and docs/gnmt.md says how to convert another"
+        );
         let parsed = parsed.map_err(|error| {
             let line = text.lines().nth(error.line_display() - 1).unwrap_or_default();
             let near = line.chars().skip(error.column_display().saturating_sub(40)).take(80);

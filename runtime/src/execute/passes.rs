@@ -134,7 +134,10 @@ impl Run<'_> {
         let input = |input: &Input| match input {
             Input::Field(name) => {
                 let field = self.job.batches[micro_batch].field(name).expect("the host checked it");
-                self.worker.on_device(field)
+                match self.graph.host_fields.contains(name) {
+                    true => Ok(field.f_detach()?),
+                    false => self.worker.on_device(field),
+                }
             }
             Input::Edge(_) => match values.next() {
                 Some((_, Payload { tensor: Some(tensor), wants_gradient })) => {

@@ -10,6 +10,7 @@ use crate::{Batch, Error, Result};
 pub struct Graph {
     name: String,
     fields: Vec<String>,
+    host_fields: Vec<String>,
     steps: Vec<Step>,
     outputs: Vec<String>,
     loss: Option<(usize, Loss)>,
@@ -33,7 +34,16 @@ impl Graph {
     /// An empty graph whose layers may read these fields of the batch.
     pub fn new(name: &str, fields: &[&str]) -> Self {
         let (name, fields) = (name.to_owned(), owned(fields));
-        Self { name, fields, steps: Vec::new(), outputs: Vec::new(), loss: None }
+        let (host_fields, steps, outputs) = Default::default();
+        Self { name, fields, host_fields, steps, outputs, loss: None }
+    }
+
+    /// Leaves these fields in the CPU's memory, so that a layer can read their values, such as
+    /// lengths, without waiting for a GPU.
+    #[must_use]
+    pub fn on_host(mut self, fields: &[&str]) -> Self {
+        self.host_fields = owned(fields);
+        self
     }
 
     /// Applies a layer. Each layer appears at most once in a graph.
@@ -123,7 +133,8 @@ impl Graph {
         };
         let outputs = self.outputs.iter().map(output).collect::<Result<_>>()?;
         let loss = self.loss.map(|(_, loss)| loss);
-        Ok(Wiring { name: self.name, fields: self.fields, nodes, edges, outputs, loss })
+        let Self { name, fields, host_fields, .. } = self;
+        Ok(Wiring { name, fields, host_fields, nodes, edges, outputs, loss })
     }
 }
 
@@ -135,6 +146,7 @@ fn owned(names: &[&str]) -> Vec<String> {
 pub(crate) struct Wiring {
     pub name: String,
     pub fields: Vec<String>,
+    pub host_fields: Vec<String>,
     pub nodes: Vec<Node>,
     pub edges: Vec<Edge>,
     pub outputs: Vec<(String, Value)>,
