@@ -5,6 +5,7 @@
 pub mod bert;
 pub mod bleu;
 pub mod diffusion;
+mod encoder;
 pub mod frozen;
 pub mod gnmt;
 mod nn;

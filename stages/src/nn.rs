@@ -17,8 +17,8 @@ pub struct Linear {
 pub enum LinearInit {
     /// PyTorch's default: both uniform within one over the root of the input width.
     FanIn,
-    /// A normal weight of deviation 0.02, and a zero bias.
-    Small,
+    /// A normal weight of this deviation, and a zero bias.
+    Normal(f64),
     /// This weight everywhere, and a zero bias.
     Constant(f64),
 }
@@ -29,7 +29,7 @@ impl Linear {
         let bound = Init::Uniform((shape[1..].iter().product::<i64>() as f64).sqrt().recip());
         let (weight, bias) = match init {
             LinearInit::FanIn => (bound, bound),
-            LinearInit::Small => (Init::Normal(0.02), Init::Constant(0.0)),
+            LinearInit::Normal(deviation) => (Init::Normal(deviation), Init::Constant(0.0)),
             LinearInit::Constant(value) => (Init::Constant(value), Init::Constant(0.0)),
         };
         Self {
@@ -75,11 +75,11 @@ impl FeedForward {
         names: [&str; 2],
         width: i64,
         hidden: i64,
-        init: LinearInit,
+        [up, down]: [LinearInit; 2],
     ) -> Self {
         Self {
-            up: Linear::new(scope, names[0], &[hidden, width], init),
-            down: Linear::new(scope, names[1], &[width, hidden], init),
+            up: Linear::new(scope, names[0], &[hidden, width], up),
+            down: Linear::new(scope, names[1], &[width, hidden], down),
         }
     }
 

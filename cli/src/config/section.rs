@@ -222,6 +222,7 @@ fn in_words(range: &RangeInclusive<f64>) -> &'static str {
         range if range == POSITIVE => " above 0",
         range if range == NOT_NEGATIVE => " from 0",
         range if range == BELOW_ONE => " from 0 and below 1",
+        range if range == (0.0..=1.0) => " from 0 to 1",
         range if range == SHARE => " above 0 and at most 1",
         _ => "",
     }

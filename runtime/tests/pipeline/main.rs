@@ -4,8 +4,10 @@
 mod checkpoints;
 mod dataflow;
 mod failures;
+mod generation;
 mod groups;
 mod memory;
+mod optimizers;
 mod placement;
 mod profiling;
 mod random_graphs;

@@ -1,1 +1,239 @@
-//! BERT pre-training.
+//! BERT (Devlin et al., 2019), pre-trained on masked tokens and next sentences.
+//!
+//! The groups are `embeddings`, `layers` and `heads`. The first and the last share the word
+//! embedding. Parameters have the names of Hugging Face's `BertForPreTraining`.
+
+mod heads;
+pub mod weights;
+
+use baton_runtime::{Batch, Error, Graph, Model, Result};
+use tch::Tensor;
+
+use crate::encoder::{Block, Design, Embeddings, Names};
+use crate::tokens::{self, Asking, GRID_FIELDS, ID_FIELDS};
+
+/// The graph whose outputs are `token_logits` `[masked, vocabulary]`, in the order of the sequences'
+/// masks, and `next_logits` `[rows, 2]`.
+pub const PREDICT: &str = "predict";
+
+const EMBEDDINGS: &str = "bert.embeddings";
+const SEGMENTS: &str = "token_segments";
+/// The rows of `[tokens, width]` that the heads read: the masked ones, and each sequence's first.
+const ROW_FIELDS: [&str; 2] = ["masked_rows", "first_rows"];
+const LABEL_FIELDS: [&str; 2] = ["token_labels", "next_labels"];
+
+const NAMES_AFTER: Names = Names {
+    attention: [
+        "attention.self.query",
+        "attention.self.key",
+        "attention.self.value",
+        "attention.output.dense",
+    ],
+    attention_norm: "attention.output.LayerNorm",
+    feed_forward: ["intermediate.dense", "output.dense"],
+    feed_forward_norm: "output.LayerNorm",
+};
+/// Other names, so that weights of the one kind are refused by a model of the other.
+const NAMES_BEFORE: Names = Names {
+    attention_norm: "PreAttentionLayerNorm",
+    feed_forward_norm: "PostAttentionLayerNorm",
+    ..NAMES_AFTER
+};
+
+/// The default is BERT-large with LayerNorm first.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// Rows of the word embedding.
+    pub vocabulary: i64,
+    /// Rows of the position embedding.
+    pub positions: i64,
+    /// Rows of the segment embedding: at least 2.
+    pub segments: i64,
+    /// Of a token's state.
+    pub width: i64,
+    /// Inside the feed-forward part.
+    pub hidden: i64,
+    /// Of attention. They divide the width.
+    pub heads: i64,
+    /// The size of the group `layers`.
+    pub layers: usize,
+    /// Of the embeddings and of each sublayer's result.
+    pub dropout: f64,
+    /// Of attention's probabilities.
+    pub attention_dropout: f64,
+    /// Of the first weights.
+    pub deviation: f64,
+    /// Of every LayerNorm.
+    pub epsilon: f64,
+    /// Whether LayerNorm comes before each sublayer and after the last layer, as in DeepSpeed's
+    /// BERT. In Google's it follows each residual.
+    pub normalises_first: bool,
+    /// The longest sequence of each phase. Each has a [`training_graph`] and a [`scoring_graph`], so
+    /// that each can have costs of its own.
+    pub lengths: Vec<usize>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            vocabulary: 30528,
+            positions: 512,
+            segments: 2,
+            width: 1024,
+            hidden: 4096,
+            heads: 16,
+            layers: 24,
+            dropout: 0.1,
+            attention_dropout: 0.1,
+            deviation: 0.02,
+            epsilon: 1e-12,
+            normalises_first: true,
+            lengths: vec![128, 512],
+        }
+    }
+}
+
+/// The graph that ends in the loss: the mean over the update's masked tokens, plus that over its pairs.
+pub fn training_graph(length: usize) -> String {
+    format!("train-{length}")
+}
+
+/// The graph whose outputs are [`SCORES`].
+pub fn scoring_graph(length: usize) -> String {
+    format!("score-{length}")
+}
+
+/// For each masked token its cross-entropy and whether the best guess is right, then the same for
+/// each pair's next-sentence label. All are f32.
+pub const SCORES: [&str; 4] = ["token_losses", "token_hits", "next_losses", "next_hits"];
+
+/// Describes the model, with [`PREDICT`] and the graphs of each length.
+pub fn model(config: &Config) -> Result<Model> {
+    let &Config { width, heads, .. } = config;
+    if heads < 1 || width % heads != 0 {
+        return Err(Error::Invalid(format!(
+            "the width ({width}) must be a multiple of the heads ({heads})"
+        )));
+    }
+    let (mut model, design) = (Model::default(), design(config));
+    let tables =
+        [("word", config.vocabulary), ("position", config.positions), ("token_type", config.segments)];
+    let embeddings =
+        model.layer("embeddings", |scope| Embeddings::new(scope, EMBEDDINGS, &tables, design));
+    let names = if config.normalises_first { NAMES_BEFORE } else { NAMES_AFTER };
+    let layer = |index: usize| {
+        let prefix = format!("bert.encoder.layer.{index}");
+        model.layer("layers", |scope| Block::new(scope, &prefix, &names, design, Asking::All))
+    };
+    let layers: Vec<_> = (0..config.layers).map(layer).collect();
+    let heads = model.layer("heads", |scope| heads::Heads::new(scope, config.vocabulary, design));
+    let (loss, scores) = (model.loss(|_| heads::Loss), model.loss(|_| heads::Scores));
+
+    let logits = ["token_logits", "next_logits"];
+    let (indices, labelled) = ([&ID_FIELDS[..], &[SEGMENTS]].concat(), [logits, LABEL_FIELDS].concat());
+    let fields = [&indices[..], &GRID_FIELDS, &ROW_FIELDS, &LABEL_FIELDS].concat();
+    let to_logits = |name: &str| {
+        let graph = Graph::new(name, &fields).then(embeddings, &indices, &["state"]);
+        let inputs = [&["state"], &GRID_FIELDS[..]].concat();
+        let graph = layers.iter().fold(graph, |graph, &layer| graph.then(layer, &inputs, &["state"]));
+        graph.then(heads, &[&["state"], &ROW_FIELDS[..]].concat(), &logits)
+    };
+    let denominators: [fn(&Batch) -> f64; 2] = [
+        |batch| batch.field(LABEL_FIELDS[0]).map_or(0, Tensor::numel) as f64,
+        |batch| batch.rows() as f64,
+    ];
+    model.graph(to_logits(PREDICT).outputs(&logits))?;
+    for &length in &config.lengths {
+        model.graph(to_logits(&training_graph(length)).summed_loss(loss, &labelled, &denominators))?;
+        model.graph(to_logits(&scoring_graph(length)).then(scores, &labelled, &SCORES).outputs(&SCORES))?;
+    }
+    Ok(model)
+}
+
+/// Whether the parameter of this name has weight decay: biases and LayerNorms have none.
+pub fn decays(name: &str) -> bool {
+    !(name.ends_with("bias") || name.contains("LayerNorm"))
+}
+
+/// `[CLS] A [SEP] B [SEP]`, as the model sees it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Sequence {
+    /// Without padding.
+    pub ids: Vec<u32>,
+    /// Where B starts.
+    pub second_start: usize,
+    /// Each position that is to be predicted, with its true id.
+    pub masks: Vec<(usize, u32)>,
+    /// Whether B is from elsewhere, and does not follow A.
+    pub is_random: bool,
+}
+
+/// A micro-batch for any of the graphs.
+pub fn batch(sequences: &[Sequence]) -> Result<Batch> {
+    let is_sound = |Sequence { ids, masks, .. }: &Sequence| {
+        !masks.is_empty() && masks.iter().all(|&(position, _)| position < ids.len())
+    };
+    if sequences.is_empty() || !sequences.iter().all(is_sound) {
+        let fault = "a micro-batch needs sequences that each have a masked position within them";
+        return Err(Error::Invalid(fault.to_owned()));
+    }
+    let [mut segments, mut masked_rows, mut first_rows, mut token_labels, mut next_labels]: [Vec<i64>; 5] =
+        Default::default();
+    for Sequence { ids, second_start, masks, is_random } in sequences {
+        let first = segments.len();
+        segments.extend((0..ids.len()).map(|position| i64::from(position >= *second_start)));
+        masked_rows.extend(masks.iter().map(|(position, _)| (first + position) as i64));
+        first_rows.push(first as i64);
+        token_labels.extend(masks.iter().map(|&(_, id)| i64::from(id)));
+        next_labels.push(i64::from(*is_random));
+    }
+    let ids: Vec<_> = sequences.iter().map(|sequence| sequence.ids.clone()).collect();
+    let names = [SEGMENTS].into_iter().chain(ROW_FIELDS).chain(LABEL_FIELDS);
+    let fields = names.zip([segments, masked_rows, first_rows, token_labels, next_labels]);
+    let packed = tokens::pack(Batch::new(sequences.len()), &ids);
+    Ok(fields.fold(packed, |batch, (name, values)| batch.with(name, Tensor::from_slice(&values))))
+}
+
+fn design(config: &Config) -> Design {
+    let &Config { width, hidden, heads, epsilon, normalises_first, dropout, deviation, .. } = config;
+    let length = config.lengths.first().map_or(config.positions, |&length| length as i64);
+    // Nothing else bounds a residual that no LayerNorm follows.
+    let additions = if normalises_first { 2.0 * config.layers as f64 } else { 1.0 };
+    Design {
+        width,
+        hidden,
+        heads,
+        epsilon,
+        normalises_first,
+        dropout,
+        attention_probability_dropout: config.attention_dropout,
+        attention_result_dropout: dropout,
+        deviation,
+        residual_deviation: deviation / additions.sqrt(),
+        typical_tokens: length,
+        max_tokens: length,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_large_model_has_the_published_number_of_parameters() {
+        let model = model(&Config::default()).unwrap();
+        let sizes = model.parameter_shapes().map(|(_, shape)| shape.iter().product::<i64>());
+        assert_eq!(sizes.sum::<i64>(), 336_234_306);
+    }
+
+    #[test]
+    fn just_the_matrices_decay() {
+        for normalises_first in [true, false] {
+            let model = model(&Config { normalises_first, ..Config::default() }).unwrap();
+            for (name, shape) in model.parameter_shapes() {
+                assert_eq!(decays(name), shape.len() == 2, "{name}");
+            }
+        }
+    }
+}
