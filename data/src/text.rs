@@ -41,13 +41,21 @@ impl Lines {
                 return Ok(Box::new(file));
             }
             file.rewind()?;
-            let mut decoding = DecodeReaderBytesBuilder::new();
-            let mut text = decoding.utf8_passthru(true).strip_bom(true).build(file);
+            let mut text = decoded(file);
             io::copy(&mut text.by_ref().take(place.bytes), &mut io::sink())?;
-            Ok(Box::new(text))
+            Ok(text)
         };
-        let text = BufReader::with_capacity(1 << 16, open().map_err(|error| Error::in_file(path, error))?);
-        Ok(Self { path: path.to_owned(), text, line: Vec::new(), place })
+        Ok(Self::new(path, open().map_err(|error| Error::in_file(path, error))?, place))
+    }
+
+    /// Reads a stream as [`Self::open`] does a file. Messages call it `name`.
+    pub fn of_reader(name: &Path, reader: impl Read + Send + 'static) -> Self {
+        Self::new(name, decoded(reader), Place::default())
+    }
+
+    fn new(path: &Path, text: Box<dyn Read + Send>, place: Place) -> Self {
+        let text = BufReader::with_capacity(1 << 16, text);
+        Self { path: path.to_owned(), text, line: Vec::new(), place }
     }
 
     /// After the line that was read last, whose number is thus `lines`.
@@ -77,6 +85,10 @@ impl Lines {
             _ => refuse("this is not UTF-8 text; save the file as UTF-8, or move it out of the data"),
         }
     }
+}
+
+fn decoded(bytes: impl Read + Send + 'static) -> Box<dyn Read + Send> {
+    Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes))
 }
 
 #[cfg(test)]
