@@ -361,3 +361,8 @@ fn unit_rows(rows: &Tensor) -> Tensor {
     rows / rows.norm_scalaropt_dim(2, [-1], true)
 }
 
+fn least_cosine(a: &Tensor, b: &Tensor) -> f64 {
+    Tensor::cosine_similarity(&a.to_kind(Kind::Double), &b.to_kind(Kind::Double), 1, 1e-12)
+        .min()
+        .double_value(&[])
+}

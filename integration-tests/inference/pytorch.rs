@@ -2,12 +2,6 @@
 
 use super::*;
 
-fn least_cosine(a: &Tensor, b: &Tensor) -> f64 {
-    Tensor::cosine_similarity(&a.to_kind(Kind::Double), &b.to_kind(Kind::Double), 1, 1e-12)
-        .min()
-        .double_value(&[])
-}
-
 /// Trains for an update on the sample clips, and compares `baton embed` with what the PyTorch model
 /// makes of the export and the same frames. `sizes` are that model's.
 fn assert_pytorch_agrees(scratch: &Scratch, config: &str, options: LoaderOptions, sizes: &Value) {
