@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -28,7 +29,13 @@ pub struct Checkpoint {
     state: State,
     /// The tensor files that are known to match their checksums.
     verified: Mutex<Vec<&'static str>>,
+    fetch: Option<Fetch>,
+    /// So that no tensor file is fetched twice.
+    fetched: Mutex<BTreeMap<&'static str, File>>,
 }
+
+/// Gives a local copy of a file, open at its start.
+type Fetch = fn(&Path) -> io::Result<File>;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct State {
@@ -51,8 +58,22 @@ impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(STATE);
         let text = fs::read(&path).map_err(|error| unread(&path, error.into()))?;
-        let state = State::from_text(&text, &path)?;
-        Ok(Self { folder: folder.to_owned(), state, verified: Mutex::default() })
+        Self::of_state(folder, &text, None)
+    }
+
+    /// The same for one in a place that is no folder, such as a bucket. `fetch` gives a local copy
+    /// of one of its files, open at its start. Of its errors, only `NotFound` counts as damage.
+    pub fn open_with(folder: &Path, fetch: fn(&Path) -> io::Result<File>) -> Result<Self> {
+        let (path, mut text) = (folder.join(STATE), Vec::new());
+        let read = fetch(&path).and_then(|mut file| file.read_to_end(&mut text));
+        read.map_err(|error| unfetched(&path, &error))?;
+        Self::of_state(folder, &text, Some(fetch))
+    }
+
+    fn of_state(folder: &Path, text: &[u8], fetch: Option<Fetch>) -> Result<Self> {
+        let state = State::from_text(text, &folder.join(STATE))?;
+        let (verified, fetched) = Default::default();
+        Ok(Self { folder: folder.to_owned(), state, verified, fetch, fetched })
     }
 
     /// Checks every file against its checksum.
@@ -111,7 +132,14 @@ impl Checkpoint {
 
     fn tensors(&self, name: &'static str) -> Result<TensorFile> {
         let path = self.folder.join(name);
-        let file = TensorFile::find_tensors(&path).map_err(|fault| unread(&path, fault))?;
+        let found = match self.fetch {
+            None => TensorFile::find_tensors(&path),
+            Some(fetch) => {
+                let copy = self.copy_of(name, fetch).map_err(|error| unfetched(&path, &error))?;
+                TensorFile::find_in(copy, &path)
+            }
+        };
+        let file = found.map_err(|fault| unread(&path, fault))?;
         let mut verified = self.verified.lock();
         if !verified.contains(&name) {
             if self.state.files.get(name) != Some(&file.checksum()?) {
@@ -120,6 +148,14 @@ impl Checkpoint {
             verified.push(name);
         }
         Ok(file)
+    }
+
+    fn copy_of(&self, name: &'static str, fetch: Fetch) -> io::Result<File> {
+        let mut fetched = self.fetched.lock();
+        if !fetched.contains_key(name) {
+            fetched.insert(name, fetch(&self.folder.join(name))?);
+        }
+        fetched[name].try_clone()
     }
 }
 
@@ -157,6 +193,13 @@ fn unread(path: &Path, fault: Fault) -> Error {
         }
         None | Some(io::ErrorKind::NotFound) => Error::damaged(path, fault),
         Some(_) => Error::file(path, fault),
+    }
+}
+
+fn unfetched(path: &Path, error: &io::Error) -> Error {
+    match error.kind() {
+        io::ErrorKind::NotFound => Error::damaged(path, error),
+        _ => Error::file(path, error),
     }
 }
 

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -70,8 +69,8 @@ fn what_else(first_bytes: &[u8]) -> &'static str {
     }
 }
 
-/// Writes the tensors as f32 and syncs the file. Returns the CRC-32 of all its bytes.
-pub fn write(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<u32, Fault> {
+/// Writes the tensors as f32. Returns the CRC-32 of all the bytes.
+pub fn write(file: &mut dyn Write, tensors: &BTreeMap<String, Tensor>) -> Result<u32, Fault> {
     let (mut infos, mut end) = (Vec::new(), 0);
     for (name, tensor) in tensors {
         let shape = tensor.size().into_iter().map(|size| size as usize).collect();
@@ -83,7 +82,7 @@ pub fn write(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<u32, Fau
     let mut header = serde_json::to_vec(&Metadata::new(Some(version), infos)?)?;
     header.resize(header.len().next_multiple_of(8), b' ');
 
-    let (mut file, mut checksum) = (BufWriter::new(File::create(path)?), crc32fast::Hasher::new());
+    let (mut file, mut checksum) = (BufWriter::new(file), crc32fast::Hasher::new());
     let mut put = |bytes: &[u8]| {
         checksum.update(bytes);
         file.write_all(bytes)
@@ -99,6 +98,5 @@ pub fn write(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<u32, Fau
         }
     }
     file.flush()?;
-    file.get_ref().sync_all()?;
     Ok(checksum.finalize())
 }

@@ -74,17 +74,35 @@ impl<'pipeline> Snapshot<'pipeline> {
         })
     }
 
-    fn write_files(mut self, folder: &Path) -> Result<(), Fault> {
-        fs::create_dir_all(folder)?;
+    /// Writes a checkpoint to a place that is no folder, such as a bucket. `store` gets each file's
+    /// name and a function that writes its bytes. The last is `state.json`, which makes it whole.
+    pub fn write_with(
+        mut self,
+        mut store: impl FnMut(&str, &mut dyn FnMut(&mut dyn Write) -> io::Result<()>) -> io::Result<()>,
+    ) -> io::Result<()> {
         for (name, tensors) in TENSOR_FILES.into_iter().zip(self.tensors) {
-            let checksum = safetensors_format::write(&folder.join(name), &tensors)?;
-            self.state.files.insert(name.to_owned(), checksum);
+            store(name, &mut |file| {
+                let checksum = safetensors_format::write(file, &tensors).map_err(as_io)?;
+                self.state.files.insert(name.to_owned(), checksum);
+                Ok(())
+            })?;
         }
-        let mut file = File::create(folder.join(STATE))?;
-        file.write_all(self.state.to_text()?.as_bytes())?;
-        file.sync_all()?;
+        store(STATE, &mut |file| file.write_all(self.state.to_text()?.as_bytes()))
+    }
+
+    fn write_files(self, folder: &Path) -> Result<(), Fault> {
+        fs::create_dir_all(folder)?;
+        self.write_with(|name, fill| {
+            let mut file = File::create(folder.join(name))?;
+            fill(&mut file)?;
+            file.sync_all()
+        })?;
         Ok(sync_folder(folder)?)
     }
+}
+
+fn as_io(fault: Fault) -> io::Error {
+    fault.downcast().map_or_else(|other| io::Error::other(other.to_string()), |error| *error)
 }
 
 fn sync_folder(folder: &Path) -> io::Result<()> {

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Seek};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -41,12 +41,22 @@ impl TensorFile {
         Self::find_tensors(path).map_err(|fault| Error::file(path, fault))
     }
 
+    /// The same for a file that is open already, which messages then call `path`.
+    pub fn from_file(file: File, path: &Path) -> Result<Self> {
+        Self::find_in(file, path).map_err(|fault| Error::file(path, fault))
+    }
+
     pub(super) fn find_tensors(path: &Path) -> Result<Self, Fault> {
         // Opening a pipe would wait for ever.
         if !path.metadata()?.is_file() {
             return Err("it is not a file".into());
         }
-        let (file, mut first_bytes) = (File::open(path)?, Vec::new());
+        Self::find_in(File::open(path)?, path)
+    }
+
+    pub(super) fn find_in(mut file: File, path: &Path) -> Result<Self, Fault> {
+        let mut first_bytes = Vec::new();
+        file.rewind()?;
         (&file).take(32).read_to_end(&mut first_bytes)?;
         let (entries, is_from_baton) = match torch_format::is_torch(&first_bytes) {
             true => (torch_format::entries(&file, &first_bytes)?, false),
@@ -57,7 +67,12 @@ impl TensorFile {
 
     /// Writes the tensors as f32 safetensors. The same tensors always give the same bytes.
     pub fn write(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
-        safetensors_format::write(path, tensors).map(drop).map_err(|fault| Error::file(path, fault))
+        let write = || -> Result<_, Fault> {
+            let mut file = File::create(path)?;
+            safetensors_format::write(&mut file, tensors)?;
+            Ok(file.sync_all()?)
+        };
+        write().map_err(|fault| Error::file(path, fault))
     }
 
     /// Where the file is.
