@@ -10,7 +10,7 @@ WITH_SAMPLES := BATON_SAMPLES="$(abspath $(BATON_SAMPLES))" BATON_ORACLE_PYTHON=
 NCCL = $(shell test -d "$$(sed -n "s/^LIBTORCH = '\(.*\)'/\1/p" .cargo/config.toml)/../nvidia/cu13/include/crt" && echo --features nccl)
 WITH_NCCL_HEADERS = BATON_NVIDIA="$(shell echo "$(PYTHON_TOOLS)"/lib/python3*/site-packages/nvidia)"
 
-.PHONY: gpu-check test-gpu build demo test test-samples test-full bench bench-full bench-loader lint setup test-setup python-tools samples
+.PHONY: gpu-check test-gpu build demo test test-samples test-storage test-full bench bench-full bench-loader lint setup test-setup python-tools samples
 
 build: setup
 	cargo build $(CARGO_FLAGS) $(NCCL)
@@ -24,6 +24,10 @@ test: test-setup
 # Checks against published configs, real clips, torchvision and transformers.
 test-samples: samples test-setup python-tools
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --skip full_size
+
+# The part of those that needs no samples: runs with their data and checkpoints on a local S3 server.
+test-storage: test-setup python-tools
+	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored storage::
 
 test-full: test test-samples
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1 --nocapture full_size

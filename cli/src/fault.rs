@@ -33,5 +33,5 @@ pub fn exit_status(error: &anyhow::Error) -> u8 {
             || cause.downcast_ref().is_some_and(baton_data::Error::is_bad_input)
             || matches!(cause.downcast_ref(), Some(Error::Invalid(_) | Error::DoesNotFit { .. }))
     };
-    if error.chain().any(is_bad_input) { 2 } else { 1 }
+    if error.chain().any(is_bad_input) && !baton_data::storage::has_given_up() { 2 } else { 1 }
 }

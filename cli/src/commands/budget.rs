@@ -1,6 +1,5 @@
 //! `baton budget`: turns a throughput into the device-hours of a set of runs.
 
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -25,7 +24,7 @@ struct Known {
 pub fn run(arguments: BudgetArguments) -> Result<Outcome> {
     let BudgetArguments { configurations, seeds, price, .. } = arguments;
     let known = match &arguments.source {
-        Some(folder) if folder.is_dir() => Some(of_run(folder)?),
+        Some(folder) if crate::files::is_folder(folder)? => Some(of_run(folder)?),
         Some(file) => Some(of_config(file, &arguments)?),
         None => None,
     };
@@ -87,14 +86,14 @@ pub fn run(arguments: BudgetArguments) -> Result<Outcome> {
 fn of_run(folder: &Path) -> Result<Known> {
     let path = folder.join(run_folder::METRICS);
     let log =
-        fs::read_to_string(&path).with_context(|| path.display().to_string()).or_bad_input()?;
+        baton_data::storage::read(&path).with_context(|| path.display().to_string()).or_bad_input()?;
     let update = |line: &str| {
         let line: Value = serde_json::from_str(line).ok()?;
         line["samples"].as_f64().zip(line["samples_per_second"].as_f64())
     };
     let add =
         |(samples, seconds), (count, speed): (f64, f64)| (samples + count, seconds + count / speed);
-    let (samples, seconds) = log.lines().filter_map(update).fold((0.0, 0.0), add);
+    let (samples, seconds) = String::from_utf8_lossy(&log).lines().filter_map(update).fold((0.0, 0.0), add);
     if samples == 0.0 {
         return Err(bad_input!("{} has no update yet", path.display()));
     }

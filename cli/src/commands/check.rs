@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use anyhow::Result;
-use baton_data::{Dataset, DroppedRow, check_file};
+use baton_data::{Dataset, DroppedRow, check_file, storage};
 use serde_json::{Value, json};
 
 use crate::config::{Config, Use};
@@ -50,7 +50,9 @@ pub fn run(config: &Config, workers: Option<NonZeroU16>) -> Result<Outcome> {
     let mut lines: Vec<_> = sets.iter().flat_map(CheckedSet::findings).map(printable).collect();
     let faults = lines.len();
     lines.extend(sets.iter().map(CheckedSet::summary));
-    lines.push("The model's files are on this machine, so a run needs no network".to_owned());
+    let in_bucket = config.family.paths(Use::NewRun).iter().any(|(_, path)| storage::is_remote(path));
+    let needless = if in_bucket { "hub" } else { "network" };
+    lines.push(format!("The model's files are on this machine, so a run needs no {needless}"));
     let mut json = json!({"ok": faults == 0});
     sets.iter().for_each(|set| json[set.role] = set.json());
     let outcome = Outcome { json, text: lines.join("\n") };

@@ -10,7 +10,7 @@ use crate::args::{IndexArguments, RunArguments};
 use crate::config::Config;
 use crate::fault::bad_input;
 use crate::setup::{Purpose, physical_devices};
-use crate::{Outcome, inference, train};
+use crate::{Outcome, files, inference, train};
 
 /// Its paths name the data folder as `DATA`.
 const CONFIG: &str = include_str!("demo.json");
@@ -18,6 +18,7 @@ const SENTENCE: &str = "a red square moves left";
 
 pub fn run(mut arguments: RunArguments) -> Result<Outcome> {
     let folder = arguments.out.get_or_insert_with(unused_folder).clone();
+    files::refuse_remote(&folder, "the demo's folder")?;
     if fs::read_dir(&folder).is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(bad_input!(
             "{} is not empty. Give the demo a new folder with --out",

@@ -43,9 +43,9 @@ fn check_output(out: &Path, source: &Path, tensors: &Weights) -> Result<()> {
     };
     let why = if files::is_vacant(out) {
         return Ok(());
-    } else if identity(out) == identity(source) {
+    } else if out == source || identity(out).is_some_and(|out| Some(out) == identity(source)) {
         "is the file that is being exported"
-    } else if TensorFile::open(out).is_ok_and(is_export) {
+    } else if files::tensors(out).is_ok_and(is_export) {
         return Ok(());
     } else {
         "exists and is no earlier export"

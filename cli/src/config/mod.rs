@@ -22,6 +22,7 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use baton_data::storage::{exists, is_remote};
 pub use dialect::Dialect;
 pub use document::{Override, read as read_document, read_with_faults, remove_key};
 use family::READERS;
@@ -36,6 +37,7 @@ use tch::Kind;
 pub use trainer::{Monitor, TrainerConfig};
 
 use crate::fault::{OrBadInput, bad_input};
+use crate::run_folder;
 
 const FAULTS_SHOWN: usize = 100;
 
@@ -59,6 +61,9 @@ pub struct Config {
 
 impl Config {
     pub fn load(file: &Path, overrides: &[Override]) -> Result<Self> {
+        if is_remote(file) {
+            StorageConfig::apply_early(&Value::Null, file, overrides)?;
+        }
         let (document, faults) = read_with_faults(file).or_bad_input()?;
         Self::checked(document, faults, file, overrides)
     }
@@ -99,6 +104,7 @@ impl Config {
         drop(root);
         let Notes { faults, without_effect } = notes.into_inner();
         refuse(file, &faults)?;
+        storage.apply();
         let in_save_dir = trainer.save_dir.as_ref().map(|folder| folder.join(&name));
         Ok(Self {
             file: file.to_owned(),
@@ -117,7 +123,7 @@ impl Config {
 
     /// The same, but reading the run's own tokenizer or vocabulary. The document stays as it is.
     pub fn with_files_of(self, run: &Path) -> Result<Self> {
-        let config = Self::from_document(self.document.clone(), &self.file, &run_files(&self.document, run))?;
+        let config = Self::from_document(self.document.clone(), &self.file, &run_files(&self.document, run)?)?;
         Ok(Self { document: self.document, ..config })
     }
 
@@ -152,19 +158,20 @@ impl Config {
     /// Names every one of these keys whose path does not exist.
     pub fn refuse_absent(&self, paths: Vec<(String, PathBuf)>) -> Result<()> {
         let fault = |(key, path): (String, PathBuf)| {
-            let path = path.display().to_string();
-            let what = if path.contains('<') && path.contains('>') {
-                "is a placeholder"
-            } else {
-                "does not exist"
+            let (found, path) = (exists(&path), path.display().to_string());
+            let what = match found {
+                Ok(true) => return None,
+                _ if path.contains('<') && path.contains('>') => "is a placeholder",
+                Ok(false) => "does not exist",
+                Err(error) => return Some(format!("`{key}`: {path}: {error}")),
             };
             let is_optional = self.family.first_checkpoint().is_some_and(|(first, _)| first == key);
             let or_none = if is_optional { ", or leave PATH empty for none" } else { "" };
-            format!("`{key}`: {path} {what}. Give yours with --set {key}=PATH{or_none}")
+            Some(format!("`{key}`: {path} {what}. Give yours with --set {key}=PATH{or_none}"))
         };
         refuse(
             &self.file,
-            &paths.into_iter().filter(|(_, path)| !path.exists()).map(fault).collect::<Vec<_>>(),
+            &paths.into_iter().filter_map(fault).collect::<Vec<_>>(),
         )
     }
 
@@ -180,13 +187,14 @@ fn reader_of(document: &Value) -> Option<Reader> {
 
 /// The changes with which a config reads the tokenizer or vocabulary that a run's weights learned.
 /// That needs no hub and no other folder.
-pub fn run_files(document: &Value, run: &Path) -> Vec<Override> {
-    let files = reader_of(document).map(|reader| (reader.run_files)(document, run));
+pub fn run_files(document: &Value, run: &Path) -> Result<Vec<Override>> {
+    let run = run_folder::with_text(run)?;
+    let files = reader_of(document).map(|reader| (reader.run_files)(document, &run));
     // In a config's paths, one dollar sign would start a variable.
     let change = |(key, path): (String, PathBuf)| {
         Some(Override::new(&key, path.to_str()?.replace('$', "$$").into()))
     };
-    files.into_iter().flatten().filter_map(change).collect()
+    Ok(files.into_iter().flatten().filter_map(change).collect())
 }
 
 fn refuse(file: &Path, faults: &[String]) -> Result<()> {

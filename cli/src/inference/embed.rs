@@ -81,7 +81,7 @@ fn check_outputs(out: &Path, list: &Path) -> Result<()> {
     let refusal = |file: &Path, why| {
         Err(bad_input!("{} exists and {why}. Give a new file with --out", file.display()))
     };
-    if !files::is_vacant(out) && !TensorFile::open(out).is_ok_and(is_embeddings) {
+    if !files::is_vacant(out) && !files::tensors(out).is_ok_and(is_embeddings) {
         return refusal(out, "holds no embeddings of `baton embed`");
     }
     if !files::is_vacant(list) && !files::starts_with(list, LIST_START) {

@@ -22,6 +22,7 @@ use crate::config::LoaderConfig;
 use crate::config::frozen::FrozenConfig;
 use crate::console::{count, counted};
 use crate::fault::{OrBadInput, bad_input};
+use crate::files;
 use crate::frozen::{Batches, Blueprint, embedding};
 
 /// Work is saved this often, or less often where saving would take over a twentieth of the time.
@@ -29,6 +30,8 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(2);
 
 pub fn run(arguments: &IndexArguments) -> Result<Outcome> {
     let IndexArguments { folder, checkpoint, config, out, machine } = arguments;
+    files::refuse_remote(folder, "a folder to index")?;
+    files::refuse_remote(out, "an index")?;
     let mut listing = folder::list(folder)?;
     let existing = (!IndexFolder::is_vacant(out)).then(|| IndexFolder::open(out)).transpose()?;
     let (config, file) = Trained::for_files(checkpoint, config.as_deref(), &machine.changes.all())?;
@@ -129,8 +132,12 @@ fn index_for(
         ("n_heads", json!(sizes.text.heads)),
         ("tokenizer", json!(blake3::hash(&std::fs::read(&tokenizer)?).to_string())),
     ];
+    let checkpoint = match baton_data::storage::is_remote(file.path()) {
+        true => file.path().to_owned(),
+        false => std::path::absolute(file.path())?,
+    };
     let model = IndexModel {
-        checkpoint: std::path::absolute(file.path())?.display().to_string(),
+        checkpoint: checkpoint.display().to_string(),
         fingerprint: fingerprint([&text_weights, video_weights])?,
         settings: settings.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
         text: TextSizes {

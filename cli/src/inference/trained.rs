@@ -10,10 +10,10 @@ use tracing::{info, warn};
 
 use crate::args::{InferenceArguments, MachineArguments};
 use crate::config::frozen::LOAD_CHECKPOINT;
-use crate::config::{Config, Override, read_with_faults, run_files};
+use crate::config::{Config, Override, StorageConfig, read_with_faults, run_files};
 use crate::fault::OrBadInput;
 use crate::frozen::published_sizes;
-use crate::ranks;
+use crate::{files, ranks};
 use crate::run_folder::{self, Pick};
 use crate::setup::{Purpose, Setup, Workload};
 use crate::train::Task;
@@ -29,9 +29,9 @@ impl Trained {
     /// holds the config, else of the run that the config names, else its `load_checkpoint`.
     /// The ranks of the `command` meet here.
     pub fn for_dataset(arguments: &InferenceArguments, command: &str) -> Result<Self> {
-        let (file, mut document, faults) = read_config(&arguments.config)?;
-        forget_dataset(&mut document, "training");
         let overrides = &arguments.machine.changes.all();
+        let (file, mut document, faults) = read_config(&arguments.config, overrides)?;
+        forget_dataset(&mut document, "training");
         let load = |document| Config::checked(document, faults.clone(), &file, overrides);
         let if_saved = |run: PathBuf| anyhow::Ok(run_folder::newest(&run)?.map(|_| run));
         let given = match &arguments.checkpoint {
@@ -53,10 +53,14 @@ impl Trained {
                 }
             }
         };
-        if let Some(run) = weights.as_ref().and_then(|file| run_folder::of_weights(file.path())) {
-            take_files_of(&run, &mut document)?;
+        let mut with_files = document.clone();
+        if let Some(run) = weights.as_ref().map_or(Ok(None), |it| run_folder::of_weights(it.path()))? {
+            take_files_of(&run, &mut with_files)?;
         }
-        let trained = Self { config: load(document)?, weights };
+        let mut trained = Self { config: load(with_files)?, weights };
+        // The ranks compare this, and each may have its copy of those files in another place.
+        overrides.iter().try_for_each(|change| change.apply(&mut document)).or_bad_input()?;
+        trained.config.document = document;
         let asked = json!({"the command": command, "the checkpoint": trained.checkpoint()});
         ranks::join(&trained.config, &arguments.machine, asked)?;
         Ok(trained)
@@ -69,11 +73,14 @@ impl Trained {
         config: Option<&Path>,
         overrides: &[Override],
     ) -> Result<(Config, TensorFile)> {
+        StorageConfig::apply_early(&Value::Null, checkpoint, overrides)?;
+        let given = config.map(|config| read_config(config, overrides)).transpose()?;
         let weights = open_weights(checkpoint)?;
-        let run = run_folder::of_weights(weights.path());
-        let (file, mut document, faults) = match config.or(run.as_deref()) {
-            Some(config) => read_config(config)?,
-            None => {
+        let run = run_folder::of_weights(weights.path())?;
+        let (file, mut document, faults) = match (given, &run) {
+            (Some(given), _) => given,
+            (None, Some(run)) => read_config(run, overrides)?,
+            (None, None) => {
                 let document = published_sizes::document(&weights)?;
                 warn!(
                     "a weights file does not say how its frames were prepared, so the published \
@@ -158,14 +165,17 @@ fn open_weights(checkpoint: &Path) -> Result<TensorFile> {
 }
 
 /// `path` may be a run's folder. Returns the file, its contents, and the faults found so far.
-fn read_config(path: &Path) -> Result<(PathBuf, Value, Vec<String>)> {
-    let file = if path.is_dir() { path.join(run_folder::CONFIG) } else { path.to_owned() };
+/// Buckets are then reached as it says.
+fn read_config(path: &Path, overrides: &[Override]) -> Result<(PathBuf, Value, Vec<String>)> {
+    StorageConfig::apply_early(&Value::Null, path, overrides)?;
+    let file = if files::is_folder(path)? { path.join(run_folder::CONFIG) } else { path.to_owned() };
     let (document, faults) = read_with_faults(&file).or_bad_input()?;
+    StorageConfig::apply_early(&document, &file, overrides)?;
     Ok((file, document, faults))
 }
 
 fn take_files_of(run: &Path, document: &mut Value) -> Result<()> {
-    run_files(document, run).iter().try_for_each(|change| change.apply(document)).or_bad_input()
+    run_files(document, run)?.iter().try_for_each(|change| change.apply(document)).or_bad_input()
 }
 
 /// Keeps how a loader samples but not where its files are, which may name an unset variable.

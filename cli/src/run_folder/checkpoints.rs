@@ -1,17 +1,19 @@
 //! A run's checkpoints: their names, which one is meant, and which may go.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use baton_data::storage;
 use baton_runtime::{Checkpoint, Error, Pipeline, Snapshot, TensorFile};
 use tracing::warn;
 
-use super::{CHECKPOINTS, RunState};
+use super::{CHECKPOINTS, RunState, bucket};
 use crate::fault::{OrBadInput, bad_input};
+use crate::files;
 
-const STATE: &str = "state.json";
+pub(super) const STATE: &str = "state.json";
 
 /// Which of a run's checkpoints is meant.
 #[derive(Clone, Copy, PartialEq)]
@@ -24,6 +26,14 @@ pub enum Pick {
 /// An epoch's validation changes the state without an update, so the name holds both counts.
 pub fn checkpoint_name(pipeline: &Pipeline, state: &RunState) -> String {
     format!("update-{:08}-epoch-{}", pipeline.progress().updates(), state.epochs_done)
+}
+
+/// In a folder or a bucket.
+pub fn open_checkpoint(folder: &Path) -> baton_runtime::Result<Checkpoint> {
+    match storage::is_remote(folder) {
+        true => Checkpoint::open_with(folder, storage::fetch),
+        false => Checkpoint::open(folder),
+    }
 }
 
 /// The folder of a run's newest checkpoint, whole or not.
@@ -39,12 +49,12 @@ pub fn newest_state(run: &Path) -> Result<Option<RunState>> {
 
 /// The weights at `path`, which is a run's folder, a checkpoint or a weights file.
 pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
-    let of_checkpoint = |folder: &Path| Checkpoint::open(folder)?.weights();
-    if !path.is_dir() {
-        return TensorFile::open(path).or_bad_input();
+    let of_checkpoint = |folder: &Path| open_checkpoint(folder)?.weights();
+    if !files::is_folder(path)? {
+        return files::tensors(path);
     }
     if newest(path)?.is_none() {
-        return match path.join(STATE).exists() {
+        return match files::exists(&path.join(STATE))? {
             true => of_checkpoint(path).or_bad_input(),
             false => Err(bad_input!("{} holds no checkpoint", path.display())),
         };
@@ -73,16 +83,24 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
 
 /// Fails if writing `file` would change a run's checkpoints, or a copy of one.
 pub fn refuse_among_checkpoints(file: &Path) -> Result<()> {
+    // Finds a bucket that cannot be used before any work is done.
+    files::exists(file)?;
     let is_checkpoint = |folder: &Path| {
-        [STATE, "optimizer.safetensors"].iter().all(|name| folder.join(name).exists())
+        let has = |name| storage::exists(&folder.join(name)).unwrap_or(false);
+        has(STATE) && has("optimizer.safetensors")
     };
     let is_of_a_run = |folder: &Path| {
         let run = folder.parent().filter(|_| folder.ends_with(CHECKPOINTS));
         run.is_some_and(|run| matches!(newest(run), Ok(Some(_))))
     };
-    let absolute = std::path::absolute(file).or_bad_input()?;
-    let real = absolute.ancestors().skip(1).find_map(|folder| folder.canonicalize().ok());
-    if real.is_some_and(|real| real.ancestors().any(|it| is_checkpoint(it) || is_of_a_run(it))) {
+    let real = if storage::is_remote(file) {
+        file.parent().map(Path::to_owned)
+    } else {
+        let absolute = std::path::absolute(file).or_bad_input()?;
+        absolute.ancestors().skip(1).find_map(|folder| folder.canonicalize().ok())
+    };
+    let is_alike = |folder: &&Path| storage::is_remote(folder) == storage::is_remote(file);
+    if real.is_some_and(|real| real.ancestors().take_while(is_alike).any(|it| is_checkpoint(it) || is_of_a_run(it))) {
         return Err(bad_input!(
             "{} is among a run's checkpoints. Give another place with --out",
             file.display()
@@ -103,7 +121,7 @@ fn try_to_prune(run: &Path, keep_last: usize) -> Result<()> {
     let (mut kept, mut bests) = (0, Vec::new());
     for folder in newest_first(run)? {
         if kept < keep_last {
-            match Checkpoint::open(&folder).and_then(|it| it.caller_state::<RunState>()) {
+            match open_checkpoint(&folder).and_then(|it| it.caller_state::<RunState>()) {
                 Ok(state) => {
                     kept += 1;
                     bests.extend(state.best.map(|best| folder.with_file_name(best.checkpoint)));
@@ -113,17 +131,22 @@ fn try_to_prune(run: &Path, keep_last: usize) -> Result<()> {
                 // Any older one may be its best.
                 Err(fault) => return Err(fault.into()),
             }
-        } else if !bests.contains(&folder) {
-            // Renamed first, so that a kill leaves no half of a checkpoint.
-            let doomed = folder.with_added_extension(Snapshot::PARTIAL_EXTENSION);
-            if let Err(error) =
-                fs::rename(&folder, &doomed).and_then(|()| fs::remove_dir_all(&doomed))
-            {
-                warn!("cannot remove {}: {error}", folder.display());
-            }
+        } else if !bests.contains(&folder)
+            && let Err(error) = remove(&folder)
+        {
+            warn!("cannot remove {}: {error}", folder.display());
         }
     }
     Ok(())
+}
+
+/// A kill leaves nothing that passes for a checkpoint.
+fn remove(folder: &Path) -> io::Result<()> {
+    if storage::is_remote(folder) {
+        return bucket::remove_checkpoint(folder);
+    }
+    let doomed = folder.with_added_extension(Snapshot::PARTIAL_EXTENSION);
+    fs::rename(folder, &doomed).and_then(|()| fs::remove_dir_all(&doomed))
 }
 
 /// Only then may a checkpoint be passed over.
@@ -145,7 +168,7 @@ pub(super) fn newest_whole<T>(
 ) -> Result<(T, Vec<PathBuf>)> {
     let (mut damaged, mut faults) = (Vec::new(), Vec::new());
     for folder in newest_first(run)? {
-        match Checkpoint::open(&folder).and_then(&read) {
+        match open_checkpoint(&folder).and_then(&read) {
             Ok(whole) => {
                 faults.iter().for_each(|fault| warn!("skipping a checkpoint: {fault}"));
                 return Ok((whole, damaged));
@@ -164,24 +187,31 @@ pub(super) fn newest_whole<T>(
     ))
 }
 
+/// The updates and epochs that a checkpoint's name counts. `None` for any other name.
+pub(super) fn number(folder: &Path) -> Option<(u64, u64)> {
+    let name = folder.file_name()?.to_str()?;
+    let (update, epoch) = name.strip_prefix("update-")?.split_once("-epoch-")?;
+    update.parse().ok().zip(epoch.parse().ok())
+}
+
 fn newest_first(run: &Path) -> Result<Vec<PathBuf>> {
-    let numbered = |entry: fs::DirEntry| {
-        let name = entry.file_name().into_string().ok()?;
-        let (update, epoch) = name.strip_prefix("update-")?.split_once("-epoch-")?;
-        Some(((update.parse::<u64>().ok()?, epoch.parse::<u64>().ok()?), entry.path()))
-    };
     let folder = run.join(CHECKPOINTS);
-    let entries: Vec<_> = match fs::read_dir(&folder).and_then(Iterator::collect) {
-        Ok(entries) => entries,
+    let listed = if storage::is_remote(run) { bucket::checkpoints(run) } else { entries(&folder) };
+    let mut found = listed.map_err(|error| bad_input!("cannot list {}: {error}", folder.display()))?;
+    found.retain(|folder| number(folder).is_some());
+    found.sort_by_cached_key(|folder| std::cmp::Reverse((number(folder), folder.clone())));
+    Ok(found)
+}
+
+fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    match fs::read_dir(folder) {
+        Ok(entries) => entries.map(|entry| Ok(entry?.path())).collect(),
         Err(error)
             if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
                 && !folder.is_symlink() =>
         {
-            Vec::new()
+            Ok(Vec::new())
         }
-        Err(error) => return Err(bad_input!("cannot list {}: {error}", folder.display())),
-    };
-    let mut checkpoints: Vec<_> = entries.into_iter().filter_map(numbered).collect();
-    checkpoints.sort();
-    Ok(checkpoints.into_iter().rev().map(|(_, folder)| folder).collect())
+        Err(error) => Err(error),
+    }
 }

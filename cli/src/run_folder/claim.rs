@@ -4,11 +4,13 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use baton_data::storage;
 use baton_runtime::{Checkpoint, Snapshot};
 use serde_json::Value;
 use tracing::{info, warn};
 
-use super::checkpoints::{self, newest};
+use super::bucket::{self, WRITER, Writer};
+use super::checkpoints::{self, newest, open_checkpoint};
 use super::log::Log;
 use super::{CHECKPOINTS, CONFIG, METRICS, RunFolder, RunState, SKIPPED, TEXT_FILES, TEXT_MODEL};
 use crate::fault::{OrBadInput, bad_input};
@@ -26,11 +28,13 @@ pub struct Claim {
 impl Claim {
     /// Refuses a folder in which training would overwrite anything that it should not.
     pub fn new(path: &Path, resume: bool) -> Result<Self> {
-        let metrics = path.join(METRICS).exists().then(|| locked_metrics(path)).transpose()?;
+        // A bucket has no lock, so there the log is read second, and cannot be the older.
+        let in_bucket = storage::is_remote(path).then(|| newest(path)).transpose()?;
+        let metrics = files::exists(&path.join(METRICS))?.then(|| locked_metrics(path)).transpose()?;
         let (folder, new_one) = (path.display(), "give a new folder with --out");
-        let newest = newest(path)?;
+        let newest = in_bucket.map_or_else(|| newest(path), Ok)?;
         if newest.is_none()
-            && let Some(file) = file_of_no_run(path)
+            && let Some(file) = file_of_no_run(path)?
         {
             let file = file.display();
             return Err(bad_input!(
@@ -62,14 +66,14 @@ impl Claim {
         let best =
             state.best.as_ref().map(|best| checkpoint.folder().with_file_name(&best.checkpoint));
         if let Some(best) = best.filter(|best| best != checkpoint.folder())
-            && let Err(fault) = Checkpoint::open(&best).and_then(|best| best.weights())
+            && let Err(fault) = open_checkpoint(&best).and_then(|best| best.weights())
         {
             if !checkpoints::is_damage(&fault) {
                 return Err(checkpoints::unusable(&fault));
             }
             warn!("the best checkpoint is lost, so the next validation gives a new best: {fault}");
             state.best = None;
-            self.damaged.extend(best.exists().then_some(best));
+            self.damaged.extend(files::exists(&best)?.then_some(best));
         }
         Ok((Some(checkpoint), state))
     }
@@ -77,23 +81,22 @@ impl Claim {
     /// Creates what is missing, and takes the folder back to where `state` was saved.
     pub fn open(mut self, state: &RunState, config: &Value) -> Result<RunFolder> {
         let unwritable = format!("cannot write to the run's folder {}", self.path.display());
-        let checkpoints = self.path.join(CHECKPOINTS);
-        fs::create_dir_all(&checkpoints).context(unwritable.clone()).or_bad_input()?;
-        let metrics = match self.metrics.take() {
-            Some(metrics) => metrics,
-            // Another run may have come and gone while this one was starting.
-            None => {
-                let metrics = locked_metrics(&self.path)?;
-                if metrics.has_lines() || newest(&self.path)? != self.newest {
-                    return Err(taken(&self.path));
-                }
-                metrics
-            }
-        };
-        self.tidy(&checkpoints).context(unwritable.clone()).or_bad_input()?;
+        let (checkpoints, is_local) = (self.path.join(CHECKPOINTS), !storage::is_remote(&self.path));
+        if is_local {
+            fs::create_dir_all(&checkpoints).context(unwritable.clone()).or_bad_input()?;
+        }
+        let had_log = self.metrics.is_some();
+        let metrics = self.metrics.take().map_or_else(|| locked_metrics(&self.path), Ok)?;
+        // While this run was starting without a lock, another may have saved, or come and gone.
+        if (!had_log && metrics.has_lines()) || newest(&self.path)? != self.newest {
+            return Err(taken(&self.path));
+        }
+        let writer = (!is_local).then(|| Writer::take(&self.path)).transpose();
+        let writer = writer.context(unwritable.clone()).or_bad_input()?;
+        self.tidy().context(unwritable.clone()).or_bad_input()?;
         if metrics.has_lines() && self.newest.is_none() {
             let kept = self.path.join("metrics.previous.jsonl");
-            fs::copy(self.path.join(METRICS), &kept).context(unwritable)?;
+            storage::write_with(&kept, |copy| metrics.written()?.copy_to(copy)).context(unwritable)?;
             warn!(
                 "there is no checkpoint, so the run starts again. Its log so far is in {}",
                 kept.display()
@@ -103,55 +106,67 @@ impl Claim {
         for (log, bytes) in [&metrics, &skipped].into_iter().zip(state.log_bytes) {
             log.cut(bytes)?;
         }
-        let folder = RunFolder { path: self.path, logs: Some([metrics, skipped]) };
+        let folder = RunFolder { path: self.path, logs: Some([metrics, skipped]), writer };
         // The user may have resumed with this very file, and have comments in it.
         if crate::config::read_document(&folder.path.join(CONFIG)).ok().as_ref() != Some(config) {
             folder.write(CONFIG, format!("{config:#}\n").as_bytes())?;
         }
         // Makes the new names last. Some network file systems cannot sync a folder.
         for changed in [checkpoints, folder.path.clone(), folder.path.join("..")] {
-            let _ = File::open(changed).and_then(|changed| changed.sync_all());
+            let _ = is_local.then(|| File::open(changed)?.sync_all());
         }
         Ok(folder)
     }
 
     /// Removes what killed saves left, and frees the names of damaged checkpoints.
-    fn tidy(&self, checkpoints: &Path) -> std::io::Result<()> {
-        // A folder that takes no checkpoint is better found now than at the first save.
-        fs::create_dir_all(
-            checkpoints.join("update-").with_extension(Snapshot::PARTIAL_EXTENSION),
-        )?;
-        for entry in fs::read_dir(checkpoints)? {
-            let entry = entry?;
-            let is_ours = entry.file_name().as_encoded_bytes().starts_with(b"update-");
-            if is_ours && entry.path().extension() == Some(Snapshot::PARTIAL_EXTENSION.as_ref()) {
-                fs::remove_dir_all(entry.path())?;
-            }
+    fn tidy(&self) -> std::io::Result<()> {
+        let is_remote = storage::is_remote(&self.path);
+        match is_remote {
+            true => bucket::remove_unfinished(&self.path)?,
+            false => remove_partial(&self.path.join(CHECKPOINTS))?,
         }
         for damaged in &self.damaged {
             let mut aside = damaged.clone();
-            while aside.symlink_metadata().is_ok() {
+            while aside.is_symlink() || storage::exists(&aside)? {
                 aside.add_extension("damaged");
             }
-            fs::rename(damaged, &aside)?;
+            match is_remote {
+                true => bucket::move_checkpoint(damaged, &aside)?,
+                false => fs::rename(damaged, &aside)?,
+            }
             warn!("{} is set aside, and can be deleted", aside.display());
         }
         Ok(())
     }
 }
 
+fn remove_partial(checkpoints: &Path) -> std::io::Result<()> {
+    // A folder that takes no checkpoint is better found now than at the first save.
+    fs::create_dir_all(checkpoints.join("update-").with_extension(Snapshot::PARTIAL_EXTENSION))?;
+    for entry in fs::read_dir(checkpoints)? {
+        let entry = entry?;
+        let is_ours = entry.file_name().as_encoded_bytes().starts_with(b"update-");
+        if is_ours && entry.path().extension() == Some(Snapshot::PARTIAL_EXTENSION.as_ref()) {
+            fs::remove_dir_all(entry.path())?;
+        }
+    }
+    Ok(())
+}
+
 /// In a folder with no checkpoint, a file that a run would write and that no run has written.
-fn file_of_no_run(folder: &Path) -> Option<PathBuf> {
-    // A run makes the checkpoints' folder, then its log, and only then the other files.
+fn file_of_no_run(folder: &Path) -> Result<Option<PathBuf>> {
+    // A run makes the checkpoints' folder and its log, or in a bucket its writer, before all else.
     let log = folder.join(METRICS);
-    let has_just_begun =
-        log.exists() && files::is_vacant(&log) && folder.join(CHECKPOINTS).is_dir();
+    let has_just_begun = match storage::is_remote(folder) {
+        true => files::exists(&folder.join(WRITER))?,
+        false => log.exists() && files::is_vacant(&log) && folder.join(CHECKPOINTS).is_dir(),
+    };
     if has_just_begun || files::starts_with(&log, r#"{"update":"#) {
-        return None;
+        return Ok(None);
     }
     let text = TEXT_FILES.map(|name| Path::new(TEXT_MODEL).join(name));
     let mut names = [CONFIG, METRICS, SKIPPED].map(PathBuf::from).into_iter().chain(text);
-    names.find(|name| !files::is_vacant(&folder.join(name)))
+    Ok(names.find(|name| !files::is_vacant(&folder.join(name))))
 }
 
 fn locked_metrics(run: &Path) -> Result<Log> {

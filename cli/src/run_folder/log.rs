@@ -2,15 +2,18 @@
 
 use std::cell::{Cell, RefCell};
 use std::fs::File;
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use baton_data::storage;
 use serde_json::Value;
 
 use crate::fault::OrBadInput;
 use crate::files::cannot_write;
 
+/// That of a run in a bucket is written to a temporary file, which goes up with each checkpoint.
 pub struct Log {
     path: PathBuf,
     pub file: File,
@@ -23,8 +26,11 @@ pub struct Log {
 impl Log {
     /// Creates the file if need be. Call [`Self::cut`] before adding to it.
     pub fn open(path: PathBuf) -> Result<Self> {
-        let opened =
-            File::options().create(true).truncate(false).read(true).write(true).open(&path);
+        let opened = match storage::is_remote(&path).then(|| storage::fetch(&path)) {
+            None => File::options().create(true).truncate(false).read(true).write(true).open(&path),
+            Some(Err(error)) if error.kind() == ErrorKind::NotFound => tempfile::tempfile(),
+            Some(fetched) => fetched,
+        };
         let file = opened.with_context(|| cannot_write(&path)).or_bad_input()?;
         Ok(Self { path, file, length: Cell::new(0), unwritten: RefCell::default() })
     }
@@ -54,6 +60,12 @@ impl Log {
         *self.unwritten.borrow_mut() += &format!("{line}\n");
     }
 
+    /// The lines that the file has now.
+    pub fn written(&self) -> io::Result<Written> {
+        let (file, length) = (self.file.try_clone()?, self.file.metadata()?.len());
+        Ok(Written { path: self.path.clone(), file, length })
+    }
+
     /// Returns the file's length.
     pub fn flush(&self) -> Result<u64> {
         let (mut lines, length) = (self.unwritten.borrow_mut(), self.length.get());
@@ -64,5 +76,24 @@ impl Log {
         self.length.set(length + lines.len() as u64);
         lines.clear();
         Ok(self.length.get())
+    }
+}
+
+/// The start of a log, which another thread may keep safe while the log grows.
+pub struct Written {
+    pub path: PathBuf,
+    pub file: File,
+    length: u64,
+}
+
+impl Written {
+    pub fn copy_to(&self, copy: &mut dyn Write) -> io::Result<()> {
+        let mut buffer = vec![0; 1 << 16];
+        for start in (0..self.length).step_by(buffer.len()) {
+            let count = buffer.len().min((self.length - start) as usize);
+            self.file.read_exact_at(&mut buffer[..count], start)?;
+            copy.write_all(&buffer[..count])?;
+        }
+        Ok(())
     }
 }

@@ -1,20 +1,25 @@
 //! A run's folder: its config, tokenizer, logs and checkpoints.
 
+mod bucket;
 mod checkpoints;
 mod claim;
 mod log;
 mod state;
 
-use std::fs::{self, File};
+use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use baton_data::storage;
+use baton_runtime::Snapshot;
+use bucket::Writer;
+use bytesize::ByteSize;
 pub use checkpoints::{
-    Pick, checkpoint_name, newest, newest_state, prune, refuse_among_checkpoints, weights,
+    Pick, checkpoint_name, newest, newest_state, open_checkpoint, prune, refuse_among_checkpoints, weights,
 };
 pub use claim::Claim;
-use log::Log;
+use log::{Log, Written};
 use serde_json::Value;
 pub use state::{PhaseStart, Recipe, RunState};
 
@@ -30,17 +35,19 @@ const TEXT_FILES: [&str; 5] = ["config.json", "tokenizer.json", "vocab.txt", "so
 pub const METRICS: &str = "metrics.jsonl";
 pub const SKIPPED: &str = "skipped.jsonl";
 
-/// An open run. No other process can open it until this one ends.
+/// An open run. No other process can open it until this one ends, or in a bucket, without ending it.
 pub struct RunFolder {
     path: PathBuf,
     /// The metrics and the skipped files. `None` on a rank that leaves all writing to the leader.
     logs: Option<[Log; 2]>,
+    /// For the leader of a run in a bucket.
+    writer: Option<Writer>,
 }
 
 impl RunFolder {
     /// Every rank's view of the folder that the leader has `opened`. Fails unless all see the same one.
     pub fn share(path: &Path, opened: Option<Self>) -> Result<Self> {
-        let folder = opened.unwrap_or_else(|| Self { path: path.to_owned(), logs: None });
+        let folder = opened.unwrap_or_else(|| Self { path: path.to_owned(), logs: None, writer: None });
         if ranks::is_alone() {
             return Ok(folder);
         }
@@ -51,18 +58,18 @@ impl RunFolder {
         })?;
         let seen = ranks::agree("the folder", Self::check_shared(&path.join(&token)));
         if ranks::is_leader() {
-            fs::remove_file(path.join(token)).with_context(|| cannot_write(path))?;
+            storage::remove(&path.join(token)).with_context(|| cannot_write(path))?;
         }
         seen.map(|()| folder)
     }
 
     /// Fails unless this rank sees what the leader has in the run's folder.
     pub fn check_shared(entry: &Path) -> Result<()> {
-        if entry.exists() {
+        if files::exists(entry)? {
             return Ok(());
         }
         Err(bad_input!(
-            "it does not see {}, which rank 0 does. The run's folder must be on a file system that all ranks share",
+            "it does not see {}, which rank 0 does. The run's folder must be on a file system or in a bucket that all ranks share",
             entry.display()
         ))
     }
@@ -79,7 +86,7 @@ impl RunFolder {
     /// Replaces a file in one step, so that a kill leaves the old one or the new.
     pub fn write(&self, name: &str, contents: &[u8]) -> Result<()> {
         let path = self.path.join(name);
-        if fs::read(&path).is_ok_and(|old| old == contents) {
+        if storage::read(&path).is_ok_and(|old| old == contents) {
             return Ok(());
         }
         files::replace(&path, |draft| Ok(fs::write(draft, contents)?))
@@ -99,10 +106,48 @@ impl RunFolder {
         Ok([metrics.flush()?, skipped.flush()?])
     }
 
-    /// For syncing the logs from another thread.
-    pub fn log_files(&self) -> Result<Vec<File>> {
-        self.logs.iter().flatten().map(|log| Ok(log.file.try_clone()?)).collect()
+    /// A save that another thread may do. The logs come first, as far as they are flushed now, so
+    /// that no checkpoint is ahead of them.
+    pub fn saving(&self, target: PathBuf) -> Result<impl FnOnce(Snapshot) -> Result<()> + use<>> {
+        let (logs, writer) = (self.written_logs()?, self.writer.clone());
+        Ok(move |snapshot: Snapshot| {
+            let size = ByteSize(snapshot.bytes());
+            let write = || -> Result<()> {
+                let Some(writer) = &writer else {
+                    logs.iter().try_for_each(|log| log.file.sync_data())?;
+                    return Ok(snapshot.write(&target)?);
+                };
+                let saved = upload(writer, &logs).and_then(|()| writer.save(snapshot, &target));
+                saved.with_context(|| target.display().to_string())
+            };
+            let fix = if writer.is_some() { "Mend that" } else { "Make room or mend the disk" };
+            write().map_err(|error| {
+                anyhow!(
+                    "cannot save a checkpoint of {size}: {error:#}. The earlier ones are whole. \
+                     {fix}, then add --resume"
+                )
+            })
+        })
     }
+
+    /// Gives a bucket the lines that were logged after the last checkpoint.
+    pub fn close(&self) -> Result<()> {
+        let Some(writer) = &self.writer else { return Ok(()) };
+        upload(writer, &self.written_logs()?).with_context(|| cannot_write(&self.path.join(METRICS)))
+    }
+
+    fn written_logs(&self) -> std::io::Result<Vec<Written>> {
+        self.logs.iter().flatten().map(Log::written).collect()
+    }
+}
+
+fn upload(writer: &Writer, logs: &[Written]) -> std::io::Result<()> {
+    logs.iter().try_for_each(|log| writer.write(&log.path, |object| log.copy_to(object)))
+}
+
+/// A local folder that has the run's tokenizer or vocabulary: its own, or a copy from its bucket.
+pub fn with_text(run: &Path) -> Result<PathBuf> {
+    if storage::is_remote(run) { bucket::copy_of_text(run) } else { Ok(run.to_owned()) }
 }
 
 /// The run's own copy of its text model's config and tokenizer, with which a resume needs no hub.
@@ -118,10 +163,19 @@ pub fn of_config(file: &Path) -> Option<PathBuf> {
 }
 
 /// The run in one of whose checkpoints this file lies.
-pub fn of_weights(file: &Path) -> Option<PathBuf> {
-    // The path as given comes first, since the checkpoints may be a link to another disk.
-    [std::path::absolute(file), file.canonicalize()].into_iter().flatten().find_map(|file| {
-        let checkpoints = file.ancestors().nth(2).filter(|folder| folder.ends_with(CHECKPOINTS))?;
-        checkpoints.parent().filter(|run| run.join(CONFIG).is_file()).map(Path::to_owned)
-    })
+pub fn of_weights(file: &Path) -> Result<Option<PathBuf>> {
+    let spellings = match storage::is_remote(file) {
+        true => vec![file.to_owned()],
+        // The path as given comes first, since the checkpoints may be a link to another disk.
+        false => [std::path::absolute(file), file.canonicalize()].into_iter().flatten().collect(),
+    };
+    for file in spellings {
+        let checkpoints = file.ancestors().nth(2).filter(|folder| folder.ends_with(CHECKPOINTS));
+        if let Some(run) = checkpoints.and_then(Path::parent)
+            && files::exists(&run.join(CONFIG))?
+        {
+            return Ok(Some(run.to_owned()));
+        }
+    }
+    Ok(None)
 }

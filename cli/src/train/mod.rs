@@ -30,7 +30,7 @@ use crate::args::RunArguments;
 use crate::config::{Config, Use};
 use crate::console::{self, counted};
 use crate::fault::{OrBadInput, bad_input};
-use crate::run_folder::{Claim, RunFolder, RunState};
+use crate::run_folder::{Claim, RunFolder, RunState, open_checkpoint};
 use crate::setup::{Purpose, Setup};
 use crate::{Outcome, ranks, signals};
 
@@ -98,7 +98,7 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
         config: &config,
         task,
         phases: &phases,
-        saver: Saver::new(&folder, config.trainer.keep_last, checkpoint.as_ref()),
+        saver: Saver::new(&folder, config.trainer.keep_last, checkpoint),
         pace: Pace::new(&config.trainer, pipeline.progress().updates()),
         failures: Failures::new(config.trainer.max_failed_share),
         pipeline,
@@ -106,6 +106,7 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
         journal,
     };
     let saved = trainer.run(max_updates)?;
+    ranks::agree("the logs", folder.close())?;
     let devices = setup.devices_json(&plans, Some(&trainer.pipeline))?;
     Ok(summary::after_training(&trainer, &path, &saved, devices.into(), &changes))
 }
@@ -125,7 +126,7 @@ fn starting_point(claim: Option<&mut Claim>, run: &Path) -> Result<(Option<Check
     })?;
     if let (None, Some(folder)) = (&checkpoint, name.map(|name| run.join(name))) {
         RunFolder::check_shared(&folder)?;
-        checkpoint = Some(Checkpoint::open(&folder).or_bad_input()?);
+        checkpoint = Some(open_checkpoint(&folder).or_bad_input()?);
     }
     Ok((checkpoint, state))
 }

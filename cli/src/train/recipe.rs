@@ -12,10 +12,13 @@ use crate::run_folder::Recipe;
 /// Keys and blocks that change only speed, memory or where things are kept, or that act only on a
 /// new run. Any other key counts, so a new one is reported until it is listed here. What matters
 /// in the pipeline block is added by value, under one name whatever its spelling.
-const HARMLESS: [&str; 10] = [
+const HARMLESS: [&str; 13] = [
     "name",
     "pipeline",
     "IPU_options",
+    "gcp",
+    "s3",
+    "fs_type",
     "trainer.save_dir",
     "trainer.save_period",
     "trainer.save_every_minutes",

@@ -31,7 +31,8 @@ pub struct Saver<'a> {
 }
 
 impl<'a> Saver<'a> {
-    pub fn new(folder: &'a RunFolder, keep_last: usize, resumed: Option<&Checkpoint>) -> Self {
+    pub fn new(folder: &'a RunFolder, keep_last: usize, resumed: Option<Checkpoint>) -> Self {
+        // Dropping it frees the local copy of one from a bucket.
         let newest = resumed.map(|checkpoint| checkpoint.folder().to_owned());
         Self { folder, keep_last, newest, writing: None, told_of_memory: false }
     }
@@ -74,11 +75,16 @@ impl<'a> Saver<'a> {
     /// Fails if a save in the background has failed.
     pub fn check(&mut self) -> Result<()> {
         let written = if self.is_writing() { Ok(()) } else { self.wait() };
-        ranks::agree("the last save", written).inspect_err(|_| self.newest = None)
+        self.agree_on(written)
     }
 
     fn wait_together(&mut self) -> Result<()> {
-        ranks::agree("the last save", self.wait()).inspect_err(|_| self.newest = None)
+        let written = self.wait();
+        self.agree_on(written)
+    }
+
+    fn agree_on(&mut self, written: Result<()>) -> Result<()> {
+        ranks::agree("the last save", written).inspect_err(|_| self.newest = None)
     }
 
     fn write(&mut self, snapshot: Snapshot, target: PathBuf, when: Write) -> Result<()> {
@@ -96,22 +102,12 @@ impl<'a> Saver<'a> {
         thread.join().unwrap_or_else(|_| Err(anyhow!("saving has panicked")))
     }
 
-    /// All of a save that touches the disk, in the order that keeps a run whole at any moment.
+    /// All of a save that touches the disk or the bucket, in the order that keeps a run whole at any moment.
     fn writer(&self, target: PathBuf) -> Result<impl FnOnce(Snapshot) -> Result<()> + use<>> {
-        let (logs, run, keep_last) =
-            (self.folder.log_files()?, self.folder.path().to_owned(), self.keep_last);
+        let (write, run, keep_last) =
+            (self.folder.saving(target.clone())?, self.folder.path().to_owned(), self.keep_last);
         Ok(move |snapshot: Snapshot| {
-            let size = ByteSize(snapshot.bytes());
-            let write = || -> Result<()> {
-                logs.iter().try_for_each(|log| log.sync_data())?;
-                Ok(snapshot.write(&target)?)
-            };
-            write().map_err(|error| {
-                anyhow!(
-                    "cannot save a checkpoint of {size}: {error}. The earlier ones are whole. \
-                     Make room or mend the disk, then add --resume"
-                )
-            })?;
+            write(snapshot)?;
             debug!("Saved {}", target.display());
             run_folder::prune(&run, keep_last);
             Ok(())

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use baton_runtime::Checkpoint;
 use serde_json::{Value, json};
 
 use super::epochs::Trainer;
@@ -44,7 +43,7 @@ pub fn after_training(
 /// The same keys, for a run that a signal ended while it was starting.
 pub fn before_training(run: &Path, signal: Signal) -> Outcome {
     let newest =
-        run_folder::newest(run).ok().flatten().and_then(|folder| Checkpoint::open(&folder).ok());
+        run_folder::newest(run).ok().flatten().and_then(|folder| run_folder::open_checkpoint(&folder).ok());
     let json = json!({
         "updates": newest.as_ref().map_or(0, |checkpoint| checkpoint.progress().updates()),
         "loss": null,

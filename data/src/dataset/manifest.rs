@@ -5,17 +5,20 @@ use std::path::{Path, PathBuf};
 
 use tokenizers::NormalizedString;
 
-use super::{Dataset, Items, table};
+use super::{Dataset, Items, first_that, table};
 use crate::Result;
+use crate::storage::Lookup;
 
 /// Items are in the order of their first rows.
 pub(super) fn open(data_dir: &Path, manifest: &Path) -> Result<Dataset> {
     // Paths compare by their parts, so `a//b` and `a/./b` are one file.
     let mut files = HashMap::<PathBuf, (usize, Vec<String>)>::new();
+    let mut lookup = Lookup::default();
     let dropped_rows = table::read(&data_dir.join(manifest), ["path", "caption"], |row| {
         let [path, caption] = row;
         let order = files.len();
-        let (_, captions) = files.entry(local(data_dir, path)).or_insert((order, Vec::new()));
+        let path = spelling(data_dir, path, &mut lookup).map_err(|error| error.to_string())?;
+        let (_, captions) = files.entry(path).or_insert((order, Vec::new()));
         captions.push(caption.to_owned());
         Ok(())
     })?;
@@ -31,14 +34,15 @@ pub(super) fn open(data_dir: &Path, manifest: &Path) -> Result<Dataset> {
 
 /// Windows separates folders with backslashes, and macOS stores an accent apart from its letter.
 /// Of such spellings this is the one that a file has, else the one written, with slashes.
-fn local(data_dir: &Path, written: &str) -> PathBuf {
+fn spelling(data_dir: &Path, written: &str, lookup: &mut Lookup) -> Result<PathBuf> {
     let relative =
         |path: &str| Path::new(path).strip_prefix(".").unwrap_or(path.as_ref()).to_owned();
-    if (written.is_ascii() && !written.contains('\\')) || data_dir.join(written).exists() {
-        return relative(written);
+    if (written.is_ascii() && !written.contains('\\')) || lookup.is_file(&data_dir.join(written))? {
+        return Ok(relative(written));
     }
     let slashed = written.replace('\\', "/");
     let mut accents = NormalizedString::from(slashed.as_str());
     let spellings = [slashed, accents.nfc().get().to_owned(), accents.nfd().get().to_owned()];
-    relative(spellings.iter().find(|path| data_dir.join(path).exists()).unwrap_or(&spellings[0]))
+    let found = first_that(&spellings, |path| lookup.is_file(&data_dir.join(path)))?;
+    Ok(relative(found.unwrap_or(&spellings[0])))
 }

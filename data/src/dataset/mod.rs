@@ -7,9 +7,10 @@ mod msrvtt;
 mod table;
 mod webvid;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::random::{Purpose, generator};
+use crate::storage::{self, Lookup};
 use crate::{Error, Result};
 pub use dropped::DroppedRow;
 use items::Items;
@@ -142,17 +143,17 @@ impl Dataset {
 
     /// Fails unless every item's file exists, so that a strict run stops before it starts.
     pub fn check_files_exist(&self) -> Result<()> {
-        let mut missing =
-            (0..self.len()).filter_map(|item| self.path(item)).filter(|path| !path.is_file());
-        let named: Vec<_> = missing
-            .by_ref()
-            .take(MISSING_FILES_NAMED)
-            .map(|path| path.display().to_string())
-            .collect();
+        let (mut lookup, mut named, mut others) = (Lookup::default(), Vec::new(), 0);
+        for path in (0..self.len()).filter_map(|item| self.path(item)) {
+            match lookup.is_file(&path)? {
+                true => {}
+                false if named.len() < MISSING_FILES_NAMED => named.push(path.display().to_string()),
+                false => others += 1,
+            }
+        }
         if named.is_empty() {
             return Ok(());
         }
-        let others = missing.count();
         Err(Error::new(format!(
             "{} of the dataset's {} files cannot be found: {}{}; check `data_dir`, or set \
              `loading: \"lax\"` to skip them",
@@ -186,4 +187,17 @@ impl Dataset {
         }
         self
     }
+}
+
+fn exists(path: &Path) -> Result<bool> {
+    storage::exists(path).map_err(|error| Error::in_file(path, error))
+}
+
+/// The first of these that passes a test which may fail.
+fn first_that<T>(
+    candidates: impl IntoIterator<Item = T>,
+    mut passes: impl FnMut(&T) -> Result<bool>,
+) -> Result<Option<T>> {
+    let tested = |it| passes(&it).map(|passed| passed.then_some(it)).transpose();
+    candidates.into_iter().find_map(tested).transpose()
 }

@@ -1,15 +1,14 @@
 //! MSR-VTT: one file of captions, and lists of video ids for each cut.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs;
-use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
 use super::table::{self, NOT_UTF8};
-use super::{Dataset, DroppedRow, Items, Split};
+use super::{Dataset, DroppedRow, Items, Split, exists, first_that};
+use crate::storage::{self, Lookup};
 use crate::{Error, Result};
 
 /// Each cut's name, training list and test list.
@@ -53,12 +52,13 @@ pub(super) fn open(
 ) -> Result<Dataset> {
     let list = metadata_dir.join(LISTS).join(list_name(cut, split)?);
     let has_tables = |folder: &PathBuf| {
-        [TEST_TABLE, TRAINING_TABLE, SENTENCES].iter().any(|name| folder.join(name).exists())
+        let tables = [TEST_TABLE, TRAINING_TABLE, SENTENCES];
+ Ok(first_that(tables, |name| exists(&folder.join(name)))?.is_some())
     };
     let tables = [metadata_dir.to_owned(), metadata_dir.join("msrvtt_data")];
-    let (videos, dropped) = match tables.into_iter().find(has_tables) {
-        Some(folder) if !list.exists() => from_tables(&folder, cut, split)?,
-        None if !metadata_dir.join(LISTS).exists() => {
+    let (videos, dropped) = match first_that(tables, has_tables)? {
+        Some(folder) if !exists(&list)? => from_tables(&folder, cut, split)?,
+        None if !exists(&metadata_dir.join(LISTS))? => {
             let problem = format!(
                 "found neither {LISTS}/{} nor {SENTENCES} with {TEST_TABLE}; check `data_dir` and \
                  `metadata_dir`",
@@ -73,9 +73,12 @@ pub(super) fn open(
         items.push(&format!("{id}.mp4"), captions.iter().map(String::as_str));
     }
     let folders = ["videos/all", "videos", "MSRVTT_Videos", ""].map(|name| data_dir.join(name));
-    let has_videos =
-        |folder: &&PathBuf| (0..items.len()).any(|item| folder.join(items.path(item)).exists());
-    let folder = folders.iter().find(has_videos).unwrap_or(&folders[0]).clone();
+    let mut lookup = Lookup::default();
+    let has_videos = |folder: &&PathBuf| {
+        let is_there = |&item: &usize| lookup.is_file(&folder.join(items.path(item)));
+        Ok(first_that(0..items.len(), is_there)?.is_some())
+    };
+    let folder = first_that(&folders, has_videos)?.unwrap_or(&folders[0]).clone();
     Ok(Dataset::of_files(folder, items, dropped))
 }
 
@@ -174,7 +177,7 @@ fn add_captions(videos: &mut Videos, path: &Path, list: &Path) -> Result<Vec<Dro
 
 /// The 1k-A test scores one fixed caption per video.
 fn keep_chosen_captions(videos: &mut Videos, path: &Path) -> Result<()> {
-    let bytes = fs::read(path).map_err(|error| unreadable(path, &error))?;
+    let bytes = read(path)?;
     let options = serde_pickle::DeOptions::new().decode_strings();
     let chosen: HashMap<String, usize> =
         serde_pickle::from_slice(&bytes, options).map_err(|error| {
@@ -195,12 +198,11 @@ fn keep_chosen_captions(videos: &mut Videos, path: &Path) -> Result<()> {
 }
 
 fn read_text(path: &Path) -> Result<String> {
-    fs::read_to_string(path).map_err(|error| unreadable(path, &error))
+    String::from_utf8(read(path)?).map_err(|_| Error::in_file(path, NOT_UTF8))
 }
 
-fn unreadable(path: &Path, error: &std::io::Error) -> Error {
-    match error.kind() {
-        ErrorKind::InvalidData => Error::in_file(path, NOT_UTF8),
-        _ => Error::in_file(path, format!("{error}; check `data_dir`, `metadata_dir` and `cut`")),
-    }
+fn read(path: &Path) -> Result<Vec<u8>> {
+    storage::read(path).map_err(|error| {
+        Error::in_file(path, format!("{error}; check `data_dir`, `metadata_dir` and `cut`"))
+    })
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Dataset, Items, Split, table};
+use super::{Dataset, Items, Split, exists, first_that, table};
 use crate::{Error, Result};
 
 const CAPTION_CHARACTERS: usize = 350;
@@ -35,7 +35,7 @@ fn find_table(folder: &Path, cut: &str, split: Split) -> Result<PathBuf> {
         Split::Inference => ["inference", "val"],
     }
     .map(|split| format!("results_{cut}_{split}.csv"));
-    names.iter().map(|name| folder.join(name)).find(|path| path.is_file()).ok_or_else(|| {
+    first_that(names.iter().map(|name| folder.join(name)), |path| exists(path))?.ok_or_else(|| {
         let names = names.join(" or ");
         Error::in_file(
             folder,

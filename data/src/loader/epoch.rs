@@ -12,7 +12,7 @@ use rand_chacha::ChaCha8Rng;
 use super::{Draw, Loaded, LoaderOptions, Loading, Sample, Shared, Skipped, frames};
 use crate::image::Image;
 use crate::random::{Purpose, generator};
-use crate::{Error, Result, Split, Transform};
+use crate::{Error, Result, Split, Transform, storage};
 
 const MAX_FRAMES: usize = 1024;
 /// Items that lax training tries for one position before it gives up on the dataset.
@@ -118,6 +118,10 @@ impl Epoch {
         let Some(path) = dataset.path(item) else {
             return Ok(Ok(synthetic_frames.get_or_init(|| noise(options)).clone()));
         };
+        let file = match storage::on_disk_or_reason(&path)? {
+            Ok(file) => file,
+            Err(reason) => return Ok(Err(Skipped { path, reason })),
+        };
         let crop = random(Purpose::Crop);
         let keep = |image| transformed(&image, &options.transform, &crop);
         let choose = |available| {
@@ -126,9 +130,9 @@ impl Epoch {
         };
         let decoded = match (options.window_stride, options.split) {
             (Some(stride), Split::Inference) => {
-                decode_windows(&path, options.num_frames, stride.get(), &keep, stop)?
+                decode_windows(&file, options.num_frames, stride.get(), &keep, stop)?
             }
-            _ => decode(&path, &choose, &keep, stop)?,
+            _ => decode(&file, &choose, &keep, stop)?,
         };
         Ok(decoded.map(|frames| frames.concat()).map_err(|reason| Skipped { path, reason }))
     }

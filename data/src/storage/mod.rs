@@ -1,26 +1,185 @@
 //! Files by their paths, wherever they are kept. Every dataset is read through these functions.
+//!
+//! A path is local, or `s3://bucket/key` or `gs://bucket/key`. Calls block, and any thread may make
+//! them. No error holds a credential, or repeats the path. For a bucket, the kind `NotFound` means
+//! that its server has said so: an outage or a refusal never passes for a missing file.
+
+mod address;
+mod bucket;
+mod connect;
+mod credentials;
+mod fault;
+mod lookup;
+mod reader;
+mod settings;
+mod upload;
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::ops::Deref;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-/// An open file: `Read + Seek + Send`, and not buffered.
-pub type Reader = File;
+pub use bucket::configure;
+use bucket::{PART_BYTES, Place};
+pub use connect::{ENDPOINT, checked_endpoint};
+pub use fault::has_given_up;
+pub(crate) use lookup::Lookup;
+pub use reader::Reader;
+pub use settings::{Credentials, Provider, Settings};
+use upload::Upload;
+use walkdir::{DirEntry, WalkDir};
+
+/// What is at a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Or anything else that is no folder.
+    File,
+    /// In a bucket, a prefix with anything under it.
+    Folder,
+}
 
 /// A file that other libraries can open by its path, for as long as this value lives.
-pub struct OnDisk(PathBuf);
+pub struct OnDisk {
+    path: PathBuf,
+    _temporary: Option<File>,
+}
+
+impl OnDisk {
+    /// An empty file in `TMPDIR`. It has no name there, so not even a kill leaves it behind.
+    pub fn temporary() -> io::Result<Self> {
+        temporary_file().map(Self::of_nameless)
+    }
+
+    fn of_nameless(file: File) -> Self {
+        Self { path: format!("/proc/self/fd/{}", file.as_raw_fd()).into(), _temporary: Some(file) }
+    }
+}
 
 impl Deref for OnDisk {
     type Target = Path;
 
     fn deref(&self) -> &Path {
-        &self.0
+        &self.path
     }
+}
+
+/// Whether the path is in a bucket.
+pub fn is_remote(path: &Path) -> bool {
+    address::provider_of(path).is_some()
 }
 
 /// Opens a regular file.
 pub fn open(path: &Path) -> io::Result<Reader> {
+    match Place::of(path)? {
+        Some(place) => Reader::remote(place),
+        None => open_local(path).map(Reader::local),
+    }
+}
+
+/// A file's whole contents.
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut contents = Vec::new();
+    match Place::of(path)? {
+        Some(place) => download(&place, |bytes| contents.write_all(bytes))?,
+        None => _ = open_local(path)?.read_to_end(&mut contents)?,
+    }
+    Ok(contents)
+}
+
+/// The file itself if it is local, or else a temporary copy. It is open at its start.
+pub fn fetch(path: &Path) -> io::Result<File> {
+    let Some(place) = Place::of(path)? else { return open_local(path) };
+    let mut copy = temporary_file()?;
+    download(&place, |bytes| copy.write_all(bytes).map_err(no_temporary_file))?;
+    copy.rewind().map(|()| copy)
+}
+
+/// The same by a path. That of a copy does not have the file's name or ending.
+pub fn on_disk(path: &Path) -> io::Result<OnDisk> {
+    match is_remote(path) {
+        true => fetch(path).map(OnDisk::of_nameless),
+        false => Ok(OnDisk { path: path.to_owned(), _temporary: None }),
+    }
+}
+
+/// The same for a loader that may skip files. The inner error is that file's own fault. One of the
+/// server or of this machine must end the run, or else it would change the result.
+pub(crate) fn on_disk_or_reason(path: &Path) -> crate::Result<Result<OnDisk, String>> {
+    match on_disk(path) {
+        Ok(file) => Ok(Ok(file)),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidFilename) => {
+            Ok(Err(error.to_string()))
+        }
+        Err(error) => Err(crate::Error::in_file(path, error)),
+    }
+}
+
+/// Writes a file, and makes the folders on the way.
+pub fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
+    write_with(path, |file| file.write_all(contents))
+}
+
+/// The same with what `fill` writes. In a bucket, the file appears whole or not at all.
+pub fn write_with(
+    path: &Path,
+    fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    let Some(place) = Place::of(path)? else {
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        return fill(&mut File::create(path)?);
+    };
+    if place.key.as_ref().is_empty() {
+        return Err(io::Error::other("it is a bucket, not a file"));
+    }
+    let mut upload = Upload::to(place);
+    fill(&mut upload)?;
+    upload.finish()
+}
+
+/// Removes a file.
+pub fn remove(path: &Path) -> io::Result<()> {
+    Place::of(path)?.map_or_else(|| fs::remove_file(path), |place| place.remove())
+}
+
+/// All files in and under a folder, sorted, without hidden ones. A file gives itself.
+pub fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    match Place::of(path)? {
+        None => add_local_files(path, &mut found)?,
+        Some(place) => {
+            let names = place.list(true)?;
+            let is_shown = |name: &&String| !name.split('/').any(|part| part.starts_with('.'));
+            found.extend(names.iter().filter(is_shown).map(|name| path.join(name)));
+            match names.is_empty().then(|| place.kind()).transpose()? {
+                Some(None) => return Err(io::Error::new(ErrorKind::NotFound, "no such folder")),
+                Some(Some(Kind::File)) => found.push(path.to_owned()),
+                _ => {}
+            }
+        }
+    }
+    found.sort();
+    Ok(found)
+}
+
+/// `None` if nothing is there.
+pub fn kind(path: &Path) -> io::Result<Option<Kind>> {
+    if let Some(place) = Place::of(path)? {
+        return place.kind();
+    }
+    match path.metadata() {
+        Ok(found) => Ok(Some(if found.is_dir() { Kind::Folder } else { Kind::File })),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// Whether there is a file or a folder.
+pub fn exists(path: &Path) -> io::Result<bool> {
+    Ok(kind(path)?.is_some())
+}
+
+fn open_local(path: &Path) -> io::Result<File> {
     // Opening a named pipe would wait for a writer.
     if !path.metadata()?.is_file() {
         return Err(io::Error::other("not a regular file"));
@@ -28,39 +187,42 @@ pub fn open(path: &Path) -> io::Result<Reader> {
     File::open(path)
 }
 
-/// A file's whole contents.
-pub fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let mut contents = Vec::new();
-    io::Read::read_to_end(&mut open(path)?, &mut contents).map(|_| contents)
-}
-
-/// Writes a file, and makes the folders on the way.
-pub fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
-    fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| fs::write(path, contents))
-}
-
-/// All files in and under a folder, sorted, without hidden ones. A file gives itself.
-pub fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
-    if !path.metadata()?.is_dir() {
-        return Ok(vec![path.to_owned()]);
-    }
-    let mut found = Vec::new();
-    for entry in fs::read_dir(path)? {
-        let entry = entry?;
-        if !entry.file_name().as_encoded_bytes().starts_with(b".") {
-            found.extend(files(&entry.path())?);
+/// Follows links, but not round a loop.
+fn add_local_files(path: &Path, found: &mut Vec<PathBuf>) -> io::Result<()> {
+    let is_hidden = |place: &Path| {
+        place != path && place.file_name().is_some_and(|name| name.as_encoded_bytes()[0] == b'.')
+    };
+    let is_shown = |entry: &DirEntry| !is_hidden(entry.path());
+    for entry in WalkDir::new(path).follow_links(true).into_iter().filter_entry(is_shown) {
+        match entry {
+            Ok(entry) if entry.file_type().is_dir() => {}
+            Ok(entry) => found.push(entry.into_path()),
+            Err(error) if error.loop_ancestor().is_some() || error.path().is_some_and(is_hidden) => {}
+            Err(error) if error.depth() == 0 => {
+                return Err(error.into_io_error().unwrap_or_else(|| ErrorKind::Other.into()));
+            }
+            // This one names the place under `path`.
+            Err(error) => return Err(error.into()),
         }
     }
-    found.sort();
-    Ok(found)
+    Ok(())
 }
 
-/// Whether there is a file or a folder.
-pub fn exists(path: &Path) -> io::Result<bool> {
-    path.try_exists()
+/// One request for a file of up to a part, and several at once for a larger one.
+fn download(place: &Place, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+    let Some((start, version)) = place.read_start(PART_BYTES)? else { return Ok(()) };
+    take(&start)?;
+    place.read_range(&version, start.len() as u64..version.size, |bytes| take(&bytes))
 }
 
-/// The file itself, if it is local.
-pub fn on_disk(path: &Path) -> io::Result<OnDisk> {
-    Ok(OnDisk(path.to_owned()))
+fn temporary_file() -> io::Result<File> {
+    tempfile::tempfile().map_err(no_temporary_file)
+}
+
+/// Of another kind than the cause, which may be `NotFound`.
+fn no_temporary_file(error: io::Error) -> io::Error {
+    io::Error::other(format!(
+        "cannot write a temporary file in {}: {error}. Make room there, or set TMPDIR",
+        std::env::temp_dir().display()
+    ))
 }

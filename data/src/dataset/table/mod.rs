@@ -7,7 +7,6 @@ mod delimited;
 mod json_lines;
 mod rows;
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
@@ -15,7 +14,7 @@ use std::sync::Arc;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::DroppedRow;
-use crate::{Error, Result};
+use crate::{Error, Result, storage};
 
 pub(super) const NOT_UTF8: &str = "the text is not UTF-8; save the file as UTF-8";
 
@@ -72,12 +71,8 @@ pub(super) fn read<const N: usize>(
 
 /// The first bytes of a text and the rest, as UTF-8 even if a byte-order mark says UTF-16.
 fn open(path: &Path) -> io::Result<(Vec<u8>, impl Read)> {
-    // Opening a named pipe would wait for a writer.
-    if !path.metadata()?.is_file() {
-        return Err(io::Error::other("not a regular file"));
-    }
     let mut decoding = DecodeReaderBytesBuilder::new();
-    let mut text = decoding.utf8_passthru(true).strip_bom(true).build(File::open(path)?);
+    let mut text = decoding.utf8_passthru(true).strip_bom(true).build(storage::open(path)?);
     let mut head = Vec::new();
     text.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
     Ok((head, text))

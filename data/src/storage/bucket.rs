@@ -1,0 +1,209 @@
+//! One bucket, with calls that block. The client retries passing faults by itself.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::path::Path;
+use std::pin::pin;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt};
+use object_store::list::PaginatedListOptions;
+use object_store::path::Path as Key;
+use object_store::{GetOptions, ObjectMeta, ObjectStoreExt};
+use tokio::runtime::{Builder, Runtime};
+
+use super::address::Address;
+use super::connect::{Connection, Store, connect};
+use super::{Kind, Provider, Settings, fault};
+
+/// Of one request, up or down. S3 takes 10,000 parts, so a file may have 78 GiB.
+pub(super) const PART_BYTES: usize = 8 << 20;
+pub(super) const PARTS_AT_ONCE: usize = 4;
+/// After this long a request is worth a warning, and after a warning there is none for as long.
+const SLOW: Duration = Duration::from_secs(30);
+
+static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
+    Builder::new_multi_thread().worker_threads(PARTS_AT_ONCE).thread_name("storage").enable_all().build()
+});
+static KNOWN: Mutex<Known> = Mutex::new(Known { settings: BTreeMap::new(), buckets: BTreeMap::new() });
+
+struct Known {
+    settings: BTreeMap<Provider, Settings>,
+    buckets: BTreeMap<(Provider, String), Arc<Bucket>>,
+}
+
+fn known() -> MutexGuard<'static, Known> {
+    KNOWN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Says how this process reaches a provider's buckets. A bucket keeps the settings with which it
+/// was first used, so a config that was read from it cannot lead away from it.
+pub fn configure(provider: Provider, settings: Settings) {
+    known().settings.insert(provider, settings);
+}
+
+pub(super) struct Bucket {
+    pub store: Box<dyn Store>,
+    connection: Connection,
+    runtime: &'static Runtime,
+    warned: Mutex<Option<Instant>>,
+}
+
+/// A file or folder in a bucket, which need not exist.
+pub(super) struct Place {
+    pub bucket: Arc<Bucket>,
+    pub key: Key,
+}
+
+impl Bucket {
+    pub fn wait<T>(&self, work: impl Future<Output = object_store::Result<T>>) -> io::Result<T> {
+        let done = self.runtime.block_on(async {
+            let mut work = pin!(work);
+            if let Ok(done) = tokio::time::timeout(SLOW, &mut work).await {
+                return done;
+            }
+            self.warn_of_waiting();
+            work.await
+        });
+        done.map_err(|error| fault::explain(&error, &self.connection))
+    }
+
+    /// For calls that start tasks.
+    pub fn within_runtime(&self, call: impl FnOnce()) {
+        let _entered = self.runtime.enter();
+        call();
+    }
+
+    fn warn_of_waiting(&self) {
+        let mut warned = self.warned.lock().unwrap_or_else(PoisonError::into_inner);
+        if warned.is_none_or(|last| last.elapsed() > SLOW) {
+            *warned = Some(Instant::now());
+            let (server, seconds) = (&self.connection.server, SLOW.as_secs());
+            tracing::warn!("a request to {server} has taken {seconds} seconds; still trying");
+        }
+    }
+}
+
+impl Place {
+    /// `None` for a local path.
+    pub fn of(path: &Path) -> io::Result<Option<Self>> {
+        let Some(Address { provider, bucket, key }) = Address::of(path)? else { return Ok(None) };
+        let (mut known, name) = (known(), (provider, bucket));
+        if !known.buckets.contains_key(&name) {
+            let runtime = RUNTIME.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
+            let settings = known.settings.get(&provider).cloned().unwrap_or_default();
+            let (store, connection) = connect(provider, &name.1, &settings)
+                .map_err(|why| io::Error::new(ErrorKind::InvalidInput, why))?;
+            let bucket = Bucket { store, connection, runtime, warned: Mutex::default() };
+            known.buckets.insert(name.clone(), Arc::new(bucket));
+        }
+        Ok(Some(Self { bucket: Arc::clone(&known.buckets[&name]), key }))
+    }
+
+    /// From listings, since the answer to a HEAD request does not tell a missing file from a
+    /// missing bucket. A folder is there if anything is under it.
+    pub fn kind(&self) -> io::Result<Option<Kind>> {
+        if self.key.as_ref().is_empty() {
+            return self.first_with("").map(|_| Some(Kind::Folder));
+        }
+        if self.first_with(&format!("{}/", self.key))?.is_some() {
+            return Ok(Some(Kind::Folder));
+        }
+        // Of the keys that begin alike, the shortest is listed first.
+        let first = self.first_with(self.key.as_ref())?;
+        Ok(first.filter(|first| *first == self.key).map(|_| Kind::File))
+    }
+
+    /// The files under this folder, from it, in no order. `deep` includes those in its folders.
+    pub fn list(&self, deep: bool) -> io::Result<Vec<String>> {
+        let prefix = if self.key.as_ref().is_empty() { String::new() } else { format!("{}/", self.key) };
+        let (mut names, mut empty) = (Vec::new(), Vec::new());
+        let mut options = PaginatedListOptions { delimiter: (!deep).then(|| "/".into()), ..Default::default() };
+        loop {
+            let page = self.bucket.wait(self.bucket.store.list_paginated(Some(&prefix), options.clone()))?;
+            for object in page.result.objects {
+                let name = object.location.as_ref().strip_prefix(&prefix).map(str::to_owned);
+                if object.size == 0 { &mut empty } else { &mut names }.extend(name);
+            }
+            options.page_token = page.page_token;
+            if options.page_token.is_none() {
+                break;
+            }
+        }
+        // Consoles mark a folder with an empty object `name/`, which the client lists as `name`.
+        if deep && !empty.is_empty() {
+            let folders_of = |name| Path::new(name).ancestors().skip(1);
+            let folders: HashSet<_> = names.iter().flat_map(folders_of).collect();
+            empty.retain(|name| !folders.contains(Path::new(name)));
+        }
+        for name in empty {
+            let key = Key::parse(format!("{prefix}{name}")).map_err(io::Error::other)?;
+            if (Self { bucket: Arc::clone(&self.bucket), key }).kind()? == Some(Kind::File) {
+                names.push(name);
+            }
+        }
+        Ok(names)
+    }
+
+    /// Up to `bytes` from the start, and what the object is now. `None` for an empty one.
+    pub fn read_start(&self, bytes: usize) -> io::Result<Option<(Bytes, ObjectMeta)>> {
+        if self.key.as_ref().is_empty() {
+            return Err(io::Error::other("it is a bucket, not a file"));
+        }
+        self.bucket.wait(async {
+            match self.get(0..bytes as u64).await {
+                Err(error) if fault::code(&error).as_deref() == Some("InvalidRange") => Ok(None),
+                read => read.map(Some),
+            }
+        })
+    }
+
+    /// Gives `take` the bytes of `range` in order. They are all of the object that `version` was.
+    pub fn read_range(
+        &self,
+        version: &ObjectMeta,
+        range: Range<u64>,
+        mut take: impl FnMut(Bytes) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let part = |start: u64| self.get(start..range.end.min(start + PART_BYTES as u64));
+        let parts = range.clone().step_by(PART_BYTES).map(part);
+        let mut parts = pin!(futures_util::stream::iter(parts).buffered(PARTS_AT_ONCE));
+        while let Some((bytes, now)) = self.bucket.wait(parts.try_next())? {
+            if (&now.e_tag, now.size) != (&version.e_tag, version.size) {
+                return Err(io::Error::other("the file was replaced while it was being read"));
+            }
+            take(bytes)?;
+        }
+        Ok(())
+    }
+
+    /// One that is absent is no error.
+    pub fn remove(&self) -> io::Result<()> {
+        match self.bucket.wait(self.bucket.store.delete(&self.key)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
+    }
+
+    async fn get(&self, range: Range<u64>) -> object_store::Result<(Bytes, ObjectMeta)> {
+        let options = GetOptions { range: Some(range.into()), ..Default::default() };
+        let answer = self.bucket.store.get_opts(&self.key, options).await?;
+        let version = answer.meta.clone();
+        Ok((answer.bytes().await?, version))
+    }
+
+    fn first_with(&self, prefix: &str) -> io::Result<Option<Key>> {
+        let mut options = PaginatedListOptions { max_keys: Some(1), ..Default::default() };
+        loop {
+            let page = self.bucket.wait(self.bucket.store.list_paginated(Some(prefix), options.clone()))?;
+            match (page.result.objects.into_iter().next(), page.page_token) {
+                // A page may be empty and yet not the last.
+                (None, next @ Some(_)) => options.page_token = next,
+                (first, _) => return Ok(first.map(|first| first.location)),
+            }
+        }
+    }
+}
