@@ -107,7 +107,7 @@ class Server:
             body = f"<Error><Code>AccessDenied</Code><Message>{authorization}</Message></Error>"
             return Response(body, 403)
         response = Response.from_app(self.moto, request.environ, buffered=True)
-        if is_faulty and response.status_code == 206:
+        if is_faulty and request.method == "GET" and response.status_code < 300:
             # The connection ends before the length that the header gives.
             body = response.get_data()
             response.response = [body[: len(body) // 2]]

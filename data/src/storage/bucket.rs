@@ -24,6 +24,7 @@ pub(super) const PART_BYTES: usize = 8 << 20;
 pub(super) const PARTS_AT_ONCE: usize = 4;
 /// After this long a request is worth a warning, and after a warning there is none for as long.
 const SLOW: Duration = Duration::from_secs(30);
+const PAUSE: Duration = Duration::from_millis(500);
 
 static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
     Builder::new_multi_thread().worker_threads(PARTS_AT_ONCE).thread_name("storage").enable_all().build()
@@ -69,6 +70,24 @@ impl Bucket {
             work.await
         });
         done.map_err(|error| fault::explain(&error, &self.connection))
+    }
+
+    /// For a request that is safe to repeat, but that the client gives up when its answer is cut off.
+    pub fn repeat<T, F>(&self, request: impl Fn() -> F) -> io::Result<T>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        let deadline = Instant::now() + self.connection.retry;
+        self.wait(async {
+            loop {
+                match request().await {
+                    Err(error) if fault::is_unanswered(&error) && Instant::now() < deadline => {
+                        tokio::time::sleep(PAUSE).await;
+                    }
+                    done => return done,
+                }
+            }
+        })
     }
 
     /// For calls that start tasks.
@@ -123,7 +142,7 @@ impl Place {
         let (mut names, mut empty) = (Vec::new(), Vec::new());
         let mut options = PaginatedListOptions { delimiter: (!deep).then(|| "/".into()), ..Default::default() };
         loop {
-            let page = self.bucket.wait(self.bucket.store.list_paginated(Some(&prefix), options.clone()))?;
+            let page = self.bucket.repeat(|| self.bucket.store.list_paginated(Some(&prefix), options.clone()))?;
             for object in page.result.objects {
                 let name = object.location.as_ref().strip_prefix(&prefix).map(str::to_owned);
                 if object.size == 0 { &mut empty } else { &mut names }.extend(name);
@@ -182,7 +201,7 @@ impl Place {
 
     /// One that is absent is no error.
     pub fn remove(&self) -> io::Result<()> {
-        match self.bucket.wait(self.bucket.store.delete(&self.key)) {
+        match self.bucket.repeat(|| self.bucket.store.delete(&self.key)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             removed => removed,
         }
@@ -198,7 +217,7 @@ impl Place {
     fn first_with(&self, prefix: &str) -> io::Result<Option<Key>> {
         let mut options = PaginatedListOptions { max_keys: Some(1), ..Default::default() };
         loop {
-            let page = self.bucket.wait(self.bucket.store.list_paginated(Some(prefix), options.clone()))?;
+            let page = self.bucket.repeat(|| self.bucket.store.list_paginated(Some(prefix), options.clone()))?;
             match (page.result.objects.into_iter().next(), page.page_token) {
                 // A page may be empty and yet not the last.
                 (None, next @ Some(_)) => options.page_token = next,

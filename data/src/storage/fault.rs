@@ -31,20 +31,27 @@ pub(super) fn code(error: &object_store::Error) -> Option<String> {
     code.bytes().all(|byte| byte.is_ascii_alphanumeric()).then(|| code.to_owned())
 }
 
+/// Whether the connection failed, so that there is no whole answer.
+pub(super) fn is_unanswered(error: &object_store::Error) -> bool {
+    causes(error).any(|cause| cause.is::<HttpError>())
+}
+
+fn causes(error: &object_store::Error) -> impl Iterator<Item = &(dyn Error + 'static)> {
+    std::iter::successors(Some(error as &dyn Error), |&cause| cause.source())
+}
+
 /// The kind is `NotFound` only if the server itself says that the object is absent. A gateway's
 /// bare 404, or a bucket that has gone, must not pass for a missing file.
 pub(super) fn explain(error: &object_store::Error, connection: &Connection) -> io::Error {
     let Connection { provider, bucket, server, credentials, retry } = connection;
     let (text, code, block) = (error.to_string(), code(error), provider.block());
     let status = text.split_once(BEFORE_STATUS).and_then(|(_, rest)| rest.get(..3)?.parse().ok());
-    let causes = || std::iter::successors(Some(error as &dyn Error), |&cause| cause.source());
     let answer = match (status, &code) {
         (Some::<u16>(status), Some(code)) => format!("{status} {code}"),
         (Some(status), None) => format!("status {status}"),
         (None, Some(code)) => code.clone(),
-        (None, None) => causes().last().map(ToString::to_string).unwrap_or_default(),
+        (None, None) => causes(error).last().map(ToString::to_string).unwrap_or_default(),
     };
-    let is_unreachable = status.is_none() && causes().any(|cause| cause.is::<HttpError>());
     let is_elsewhere = *provider == Provider::S3
         && (text.contains(BARE_REDIRECT) || code.as_deref() == Some("AuthorizationHeaderMalformed"));
     let (kind, message) = match (status, code.as_deref()) {
@@ -64,7 +71,7 @@ pub(super) fn explain(error: &object_store::Error, connection: &Connection) -> i
                  have not expired, and allow this in the bucket `{bucket}`"
             ),
         ),
-        _ if is_unreachable || matches!(status, Some(408 | 429 | 500..)) => {
+        _ if is_unanswered(error) || matches!(status, Some(408 | 429 | 500..)) => {
             let seconds = retry.as_secs();
             let message = format!(
                 "{server} is out of reach ({answer}). Check the server and the network; \

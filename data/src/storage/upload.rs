@@ -36,7 +36,7 @@ impl Write for Upload {
             Some(parts) => parts,
             None if self.start.len() + bytes.len() <= PART_BYTES => return self.start.write(bytes),
             None => {
-                let upload = bucket.wait(bucket.store.put_multipart(key))?;
+                let upload = bucket.repeat(|| bucket.store.put_multipart(key))?;
                 let parts = self.parts.insert(WriteMultipart::new_with_chunk_size(upload, PART_BYTES));
                 bucket.within_runtime(|| parts.put(std::mem::take(&mut self.start).into()));
                 parts
