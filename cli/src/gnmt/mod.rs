@@ -1,12 +1,30 @@
 //! GNMT: its config, its task and `baton translate`.
 
+mod blueprint;
+mod config;
+mod family;
+mod output;
+mod task;
 pub mod translate;
+mod translator;
+
+use baton_data::parallel::Vocabulary;
+use baton_stages::gnmt;
 
 use crate::config::Reader;
 
 pub const READER: Reader = Reader {
     name: "GNMT",
-    marks: &["base_params", "base_model", "encoder_params"],
-    read: |_| Err("this model is not built yet".to_owned()),
-    run_files: |_, _| Vec::new(),
+    marks: &["base_model", "base_params", "encoder_params"],
+    read: config::read,
+    run_files: config::run_files,
 };
+
+/// Where a run keeps the source's and the target's vocabulary.
+const RUN_VOCABULARIES: [&str; 2] = ["text/source.vocab", "text/target.vocab"];
+
+/// Each as its group and its name.
+const BLEU: [&str; 2] = ["translation", "BLEU"];
+const LOSS: [&str; 2] = ["validation", "loss"];
+
+const _: () = assert!(Vocabulary::START == gnmt::START && Vocabulary::END == gnmt::END);
