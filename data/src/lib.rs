@@ -16,6 +16,7 @@ mod image;
 mod loader;
 pub mod parallel;
 mod random;
+mod scene;
 #[cfg(feature = "video")]
 pub mod shapes;
 pub mod storage;

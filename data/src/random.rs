@@ -13,11 +13,11 @@ pub(crate) enum Purpose {
     Crop = 4,
     Subsample = 5,
     Synthetic = 6,
-    #[cfg(feature = "video")]
     Shapes = 7,
     Pairs = 8,
     Masks = 9,
     Mixing = 10,
+    Noise = 11,
 }
 
 /// The generator for `purpose` at `place`, which for a sample is (epoch, position, attempt).

@@ -1,14 +1,105 @@
-//! `baton embed` for the auto-encoder.
+//! `baton embed` for the auto-encoder: one latent file for each captioned video.
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
+use baton_data::Skipped;
+use baton_data::generative::{self, Clip, Latents, Videos};
+use baton_runtime::Pipeline;
+use baton_stages::diffusion::auto_encoder::{self, ENCODE, LATENT, image_batch};
+use serde_json::json;
+use tch::Tensor;
+use tracing::warn;
 
-use crate::Outcome;
+use super::config::{AUTO_ENCODER, DiffusionConfig, Source};
+use super::family::forward_workload;
+use super::network::{Network, frame_size, random_tensor, values};
+use super::{READER, refuse_unless_new};
 use crate::args::MachineArguments;
+use crate::console::{self, counted, printable};
+use crate::fault::bad_input;
 use crate::inference::trained::Trained;
+use crate::{Outcome, ranks};
+
+/// Of a video's name, in its latent file's.
+const NAME_LETTERS: usize = 48;
 
 /// Also reached by a config of another model, and without `--videos`.
-pub fn run(_: &Trained, _: &MachineArguments, _videos: Option<&Path>, _out: &Path) -> Result<Outcome> {
-    bail!("this command is not built yet")
+pub fn run(trained: &Trained, machine: &MachineArguments, videos: Option<&Path>, out: &Path) -> Result<Outcome> {
+    let config = &trained.config;
+    let diffusion = config.family_as::<DiffusionConfig>(READER.name)?;
+    let Network::AutoEncoder(sizes) = diffusion.network else {
+        let file = config.file.display();
+        return Err(bad_input!("{file} chooses the transformer. Give the run or the config of `{AUTO_ENCODER}`"));
+    };
+    let videos = match (videos, &diffusion.loader.source) {
+        (Some(path), _) => Videos::open(path)?,
+        (None, Source::Generated(count)) => Videos::generated(*count),
+        (None, Source::Folder(_)) => return Err(bad_input!("give the captioned videos with --videos")),
+    };
+    videos.dropped_rows().iter().for_each(|row| warn!("{}", printable(row)));
+    ranks::same(json!({"the number of videos": videos.len()}))?;
+    ranks::from_leader("the output", || refuse_unless_new(out))?;
+
+    let (frames, shape) = (diffusion.embedded_frames, sizes.image_shape());
+    let rows = diffusion.rows(config).min(frames);
+    let stand_in = move |_| Ok(image_batch(random_tensor(&[&[rows as i64], &shape[..]].concat(), 0)?));
+    let work = forward_workload(ENCODE, frames.div_ceil(rows), rows, rows * values(&shape), stand_in);
+    let mut pipeline = diffusion.pipeline(trained, machine, work)?;
+
+    let (mut skipped, mut longest) = (Vec::new(), [0; 2]);
+    let clips = videos.clips(frame_size(&sizes), frames, diffusion.loader.prefetch);
+    for (number, clip) in console::bar("embedding", 0, videos.len() as u64).wrap_iter(clips).enumerate() {
+        let clip = match clip? {
+            Ok(clip) => clip,
+            Err(file) => {
+                warn!("left out {}: {}", printable(file.path.display()), file.reason);
+                skipped.push(file);
+                continue;
+            }
+        };
+        let latents = encode(&mut pipeline, &sizes, &clip, rows)?;
+        longest = [longest[0].max(latents.prompt.len()), longest[1].max(latents.values.len())];
+        if ranks::is_leader() {
+            let letters = clip.name.chars().map(|letter| if letter.is_alphanumeric() { letter } else { '-' });
+            let name: String = letters.take(NAME_LETTERS).collect();
+            latents.write(&out.join(format!("{number:08}-{name}.safetensors")))?;
+        }
+    }
+    let (items, [tokens, most_values]) = (videos.len() - skipped.len(), longest);
+    if items == 0 {
+        let Skipped { path, reason } = &skipped[0];
+        return Err(bad_input!("no video can be used. The first is {}: {reason}", path.display()));
+    }
+    let entry = |Skipped { path, reason }: &Skipped| json!({"path": path.to_string_lossy(), "reason": reason});
+    let (out, frame_values) = (out.display().to_string(), values(&sizes.latent_shape()));
+    Ok(Outcome {
+        text: format!(
+            "Wrote {} to {out}. The longest have {} and {} of {}",
+            counted(items, "latent file"),
+            counted(tokens, "token"),
+            counted(most_values / frame_values, "frame"),
+            counted(frame_values, "value")
+        ),
+        json: json!({
+            "checkpoint": trained.checkpoint(),
+            "items": items,
+            "out": out,
+            "frame_values": frame_values,
+            "skipped": skipped.iter().map(entry).collect::<Vec<_>>(),
+        }),
+    })
+}
+
+fn encode(pipeline: &mut Pipeline, sizes: &auto_encoder::Config, clip: &Clip, rows: usize) -> Result<Latents> {
+    let frames = Tensor::f_from_slice(&clip.frames)?.f_view(&*[&[-1], &sizes.image_shape()[..]].concat())?;
+    let batches: Vec<_> = frames.f_split(rows as i64, 0)?.into_iter().map(image_batch).collect();
+    let outputs = pipeline.forward(ENCODE, &batches)?;
+    let parts = outputs.iter().map(|output| output.field(LATENT)).collect::<Option<Vec<_>>>();
+    let latents = Tensor::f_cat(&parts.context("the encoder gave no latent")?, 0)?;
+    Ok(Latents {
+        prompt: generative::tokens(&clip.caption),
+        shape: latents.size().into_iter().map(|size| size as usize).collect(),
+        values: latents.f_view([-1])?.try_into()?,
+    })
 }

@@ -32,6 +32,7 @@ impl Trained {
         let overrides = &arguments.machine.changes.all();
         let (file, mut document, faults) = read_config(&arguments.config, overrides)?;
         forget_dataset(&mut document, "training");
+        crate::diffusion::assume_model(&mut document, command);
         let load = |document| Config::checked(document, faults.clone(), &file, overrides);
         let if_saved = |run: PathBuf| anyhow::Ok(run_folder::newest(&run)?.map(|_| run));
         let given = match &arguments.checkpoint {

@@ -1,14 +1,13 @@
 //! The demo's dataset: clips of one moving shape, with captions such as "a red square moves left".
 
-mod scene;
 mod vocabulary;
 
 use std::fs;
 use std::path::Path;
 
 use crate::random::{Purpose, generator};
+use crate::scene::Scene;
 use crate::{Error, Result, video};
-use scene::Scene;
 
 const SIZES: std::ops::RangeInclusive<usize> = 16..=1024;
 

@@ -87,6 +87,12 @@ impl<'a> VideoFile<'a> {
         }
     }
 
+    /// A tag of the whole file, by its name in any letter case.
+    pub fn tag(&self, name: &str) -> Option<String> {
+        // The library hands a file's bytes over as text without checking them.
+        self.input.metadata().get(name).map(|text| String::from_utf8_lossy(text.as_bytes()).into())
+    }
+
     /// Every packet in decoding order, where the header lists them all.
     pub fn sample_table(&mut self) -> Option<Vec<ffi::Sample>> {
         self.has_sample_table.then(|| ffi::sample_table(&mut self.input, self.stream))

@@ -1,4 +1,4 @@
-//! Writes short clips with the MPEG-4 encoder, which every FFmpeg build has.
+//! Writes short clips and pictures with the MPEG-4 and PNG encoders, which FFmpeg has built in.
 
 use std::fs::File;
 use std::path::Path;
@@ -29,17 +29,9 @@ pub(crate) fn write_mp4(path: &Path, images: &[Image]) -> Result<()> {
     let flags = scaling::Flags::AREA;
     let mut scaler =
         scaling::Context::get(Pixel::RGB24, width, height, Pixel::YUV420P, width, height, flags)?;
-    let mut rgb = frame::Video::new(Pixel::RGB24, width, height);
-    let stride = rgb.stride(0);
     for (number, image) in (0..).zip(images) {
-        let rows = image.rgb.chunks_exact(first.width * 3);
-        for (padded, row) in rgb.data_mut(0).chunks_exact_mut(stride).zip(rows) {
-            let (pixels, padding) = padded.split_at_mut(row.len());
-            pixels.copy_from_slice(row);
-            padding.fill(0);
-        }
         let mut yuv = frame::Video::empty();
-        scaler.run(&rgb, &mut yuv)?;
+        scaler.run(&picture(image), &mut yuv)?;
         yuv.set_pts(Some(number));
         encoder.send_frame(&yuv)?;
         write_packets(&mut encoder, &mut output)?;
@@ -47,6 +39,33 @@ pub(crate) fn write_mp4(path: &Path, images: &[Image]) -> Result<()> {
     encoder.send_eof()?;
     write_packets(&mut encoder, &mut output)?;
     Ok(output.write_trailer()?)
+}
+
+/// The contents of a PNG file.
+pub(crate) fn png(image: &Image) -> Result<Vec<u8>> {
+    super::initialise();
+    let codec = encoder::find(codec::Id::PNG).ok_or(Error::EncoderNotFound)?;
+    let mut settings = codec::Context::new_with_codec(codec).encoder().video()?;
+    settings.set_width(image.width as u32);
+    settings.set_height(image.height as u32);
+    settings.set_format(Pixel::RGB24);
+    settings.set_time_base(FRAME_SECONDS);
+    let (mut encoder, mut packet) = (settings.open()?, Packet::empty());
+    encoder.send_frame(&picture(image))?;
+    encoder.send_eof()?;
+    encoder.receive_packet(&mut packet)?;
+    Ok(packet.data().ok_or(Fault::NoFrames)?.to_vec())
+}
+
+fn picture(image: &Image) -> frame::Video {
+    let mut rgb = frame::Video::new(Pixel::RGB24, image.width as u32, image.height as u32);
+    let (stride, rows) = (rgb.stride(0), image.rgb.chunks_exact(image.width * 3));
+    for (padded, row) in rgb.data_mut(0).chunks_exact_mut(stride).zip(rows) {
+        let (pixels, padding) = padded.split_at_mut(row.len());
+        pixels.copy_from_slice(row);
+        padding.fill(0);
+    }
+    rgb
 }
 
 fn open_encoder(width: u32, height: u32) -> Result<encoder::Video> {

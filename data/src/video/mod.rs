@@ -24,7 +24,7 @@ use std::sync::atomic::AtomicBool;
 use crate::image::Image;
 use clip::Clip;
 use container::VideoFile;
-pub(crate) use encode::write_mp4;
+pub(crate) use encode::{png, write_mp4};
 use excerpt::Excerpts;
 use index::Index;
 
@@ -101,6 +101,12 @@ pub(crate) fn read_frames<T: Clone>(
 pub(crate) fn verify(path: &Path) -> Result<()> {
     initialise();
     decode::verify(&Clip::whole(VideoFile::open(path, &AtomicBool::new(false))?)?)
+}
+
+/// The container's `description` tag.
+pub(crate) fn description(path: &Path) -> Result<Option<String>> {
+    initialise();
+    Ok(VideoFile::open(path, &AtomicBool::new(false))?.tag("description"))
 }
 
 fn initialise() {

@@ -1,1 +1,59 @@
-//! Latent video diffusion.
+//! Latent video diffusion: an [`auto_encoder`] of frames with a diffusion decoder, and a
+//! [`transformer`] that generates sequences of latents for a prompt.
+//!
+//! Both predict the noise in a noisy value, under one [`schedule`] and one loss. Neither draws a
+//! random number: times and noise are fields of the batch, so no cut of it can change them.
+
+pub mod auto_encoder;
+mod loss;
+mod scaled;
+pub mod schedule;
+pub mod transformer;
+
+use baton_runtime::{Batch, Error, Result};
+pub use loss::{ScalingBaseline, loss_terms};
+use tch::Tensor;
+
+/// The graph that ends in the loss.
+pub const TRAIN: &str = "train";
+/// The graph that takes the same micro-batches, and whose output is [`PREDICTION`].
+pub const PREDICT: &str = "predict";
+
+/// The field that has the noisy values.
+pub const NOISY: &str = "noisy";
+/// The output that has the predicted noise, in the shape of [`NOISY`].
+pub const PREDICTION: &str = "prediction";
+
+const NOISE: &str = "noise";
+/// Each example's [`schedule::level`].
+const LEVEL: &str = "level";
+/// 1 where [`NOISY`] has a value and 0 where it has padding, in a shape that broadcasts to it.
+const COUNTED: &str = "counted";
+
+/// A value, and what makes it noisy.
+#[derive(Debug)]
+pub struct Noised {
+    /// In f32.
+    pub clean: Tensor,
+    /// Standard normal, in the same shape.
+    pub noise: Tensor,
+    /// From 0, where the value is nearly clean, to 1, where it is nearly all noise.
+    pub time: f64,
+}
+
+impl Noised {
+    fn noisy(&self) -> Result<Tensor> {
+        let (signal, noise) = schedule::shares(self.time);
+        Ok(self.clean.f_mul_scalar(signal)?.f_add(&self.noise.f_mul_scalar(noise)?)?)
+    }
+}
+
+/// The field [`LEVEL`].
+fn levels(times: impl Iterator<Item = f64>) -> Tensor {
+    Tensor::from_slice(&times.map(|time| schedule::level(time) as f32).collect::<Vec<_>>())
+}
+
+fn field(batch: &Batch, name: &str) -> Result<Tensor> {
+    let missing = || Error::Invalid(format!("a micro-batch lacks `{name}`"));
+    batch.field(name).map(Tensor::shallow_clone).ok_or_else(missing)
+}

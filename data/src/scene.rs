@@ -1,4 +1,4 @@
-//! Draws the clips. Lengths are shares of the frame's side.
+//! Draws clips of one moving shape, for the demo and as generated data. Lengths are shares of the frame's side.
 
 use std::ops::Range;
 
@@ -46,7 +46,7 @@ fn cross(x: f32, y: f32) -> f32 {
 
 /// What one caption says.
 #[derive(Clone, Copy)]
-pub(super) struct Scene {
+pub(crate) struct Scene {
     colour: (&'static str, [f32; 3]),
     shape: (&'static str, Outline),
     direction: (&'static str, [f32; 2]),

@@ -1,0 +1,260 @@
+//! The config's section of one model. The other model's is not read.
+
+use std::path::{Path, PathBuf};
+
+use baton_data::generative::{self, Prefetch};
+use baton_stages::diffusion::{auto_encoder, transformer};
+use serde_json::Value;
+use tch::Kind;
+
+use super::network::Network;
+use crate::config::section::{NOT_NEGATIVE, Section, as_count, as_list, as_text};
+use crate::config::{Blocks, MAX_MICRO_BATCHES, Reading, StorageConfig, TrainerConfig};
+
+pub const AUTO_ENCODER: &str = "diffusion_auto_encoder";
+pub const TRANSFORMER: &str = "transformer_ardm";
+/// The top-level key that `--model` sets.
+pub const CHOICE: &str = "model";
+
+pub const METRIC_GROUP: &str = "held_out";
+pub const METRICS: [&str; 3] = ["loss", "shuffled_loss", "baseline_loss"];
+
+const MAX_WIDTH: usize = 65536;
+const MAX_LAYERS: usize = 512;
+const MAX_SIDE: usize = 4096;
+const MAX_MESH_SIDE: usize = 4096;
+const MAX_EXAMPLES: usize = 1 << 24;
+pub const MAX_LENGTH: usize = 1 << 20;
+pub const MAX_STEPS: usize = 10_000;
+
+pub struct DiffusionConfig {
+    /// Its section's name.
+    pub section: &'static str,
+    pub network: Network,
+    pub loader: Loader,
+    pub training: Training,
+    pub sampling: Sampling,
+    /// What `baton embed` takes of a video.
+    pub embedded_frames: usize,
+    pub asks_for_a_tpu: bool,
+}
+
+pub struct Loader {
+    pub source: Source,
+    pub held_out: Option<HeldOut>,
+    pub shuffle: bool,
+    /// Of a whole update.
+    pub batch_size: usize,
+    pub prefetch: Prefetch,
+}
+
+pub enum Source {
+    Folder(PathBuf),
+    /// This many clips.
+    Generated(usize),
+}
+
+pub enum HeldOut {
+    Folder(PathBuf),
+    /// This many of the source's examples.
+    Examples(usize),
+}
+
+#[derive(Clone, Copy)]
+pub struct Training {
+    pub learning_rate: f64,
+    pub warm_up: u64,
+    /// The last steps, over which the rate falls.
+    pub decay: u64,
+    pub steps: u64,
+}
+
+#[derive(Default)]
+pub struct Sampling {
+    /// Of the sampler.
+    pub steps: usize,
+    pub length: Option<usize>,
+    pub prompt: Option<Vec<u32>>,
+}
+
+pub fn read(Blocks { root, pipeline, storage, .. }: Blocks) -> Result<Reading, String> {
+    let name = chosen_model(root)?;
+    let block = root.section(name);
+    let (data, train) = (block.section("data_loader"), block.section("train"));
+    let loader = Loader::read(&data, storage);
+
+    let [data_parallel, depth, sharded] = read_mesh(&block.section("dist_manager"));
+    if let Some(depth) = depth {
+        pipeline.spread(depth, 1);
+    }
+    let parts = pipeline.micro_batches * data_parallel.unwrap_or(1) * sharded.unwrap_or(1);
+    pipeline.micro_batches = parts.min(loader.batch_size).min(MAX_MICRO_BATCHES);
+
+    let metrics = METRICS.map(|metric| format!("{METRIC_GROUP}@{metric}"));
+    let mut trainer = TrainerConfig::read(&root.section("trainer"), &metrics);
+    trainer.save_every_updates = trainer.save_every_updates.or(train.steps("ckpt_freq", 1));
+    trainer.print_every_updates = train.steps("log_freq", 1);
+    let precision = train.choice("precision", &[("32.32", Kind::Float), ("bf16", Kind::BFloat16)]);
+    // The published configs give both models the same folder.
+    let runs = storage.locate(&block.section("checkpoints"), "ckpt_root_directory");
+
+    let backends = [("tpu", true), ("cpu", false), ("gpu", false)];
+    let asks_for_a_tpu = root.choice("backend", &backends) == Some(true);
+    root.without_effect(&["backend", "tpu", "cpu", "gpu"]);
+
+    let sample = block.section("sample");
+    let mut sampling = Sampling { steps: sample.count("n_steps", 1..=MAX_STEPS).unwrap_or(20), ..Sampling::default() };
+    let (network, embedded_frames) = if name == AUTO_ENCODER {
+        let frames = block.section("embed").count("frames", 1..=1024);
+        (Network::AutoEncoder(read_auto_encoder(&block)), frames.unwrap_or(8))
+    } else {
+        sampling.length = sample.count("latent_length", 1..=MAX_LENGTH);
+        sampling.prompt = sample.parsed("prompt", "text, or a list of token ids", as_prompt);
+        (Network::Transformer(read_transformer(&block.section("model"), &data)), 0)
+    };
+    let training = Training::read(&train);
+    let family = DiffusionConfig { section: name, network, loader, training, sampling, embedded_frames, asks_for_a_tpu };
+    Ok(Reading {
+        family: Box::new(family),
+        trainer,
+        precision: precision.unwrap_or(Kind::Float),
+        run_dir: Some(runs.as_deref().unwrap_or(Path::new("exps")).join(name)),
+    })
+}
+
+fn chosen_model(root: &Section) -> Result<&'static str, String> {
+    let present = [AUTO_ENCODER, TRANSFORMER].into_iter().filter(|name| root.value(name).is_some());
+    let present: Vec<_> = present.collect();
+    let options = present.iter().map(|name| format!("--model {name}")).collect::<Vec<_>>().join(" or ");
+    match (root.text(CHOICE), &present[..]) {
+        (_, []) => Err(format!("it needs the section `{AUTO_ENCODER}` or `{TRANSFORMER}`")),
+        (None, &[only]) => Ok(only),
+        (None, _) => Err(format!("it describes two models. Choose one with {options}")),
+        (Some(given), _) => {
+            let found = present.iter().find(|name| name.eq_ignore_ascii_case(given.trim()));
+            found.copied().ok_or_else(|| format!("it has no model `{given:.80}`. Give {options}"))
+        }
+    }
+}
+
+fn read_mesh(block: &Section) -> [Option<usize>; 3] {
+    let mesh = counts(block, "mesh_shape", "[dp, mp, fsdp]", MAX_MESH_SIDE);
+    mesh.map_or([None; 3], |sides| sides.map(Some))
+}
+
+fn counts<'a, const N: usize>(block: &Section<'a>, key: &'a str, form: &str, most: usize) -> Option<[usize; N]> {
+    let count = |value: &Value| as_count(value).filter(|count| (1..=most).contains(count));
+    let expected = format!("{form}, each a whole number from 1 to {most}");
+    block.parsed(key, &expected, |list| as_list(list, count)?.try_into().ok())
+}
+
+fn as_prompt(value: &Value) -> Option<Vec<u32>> {
+    let ids = || as_list(value, |id| as_count(id)?.try_into().ok());
+    as_text(value).map(|text| generative::tokens(&text)).or_else(ids)
+}
+
+impl Loader {
+    fn read(block: &Section, storage: &StorageConfig) -> Self {
+        block.require(&["batch_size"]);
+        let folder = storage.locate(block, "data_root_directory");
+        let generated = block.count("generated_examples", 1..=MAX_EXAMPLES);
+        if block.value("data_root_directory").is_some_and(|path| path != "") {
+            block.without_effect(&["generated_examples"]);
+        } else if block.value("generated_examples").is_none() {
+            block.fault("data_root_directory", "is missing. Give a folder, or `generated_examples`");
+        }
+        // Asking twice would note a fault of `fs_type` twice.
+        let held_out_folder = block.value("held_out_directory").and_then(|_| storage.locate(block, "held_out_directory"));
+        let held_out_examples = block.count("held_out_examples", 1..=MAX_EXAMPLES);
+        if held_out_folder.is_some() {
+            block.without_effect(&["held_out_examples"]);
+        }
+        Self {
+            source: folder.map_or(Source::Generated(generated.unwrap_or(1)), Source::Folder),
+            held_out: held_out_folder.map(HeldOut::Folder).or(held_out_examples.map(HeldOut::Examples)),
+            shuffle: block.flag("shuffle").unwrap_or(false),
+            batch_size: block.count("batch_size", 1..=1 << 20).unwrap_or(1),
+            prefetch: Prefetch {
+                workers: block.count("workers_per_node", 0..=256).unwrap_or(1),
+                depth: block.count("queue_depth", 1..=4096).unwrap_or(10),
+            },
+        }
+    }
+}
+
+impl Training {
+    fn read(block: &Section) -> Self {
+        block.require(&["lr", "total_steps"]);
+        Self {
+            learning_rate: block.number("lr", NOT_NEGATIVE).unwrap_or_default(),
+            warm_up: block.steps("warmup_steps", 0).unwrap_or(0),
+            decay: block.steps("decay_steps", 0).unwrap_or(0),
+            steps: block.steps("total_steps", 1).unwrap_or(1),
+        }
+    }
+
+    /// Of the update that follows `done` others. None has a rate of zero.
+    pub fn rate(self, done: u64) -> f64 {
+        let ramp = |steps: u64, length: u64| if steps < length { steps as f64 / length as f64 } else { 1.0 };
+        self.learning_rate * ramp(done + 1, self.warm_up) * ramp(self.steps.saturating_sub(done), self.decay)
+    }
+}
+
+fn read_auto_encoder(block: &Section) -> auto_encoder::Config {
+    let (mut sizes, model) = (auto_encoder::Config::default(), block.section("model"));
+    let sides = |block: &Section, key| {
+        counts(block, key, "[width, height]", MAX_SIDE).map(|sides: [_; 2]| sides.map(|side| side as i64))
+    };
+    sizes.resolution = sides(block, "resolution").unwrap_or(sizes.resolution);
+    sizes.patch = sides(&model, "patch_size").unwrap_or(sizes.patch);
+    if (0..2).any(|axis| sizes.resolution[axis] % sizes.patch[axis] != 0) {
+        let auto_encoder::Config { resolution, patch, .. } = sizes;
+        let fault = format!("is {resolution:?}, and must be a multiple of `model.patch_size` {patch:?}");
+        block.fault("resolution", fault);
+    }
+    sizes.latent_channels = model.size("latent_channels", MAX_WIDTH).unwrap_or(sizes.latent_channels);
+    for (key, half) in [("encoder", &mut sizes.encoder), ("decoder", &mut sizes.decoder)] {
+        let block = model.section(key);
+        let (width, by_k) = (block.size("width", MAX_WIDTH), block.size("k", MAX_WIDTH / 128));
+        if width.is_some() && by_k.is_some() {
+            block.fault("k", "and `width` both give the number of channels; keep one");
+        }
+        half.width = width.or(by_k.map(|k| 128 * k)).unwrap_or(half.width);
+        half.layers = block.count("n_layers", 1..=MAX_LAYERS).unwrap_or(half.layers);
+    }
+    sizes
+}
+
+fn read_transformer(model: &Section, data: &Section) -> transformer::Config {
+    let mut sizes = transformer::Config::default();
+    sizes.width = model.count("res_dim", 3..=MAX_WIDTH).map_or(sizes.width, |width| width as i64);
+    sizes.latent_width = model.size("io_dim", MAX_WIDTH).unwrap_or(sizes.latent_width);
+    sizes.vocabulary = model.size("vocab", 1 << 24).unwrap_or(sizes.vocabulary);
+    sizes.layers = model.count("n_layers", 1..=MAX_LAYERS).unwrap_or(sizes.layers);
+    sizes.heads = model.size("n_head", 1024).unwrap_or(sizes.heads);
+    sizes.hidden = model.size("mlp_dim", 4 * MAX_WIDTH).unwrap_or(sizes.hidden);
+    sizes.key_width = model.size("qk_dim", 4096).unwrap_or(sizes.key_width);
+    sizes.value_width = model.size("v_dim", 4096).unwrap_or(sizes.value_width);
+    if sizes.key_width % 2 != 0 {
+        model.fault("qk_dim", format!("is {}, and rotary positions need an even number", sizes.key_width));
+    }
+    sizes.planned_tokens = data.count("max_tokens", 1..=MAX_LENGTH).unwrap_or(64) as u64;
+    sizes.planned_latents = data.count("max_latents", 1..=MAX_LENGTH).unwrap_or(128) as u64;
+    sizes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rate_rises_over_the_warm_up_and_falls_over_the_decay() {
+        let rates = |warm_up, decay| {
+            let training = Training { learning_rate: 4.0, warm_up, decay, steps: 7 };
+            Vec::from_iter((0..7).map(|done| training.rate(done)))
+        };
+        assert_eq!(rates(0, 0), [4.0; 7]);
+        assert_eq!(rates(4, 0), [1.0, 2.0, 3.0, 4.0, 4.0, 4.0, 4.0]);
+        assert_eq!(rates(2, 4), [2.0, 4.0, 4.0, 4.0, 3.0, 2.0, 1.0]);
+    }
+}

@@ -1,0 +1,104 @@
+//! A trained auto-encoder, as `baton sample` uses it.
+//!
+//! A frame's latent is read row by row with its channels running fastest, and cut into the
+//! transformer's latents. Frames follow one another.
+
+use std::path::Path;
+
+use anyhow::Result;
+use baton_data::generative::{Latents, Size, starting_noise};
+use baton_stages::diffusion::auto_encoder::{self, DENOISE, latent_batch};
+use tch::Tensor;
+
+use crate::args::MachineArguments;
+use crate::config::{Config, Override};
+use crate::console;
+use crate::diffusion::READER;
+use crate::diffusion::config::{AUTO_ENCODER, CHOICE, DiffusionConfig};
+use crate::diffusion::family::forward_workload;
+use crate::diffusion::network::{Network, frame_size, random_tensor, values};
+use crate::fault::bad_input;
+use crate::inference::trained::Trained;
+
+pub struct Decoder {
+    trained: Trained,
+    sizes: auto_encoder::Config,
+}
+
+impl Decoder {
+    /// A run has its own config. A weights file is described by that of the transformer.
+    pub fn open(path: &Path, transformer: &Config) -> Result<Self> {
+        let is_file = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("safetensors"));
+        let choice = Vec::from_iter(is_file.then(|| Override::new(CHOICE, AUTO_ENCODER.into())));
+        let (config, weights) = Trained::for_files(path, is_file.then_some(&*transformer.file), &choice)?;
+        Self::new(Trained { config, weights: Some(weights) })
+    }
+
+    pub fn new(trained: Trained) -> Result<Self> {
+        match trained.config.family_as::<DiffusionConfig>(READER.name)?.network {
+            Network::AutoEncoder(sizes) => Ok(Self { trained, sizes }),
+            Network::Transformer(_) => Err(bad_input!(
+                "{} chooses the transformer, and decoding takes the run of `{AUTO_ENCODER}`",
+                trained.config.file.display()
+            )),
+        }
+    }
+
+    pub fn size(&self) -> Size {
+        frame_size(&self.sizes)
+    }
+
+    /// For a transformer whose latents have this width.
+    pub fn latents_per_frame(&self, width: usize) -> Result<usize> {
+        let each = values(&self.sizes.latent_shape());
+        if !each.is_multiple_of(width) {
+            return Err(bad_input!(
+                "the two models do not fit: {}, which is no multiple of the transformer's `io_dim` ({width})",
+                self.describe()
+            ));
+        }
+        Ok(each / width)
+    }
+
+    /// A latent file of whole frames.
+    pub fn read(&self, file: &Path) -> Result<Latents> {
+        let (latents, frame) = (Latents::read(file)?, self.sizes.latent_shape());
+        let fits = match latents.shape[..] {
+            [_, rows, columns, channels] => [rows, columns, channels] == frame.map(|size| size as usize),
+            _ => latents.values.len().is_multiple_of(values(&frame)),
+        };
+        if !fits {
+            let (file, shape) = (file.display(), latents.shape);
+            return Err(bad_input!("{file} has latents of the shape {shape:?}, but {}", self.describe()));
+        }
+        Ok(latents)
+    }
+
+    fn describe(&self) -> String {
+        let (file, shape) = (self.trained.config.file.display(), self.sizes.latent_shape());
+        format!("a frame of the auto-encoder in {file} has {} latent values {shape:?}", values(&shape))
+    }
+
+    /// The frames, one after another. All start from the same noise, so that still parts do not flicker.
+    pub fn frames(&self, latents: &Latents, machine: &MachineArguments, steps: Option<usize>, seed: u64) -> Result<Vec<f32>> {
+        let config = &self.trained.config;
+        let diffusion = config.family_as::<DiffusionConfig>(READER.name)?;
+        let [latent, image] = [self.sizes.latent_shape(), self.sizes.image_shape()].map(|[a, b, c]| [1, a, b, c]);
+        let latents = Tensor::f_from_slice(&latents.values)?.f_view([-1, latent[1], latent[2], latent[3]])?;
+        let count = latents.size()[0];
+        let per_call = count.min(config.pipeline.inference_micro_batches_per_call as i64);
+        let stand_in = move |_| Ok(latent_batch(random_tensor(&latent, 0)?, random_tensor(&image, 1)?, 0.5));
+        let work = forward_workload(DENOISE, per_call as usize, 1, values(&latent) + values(&image), stand_in);
+        let mut pipeline = diffusion.pipeline(&self.trained, machine, work)?;
+
+        let noise = Tensor::f_from_slice(&starting_noise(seed, 0, values(&image)))?.f_view(image)?;
+        let (bar, mut frames) = (console::bar("decoding", 0, count as u64), Vec::new());
+        for part in latents.f_split(per_call, 0)? {
+            let noise = noise.f_repeat([part.size()[0], 1, 1, 1])?;
+            let images = auto_encoder::decode(&mut pipeline, &part, &noise, steps.unwrap_or(diffusion.sampling.steps))?;
+            frames.extend(Vec::<f32>::try_from(images.f_view([-1])?)?);
+            bar.inc(part.size()[0] as u64);
+        }
+        Ok(frames)
+    }
+}
