@@ -15,14 +15,17 @@ mod golden_model;
 #[path = "gpu/checks.rs"]
 mod gpu_checks;
 mod inference;
+mod init;
 mod memory;
 mod planning;
 mod pretrained;
 mod published;
 mod ranks;
+mod report;
 mod runs;
 mod same_bits;
 mod storage;
 mod support;
+mod tools;
 mod torch_files;
 mod trainer;

@@ -1,13 +1,11 @@
 //! Pretrained towers against `transformers`. These tests download DistilBERT and two ViTs.
 
-use std::process::Command;
-
 use baton_data::{Tokenizer, model_file};
 use baton_runtime::{Options, Pipeline, Placement, Split, TensorFile};
 use baton_stages::frozen::{self, Config, weights};
 use tch::{Device, Tensor};
 
-use crate::support::{Scratch, assert_close, repository};
+use crate::support::{Scratch, assert_close, oracle};
 
 const TEXT_MODEL: &str = "distilbert/distilbert-base-uncased";
 const CAPTIONS: [&str; 3] =
@@ -22,18 +20,8 @@ fn the_towers_give_what_transformers_gives() {
         [("google/vit-base-patch32-224-in21k", 32), ("google/vit-base-patch16-224", 16)]
     {
         let scratch = Scratch::new();
-        let python =
-            std::env::var_os("BATON_ORACLE_PYTHON").expect("BATON_ORACLE_PYTHON is not set");
-        let (script, out) =
-            (repository("integration-tests/oracle/towers.py"), scratch.path("oracle.safetensors"));
-        let oracle = Command::new(python)
-            .arg(script)
-            .args([TEXT_MODEL, vit])
-            .arg(&out)
-            .args(CAPTIONS)
-            .output()
-            .unwrap();
-        assert!(oracle.status.success(), "{}", String::from_utf8_lossy(&oracle.stderr));
+        let (out, [one, two, three]) = (scratch.path("oracle.safetensors"), CAPTIONS);
+        oracle("towers.py", &[&TEXT_MODEL, &vit, &out, &one, &two, &three]);
         let expected = |name| TensorFile::open(&out).unwrap().read(name).unwrap();
 
         let mut config = Config::default();

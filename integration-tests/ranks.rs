@@ -251,7 +251,7 @@ fn ranks_that_are_absent_or_differ_or_do_not_share_the_folder_refuse_to_start() 
             "`optimizer.args.lr` is 0.001 on rank 0, and 0.5 on rank 1",
         ),
         (&scratch, "--max-updates 3", "`--max-updates` is not set on rank 0"),
-        (&elsewhere, "", "a file system that all ranks share"),
+        (&elsewhere, "", "in a bucket that all ranks share"),
     ] {
         let launcher = Launcher::new(2);
         all_end(

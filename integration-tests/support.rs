@@ -1,5 +1,6 @@
 //! Runs the binary in a scratch folder, and compares tensors.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
@@ -37,6 +38,16 @@ pub fn fixture(path: &str) -> PathBuf {
 
 pub fn sample(path: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("BATON_SAMPLES").expect("BATON_SAMPLES is not set")).join(path)
+}
+
+/// Runs a script of `integration-tests/oracle`, which must succeed, and returns what it prints.
+pub fn oracle(script: &str, arguments: &[&dyn AsRef<OsStr>]) -> String {
+    let python = std::env::var_os("BATON_ORACLE_PYTHON").expect("BATON_ORACLE_PYTHON is not set");
+    let script = repository("integration-tests/oracle").join(script);
+    let Finished { status, stdout, stderr } =
+        Command::new(python).arg(&script).args(arguments).output().unwrap().into();
+    assert_eq!(status, Some(0), "{script:?}\n{stderr}");
+    stdout
 }
 
 /// A working directory. Commands are split at spaces, and `TINY` stands for the tiny config.

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::process::Command;
 
 use baton_runtime::TensorFile;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use tch::{Kind, Tensor};
 
-use crate::support::{Scratch, fixture, repository};
+use crate::support::{Scratch, fixture, oracle};
 
 const GRAPHCORE: &str = "golden/graphcore_style.pth";
 const ORIGINAL: &str = "golden/original_style.pth.tar";
@@ -111,10 +110,7 @@ fn seeded_damage_gives_tensors_or_an_error_and_never_a_panic() {
 #[ignore = "needs BATON_ORACLE_PYTHON"]
 fn every_way_that_pytorch_saves_gives_the_same_tensors() {
     let scratch = Scratch::new();
-    let python = std::env::var_os("BATON_ORACLE_PYTHON").expect("BATON_ORACLE_PYTHON is not set");
-    let script = repository("integration-tests/oracle/torch_files.py");
-    let oracle = Command::new(python).arg(script).arg(scratch.path("")).output().unwrap();
-    assert!(oracle.status.success(), "{}", String::from_utf8_lossy(&oracle.stderr));
+    oracle("torch_files.py", &[&scratch.path("")]);
     let expected = tensors(&scratch.path("expected.safetensors"));
     let by_protocol =
         (2..=5).flat_map(|number| ["zip", "old"].map(|form| format!("{form}-{number}")));

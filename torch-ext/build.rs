@@ -5,6 +5,10 @@ use std::path::{Path, PathBuf};
 fn main() {
     let libraries = std::env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names its libtorch");
     let include = Path::new(&libraries).with_file_name("include");
+    let header = std::fs::read_to_string(include.join("torch/headeronly/version.h"));
+    let header = header.expect("this is not libtorch 2.11: it has no torch/headeronly/version.h");
+    let version = header.rsplit('"').nth(1).expect("the header ends with the version in quotes");
+    println!("cargo::rustc-env=BATON_LIBTORCH_VERSION={version}");
     let mut shim = cc::Build::new();
     shim.cpp(true)
         .std("c++17")
@@ -13,14 +17,13 @@ fn main() {
         .flag(format!("-isystem{}", include.display()))
         .flag(format!("-isystem{}", include.join("torch/csrc/api/include").display()))
         .define("GLOG_USE_GLOG_EXPORT", None)
-        .define("USE_C10D_GLOO", None)
-        .files([
-            "shim/shim.cpp",
-            "shim/memory.cpp",
-            "shim/kernels.cpp",
-            "shim/c10d.cpp",
-            "shim/stream.cpp",
-        ]);
+        .define("USE_C10D_GLOO", None);
+    // Clippy links nothing, and these take a minute. NCCL's file is still checked, since no test builds it.
+    if std::env::var_os("CLIPPY_ARGS").is_none() {
+        shim.files(
+            ["shim", "memory", "kernels", "c10d", "stream"].map(|name| format!("shim/{name}.cpp")),
+        );
+    }
     if cfg!(feature = "nccl") {
         // NVIDIA's wheels lie beside torch's, unless this names their folder.
         println!("cargo::rerun-if-env-changed=BATON_NVIDIA");
@@ -31,7 +34,9 @@ fn main() {
         }
         shim.define("USE_C10D_NCCL", None).file("shim/nccl.cpp");
     }
-    shim.compile("baton_shim");
+    if shim.get_files().next().is_some() {
+        shim.compile("baton_shim");
+    }
     if cfg!(feature = "nccl") {
         println!("cargo::rustc-link-lib=torch_cuda");
         println!("cargo::rustc-link-lib=c10_cuda");

@@ -29,6 +29,11 @@ pub enum Command {
         #[command(flatten)]
         run: RunArguments,
     },
+    /// Write a config for your own clips and captions, fitted to this machine
+    Init {
+        #[command(flatten)]
+        init: crate::init::Arguments,
+    },
     /// Train the model that a config describes
     Train {
         /// A JSON config
@@ -40,6 +45,18 @@ pub enum Command {
         run: RunArguments,
         #[command(flatten)]
         launch: LaunchArguments,
+    },
+    /// Write one HTML page about a run, which may still be going, or about several
+    Report {
+        /// Runs' folders. Their curves are overlaid
+        #[arg(required = true, value_name = "RUN")]
+        runs: Vec<PathBuf>,
+        /// The page [default: report.html in a single run's folder, else in this one]
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+        /// Say how a bucket is reached, as in s3.endpoint=URL
+        #[arg(long = "set", value_name = "a.b=VALUE")]
+        overrides: Vec<Override>,
     },
     /// Score a checkpoint on a config's inference set
     Eval {
@@ -98,6 +115,9 @@ pub enum Command {
     Plan {
         #[command(flatten)]
         plan: PlanArguments,
+        /// Also draw the timeline, the memory and the layers, as one HTML page
+        #[arg(long, value_name = "FILE")]
+        html: Option<PathBuf>,
     },
     /// Search for a faster split on --devices and --device-memory, and write it as a config
     Tune {
@@ -137,6 +157,15 @@ pub enum Command {
     Budget {
         #[command(flatten)]
         budget: BudgetArguments,
+    },
+    /// Check libtorch, CUDA, NCCL, FFmpeg, the devices and their memory
+    Doctor,
+    /// Print the JSON Schema of a config, for an editor
+    Schema,
+    /// Print a script that completes commands and options in a shell
+    Completions {
+        /// Which shell
+        shell: clap_complete::Shell,
     },
 }
 

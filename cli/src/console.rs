@@ -31,6 +31,14 @@ pub fn show_only_errors() {
     BARS.set_draw_target(ProgressDrawTarget::hidden());
 }
 
+/// To standard output, which has a command's result and nothing else.
+pub fn print(text: &str) -> anyhow::Result<()> {
+    io::stdout().write_all(text.as_bytes()).map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => crate::fault::OutputClosed.into(),
+        _ => anyhow::anyhow!("cannot write to standard output: {error}"),
+    })
+}
+
 /// A bar that is drawn only on a terminal, and that leaves nothing behind.
 pub fn bar(label: &str, done: u64, total: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len} {msg} {eta} left");
@@ -77,6 +85,16 @@ pub fn seconds(seconds: f64) -> String {
     if seconds < 1.0 { format!("{:.1} ms", 1e3 * seconds) } else { format!("{seconds:.2} s") }
 }
 
+/// In the two largest units. It is rounded first and split after, so 47.9 hours are "2d 0h".
+pub fn time_span(seconds: f64) -> String {
+    let [seconds, minutes, hours] = [1.0, 60.0, 3600.0].map(|unit| (seconds / unit).round() as u64);
+    match (seconds, minutes) {
+        (..3600, _) => format!("{}m {}s", seconds / 60, seconds % 60),
+        (_, ..1440) => format!("{}h {}m", minutes / 60, minutes % 60),
+        _ => format!("{}d {}h", hours / 24, hours % 24),
+    }
+}
+
 /// `1234567` as `1,234,567`.
 pub fn count(number: impl TryInto<u64>) -> String {
     indicatif::HumanCount(number.try_into().unwrap_or(0)).to_string()
@@ -102,6 +120,26 @@ pub fn printable(text: impl Display) -> String {
     text.to_string().chars().map(escaped).collect()
 }
 
+/// A command that a shell gives back as these words.
+pub fn shell_line(words: &[&str]) -> String {
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "/._-:".contains(letter);
+    let quoted = |word: &&str| match !word.is_empty() && word.chars().all(is_plain) {
+        true => word.to_string(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    };
+    words.iter().map(quoted).collect::<Vec<_>>().join(" ")
+}
+
+/// Names this program as it was started, since it may not be on the PATH.
+pub fn own_command(arguments: &[&str]) -> String {
+    let program = std::env::args_os().next().unwrap_or("baton".into());
+    shell_line(&[&[&*program.to_string_lossy()], arguments].concat())
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
+}
+
 /// Printable, and with further lines indented, so that no part can pass for another message.
 fn one_message(text: &str) -> String {
     let line = |(number, line): (usize, &str)| {
@@ -109,6 +147,20 @@ fn one_message(text: &str) -> String {
         format!("{indent}{}", printable(line))
     };
     text.lines().enumerate().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// A path such as `s3://ID:KEY@bucket` is refused, but the message would quote it.
+fn without_passwords(text: &str) -> String {
+    let mut parts = text.split("://");
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |shown, part| {
+        let word = part.split(char::is_whitespace).next().unwrap_or_default();
+        let has_user = word.split('/').next().is_some_and(|host| host.contains(':'));
+        match word.rfind('@').filter(|_| has_user) {
+            Some(at) => format!("{shown}://***{}", &part[at..]),
+            None => format!("{shown}://{part}"),
+        }
+    })
 }
 
 struct PlainLines;
@@ -139,7 +191,7 @@ where
         }
         let mut text = String::new();
         context.format_fields(Writer::new(&mut text), event)?;
-        writeln!(line, "{prefix}{}", one_message(&text))
+        writeln!(line, "{prefix}{}", one_message(&without_passwords(&text)))
     }
 }
 
@@ -160,6 +212,21 @@ impl Write for AboveBars {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_password_in_an_address_is_not_shown() {
+        assert_eq!(
+            without_passwords("s3://ID:a/b@lab/x: s3://lab/a@b"),
+            "s3://***@lab/x: s3://lab/a@b"
+        );
+    }
+
+    #[test]
+    fn rounding_carries_into_the_larger_unit() {
+        let hours = [47.892, 75.075, 23.995, 1.999, 0.9999, 0.4789];
+        let words = ["2d 0h", "3d 3h", "1d 0h", "2h 0m", "1h 0m", "28m 44s"];
+        assert_eq!(hours.map(|hours| time_span(3600.0 * hours)), words);
+    }
 
     #[test]
     fn a_name_in_a_message_cannot_forge_another() {

@@ -7,6 +7,15 @@ use baton_runtime::Error;
 #[error("{0}")]
 pub struct BadInput(pub String);
 
+/// A split that needs more memory than there is.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NoRoom(pub String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("standard output is closed")]
+pub struct OutputClosed;
+
 /// Builds a [`BadInput`] error from a format string.
 macro_rules! bad_input {
     ($($format:tt)*) => {
@@ -30,6 +39,7 @@ impl<T, E: Into<anyhow::Error>> OrBadInput<T> for Result<T, E> {
 pub fn exit_status(error: &anyhow::Error) -> u8 {
     let is_bad_input = |cause: &(dyn std::error::Error + 'static)| {
         cause.is::<BadInput>()
+            || cause.is::<NoRoom>()
             || cause.downcast_ref().is_some_and(baton_data::Error::is_bad_input)
             || matches!(cause.downcast_ref(), Some(Error::Invalid(_) | Error::DoesNotFit { .. }))
     };

@@ -52,7 +52,9 @@ impl Draft {
     pub fn finish(self) -> Result<()> {
         let (written, target) = (File::open(self.path()), self.target);
         let finished = written.and_then(|mut written| match self.file {
-            DraftFile::BesideTarget(file) => written.sync_all().and_then(|()| Ok(file.persist(&target)?)),
+            DraftFile::BesideTarget(file) => {
+                written.sync_all().and_then(|()| Ok(file.persist(&target)?))
+            }
             DraftFile::ForBucket(_) => {
                 storage::write_with(&target, |object| io::copy(&mut written, object).map(drop))
             }
@@ -119,7 +121,9 @@ pub fn tensors(path: &Path) -> Result<TensorFile> {
 /// For the few things that cannot be in a bucket. `what` names one.
 pub fn refuse_remote(path: &Path, what: &str) -> Result<()> {
     match storage::is_remote(path) {
-        true => Err(bad_input!("{what} must be on this machine, and {} is in a bucket", path.display())),
+        true => {
+            Err(bad_input!("{what} must be on this machine, and {} is in a bucket", path.display()))
+        }
         false => Ok(()),
     }
 }
@@ -127,7 +131,12 @@ pub fn refuse_remote(path: &Path, what: &str) -> Result<()> {
 /// Baton's folder in the user's cache.
 pub fn cache() -> Option<PathBuf> {
     let given = std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty());
-    Some(given.map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("baton"))
+    Some(
+        given
+            .map(PathBuf::from)
+            .or_else(|| Some(std::env::home_dir()?.join(".cache")))?
+            .join("baton"),
+    )
 }
 
 /// Locks a file that stands for its `folder` until it is closed, or its process ends in any way.

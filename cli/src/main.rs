@@ -11,21 +11,24 @@ mod files;
 mod forward;
 mod frozen;
 mod gnmt;
+mod help;
 mod inference;
+mod init;
 mod ranks;
+mod report;
 mod run_folder;
 mod setup;
 mod signals;
+mod timetable;
 mod train;
 
-use std::io::Write;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use args::{Arguments, Command};
-use clap::Parser;
-use commands::{bench, budget, check, demo, export, plan, tune};
+use clap::FromArgMatches;
+use commands::{bench, budget, check, demo, doctor, export, plan, tune};
 use inference::{embed, eval, index, search};
 use serde_json::Value;
 
@@ -47,14 +50,15 @@ impl Outcome {
         let text =
             if PRINTS_JSON.load(Ordering::Relaxed) { self.json.to_string() } else { self.text };
         if !text.is_empty() {
-            writeln!(std::io::stdout(), "{text}")?;
+            console::print(&(text + "\n"))?;
         }
         Ok(())
     }
 }
 
 fn main() -> ExitCode {
-    let Arguments { command, json } = Arguments::parse();
+    let parsed = Arguments::from_arg_matches(&help::command().get_matches());
+    let Arguments { command, json } = parsed.unwrap_or_else(|error| error.exit());
     console::start();
     baton_torch_ext::memory::keep_freed_pages();
     PRINTS_JSON.store(json, Ordering::Relaxed);
@@ -66,6 +70,10 @@ fn main() -> ExitCode {
     }
     match ended {
         Ok(status) => status.into(),
+        // As in `baton translate | head`, whose reader has all that it wants.
+        Err(error) if error.is::<fault::OutputClosed>() => {
+            ExitCode::from(128 + signal_hook::consts::SIGPIPE as u8)
+        }
         Err(error) => {
             tracing::error!("{error:#}");
             ExitCode::from(fault::exit_status(&error))
@@ -80,14 +88,18 @@ fn run(command: Command) -> Result<Outcome> {
         Command::Train { config, resume, run, .. } => {
             train::run(config::Config::load(&config, &run.machine.changes.all())?, &run, resume)
         }
+        Command::Init { init } => init::run(&init),
+        Command::Report { runs, out, overrides } => report::run(&runs, out, &overrides),
         Command::Eval { inference } => eval::run(&inference),
-        Command::Embed { inference, videos, out } => embed::run(&inference, videos.as_deref(), &out),
+        Command::Embed { inference, videos, out } => {
+            embed::run(&inference, videos.as_deref(), &out)
+        }
         Command::Translate { translate } => gnmt::translate::run(&translate),
         Command::Sample { sample } => diffusion::sample::run(&sample),
         Command::Index { index } => index::run(&index),
         Command::Search { index, text, top } => search::run(&index, &text.join(" "), top.get()),
         Command::Export { run, best, out } => export::run(&run, best, &out),
-        Command::Plan { plan } => plan::run(&plan),
+        Command::Plan { plan, html } => plan::run(&plan, html.as_deref()),
         Command::Tune { plan, out, measure } => tune::run(&plan, &out, measure),
         Command::Bench { plan, inference, updates, .. } => {
             bench::run(&plan, inference, updates.get().into())
@@ -96,5 +108,11 @@ fn run(command: Command) -> Result<Outcome> {
             check::run(&config::Config::load(&config, &changes.all())?, workers)
         }
         Command::Budget { budget } => budget::run(budget),
+        Command::Doctor => doctor::run(),
+        Command::Schema => {
+            let json = config::schema();
+            Ok(Outcome { text: format!("{json:#}"), json })
+        }
+        Command::Completions { shell } => help::completions(shell),
     }
 }

@@ -14,6 +14,7 @@ pub mod generative;
 mod hub;
 mod image;
 mod loader;
+pub mod media;
 pub mod parallel;
 mod random;
 mod scene;

@@ -73,16 +73,20 @@ impl Lines {
         }
         self.place = Place { lines: self.place.lines + 1, bytes: self.place.bytes + length };
         let refuse = |problem: &str| Err(Error::at_line(&self.path, self.place.lines, problem));
-        let has_end = self.line.ends_with(b"\n");
-        if self.place.lines == 1 && !has_end && self.line.trim_ascii().contains(&b'\r') {
+        if self.place.lines == 1 && self.line.trim_ascii().contains(&b'\r') {
             return refuse("its lines end in CR alone; save the file with LF or CRLF line ends");
         }
         if length > MAX_LINE_BYTES {
             return refuse("the line is over the limit of 1 MiB; put one sentence on each line");
         }
         match str::from_utf8(&self.line) {
-            Ok(line) if !line.contains('\0') => Ok(Some(line.trim_end_matches(['\r', '\n']))),
-            _ => refuse("this is not UTF-8 text; save the file as UTF-8, or move it out of the data"),
+            // Files that were joined keep their byte-order marks.
+            Ok(line) if !line.contains('\0') => {
+                Ok(Some(line.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n'])))
+            }
+            _ => {
+                refuse("this is not UTF-8 text; save the file as UTF-8, or move it out of the data")
+            }
         }
     }
 }
@@ -108,8 +112,11 @@ mod tests {
     fn every_form_gives_the_same_lines_from_its_start_and_from_within() {
         let (clean, file) = ("caf\u{e9}\n\nb c\nd\n", tempfile::NamedTempFile::new().unwrap());
         let marked = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+        let joined = marked.replace("b c", "\u{feff}b c");
         let utf16 = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for form in [clean.into(), clean.trim().into(), marked.clone().into_bytes(), utf16] {
+        for form in
+            [clean.into(), clean.trim().into(), marked.clone().into_bytes(), utf16, joined.into()]
+        {
             std::fs::write::<_, Vec<u8>>(&file, form).unwrap();
             let (lines, places) = rest(Lines::open(file.path()).unwrap()).unwrap();
             assert_eq!(lines, ["caf\u{e9}", "", "b c", "d"]);
@@ -124,7 +131,7 @@ mod tests {
         let cases: [(&[u8], _); 4] = [
             (b"a\ncaf\xe9\n", "line 2: this is not UTF-8"),
             (b"a\0b\0", "line 1: this is not UTF-8"),
-            (b"a\rb\r", "CR alone"),
+            (b"a\rb\r\n", "CR alone"),
             (&[b'a'; 2 << 20], "1 MiB"),
         ];
         for (bytes, cause) in cases {

@@ -15,5 +15,7 @@ fn scratch() -> Scratch {
 
 /// The options that give both phases of the tiny config this corpus.
 fn on_corpus(path: &str) -> String {
-    [24, 48].map(|length| format!("--set data.mixed_seq_datasets.{length}.animals={path}")).join(" ")
+    [24, 48]
+        .map(|length| format!("--set data.mixed_seq_datasets.{length}.animals={path}"))
+        .join(" ")
 }

@@ -9,7 +9,8 @@ use crate::support::sample;
 fn assert_it_learned(summary: &Value) {
     let figures = &summary["metrics"]["held_out"];
     println!("{}: {figures}", summary["run_dir"]);
-    let [loss, shuffled, baseline] = ["loss", "shuffled_loss", "baseline_loss"].map(|name| figures[name].as_f64().unwrap());
+    let [loss, shuffled, baseline] =
+        ["loss", "shuffled_loss", "baseline_loss"].map(|name| figures[name].as_f64().unwrap());
     assert!(loss < 0.5 * baseline, "{figures}");
     assert!(shuffled > 1.2 * loss, "{figures}");
 }
@@ -36,14 +37,25 @@ fn each_model_of_the_published_config_completes_an_update() {
     let (scratch, size) = (scratch(), Size { width: 512, height: 256 });
     scratch.link("target.json", &sample("configs/target/config_tpu_v3-32.json"));
     for number in 0..2 {
-        let frame = Vec::from_iter(starting_noise(0, number, size.values()).iter().map(|value| 0.2 * value));
+        let frame = Vec::from_iter(
+            starting_noise(0, number, size.values()).iter().map(|value| 0.2 * value),
+        );
         write_png(&scratch.path(&format!("data/{number}.png")), &frame, size).unwrap();
-        let latents = Latents { prompt: Vec::from_iter(0..8), shape: vec![128, 8], values: starting_noise(1, number, 1024) };
+        let latents = Latents {
+            prompt: Vec::from_iter(0..8),
+            shape: vec![128, 8],
+            values: starting_noise(1, number, 1024),
+        };
         latents.write(&scratch.path(&format!("data/{number}.safetensors"))).unwrap();
     }
     for (model, parameters) in [(AUTO_ENCODER, "145,821,696"), (TRANSFORMER, "260,620,288")] {
-        let data = set(model, "data_loader.fs_type=local data_loader.data_root_directory=data data_loader.batch_size=2");
-        let run = scratch.run(&format!("train target.json --model {model} --max-updates 1 --out run --json{data}"));
+        let data = set(
+            model,
+            "data_loader.fs_type=local data_loader.data_root_directory=data data_loader.batch_size=2",
+        );
+        let run = scratch.run(&format!(
+            "train target.json --model {model} --max-updates 1 --out run --json{data}"
+        ));
         println!("{}{}", run.stderr, run.stdout);
         assert!(run.status == Some(0) && run.stderr.contains(parameters));
         let update = &scratch.lines("run/metrics.jsonl", "loss")[0];

@@ -10,14 +10,22 @@ use super::{AUTO_ENCODER, TRANSFORMER, scratch, set};
 use crate::support::Scratch;
 
 fn ffmpeg(scratch: &Scratch, arguments: &[&str]) -> Vec<u8> {
-    let output = Command::new("ffmpeg").args(["-v", "error"]).args(arguments).current_dir(scratch.path("")).output().unwrap();
+    let output = Command::new("ffmpeg")
+        .args(["-v", "error"])
+        .args(arguments)
+        .current_dir(scratch.path(""))
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     output.stdout
 }
 
 fn film(scratch: &Scratch, name: &str, frames: &str, description: &str) {
     let tag = format!("description={description}");
-    ffmpeg(scratch, &["-f", "lavfi", "-i", "testsrc2=s=48x32", "-frames:v", frames, "-metadata", &tag, name]);
+    ffmpeg(
+        scratch,
+        &["-f", "lavfi", "-i", "testsrc2=s=48x32", "-frames:v", frames, "-metadata", &tag, name],
+    );
 }
 
 fn pixels(scratch: &Scratch, input: &str) -> Vec<u8> {
@@ -25,7 +33,11 @@ fn pixels(scratch: &Scratch, input: &str) -> Vec<u8> {
 }
 
 fn latent_files(scratch: &Scratch, folder: &str) -> Vec<Latents> {
-    storage::files(&scratch.path(folder)).unwrap().iter().map(|file| Latents::read(file).unwrap()).collect()
+    storage::files(&scratch.path(folder))
+        .unwrap()
+        .iter()
+        .map(|file| Latents::read(file).unwrap())
+        .collect()
 }
 
 #[test]
@@ -38,25 +50,32 @@ fn captioned_videos_become_latents_that_train_a_transformer_whose_samples_are_de
     film(&scratch, "videos/d.png", "1", "");
     scratch.write("videos/d.txt", "a picture");
     film(&scratch, "videos/silent.mp4", "3", "");
-    let frames = set(AUTO_ENCODER, "data_loader.data_root_directory=videos data_loader.held_out_examples=1");
+    let frames =
+        set(AUTO_ENCODER, "data_loader.data_root_directory=videos data_loader.held_out_examples=2");
     scratch.json(&format!("train small.json --model {AUTO_ENCODER} --out coder {frames}"));
 
     scratch.write("videos/torn.mp4", &fs::read(scratch.path("videos/a.mp4")).unwrap()[..500]);
-    let embedded = scratch.json("embed small.json --checkpoint coder --videos videos --out latents");
+    let embedded =
+        scratch.json("embed small.json --checkpoint coder --videos videos --out latents");
     let reasons = [0, 1].map(|index| embedded["skipped"][index]["reason"].as_str().unwrap());
     assert!(reasons[0].contains("no caption") && reasons[1].contains("cut short"), "{reasons:?}");
     let files = latent_files(&scratch, "latents");
-    let expected = [("caf\u{e9} in a tag", 3), ("from a text file", 3), ("two frames", 2), ("a picture", 1)];
+    let expected =
+        [("caf\u{e9} in a tag", 3), ("from a text file", 3), ("two frames", 2), ("a picture", 1)];
     assert_eq!(
         Vec::from_iter(files.iter().map(|file| (file.prompt.clone(), file.shape.clone()))),
         expected.map(|(caption, frames)| (tokens(caption), vec![frames, 2, 4, 2]))
     );
     scratch.write("videos/list.csv", "path,caption\nc short.MP4,from a table\n");
     scratch.json("embed coder --videos videos/list.csv --out listed --devices 2");
-    assert_eq!(latent_files(&scratch, "listed"), [Latents { prompt: tokens("from a table"), ..files[2].clone() }]);
+    assert_eq!(
+        latent_files(&scratch, "listed"),
+        [Latents { prompt: tokens("from a table"), ..files[2].clone() }]
+    );
     scratch.fails("embed coder --videos videos --out latents", 2, &["latents exists"]);
 
-    let data = set(TRANSFORMER, "data_loader.data_root_directory=latents data_loader.held_out_examples=1");
+    let data =
+        set(TRANSFORMER, "data_loader.data_root_directory=latents data_loader.held_out_examples=2");
     scratch.json(&format!("train small.json --model {TRANSFORMER} --out writer {data}"));
     let sample = |out: &str, more: &str| {
         scratch.json(&format!("sample writer --out {out}.safetensors {more}"));
@@ -65,28 +84,48 @@ fn captioned_videos_become_latents_that_train_a_transformer_whose_samples_are_de
     let first = sample("first", "--prompt hi --seed 3");
     assert_eq!((&first.prompt[..], &first.shape[..]), (&[104, 105][..], &[4, 8][..]));
     let spread = set(TRANSFORMER, "dist_manager.mesh_shape=[1,3,1]");
-    assert_eq!(sample("same", &format!("--tokens 104,105 --seed 3 --processes 2 --devices 1 {spread}")), first);
+    assert_eq!(
+        sample("same", &format!("--tokens 104,105 --seed 3 --processes 2 --devices 1 {spread}")),
+        first
+    );
     assert_ne!(sample("seed", "--prompt hi --seed 4").values, first.values);
     let of_config = sample("prompt", "--seed 3");
     assert!(of_config.prompt == [0, 1, 2] && of_config.values != first.values);
 
-    assert_eq!(scratch.json("sample writer --prompt hi --seed 3 --decoder coder --out frames")["frames"], 2);
+    assert_eq!(
+        scratch.json("sample writer --prompt hi --seed 3 --decoder coder --out frames")["frames"],
+        2
+    );
     scratch.json("sample coder --latents first.safetensors --seed 3 --out later");
     let frames = pixels(&scratch, "frames/%05d.png");
     assert!(frames.len() == 2 * 16 * 8 * 3 && frames == pixels(&scratch, "later/%05d.png"));
     scratch.json("export coder --out coder.safetensors");
-    scratch.json("sample small.json --checkpoint writer --decoder coder.safetensors --frames 3 --out a.mp4");
+    scratch.json(
+        "sample small.json --checkpoint writer --decoder coder.safetensors --frames 3 --out a.mp4",
+    );
     assert_eq!(pixels(&scratch, "a.mp4").len(), 3 * 16 * 8 * 3);
 
     for (command, parts) in [
         ("writer --decoder coder --out a.mp4", &["a.mp4 exists"][..]),
-        ("writer --decoder writer --out b.mp4", &["decoding takes the run of `diffusion_auto_encoder`"]),
+        (
+            "writer --decoder writer --out b.mp4",
+            &["decoding takes the run of `diffusion_auto_encoder`"],
+        ),
         ("coder --out b.safetensors", &["chooses the auto-encoder"]),
         ("writer --tokens 256 --out b.safetensors", &["token 256", "`vocab` is 256"]),
         ("writer --prompt= --out b.safetensors", &["the prompt is empty"]),
-        ("writer --decoder coder --out b.mp4 --set transformer_ardm.sample.latent_length=3", &["is 3", "takes 2 latents"]),
-        ("writer --decoder coder --out b.mp4 --set transformer_ardm.model.io_dim=5", &["do not fit", "16 latent values", "(5)"]),
-        ("coder --latents first.safetensors --out b.mp4 --set diffusion_auto_encoder.resolution=[12,8]", &["[4, 8]", "12 latent values"]),
+        (
+            "writer --decoder coder --out b.mp4 --set transformer_ardm.sample.latent_length=3",
+            &["is 3", "takes 2 latents"],
+        ),
+        (
+            "writer --decoder coder --out b.mp4 --set transformer_ardm.model.io_dim=5",
+            &["do not fit", "16 latent values", "(5)"],
+        ),
+        (
+            "coder --latents first.safetensors --out b.mp4 --set diffusion_auto_encoder.resolution=[12,8]",
+            &["[4, 8]", "12 latent values"],
+        ),
     ] {
         scratch.fails(&format!("sample {command}"), 2, parts);
     }
@@ -98,6 +137,10 @@ fn generated_clips_are_embedded_when_no_videos_are_given() {
     scratch.json(&format!("train small.json --model {AUTO_ENCODER} --max-updates 0"));
     assert_eq!(scratch.json("embed small.json --out latents")["items"], 24);
     let files = latent_files(&scratch, "latents");
-    assert!(files.iter().all(|file| file.shape == [3, 2, 4, 2] && file.prompt.starts_with(&tokens("a"))));
+    assert!(
+        files
+            .iter()
+            .all(|file| file.shape == [3, 2, 4, 2] && file.prompt.starts_with(&tokens("a")))
+    );
     assert_ne!(files[0].values, files[1].values);
 }

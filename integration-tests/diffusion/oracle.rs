@@ -1,20 +1,21 @@
 //! The library against the fixtures that `oracle/diffusion.py` writes.
 
-use std::process::Command;
-
 use baton_data::generative::Latents;
-use baton_runtime::{Batch, Error, Model, Optimizer, Options, Pipeline, Placement, Split, TensorFile};
-use baton_stages::diffusion::auto_encoder::{self, ENCODE, Half, LATENT};
+use baton_runtime::{
+    Batch, Error, Model, Optimizer, Options, Pipeline, Placement, Split, TensorFile,
+};
+use baton_stages::diffusion::auto_encoder::{self, ENCODE, Half, LATENT, Norm};
 use baton_stages::diffusion::transformer::{self, Generator};
 use baton_stages::diffusion::{NOISY, Noised, PREDICT, PREDICTION, TRAIN, loss_terms, schedule};
 use tch::{Device, Tensor};
 
-use crate::support::{Scratch, assert_close, assert_within, fixture, repository};
+use crate::support::{Scratch, assert_close, assert_within, fixture, oracle};
 
 /// Ways to cut the four examples into micro-batches, each with a number of devices.
 const CUTS: [(&[usize], usize); 3] = [(&[4], 1), (&[1, 3], 2), (&[1, 1, 1, 1], 3)];
 /// Each fixture's blocks and width of values.
-const TRANSFORMERS: [(&str, usize, i64); 2] = [("transformer", 3, 4), ("transformer-wide-values", 1, 6)];
+const TRANSFORMERS: [(&str, usize, i64); 2] =
+    [("transformer", 3, 4), ("transformer-wide-values", 1, 6)];
 
 struct Oracle(TensorFile);
 
@@ -33,10 +34,15 @@ impl Oracle {
 
     /// With the oracle's weights, which must be just the model's.
     fn pipeline(&self, model: Model, devices: usize) -> Pipeline {
-        let stored = self.0.shapes().into_keys().filter_map(|name| Some(name.strip_prefix("weight/")?.to_owned()));
+        let stored = self
+            .0
+            .shapes()
+            .into_keys()
+            .filter_map(|name| Some(name.strip_prefix("weight/")?.to_owned()));
         let names: Vec<_> = stored.collect();
         assert_eq!(Vec::from_iter(model.parameter_shapes().map(|(name, _)| name)), names);
-        let split = Split::new(Placement::balanced(&model, devices).unwrap(), vec![Device::Cpu; devices]);
+        let split =
+            Split::new(Placement::balanced(&model, devices).unwrap(), vec![Device::Cpu; devices]);
         let mut pipeline = Pipeline::new(model, split, &Options::default()).unwrap();
         for name in names {
             pipeline.set_weight(&name, &self.get(&format!("weight/{name}"))).unwrap();
@@ -46,7 +52,10 @@ impl Oracle {
 
     fn check_loss_and_gradients(&self, pipeline: &mut Pipeline, batches: Vec<Batch>) {
         let outputs = pipeline.forward(PREDICT, &batches).unwrap();
-        let terms = batches.iter().zip(&outputs).map(|(batch, outputs)| loss_terms(batch, outputs).unwrap());
+        let terms = batches
+            .iter()
+            .zip(&outputs)
+            .map(|(batch, outputs)| loss_terms(batch, outputs).unwrap());
         let (sum, values) = terms.fold((0.0, 0.0), |all, one| (all.0 + one.0, all.1 + one.1));
         assert_close(&Tensor::from(sum / values), &self.get("loss"), "the held-out loss");
 
@@ -60,7 +69,8 @@ impl Oracle {
     }
 
     fn sequence(&self, index: usize) -> (Vec<u32>, Noised) {
-        let [tokens, clean, noise] = ["tokens", "clean", "noise"].map(|name| self.get(&format!("{index}/{name}")));
+        let [tokens, clean, noise] =
+            ["tokens", "clean", "noise"].map(|name| self.get(&format!("{index}/{name}")));
         let tokens = Vec::<i64>::try_from(tokens).unwrap().into_iter().map(|token| token as u32);
         (tokens.collect(), Noised { clean, noise, time: self.time(index) })
     }
@@ -74,6 +84,9 @@ fn output(pipeline: &mut Pipeline, graph: &str, batch: Batch, name: &str) -> Ten
     pipeline.forward(graph, &[batch]).unwrap()[0].field(name).unwrap().shallow_clone()
 }
 
+const AUTO_ENCODERS: [(&str, Norm); 2] =
+    [("auto-encoder", Norm::Row), ("auto-encoder-channel-norm", Norm::Channels)];
+
 fn transformer_sizes(layers: usize, value_width: i64) -> transformer::Config {
     let mut sizes = transformer::Config::default();
     (sizes.width, sizes.latent_width, sizes.vocabulary, sizes.hidden) = (16, 3, 11, 24);
@@ -83,7 +96,12 @@ fn transformer_sizes(layers: usize, value_width: i64) -> transformer::Config {
 
 #[test]
 fn the_auto_encoder_gives_the_oracles_latents_loss_gradients_and_samples() {
-    let (oracle, mut sizes) = (Oracle::open("auto-encoder"), auto_encoder::Config::default());
+    AUTO_ENCODERS.into_iter().for_each(check_auto_encoder);
+}
+
+fn check_auto_encoder((name, norm): (&str, Norm)) {
+    let (oracle, mut sizes) = (Oracle::open(name), auto_encoder::Config::default());
+    sizes.norm = norm;
     (sizes.resolution, sizes.patch, sizes.latent_channels) = ([12, 6], [3, 2], 3);
     [sizes.encoder, sizes.decoder] = [4, 6].map(|width| Half { width, layers: 2 });
     let noised = |index: usize| {
@@ -94,11 +112,14 @@ fn the_auto_encoder_gives_the_oracles_latents_loss_gradients_and_samples() {
     let examples = Vec::from_iter(examples.iter().map(|example| (&example.clean, example)));
     for (rows, devices) in CUTS {
         let mut pipeline = oracle.pipeline(auto_encoder::model(&sizes).unwrap(), devices);
-        let latents = output(&mut pipeline, ENCODE, auto_encoder::image_batch(oracle.get("clean")), LATENT);
+        let latents =
+            output(&mut pipeline, ENCODE, auto_encoder::image_batch(oracle.get("clean")), LATENT);
         assert_close(&latents, &oracle.get("latent"), "latents");
-        let prediction = output(&mut pipeline, PREDICT, auto_encoder::batch(&examples).unwrap(), PREDICTION);
+        let prediction =
+            output(&mut pipeline, PREDICT, auto_encoder::batch(&examples).unwrap(), PREDICTION);
         assert_close(&prediction, &oracle.get("prediction"), "predictions");
-        let samples = auto_encoder::decode(&mut pipeline, &latents, &oracle.get("noise"), 4).unwrap();
+        let samples =
+            auto_encoder::decode(&mut pipeline, &latents, &oracle.get("noise"), 4).unwrap();
         assert_close(&samples, &oracle.get("sample"), "samples");
         let batches = cut(&examples, rows, |part| auto_encoder::batch(part).unwrap());
         oracle.check_loss_and_gradients(&mut pipeline, batches);
@@ -111,10 +132,12 @@ fn the_transformer_gives_the_oracles_predictions_loss_and_gradients_with_any_pad
     for (name, layers, value_width) in TRANSFORMERS {
         let (oracle, sizes) = (Oracle::open(name), transformer_sizes(layers, value_width));
         let examples = Vec::from_iter((0..4).map(|index| oracle.sequence(index)));
-        let examples = Vec::from_iter(examples.iter().map(|(prompt, noised)| (&prompt[..], noised)));
+        let examples =
+            Vec::from_iter(examples.iter().map(|(prompt, noised)| (&prompt[..], noised)));
         for (rows, devices) in CUTS {
             let mut pipeline = oracle.pipeline(transformer::model(&sizes).unwrap(), devices);
-            let all = output(&mut pipeline, PREDICT, transformer::batch(&examples).unwrap(), PREDICTION);
+            let all =
+                output(&mut pipeline, PREDICT, transformer::batch(&examples).unwrap(), PREDICTION);
             for index in 0..4 {
                 let expected = oracle.get(&format!("{index}/prediction"));
                 assert_close(&all.get(index).narrow(0, 0, expected.size()[0]), &expected, name);
@@ -129,12 +152,14 @@ fn the_transformer_gives_the_oracles_predictions_loss_and_gradients_with_any_pad
 fn cached_sampling_equals_uncached_and_has_the_same_bits_on_any_devices() {
     for (name, layers, value_width) in TRANSFORMERS {
         let (oracle, sizes) = (Oracle::open(name), transformer_sizes(layers, value_width));
-        let mut pipelines = [1, 3].map(|devices| oracle.pipeline(transformer::model(&sizes).unwrap(), devices));
+        let mut pipelines =
+            [1, 3].map(|devices| oracle.pipeline(transformer::model(&sizes).unwrap(), devices));
         for index in 0..4 {
             let (prompt, Noised { noise, .. }) = oracle.sequence(index);
             let [cached, spread] = pipelines.each_mut().map(|pipeline| {
                 let mut generator = Generator::new(pipeline, &sizes, &prompt).unwrap();
-                let latents = noise.unbind(0).into_iter().map(|noise| generator.next(&noise, 4).unwrap());
+                let latents =
+                    noise.unbind(0).into_iter().map(|noise| generator.next(&noise, 4).unwrap());
                 Tensor::stack(&Vec::from_iter(latents), 0)
             });
             assert!(cached.equal(&spread));
@@ -144,8 +169,10 @@ fn cached_sampling_equals_uncached_and_has_the_same_bits_on_any_devices() {
             let uncached = noise.zeros_like();
             for count in 1..=noise.size()[0] {
                 let rows = schedule::sample(&noise.narrow(0, 0, count), 4, |noisy, time| {
-                    let known = Noised { clean: uncached.narrow(0, 0, count), noise: noisy.copy(), time };
-                    let batch = transformer::batch(&[(&prompt, &known)])?.with(NOISY, noisy.unsqueeze(0));
+                    let known =
+                        Noised { clean: uncached.narrow(0, 0, count), noise: noisy.copy(), time };
+                    let batch =
+                        transformer::batch(&[(&prompt, &known)])?.with(NOISY, noisy.unsqueeze(0));
                     Ok::<_, Error>(output(&mut pipelines[0], PREDICT, batch, PREDICTION).get(0))
                 });
                 uncached.get(count - 1).copy_(&rows.unwrap().get(count - 1));
@@ -162,14 +189,21 @@ fn a_clean_latent_changes_only_the_predictions_after_it_and_a_noisy_one_only_its
     let (prompt, example) = oracle.sequence(3);
     let mut predict = |clean: Tensor, noisy: Tensor| {
         let example = Noised { clean, noise: example.noise.copy(), time: 0.5 };
-        let batch = transformer::batch(&[(&prompt, &example)]).unwrap().with(NOISY, noisy.unsqueeze(0));
+        let batch =
+            transformer::batch(&[(&prompt, &example)]).unwrap().with(NOISY, noisy.unsqueeze(0));
         output(&mut pipeline, PREDICT, batch, PREDICTION).get(0)
     };
-    let (before, length) = (predict(example.clean.copy(), example.noise.copy()), example.clean.size()[0]);
-    let changed = |after: Tensor| Vec::from_iter((0..length).filter(|&row| !after.get(row).equal(&before.get(row))));
+    let (before, length) =
+        (predict(example.clean.copy(), example.noise.copy()), example.clean.size()[0]);
+    let changed = |after: Tensor| {
+        Vec::from_iter((0..length).filter(|&row| !after.get(row).equal(&before.get(row))))
+    };
     for row in 0..length {
         let other = |rows: &Tensor| rows.index_fill(0, &Tensor::from_slice(&[row]), 2.0);
-        assert_eq!(changed(predict(other(&example.clean), example.noise.copy())), Vec::from_iter(row + 1..length));
+        assert_eq!(
+            changed(predict(other(&example.clean), example.noise.copy())),
+            Vec::from_iter(row + 1..length)
+        );
         assert_eq!(changed(predict(example.clean.copy(), other(&example.noise))), [row]);
     }
 }
@@ -180,7 +214,8 @@ fn the_default_sizes_have_the_published_parameters_without_the_unused_ones() {
         let shapes = model.parameter_shapes().filter(|(name, _)| name.starts_with(start));
         shapes.map(|(_, shape)| shape.iter().product::<i64>()).sum()
     };
-    let halves = ["enc_", "dec_"].map(|half| count(auto_encoder::model(&Default::default()).unwrap(), half));
+    let halves =
+        ["enc_", "dec_"].map(|half| count(auto_encoder::model(&Default::default()).unwrap(), half));
     assert_eq!(halves, [56_836_096, 88_985_600]);
     let (second_mlps, rotary_bases, last_self_attention) = (134_217_728, 16, 4 * 2048 * 1024);
     let kept = 403_226_640 - second_mlps - rotary_bases - last_self_attention;
@@ -191,7 +226,8 @@ fn the_default_sizes_have_the_published_parameters_without_the_unused_ones() {
 fn pickles_of_every_usual_form_give_the_same_example_and_no_cut_or_changed_one_panics() {
     let values = (0..24).map(|index| index as f32 / 8.0 - 1.0).collect();
     let expected = Latents { prompt: b"a ring".map(u32::from).into(), shape: vec![3, 8], values };
-    let (scratch, files) = (Scratch::new(), baton_data::storage::files(&fixture("diffusion/pickles")).unwrap());
+    let (scratch, files) =
+        (Scratch::new(), baton_data::storage::files(&fixture("diffusion/pickles")).unwrap());
     assert_eq!(files.len(), 6);
     let read = |bytes: &[u8]| {
         scratch.write("a.pkl", bytes);
@@ -214,11 +250,11 @@ fn pickles_of_every_usual_form_give_the_same_example_and_no_cut_or_changed_one_p
 #[test]
 #[ignore = "needs BATON_ORACLE_PYTHON"]
 fn the_fixtures_are_what_the_oracle_writes() {
-    let (scratch, python) = (Scratch::new(), std::env::var_os("BATON_ORACLE_PYTHON").unwrap());
-    let script = repository("integration-tests/oracle/diffusion.py");
-    assert!(Command::new(python).arg(script).arg(scratch.path("")).status().unwrap().success());
-    for name in ["auto-encoder", TRANSFORMERS[0].0, TRANSFORMERS[1].0] {
-        let fresh = Oracle(TensorFile::open(&scratch.path(&format!("{name}.safetensors"))).unwrap());
+    let scratch = Scratch::new();
+    oracle("diffusion.py", &[&scratch.path("")]);
+    for name in [AUTO_ENCODERS.map(|it| it.0), TRANSFORMERS.map(|it| it.0)].concat() {
+        let fresh =
+            Oracle(TensorFile::open(&scratch.path(&format!("{name}.safetensors"))).unwrap());
         let stored = Oracle::open(name);
         assert_eq!(fresh.0.shapes(), stored.0.shapes());
         for key in stored.0.shapes().keys() {

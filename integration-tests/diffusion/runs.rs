@@ -14,13 +14,17 @@ fn both_models_give_the_same_bits_under_every_split_and_across_resumes() {
     for (model, placement) in MODELS.into_iter().zip(placements) {
         let scratch = scratch();
         let train = |run: &str, more: &str| {
-            let summary = scratch.json(&format!("train small.json --model {model} --threads 1 --out {run} {more}"));
+            let summary = scratch
+                .json(&format!("train small.json --model {model} --threads 1 --out {run} {more}"));
             (summary["updates"].clone(), summary["loss"].clone(), summary["metrics"].clone())
         };
         let first = (train("first", ""), scratch.export("first"));
         let splits = [
-            format!("--set pipeline.pipelined_layers={placement} --devices 3 --schedule zero-bubble"),
-            set(model, "dist_manager.mesh_shape=[1,4,3] data_loader.workers_per_node=3") + " --devices 2 --schedule 1f1b",
+            format!(
+                "--set pipeline.pipelined_layers={placement} --devices 3 --schedule zero-bubble"
+            ),
+            set(model, "dist_manager.mesh_shape=[1,4,3] data_loader.workers_per_node=3")
+                + " --devices 2 --schedule 1f1b",
             set(model, "dist_manager.mesh_shape=[3,2,1] data_loader.workers_per_node=0")
                 + " --schedule gpipe --set pipeline.recompute=always --processes 2 --devices 1",
         ];
@@ -29,9 +33,16 @@ fn both_models_give_the_same_bits_under_every_split_and_across_resumes() {
         }
         // The second and third stops lie within later passes over the data.
         let stops = [2, 5, 99].into_iter().zip(&splits);
-        let ends: Vec<_> = stops.map(|(stop, split)| train("resumed", &format!("{split} --resume --max-updates {stop}"))).collect();
+        let ends: Vec<_> = stops
+            .map(|(stop, split)| {
+                train("resumed", &format!("{split} --resume --max-updates {stop}"))
+            })
+            .collect();
         assert_eq!([&ends[0].0, &ends[1].0], [2, 5]);
-        assert!(ends[2] == first.0 && scratch.export("resumed") == first.1, "a resume gives other bits");
+        assert!(
+            ends[2] == first.0 && scratch.export("resumed") == first.1,
+            "a resume gives other bits"
+        );
         assert!(train("seeded", "--set seed=1").1 != first.0.1);
     }
 }
@@ -42,15 +53,23 @@ fn another_cut_of_the_batch_or_replicas_change_only_the_rounding() {
         let scratch = scratch();
         let losses = |run: &str, mesh: &str, more: &str| {
             let mesh = set(model, &format!("dist_manager.mesh_shape={mesh}"));
-            let summary = scratch.json(&format!("train small.json --model {model} --out {run} {mesh} {more}"));
-            let mut losses = column(&scratch.lines(&format!("{run}/metrics.jsonl"), "loss"), "/loss");
+            let summary = scratch
+                .json(&format!("train small.json --model {model} --out {run} {mesh} {more}"));
+            let mut losses =
+                column(&scratch.lines(&format!("{run}/metrics.jsonl"), "loss"), "/loss");
             losses.push(summary["metrics"]["held_out"]["loss"].as_f64().unwrap());
             losses
         };
         let whole = losses("whole", "[1,1,1]", "");
         assert_eq!(whole.len(), 9);
-        for other in [losses("rows", "[32,1,1]", ""), losses("replicas", "[2,1,2]", "--replicas 2 --devices 2")] {
-            assert!(whole.iter().zip(&other).all(|(a, b)| (a - b).abs() < 1e-3 * a), "{whole:?}\n{other:?}");
+        for other in [
+            losses("rows", "[32,1,1]", ""),
+            losses("replicas", "[2,1,2]", "--replicas 2 --devices 2"),
+        ] {
+            assert!(
+                whole.iter().zip(&other).all(|(a, b)| (a - b).abs() < 1e-3 * a),
+                "{whole:?}\n{other:?}"
+            );
         }
     }
 }
@@ -59,7 +78,8 @@ fn another_cut_of_the_batch_or_replicas_change_only_the_rounding() {
 fn a_run_keeps_its_schedule_and_the_shared_commands_serve_it() {
     for model in MODELS {
         let scratch = scratch();
-        let changes = set(model, "train.ckpt_freq=3 train.log_freq=4 checkpoints.ckpt_root_directory=runs");
+        let changes =
+            set(model, "train.ckpt_freq=3 train.log_freq=4 checkpoints.ckpt_root_directory=runs");
         let train = scratch.run(&format!("train small.json --model {model} {changes} --json"));
         let summary: Value = serde_json::from_str(&train.stdout).expect(&train.stderr);
         assert_eq!(train.stderr.matches("\nUpdate ").count(), 2, "{}", train.stderr);
@@ -71,15 +91,26 @@ fn a_run_keeps_its_schedule_and_the_shared_commands_serve_it() {
         // Held-out noise follows no seed.
         let scores = scratch.json(&format!("eval {run} --set seed=5"));
         assert_eq!(scores["metrics"], summary["metrics"]);
-        assert_ne!(scores["metrics"]["held_out"]["loss"], scores["metrics"]["held_out"]["shuffled_loss"]);
+        assert_ne!(
+            scores["metrics"]["held_out"]["loss"],
+            scores["metrics"]["held_out"]["shuffled_loss"]
+        );
 
         let config = format!("small.json --model {model}");
         let mesh = set(model, "dist_manager.mesh_shape=[2,3,2]");
-        assert_eq!(scratch.json(&format!("plan {config} {mesh}"))["devices"].as_array().unwrap().len(), 3);
-        assert!(scratch.json(&format!("bench {config} --updates 1"))["samples_per_second"].as_f64() > Some(0.0));
+        assert_eq!(
+            scratch.json(&format!("plan {config} {mesh}"))["devices"].as_array().unwrap().len(),
+            3
+        );
+        assert!(
+            scratch.json(&format!("bench {config} --updates 1"))["samples_per_second"].as_f64()
+                > Some(0.0)
+        );
         scratch.json(&format!("tune {config} --devices 2 --out tuned.json"));
         assert_eq!(scratch.json("train tuned.json --max-updates 1")["updates"], 1);
-        assert!(scratch.json(&format!("budget {config} --throughput 1"))["device_hours"] != Value::Null);
+        assert!(
+            scratch.json(&format!("budget {config} --throughput 1"))["device_hours"] != Value::Null
+        );
     }
 }
 
@@ -87,11 +118,15 @@ fn a_run_keeps_its_schedule_and_the_shared_commands_serve_it() {
 fn the_originals_pickles_train_the_transformer() {
     let scratch = scratch();
     scratch.link("pickles", &fixture("diffusion/pickles"));
-    let data = set(TRANSFORMER, "data_loader.data_root_directory=pickles data_loader.max_latents=2");
+    let data =
+        set(TRANSFORMER, "data_loader.data_root_directory=pickles data_loader.max_latents=2");
     let checked = scratch.run(&format!("check small.json --model {TRANSFORMER} {data}"));
     assert!(checked.stdout.contains("training set: 4"), "{}", checked.stdout);
     assert_eq!(checked.stderr.matches("has 6 tokens and 3 latents, so it is cut").count(), 1);
-    assert_eq!(scratch.json(&format!("train small.json --model {TRANSFORMER} {data}"))["updates"], 8);
+    assert_eq!(
+        scratch.json(&format!("train small.json --model {TRANSFORMER} {data}"))["updates"],
+        8
+    );
 }
 
 /// Narrowed with `--set`. `full_size` has them at their own size.
@@ -103,20 +138,42 @@ fn the_published_configs_load_and_train() {
     scratch.link("sibling.json", &sample("configs/siblings/monkfish/config_tpu_v3-8.json"));
     scratch.link("pickles", &fixture("diffusion/pickles"));
     scratch.link("clips", &sample("clips/mdn"));
-    let local = "data_loader.fs_type=local checkpoints.fs_type=local checkpoints.ckpt_root_directory=runs";
+    let local =
+        "data_loader.fs_type=local checkpoints.fs_type=local checkpoints.ckpt_root_directory=runs";
     let narrowed = [
-        (AUTO_ENCODER, "resolution=[32,16] model.encoder.k=1 model.decoder.k=1 data_loader.data_root_directory=clips data_loader.batch_size=2"),
-        (TRANSFORMER, "model.res_dim=16 model.mlp_dim=16 model.qk_dim=4 model.v_dim=4 data_loader.data_root_directory=pickles"),
+        (
+            AUTO_ENCODER,
+            "resolution=[32,16] model.encoder.k=1 model.decoder.k=1 data_loader.data_root_directory=clips data_loader.batch_size=2",
+        ),
+        (
+            TRANSFORMER,
+            "model.res_dim=16 model.mlp_dim=16 model.qk_dim=4 model.v_dim=4 data_loader.data_root_directory=pickles",
+        ),
     ];
     for (model, sizes) in narrowed {
         for config in ["target.json", "sibling.json"] {
-            assert!(scratch.json(&format!("budget {config} --model {model} --throughput 1"))["device_hours"] != Value::Null);
+            assert!(
+                scratch
+                    .json(&format!("budget {config} --model {model} --throughput 1 --devices 1"))["device_hours"]
+                    != Value::Null
+            );
         }
-        let run = scratch.run(&format!("train target.json --model {model} --max-updates 1{}{}", set(model, local), set(model, sizes)));
+        let run = scratch.run(&format!(
+            "train target.json --model {model} --max-updates 1{}{}",
+            set(model, local),
+            set(model, sizes)
+        ));
         assert_eq!(run.status, Some(0), "{}", run.stderr);
         assert_eq!(run.stderr.matches("which libtorch lacks").count(), 1, "{}", run.stderr);
-        assert!(run.stderr.contains("Keys with no effect: backend, tpu, cpu, gpu"), "{}", run.stderr);
-        assert_eq!(column(&scratch.lines(&format!("runs/{model}/metrics.jsonl"), "loss"), "/lr"), [1e-4 * 1e-3]);
+        assert!(
+            run.stderr.contains("Keys with no effect: backend, tpu, cpu, gpu"),
+            "{}",
+            run.stderr
+        );
+        assert_eq!(
+            column(&scratch.lines(&format!("runs/{model}/metrics.jsonl"), "loss"), "/lr"),
+            [1e-4 * 1e-3]
+        );
     }
     let sampled = scratch.json(&format!("sample runs/{TRANSFORMER} --steps 2 --out a.safetensors"));
     assert_eq!(sampled["prompt"], Value::from_iter(0..8));

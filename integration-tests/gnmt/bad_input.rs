@@ -27,7 +27,11 @@ fn faults_in_the_data_are_named_before_a_run_begins() {
         scratch.fails(&format!("train small.json --set {TRAINING}.{change}"), 2, parts);
     }
     assert!(!scratch.path("run/config.json").exists());
-    scratch.fails("eval small.json --set eval_params=null", 2, &["`eval_params`", "nothing to score"]);
+    scratch.fails(
+        "eval small.json --set eval_params=null",
+        2,
+        &["`eval_params`", "nothing to score"],
+    );
 }
 
 #[test]
@@ -43,16 +47,18 @@ fn the_published_config_asks_for_its_data_and_its_python_form_for_the_conversion
 fn translate_replaces_nothing_that_it_needs_and_refuses_another_model() {
     let scratch = with_data();
     scratch.json("train small.json --max-updates 0");
-    for out in ["data/test.en", "data/../data/test.de", "run/text/source.vocab", "run/metrics.jsonl"] {
+    for out in ["data/test.en", "data/vocab.de", "run/text/source.vocab", "run/split.json"] {
         let before = read(&scratch, out);
         scratch.fails(&format!("translate run --out {out}"), 2, &["Give a new file with --out"]);
         assert_eq!(read(&scratch, out), before);
     }
-    scratch.fails("translate run --out data", 2, &["no regular file"]);
+    scratch.fails("translate run --out data", 2, &["data exists"]);
     scratch.fails("translate run absent.en", 2, &["absent.en"]);
     scratch.fails("translate run --beam-width 0", 2, &["1..=1024"]);
     scratch.fails("translate run --length-penalty nan", 2, &["a number from 0"]);
     scratch.fails("translate TINY", 2, &["this command is for GNMT"]);
+    scratch.write("empty.json", "{}");
+    scratch.fails("plan small.json --deepspeed-config empty.json", 2, &["is for BERT"]);
     let wider = "--set decoder_params.attention_layer_size=9";
     scratch.fails(&format!("translate run {wider}"), 2, &["do not fit", "`attention.bias` is [8]"]);
 }

@@ -36,7 +36,10 @@ fn the_published_model_trains_on_news_over_four_logical_devices() {
     }
     // Spare pieces bring it to the published size.
     let pieces = words.into_iter().chain((0..).map(|spare| format!("spare{spare}@@")));
-    scratch.write("wmt/vocab.bpe.32000", pieces.take(32_764).map(|piece| piece + "\n").collect::<String>());
+    scratch.write(
+        "wmt/vocab.bpe.32000",
+        pieces.take(32_764).map(|piece| piece + "\n").collect::<String>(),
+    );
 
     let (summary, bytes) = scratch.json_and_memory(
         "train gnmt.json --set data_root=wmt --set batch_size_per_gpu=2 --set pipeline.num_devices=4 --max-updates 3 --out run",
@@ -46,11 +49,18 @@ fn the_published_model_trains_on_news_over_four_logical_devices() {
     assert_eq!(summary["devices"].as_array().unwrap().len(), 4);
     let weights = scratch.path(summary["checkpoint"].as_str().unwrap()).join("weights.safetensors");
     let shapes = TensorFile::open(&weights).unwrap().shapes();
-    assert_eq!(shapes.values().map(|shape| shape.iter().product::<i64>()).sum::<i64>(), 274_794_497);
+    assert_eq!(
+        shapes.values().map(|shape| shape.iter().product::<i64>()).sum::<i64>(),
+        274_794_497
+    );
     let updates = scratch.lines("run/metrics.jsonl", "loss");
     println!("{updates:?}");
     assert_eq!(column(&updates, "/samples"), [8.0; 3]);
-    assert!(updates.iter().all(|update| update["skipped"] == false && update["grad_norm"].as_f64() > Some(0.0)));
+    assert!(
+        updates
+            .iter()
+            .all(|update| update["skipped"] == false && update["grad_norm"].as_f64() > Some(0.0))
+    );
     assert!(summary["metrics"]["validation"]["loss"].as_f64().is_some_and(f64::is_finite));
 
     scratch.write("sentence", "Good morning\n");

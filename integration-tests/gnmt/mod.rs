@@ -23,7 +23,8 @@ fn with_data() -> Scratch {
                 let piece = |at: usize| pieces[(line / 7 + at * (1 + line % 3)) % pieces.len()];
                 (0..=line % 7).map(piece).collect::<Vec<_>>().join(" ") + "\n"
             };
-            scratch.write(&format!("data/{set}.{language}"), lines.map(sentence).collect::<String>());
+            scratch
+                .write(&format!("data/{set}.{language}"), lines.map(sentence).collect::<String>());
         }
     }
     scratch

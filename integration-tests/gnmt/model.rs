@@ -56,7 +56,9 @@ pub fn pipeline(config: &Config, compute: Kind) -> Pipeline {
 fn update(pipeline: &mut Pipeline, rows: usize) -> Tensor {
     let batches = pairs().chunks(rows).map(gnmt::batch).collect::<Result<Vec<_>, Error>>();
     let mut loss = f64::NAN;
-    pipeline.train(gnmt::TRAIN, &Optimizer::adamw(0.0), [batches], |report| loss = report.loss).unwrap();
+    pipeline
+        .train(gnmt::TRAIN, &Optimizer::adamw(0.0), [batches], |report| loss = report.loss)
+        .unwrap();
     Tensor::from(loss)
 }
 

@@ -1,7 +1,6 @@
 //! Checks against the published config, sacreBLEU and PyTorch.
 
 use std::fs;
-use std::process::Command;
 
 use baton_runtime::TensorFile;
 use baton_stages::bleu::Bleu;
@@ -10,28 +9,24 @@ use rand_chacha::ChaCha8Rng;
 use serde_json::Value;
 
 use super::read;
-use crate::support::{Finished, Scratch, assert_within, fixture, repository, sample};
-
-/// Runs a script of `oracle/`, and returns what it prints.
-fn oracle(scratch: &Scratch, script: &str, arguments: &str) -> String {
-    let mut python = Command::new(std::env::var_os("BATON_ORACLE_PYTHON").expect("BATON_ORACLE_PYTHON is not set"));
-    python.arg(repository("integration-tests/oracle").join(script));
-    let Finished { status, stdout, stderr } = scratch.run_with(python, arguments);
-    assert_eq!(status, Some(0), "{stderr}");
-    stdout
-}
+use crate::support::{Scratch, assert_within, fixture, oracle, repository, sample};
 
 #[test]
 #[ignore = "needs BATON_SAMPLES"]
 fn the_shipped_config_has_every_key_and_value_of_the_published_excerpt() {
-    let shipped: Value = serde_json::from_slice(&fs::read(repository("configs/gnmt.json")).unwrap()).unwrap();
+    let shipped: Value =
+        serde_json::from_slice(&fs::read(repository("configs/gnmt.json")).unwrap()).unwrap();
     let excerpt = fs::read_to_string(sample("configs/target/en-de-gnmt-like-4GPUs.txt")).unwrap();
     let (mut blocks, mut compared) = (vec![&shipped], 0);
     for line in excerpt.lines().map(|line| line.trim().trim_end_matches(',')) {
         match line.strip_prefix('"').and_then(|line| line.split_once("\": ")) {
             Some((key, "{")) => blocks.push(&blocks[blocks.len() - 1][key]),
             Some((key, python)) => {
-                let json = if matches!(python, "True" | "False") { python.to_lowercase() } else { python.to_owned() };
+                let json = if matches!(python, "True" | "False") {
+                    python.to_lowercase()
+                } else {
+                    python.to_owned()
+                };
                 let value = serde_json::from_str(&json).unwrap_or_else(|_| Value::from(python));
                 assert_eq!(blocks[blocks.len() - 1][key], value, "{key}");
                 compared += 1;
@@ -50,13 +45,22 @@ fn bleu_is_that_of_sacrebleu_on_perturbed_news() {
     scratch.link("references", &sample("text/ntrex.de"));
     let (references, mut random) = (read(&scratch, "references"), ChaCha8Rng::seed_from_u64(0));
     // The chances that a word is left out, said twice, or swapped with the one before.
-    let copies = [("same", [0.0; 3]), ("shorter", [0.2, 0.0, 0.05]), ("longer", [0.02, 0.2, 0.2]), ("poor", [0.6, 0.1, 0.5])];
+    let copies = [
+        ("same", [0.0; 3]),
+        ("shorter", [0.2, 0.0, 0.05]),
+        ("longer", [0.02, 0.2, 0.2]),
+        ("poor", [0.6, 0.1, 0.5]),
+    ];
     let ours = copies.map(|(name, [lost, doubled, swapped])| {
         let (mut bleu, mut copy) = (Bleu::default(), String::new());
         for reference in references.lines() {
             let mut words = Vec::new();
             for word in reference.split(' ') {
-                let times = if random.random_bool(lost) { 0 } else { 1 + usize::from(random.random_bool(doubled)) };
+                let times = if random.random_bool(lost) {
+                    0
+                } else {
+                    1 + usize::from(random.random_bool(doubled))
+                };
                 let place = words.len().saturating_sub(random.random_bool(swapped).into());
                 words.splice(place..place, vec![word; times]);
             }
@@ -66,7 +70,9 @@ fn bleu_is_that_of_sacrebleu_on_perturbed_news() {
         scratch.write(name, copy);
         bleu.score()
     });
-    let theirs: [f64; 4] = serde_json::from_str(&oracle(&scratch, "bleu.py", "references same shorter longer poor")).unwrap();
+    let files = ["references", "same", "shorter", "longer", "poor"].map(|name| scratch.path(name));
+    let theirs: [f64; 4] =
+        serde_json::from_str(&oracle("bleu.py", &files.each_ref().map(|file| file as _))).unwrap();
     println!("{ours:?}\n{theirs:?}");
     assert!(ours.iter().zip(theirs).all(|(ours, theirs)| (ours - theirs).abs() < 1e-9));
     assert!(ours.is_sorted_by(|a, b| a > b) && ours[3] > 0.0);
@@ -76,10 +82,14 @@ fn bleu_is_that_of_sacrebleu_on_perturbed_news() {
 #[ignore = "needs BATON_ORACLE_PYTHON"]
 fn the_fixtures_are_what_their_generator_writes() {
     let scratch = Scratch::new();
-    oracle(&scratch, "gnmt.py", ".");
-    assert_eq!(read(&scratch, "sentences.json"), fs::read_to_string(fixture("gnmt/sentences.json")).unwrap());
+    oracle("gnmt.py", &[&scratch.path("")]);
+    assert_eq!(
+        read(&scratch, "sentences.json"),
+        fs::read_to_string(fixture("gnmt/sentences.json")).unwrap()
+    );
     for file in ["weights.safetensors", "expected.safetensors"] {
-        let [fresh, kept] = [scratch.path(file), fixture("gnmt").join(file)].map(|path| TensorFile::open(&path).unwrap());
+        let [fresh, kept] = [scratch.path(file), fixture("gnmt").join(file)]
+            .map(|path| TensorFile::open(&path).unwrap());
         assert_eq!(fresh.shapes(), kept.shapes());
         for name in kept.shapes().keys() {
             assert_within(1e-6, &fresh.read(name).unwrap(), &kept.read(name).unwrap(), name);

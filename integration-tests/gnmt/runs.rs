@@ -21,7 +21,10 @@ fn every_split_and_a_resume_give_the_same_bits() {
         result(&scratch, run)
     };
     let first = train("first", "--devices 1");
-    assert!(column(&scratch.lines("first/metrics.jsonl", "loss"), "/grad_norm")[0] > 0.2, "nothing was clipped");
+    assert!(
+        column(&scratch.lines("first/metrics.jsonl", "loss"), "/grad_norm")[0] > 0.2,
+        "nothing was clipped"
+    );
     for (index, split) in [
         "--devices 2 --schedule 1f1b --set pipeline.batches_per_step=1",
         &format!("--devices 4 --schedule zero-bubble {SCATTERED}"),
@@ -49,11 +52,19 @@ fn the_step_keys_set_the_rates_the_validations_the_saves_and_the_lines() {
     assert_eq!(finished.status, Some(0), "{log}");
     assert!(log.contains("Training has 42 pairs, and leaves out 7 over `max_length` (8)"), "{log}");
     assert!(log.contains("Validation has 12 pairs, and leaves out 2 over"), "{log}");
-    assert_eq!(["Update 5/10", "Update 10/10", "samples/s,", "guesses:"].map(|line| log.matches(line).count()), [1, 1, 2, 2], "{log}");
+    assert_eq!(
+        ["Update 5/10", "Update 10/10", "samples/s,", "guesses:"]
+            .map(|line| log.matches(line).count()),
+        [1, 1, 2, 2],
+        "{log}"
+    );
 
     let updates = scratch.lines("run/metrics.jsonl", "loss");
     assert_eq!(column(&updates, "/samples"), [12, 12, 12, 6, 12, 12, 12, 6, 12, 12].map(f64::from));
-    assert_eq!(column(&updates, "/lr"), [0.04, 0.04, 0.04, 0.04, 0.04, 0.02, 0.02, 0.02, 0.01, 0.01]);
+    assert_eq!(
+        column(&updates, "/lr"),
+        [0.04, 0.04, 0.04, 0.04, 0.04, 0.02, 0.02, 0.02, 0.01, 0.01]
+    );
     let validations = scratch.lines("run/metrics.jsonl", "metrics");
     assert_eq!(column(&validations, "/update"), [4.0, 8.0, 10.0]);
     assert_eq!(std::fs::read_dir(scratch.path("run/checkpoints")).unwrap().count(), 4);
@@ -82,7 +93,10 @@ fn updates_that_overflow_count_neither_as_steps_nor_for_the_rate() {
     let mixed = "--set dtype=mixed --set loss_scaling=Backoff --set pipeline.force_precision=true";
     scratch.json(&format!("train small.json {mixed} --set max_steps=6 --set eval_steps=100"));
     let updates = scratch.lines("run/metrics.jsonl", "loss");
-    assert_eq!((&updates[0]["loss_scale"], &updates[0]["skipped"]), (&16_777_216.0.into(), &true.into()));
+    assert_eq!(
+        (&updates[0]["loss_scale"], &updates[0]["skipped"]),
+        (&16_777_216.0.into(), &true.into())
+    );
     let applied: Vec<_> = updates.into_iter().filter(|line| line["skipped"] == false).collect();
     assert_eq!(column(&applied, "/lr"), [0.04, 0.04, 0.04, 0.04, 0.04, 0.02]);
 }
@@ -90,14 +104,18 @@ fn updates_that_overflow_count_neither_as_steps_nor_for_the_rate() {
 #[test]
 fn files_as_windows_saves_them_give_the_same_run() {
     let scratch = with_data();
-    for (set, language) in ["train", "test", "vocab"].into_iter().flat_map(|set| [(set, "en"), (set, "de")]) {
+    for (set, language) in
+        ["train", "test", "vocab"].into_iter().flat_map(|set| [(set, "en"), (set, "de")])
+    {
         let text = read(&scratch, &format!("data/{set}.{language}")).replace('\n', "\r\n");
         let ending = if language == "de" { "\r\n" } else { "" };
         scratch.write(&format!("saved/{set}.{language}"), format!("\u{feff}{text}{ending}"));
     }
     let [clean, saved] = ["data", "saved"].map(|root| {
         let run = format!("of-{root}");
-        scratch.json(&format!("train small.json --set max_steps=4 --set data_root={root} --out {run}"));
+        scratch.json(&format!(
+            "train small.json --set max_steps=4 --set data_root={root} --out {run}"
+        ));
         (result(&scratch, &run), scratch.json(&format!("translate {run}"))["translations"].take())
     });
     assert!(clean == saved);
@@ -107,12 +125,17 @@ fn files_as_windows_saves_them_give_the_same_run() {
 fn the_shared_commands_work_without_data() {
     let scratch = with_data();
     let sizes = scratch.json("check small.json")["sizes"].take();
-    assert_eq!((&sizes["the size of the training set"], &sizes["the size of the target vocabulary"]), (&42.into(), &9.into()));
+    assert_eq!(
+        (&sizes["the size of the training set"], &sizes["the size of the target vocabulary"]),
+        (&42.into(), &9.into())
+    );
     scratch.link("tiny.json", &repository("configs/gnmt-tiny.json"));
     let small = "--set batch_size_per_gpu=4 --set eval_params.batch_size_per_gpu=4";
     scratch.json(&format!("tune tiny.json {small} --devices 2 --out tuned.json"));
     assert!(scratch.json("plan tuned.json")["update_seconds"].as_f64() > Some(0.0));
-    assert!(scratch.json("bench tuned.json --updates 1")["samples_per_second"].as_f64() > Some(0.0));
+    assert!(
+        scratch.json("bench tuned.json --updates 1")["samples_per_second"].as_f64() > Some(0.0)
+    );
     scratch.link("gnmt.json", &repository("configs/gnmt.json"));
     let budget = scratch.json("budget gnmt.json --throughput 100 --device-share 4");
     assert_eq!(budget["samples"], 340_000.0 * 128.0);

@@ -11,7 +11,12 @@ fn sources() -> Vec<Vec<u32>> {
     pairs().into_iter().map(|[source, _]| source).collect()
 }
 
-fn translate(pipeline: &mut Pipeline, config: &Config, micro_batches: &[&[Vec<u32>]], beam: Beam) -> Vec<Translation> {
+fn translate(
+    pipeline: &mut Pipeline,
+    config: &Config,
+    micro_batches: &[&[Vec<u32>]],
+    beam: Beam,
+) -> Vec<Translation> {
     gnmt::translate(pipeline, config, micro_batches, beam, || Ok::<_, Error>(())).unwrap()
 }
 
@@ -30,14 +35,22 @@ fn every_beam_finds_what_pytorch_finds_however_the_sources_are_batched() {
         let config = config(variant);
         let mut pipeline = pipeline(&config, Kind::Float);
         for rows in [1, 3, 7] {
-            let found = translate(&mut pipeline, &config, &sources.chunks(rows).collect::<Vec<_>>(), beam);
+            let found =
+                translate(&mut pipeline, &config, &sources.chunks(rows).collect::<Vec<_>>(), beam);
             assert_eq!(found.iter().map(with_mark).collect::<Vec<_>>(), best, "{variant} {beam:?}");
             let totals: Vec<_> = found.iter().map(|one| one.log_probability).collect();
-            assert_close(&Tensor::from_slice(&totals), &expected(&format!("{variant}/beam/{width}")), "totals");
+            assert_close(
+                &Tensor::from_slice(&totals),
+                &expected(&format!("{variant}/beam/{width}")),
+                "totals",
+            );
             endings.extend(found.iter().map(|one| one.has_ended));
         }
     }
-    assert!(endings.contains(&true) && endings.contains(&false), "the fixtures lack a kind of ending");
+    assert!(
+        endings.contains(&true) && endings.contains(&false),
+        "the fixtures lack a kind of ending"
+    );
 }
 
 #[test]
@@ -48,7 +61,11 @@ fn a_width_of_one_takes_the_likeliest_token_of_teacher_forcing_under_any_penalty
         let greedy = translate(&mut pipeline, &config, &[&sources], Beam::GREEDY);
         let penalised = Beam { width: 1, length_penalty: 3.0 };
         assert_eq!(translate(&mut pipeline, &config, &[&sources], penalised), greedy);
-        let pairs: Vec<Pair> = sources.into_iter().zip(&greedy).map(|(source, found)| [source, found.tokens.clone()]).collect();
+        let pairs: Vec<Pair> = sources
+            .into_iter()
+            .zip(&greedy)
+            .map(|(source, found)| [source, found.tokens.clone()])
+            .collect();
         for (scored, found) in gnmt::score(&mut pipeline, &[&pairs]).unwrap().iter().zip(&greedy) {
             let tokens = with_mark(found);
             assert_eq!(scored.guesses[..tokens.len()], tokens);
@@ -76,7 +93,8 @@ fn a_beam_that_holds_every_hypothesis_equals_exhaustive_search() {
         config.decoder.vocabulary = 4;
         let mut pipeline = pipeline(&config, Kind::Float);
         for source in [vec![4], vec![9], vec![12]] {
-            let pairs: Vec<Pair> = targets.iter().map(|target| [source.clone(), target.clone()]).collect();
+            let pairs: Vec<Pair> =
+                targets.iter().map(|target| [source.clone(), target.clone()]).collect();
             let scored = gnmt::score(&mut pipeline, &[&pairs]).unwrap();
             for length_penalty in [0.0, 1.0, 4.0] {
                 let score = |index: &usize| {
@@ -88,7 +106,8 @@ fn a_beam_that_holds_every_hypothesis_equals_exhaustive_search() {
                 };
                 let best = (0..targets.len()).max_by(|a, b| score(a).total_cmp(&score(b))).unwrap();
                 let beam = Beam { width: targets.len(), length_penalty };
-                let found = translate(&mut pipeline, &config, &[std::slice::from_ref(&source)], beam);
+                let found =
+                    translate(&mut pipeline, &config, &[std::slice::from_ref(&source)], beam);
                 assert_eq!(found[0].tokens, targets[best], "{variant} {source:?} {length_penalty}");
                 winners.push(best);
             }

@@ -16,7 +16,8 @@ fn with_run() -> Scratch {
 fn piped(scratch: &Scratch, input: &str, command: &str) -> Finished {
     scratch.write("piped", input);
     let mut program = scratch.prepared(Command::new(BATON), command);
-    let finished: Finished = program.stdin(File::open(scratch.path("piped")).unwrap()).output().unwrap().into();
+    let finished: Finished =
+        program.stdin(File::open(scratch.path("piped")).unwrap()).output().unwrap().into();
     assert_eq!(finished.status, Some(0), "{command}\n{}", finished.stderr);
     finished
 }
@@ -35,9 +36,12 @@ fn the_lines_depend_on_the_beam_and_on_no_split() {
     }
     let in_two = format!("translate run - --processes 2 --devices 1 {SCATTERED}");
     assert_eq!(piped(&scratch, &read(&scratch, "data/test.en"), &in_two).stdout, first);
-    for beam in ["--beam-width 1", "--length-penalty 3"] {
-        assert_ne!(output(&scratch, &format!("translate run {beam}")), first, "{beam}");
-    }
+    assert_ne!(output(&scratch, "translate run --beam-width 1"), first);
+    let words = |penalty| {
+        let command = format!("translate run --beam-width 12 --length-penalty {penalty}");
+        output(&scratch, &command).split_whitespace().count()
+    };
+    assert!(words(0) < words(5));
 }
 
 #[test]
@@ -54,19 +58,25 @@ fn a_run_alone_gives_one_line_for_each_blank_and_over_long_ones_too() {
     assert_eq!(lines, ["", lines[1], "", &format!("{} {}", lines[1], lines[4]), lines[4], ""]);
     assert!(stderr.contains("1 line, from line 4"), "{stderr}");
 
-    let summary = scratch.json(&format!("{greedy} piped --out piped.de --merge-pieces"));
+    let summary = scratch.json(&format!("{greedy} piped --out piped.de"));
     assert_eq!((&summary["items"], &summary["split_lines"]), (&6.into(), &1.into()));
-    assert!(stdout.contains("@@"), "{stdout}");
-    assert_eq!(read(&scratch, "piped.de"), stdout.replace("@@ ", "").replace("@@", ""));
+    assert_eq!(read(&scratch, "piped.de"), stdout);
     assert_eq!(piped(&scratch, "", &format!("{greedy} --set infer_params=null")).stdout, "");
-    scratch.fails(greedy, 2, &["infer_params.data_layer_params.source_file", "- for standard input"]);
+    scratch.fails(
+        greedy,
+        2,
+        &["infer_params.data_layer_params.source_file", "- for standard input"],
+    );
 }
 
 #[test]
 fn bleu_is_of_merged_pieces_against_the_references_as_written() {
     let scratch = with_run();
-    let own = output(&scratch, "translate run --beam-width 1 --set infer_params.batch_size_per_gpu=3");
+    let own =
+        output(&scratch, "translate run --beam-width 1 --set infer_params.batch_size_per_gpu=3");
     assert!(own.contains("w@@ "), "{own}");
+    let merged = output(&scratch, "translate run --beam-width 1 --merge-pieces");
+    assert_eq!(merged, own.replace("@@ ", "").replace("@@", ""));
     let bleu = |references: String| {
         scratch.write("data/test.de", references);
         let scored = scratch.json("eval run --set eval_params.data_layer_params.max_length=30");

@@ -75,4 +75,3 @@ fn an_index_keeps_the_rows_of_a_disk_that_is_away() {
     fs::remove_file(scratch.path("clips/more")).unwrap();
     assert_eq!(counts(), [1, 0, 1]);
 }
-

@@ -85,6 +85,10 @@ class AutoEncoder(Network):
     height, width, patch_height, patch_width = 6, 12, 2, 3
     latent_channels, encoder_width, decoder_width, layers = 3, 4, 6, 2
 
+    def __init__(self, norm_axis: int) -> None:
+        super().__init__()
+        self.norm_axis = norm_axis
+
     def convolve(self, name: str, grid: Tensor, channels: int, side: int = 1) -> Tensor:
         weight = self.weight(name, channels, len(grid), side, side)
         return functional.conv2d(grid, weight, padding="same") / math.sqrt(weight[0].numel())
@@ -104,7 +108,8 @@ class AutoEncoder(Network):
     def blocks(self, group: str, grid: Tensor, level: float) -> Tensor:
         channels = len(grid)
         for index in range(self.layers):
-            normal = functional.layer_norm(grid, grid.shape[-1:], eps=1e-5)
+            last = grid.movedim(self.norm_axis, -1)
+            normal = functional.layer_norm(last, last.shape[-1:]).movedim(-1, self.norm_axis)
             normal = torch.cat([normal[:1] + level * math.sqrt(channels), normal[1:]])
             hidden = functional.gelu(self.convolve(f"{group}.{index}.up", normal, 4 * channels, 3))
             grid = grid + self.convolve(f"{group}.{index}.down", hidden, channels, 3)
@@ -146,7 +151,7 @@ class AutoEncoder(Network):
 class Transformer(Network):
     width, latent_width, vocabulary, hidden, heads, key_width = 16, 3, 11, 24, 2, 4
     # Each example's tokens and latents.
-    lengths = [(1, 6), (5, 1), (3, 4), (4, 7)]
+    lengths = ((1, 6), (5, 1), (3, 4), (4, 7))
 
     def __init__(self, layers: int, value_width: int) -> None:
         super().__init__()
@@ -166,7 +171,9 @@ class Transformer(Network):
 
     def attention(self, name: str, asking: Tensor, clean: Tensor) -> Tensor:
         def heads(part: str, rows: Tensor, width: int) -> Tensor:
-            return self.linear(f"{name}.{part}", rows, self.heads * width).view(len(rows), -1, width)
+            return self.linear(f"{name}.{part}", rows, self.heads * width).view(
+                len(rows), -1, width
+            )
 
         queries = self.rotated(heads("query", asking, self.key_width))
         keys = self.rotated(heads("key", clean, self.key_width))
@@ -194,18 +201,23 @@ class Transformer(Network):
         for index in range(self.layers):
             name, known, asking = f"block.{index}", norm(clean), norm(stream)
             own = self.mlp(name, known) + self.attention(f"{name}.self_attention", known, known)
-            cross = self.mlp(name, asking) + self.attention(f"{name}.cross_attention", asking, known)
+            cross = self.mlp(name, asking) + self.attention(
+                f"{name}.cross_attention", asking, known
+            )
             clean, stream = clean + own / (2 * self.layers), stream + cross / (2 * self.layers)
         return self.linear("head", stream[places], self.latent_width) + noisy
 
     def generate(self, tokens: Tensor, noise: Tensor) -> Tensor:
         known = noise[:0]
         for count in range(1, len(noise) + 1):
-            known = torch.cat([known, ddim(noise[:count], partial(self.predict, tokens, known))[-1:]])
+            known = torch.cat(
+                [known, ddim(noise[:count], partial(self.predict, tokens, known))[-1:]]
+            )
         return known
 
     def fixture(self) -> Tensors:
-        found, predictions, noises = {}, [], []
+        found: Tensors = {}
+        predictions, noises = [], []
         for index, ((prompt, count), time) in enumerate(zip(self.lengths, TIMES, strict=True)):
             tokens = torch.randint(self.vocabulary, (prompt,))
             clean, noise = draw(count, self.latent_width), draw(count, self.latent_width)
@@ -238,9 +250,10 @@ def write_pickles(folder: Path) -> None:
 def main(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     networks: dict[str, AutoEncoder | Transformer] = {
-        "auto-encoder": AutoEncoder(),
+        "auto-encoder": AutoEncoder(norm_axis=2),
         "transformer": Transformer(layers=3, value_width=4),
         "transformer-wide-values": Transformer(layers=1, value_width=6),
+        "auto-encoder-channel-norm": AutoEncoder(norm_axis=0),
     }
     for seed, (name, network) in enumerate(networks.items()):
         torch.manual_seed(seed)

@@ -203,7 +203,9 @@ def main(folder: Path, seed: int = 0) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     save_file(weights, folder / "weights.safetensors")
     save_file({k: v.float() for k, v in expected.items()}, folder / "expected.safetensors")
-    (folder / "sentences.json").write_text(json.dumps({"pairs": pairs, "searches": searches}) + "\n")
+    (folder / "sentences.json").write_text(
+        json.dumps({"pairs": pairs, "searches": searches}) + "\n"
+    )
 
 
 if __name__ == "__main__":

@@ -26,7 +26,10 @@ impl Cloud {
     pub fn start(provider: &'static str) -> Self {
         let python = env::var_os("BATON_ORACLE_PYTHON").expect("BATON_ORACLE_PYTHON is not set");
         let (keys, mut command) = (Scratch::new(), Command::new(python));
-        command.arg(repository("integration-tests/storage/server.py")).arg(provider).arg(keys.path(""));
+        command
+            .arg(repository("integration-tests/storage/server.py"))
+            .arg(provider)
+            .arg(keys.path(""));
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut answers = BufReader::new(child.stdout.take().unwrap());
         let endpoint = answer(&mut answers).as_str().unwrap().to_owned();
@@ -124,14 +127,16 @@ impl Cloud {
         let copy = Scratch::new();
         self.ask(json!(["download", prefix, copy.path("run")]));
         let files = storage::files(&copy.path("run")).unwrap();
-        let is_text = |file: &&_| Path::extension(file).is_none_or(|ending| ending != "safetensors");
+        let is_text =
+            |file: &&_| Path::extension(file).is_none_or(|ending| ending != "safetensors");
         let texts = files.iter().map(|file| file.as_path()).filter(is_text);
         self.assert_no_secret(texts.map(|file| fs::read(file).unwrap()));
         copy
     }
 
     fn assert_no_secret(&self, texts: impl IntoIterator<Item = Vec<u8>>) {
-        let secrets: Vec<String> = serde_json::from_value(self.ask(json!(["all_secrets"]))).unwrap();
+        let secrets: Vec<String> =
+            serde_json::from_value(self.ask(json!(["all_secrets"]))).unwrap();
         for text in texts {
             let text = String::from_utf8_lossy(&text);
             assert!(!secrets.iter().any(|secret| text.contains(secret)), "a secret is in:\n{text}");

@@ -26,9 +26,18 @@ fn a_missing_bucket_and_bad_credentials_are_named() {
             (format!("{data}=BUCKET/absent"), &["BUCKET/absent does not exist"]),
             (format!("{data}=BUCKET/notes --set {key}=wrong"), &["refuses", "wrong (403 "]),
             (format!("eval BUCKET/run --set {key}=wrong"), &["refuses", "wrong (403 "]),
-            (format!("eval BUCKET/run --set {provider}.credentials=anonymous"), &["without credentials"]),
-            (format!("eval BUCKET/run --set {key}=absent"), &["cannot read the credentials in absent"]),
-            ("train TINY --out BUCKET/notes".to_owned(), &["config.json that the run would overwrite"]),
+            (
+                format!("eval BUCKET/run --set {provider}.credentials=anonymous"),
+                &["without credentials"],
+            ),
+            (
+                format!("eval BUCKET/run --set {key}=absent"),
+                &["cannot read the credentials in absent"],
+            ),
+            (
+                "train TINY --out BUCKET/notes".to_owned(),
+                &["config.json that the run would overwrite"],
+            ),
         ];
         for (command, parts) in cases {
             cloud.assert_failed(&cloud.run(cloud.command(&scratch, &command)), 2, parts);
@@ -44,16 +53,30 @@ fn a_config_takes_no_secret_and_repeats_none() {
         --set s3.endpoint=http://user:hidden@127.0.0.1 --set gcp.gcp_credentials_path={"private_key":"hidden"}"#;
     let end = scratch.run(&format!("train TINY {secrets}"));
     assert_eq!(end.status, Some(2));
-    assert!(end.stderr.contains("has 4 faults") && !end.stderr.contains("hidden"), "{}", end.stderr);
+    assert!(
+        end.stderr.contains("has 4 faults") && !end.stderr.contains("hidden"),
+        "{}",
+        end.stderr
+    );
     scratch.fails("train TINY --out gcs://lab/run", 2, &["begins with s3:// or gs://"]);
     assert_eq!(fs::read_dir(scratch.path("")).unwrap().count(), 0);
 }
 
 /// Takes the server away at that request, and brings it back when the run has failed.
-fn assert_outage_ends(cloud: &Cloud, scratch: &Scratch, train: &str, at: (&str, usize), outage: Outage) {
+fn assert_outage_ends(
+    cloud: &Cloud,
+    scratch: &Scratch,
+    train: &str,
+    at: (&str, usize),
+    outage: Outage,
+) {
     let (begin, end, cause) = match outage {
-        Outage::Refusal => (json!(["stop"]), json!(["start"]), "is out of reach (Connection refused"),
-        Outage::Gateway => (json!(["answer_all_with", 404]), json!(["answer_all_with", 0]), "(status 404)"),
+        Outage::Refusal => {
+            (json!(["stop"]), json!(["start"]), "is out of reach (Connection refused")
+        }
+        Outage::Gateway => {
+            (json!(["answer_all_with", 404]), json!(["answer_all_with", 0]), "(status 404)")
+        }
     };
     let command = cloud.command(scratch, &format!("{train} --set s3.retry_seconds=1"));
     let child = cloud.held_at(command, at.0, at.1);
@@ -96,6 +119,10 @@ fn a_server_that_goes_away_ends_the_run_and_changes_no_result() {
     let saving = format!("{from_disk} --out BUCKET/run");
     assert_outage_ends(&cloud, &local, &saving, ("PUT .*/weights", 2), Outage::Refusal);
     let end = cloud.run(cloud.command(&local, &saving));
-    assert!(end.stderr.contains("Resuming from s3://lab/run/checkpoints/update-00000004"), "{}", end.stderr);
+    assert!(
+        end.stderr.contains("Resuming from s3://lab/run/checkpoints/update-00000004"),
+        "{}",
+        end.stderr
+    );
     assert_same_run(&cloud.download("run"), &local);
 }

@@ -1,6 +1,7 @@
 //! Datasets and runs in buckets, against a server on loopback. `make test-storage` runs these.
 
 mod cloud;
+mod diffusion;
 mod faults;
 mod runs;
 

@@ -17,7 +17,8 @@ const LARGE: &str = "train TINY --threads 1 --resume --set trainer.epochs=1 --se
     --set data_loader.training.batch_size=60 --set data_loader.training.num_workers=4
     --set arch.args.projection_dim=32768 --set trainer.save_every_updates=1 --set trainer.keep_last=2";
 /// Twelve updates in three epochs.
-const SMALL: &str = "train TINY --threads 1 --resume --set trainer.epochs=3 --set trainer.keep_last=1";
+const SMALL: &str =
+    "train TINY --threads 1 --resume --set trainer.epochs=3 --set trainer.keep_last=1";
 
 /// The tiny config's clips, and `many.csv`, which lists more copies than a listing's page holds.
 fn many_clips() -> Scratch {
@@ -46,7 +47,8 @@ fn killed_during_an_upload(provider: &'static str) {
     child.kill().unwrap();
     assert_eq!(cloud.wait(child).status, None);
     let left = cloud.download("runs/a");
-    let has_state = |name: &String| left.path(&format!("run/checkpoints/{name}/state.json")).exists();
+    let has_state =
+        |name: &String| left.path(&format!("run/checkpoints/{name}/state.json")).exists();
     assert_eq!(Vec::from_iter(checkpoints(&left, "run").iter().map(has_state)), [true, false]);
     assert_eq!(cloud.ask(json!(["unfinished_uploads"])), 1);
 
@@ -86,7 +88,10 @@ fn ranks_signals_and_the_other_commands_work_with_a_bucket() {
     assert_eq!(end.status, Some(143), "{}", end.stderr);
     // The run has its own tokenizer.
     let summary = cloud.json_elsewhere(&format!("{train} --set arch.args.text_params.model=/gone"));
-    assert_eq!((&summary["run_dir"], &summary["changes"]), (&json!("s3://lab/runs/tiny"), &json!([])));
+    assert_eq!(
+        (&summary["run_dir"], &summary["changes"]),
+        (&json!("s3://lab/runs/tiny"), &json!([]))
+    );
     assert_same_run(&cloud.download("runs/tiny"), &local);
 
     let (scratch, run) = (Scratch::new(), "BUCKET/runs/tiny");
@@ -96,7 +101,9 @@ fn ranks_signals_and_the_other_commands_work_with_a_bucket() {
     cloud.json(&scratch, &format!("export {run} --best --out BUCKET/out/best.safetensors"));
     let exported = fs::read(cloud.download("out").path("run/best.safetensors")).unwrap();
     assert!(exported == local.export("run --best"));
-    for (out, cause) in [("checkpoints/a", "among a run's checkpoints"), ("config.json", "no earlier export")] {
+    for (out, cause) in
+        [("checkpoints/a", "among a run's checkpoints"), ("config.json", "no earlier export")]
+    {
         let end = cloud.run(cloud.command(&scratch, &format!("export {run} --out {run}/{out}")));
         cloud.assert_failed(&end, 2, &[cause]);
     }

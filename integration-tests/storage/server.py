@@ -109,14 +109,14 @@ class Server:
         response = Response.from_app(self.moto, request.environ, buffered=True)
         if is_faulty and request.method == "GET" and response.status_code < 300:
             # The connection ends before the length that the header gives.
-            body = response.get_data()
-            response.response = [body[: len(body) // 2]]
+            whole = response.get_data()
+            response.response = [whole[: len(whole) // 2]]
         return response
 
     def accepts_token(self, request: Request) -> bool:
         if self.public_key is None:
             return True
-        token = request.environ.pop("HTTP_AUTHORIZATION").removeprefix("Bearer ")
+        token = request.environ["HTTP_AUTHORIZATION"].removeprefix("Bearer ")
         signed, _, signature = token.rpartition(".")
         if signature not in self.secrets:
             self.secrets.append(signature)

@@ -29,7 +29,7 @@ pub use group::{Group, Rendezvous};
 pub use model::{Graph, Init, Layer, LayerCost, LayerId, Model, Parameter, Scope};
 pub use pipeline::{Options, Pipeline, UpdateReport};
 pub use plan::{
-    GroupDevices, MeasuredCosts, Placement, Plan, Recompute, Resident, Schedule, Split,
+    GroupDevices, MeasuredCosts, PlacedLayer, Placement, Plan, Recompute, Resident, Schedule, Split,
 };
 pub use span::Span;
 pub use storage::{Checkpoint, Snapshot, TensorFile};

@@ -39,12 +39,19 @@ impl Embeddings {
     pub fn new(scope: &mut Scope, prefix: &str, tables: &[(&str, i64)], design: Design) -> Self {
         let table = |&(name, rows): &(&str, i64)| Self::table(scope, prefix, name, rows, &design);
         let tables = tables.iter().map(table).collect();
-        let norm = LayerNorm::new(scope, &format!("{prefix}.LayerNorm"), design.width, design.epsilon);
+        let norm =
+            LayerNorm::new(scope, &format!("{prefix}.LayerNorm"), design.width, design.epsilon);
         Self { tables, norm, design }
     }
 
     /// Also for a layer that ties its weight to one.
-    pub fn table(scope: &mut Scope, prefix: &str, name: &str, rows: i64, design: &Design) -> Parameter {
+    pub fn table(
+        scope: &mut Scope,
+        prefix: &str,
+        name: &str,
+        rows: i64,
+        design: &Design,
+    ) -> Parameter {
         let name = format!("{prefix}.{name}_embeddings.weight");
         scope.parameter(&name, &[rows, design.width], Init::Normal(design.deviation))
     }
@@ -52,7 +59,11 @@ impl Embeddings {
 
 impl Layer for Embeddings {
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
-        let rows = self.tables.iter().zip(inputs).map(|(&table, indices)| context.embedding(table, indices));
+        let rows = self
+            .tables
+            .iter()
+            .zip(inputs)
+            .map(|(&table, indices)| context.embedding(table, indices));
         let sum = rows.reduce(|sum, rows| sum + rows).ok_or("there is no table")?;
         let normed = self.norm.apply(context, &sum);
         Ok(vec![context.dropout(&normed, self.design.dropout)])
@@ -96,11 +107,20 @@ pub struct Block {
 }
 
 impl Block {
-    pub fn new(scope: &mut Scope, prefix: &str, names: &Names, design: Design, asking: Asking) -> Self {
+    pub fn new(
+        scope: &mut Scope,
+        prefix: &str,
+        names: &Names,
+        design: Design,
+        asking: Asking,
+    ) -> Self {
         let Design { width, hidden, epsilon, .. } = design;
         let name = |part: &str| format!("{prefix}.{part}");
-        let inits @ [inner, residual] = [design.deviation, design.residual_deviation].map(LinearInit::Normal);
-        let mut linear = |index: usize, init| Linear::new(scope, &name(names.attention[index]), &[width, width], init);
+        let inits @ [inner, residual] =
+            [design.deviation, design.residual_deviation].map(LinearInit::Normal);
+        let mut linear = |index: usize, init| {
+            Linear::new(scope, &name(names.attention[index]), &[width, width], init)
+        };
         let [up, down] = names.feed_forward.map(name);
         Self {
             query: linear(0, inner),
@@ -109,14 +129,25 @@ impl Block {
             output: linear(3, residual),
             attention_norm: LayerNorm::new(scope, &name(names.attention_norm), width, epsilon),
             feed_forward: FeedForward::new(scope, [&up, &down], width, hidden, inits),
-            feed_forward_norm: LayerNorm::new(scope, &name(names.feed_forward_norm), width, epsilon),
+            feed_forward_norm: LayerNorm::new(
+                scope,
+                &name(names.feed_forward_norm),
+                width,
+                epsilon,
+            ),
             asking,
             design,
         }
     }
 
     /// `askers` are the rows of `tokens` that have a query.
-    fn attend(&self, context: &mut Context, askers: &Tensor, tokens: &Tensor, grid: &Grid) -> Tensor {
+    fn attend(
+        &self,
+        context: &mut Context,
+        askers: &Tensor,
+        tokens: &Tensor,
+        grid: &Grid,
+    ) -> Tensor {
         let Design { heads, attention_probability_dropout: dropout, .. } = self.design;
         let query = self.query.apply(context, askers);
         let (key, value) = (self.key.apply(context, tokens), self.value.apply(context, tokens));
@@ -137,7 +168,8 @@ impl Layer for Block {
         let askers = grid.select(tokens, self.asking);
         if self.design.normalises_first {
             let normed = self.attention_norm.apply(context, tokens);
-            let attended = askers + self.attend(context, &grid.select(&normed, self.asking), &normed, &grid);
+            let attended =
+                askers + self.attend(context, &grid.select(&normed, self.asking), &normed, &grid);
             let normed = self.feed_forward_norm.apply(context, &attended);
             return Ok(vec![attended + self.feed_forward(context, &normed)]);
         }

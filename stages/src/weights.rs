@@ -16,9 +16,12 @@ pub fn exactly(model: &Model, file: &TensorFile) -> Result<Weights> {
     let (mut stored, mut faults) = (file.shapes(), Vec::new());
     for (name, shape) in model.parameter_shapes() {
         let size = stored.remove(name);
-        faults.extend((size.as_deref() != Some(shape)).then(|| mismatch(name, shape, size.as_deref())));
+        faults.extend(
+            (size.as_deref() != Some(shape)).then(|| mismatch(name, shape, size.as_deref())),
+        );
     }
-    faults.extend(stored.iter().map(|(name, size)| format!("`{name}` {size:?} is not in the model")));
+    faults
+        .extend(stored.iter().map(|(name, size)| format!("`{name}` {size:?} is not in the model")));
     refuse(file, &faults)?;
     model.parameter_shapes().map(|(name, _)| Ok((name.to_owned(), file.read(name)?))).collect()
 }

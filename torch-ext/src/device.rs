@@ -7,6 +7,11 @@ use tch::{Device, Kind, TchError, Tensor};
 
 use crate::ffi;
 
+/// The version of the libtorch that this program was compiled against.
+pub fn libtorch_version() -> &'static str {
+    env!("BATON_LIBTORCH_VERSION")
+}
+
 /// Registers CUDA with libtorch, or says why that is not possible.
 ///
 /// Binaries link only libtorch's CPU half, so that one build runs with or without CUDA. Call this

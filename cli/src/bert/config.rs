@@ -4,16 +4,23 @@ use std::path::PathBuf;
 
 use baton_data::corpus::Sampling;
 use baton_stages::bert;
+use serde_json::json;
 
 use super::deepspeed::{self, DeepSpeed};
 use super::schedule::Schedule;
 use super::validation;
-use crate::config::section::{BELOW_ONE, NOT_NEGATIVE, POSITIVE, Section};
+use crate::config::section::{ANY_KEY, BELOW_ONE, NOT_NEGATIVE, POSITIVE, Section};
 use crate::config::{Blocks, MAX_MICRO_BATCHES, Reader, Reading, TrainerConfig};
 
 pub const READER: Reader = Reader {
     name: "BERT",
     marks: &["bert_model_config", "mixed_seq_training"],
+    specimens: || {
+        let phases = json!({ANY_KEY: {"deepspeed": {}}});
+        vec![
+            json!({"mixed_seq_training": phases, "data": {"mixed_seq_datasets": {ANY_KEY: {ANY_KEY: ""}}}}),
+        ]
+    },
     read,
     run_files: |_, run| {
         let file = Some(run.join(KEPT_TOKENIZER)).filter(|file| file.is_file());
@@ -33,6 +40,7 @@ const MAX_WIDTH: usize = 65536;
 const MAX_LAYERS: usize = 512;
 const MAX_TOKENS: usize = 65536;
 
+#[derive(Debug)]
 pub struct BertConfig {
     /// Its vocabulary is not sized yet.
     pub model: bert::Config,
@@ -46,6 +54,7 @@ pub struct BertConfig {
     pub validation_samples: usize,
 }
 
+#[derive(Debug)]
 pub struct PhaseConfig {
     pub length: usize,
     pub most_masks: usize,
@@ -57,6 +66,7 @@ pub struct PhaseConfig {
 }
 
 /// A corpus, by its key in the config.
+#[derive(Debug)]
 pub struct Source {
     pub key: String,
     /// `None` for generated text.
@@ -65,7 +75,8 @@ pub struct Source {
 
 impl Source {
     fn read<'a>(block: &Section<'a>, key: &'a str, prefix: &Option<PathBuf>) -> Option<Self> {
-        let given = Some(block.path(key)?).filter(|path| !path.as_os_str().eq_ignore_ascii_case(GENERATED));
+        let given =
+            Some(block.path(key)?).filter(|path| !path.as_os_str().eq_ignore_ascii_case(GENERATED));
         let path = given.map(|path| prefix.clone().unwrap_or_default().join(path));
         Some(Self { key: block.path_of(key), path })
     }
@@ -85,17 +96,24 @@ fn read(Blocks { root, pipeline, .. }: Blocks) -> Result<Reading, String> {
     };
     let (precision, print_every) = (first.engine.precision, first.engine.print_every);
     if phases.iter().any(|phase| phase.engine.precision != precision) {
-        root.fault("mixed_seq_training", "has phases of different precisions; give all the same `fp16` and `bf16`");
+        root.fault(
+            "mixed_seq_training",
+            "has phases of different precisions; give all the same `fp16` and `bf16`",
+        );
     }
     for PhaseConfig { engine, .. } in &mut phases {
         engine.batch *= pipeline.micro_batches;
         if pipeline.micro_batches > 1 && engine.batch.div_ceil(engine.rows) > MAX_MICRO_BATCHES {
-            root.fault(pipeline.block, format!("multiplies the micro-batches past the limit of {MAX_MICRO_BATCHES}"));
+            root.fault(
+                pipeline.block,
+                format!("multiplies the micro-batches past the limit of {MAX_MICRO_BATCHES}"),
+            );
         }
     }
     model.lengths = phases.iter().map(|phase| phase.length).collect();
 
-    let mut trainer = TrainerConfig::read(&root.section("trainer"), &validation::metric_names(&model.lengths));
+    let mut trainer =
+        TrainerConfig::read(&root.section("trainer"), &validation::metric_names(&model.lengths));
     trainer.save_period.get_or_insert(1);
     trainer.print_every_updates = print_every;
     let held_out = root.section("validation");
@@ -123,7 +141,8 @@ fn read_model(block: &Section, is_pretrained: bool) -> bert::Config {
     model.hidden = block.size("intermediate_size", 4 * MAX_WIDTH).unwrap_or(4 * model.width);
     model.layers = block.count("num_hidden_layers", 1..=MAX_LAYERS).unwrap_or(model.layers);
     model.positions = block.size("max_position_embeddings", MAX_TOKENS).unwrap_or(model.positions);
-    model.segments = block.count("type_vocab_size", 2..=MAX_TOKENS).map_or(model.segments, |rows| rows as i64);
+    model.segments =
+        block.count("type_vocab_size", 2..=MAX_TOKENS).map_or(model.segments, |rows| rows as i64);
     model.dropout = block.number("hidden_dropout_prob", BELOW_ONE).unwrap_or(model.dropout);
     model.attention_dropout =
         block.number("attention_probs_dropout_prob", BELOW_ONE).unwrap_or(model.attention_dropout);
@@ -133,7 +152,10 @@ fn read_model(block: &Section, is_pretrained: bool) -> bert::Config {
         block.choice("layer_norm", &[("pre", true), ("post", false)]).unwrap_or(!is_pretrained);
     if model.width % model.heads != 0 {
         let (width, heads) = (model.width, model.heads);
-        block.fault("hidden_size", format!("is {width}, and must be a multiple of `num_attention_heads` ({heads})"));
+        block.fault(
+            "hidden_size",
+            format!("is {width}, and must be a multiple of `num_attention_heads` ({heads})"),
+        );
     }
     model
 }
@@ -144,16 +166,22 @@ fn read_phases(root: &Section, positions: usize) -> Vec<PhaseConfig> {
     let (datasets, prefix) = (data.section("mixed_seq_datasets"), root.path("data_path_prefix"));
     let (shared, mut shared_is_used) = (DeepSpeed::read(&root.section(deepspeed::BLOCK)), false);
     let mut phases = Vec::new();
-    for key in all.keys().into_iter().filter(|key| all.value(key).is_some()) {
+    for key in all.names().into_iter().filter(|key| all.value(key).is_some()) {
         let (block, sources) = (all.section(key), datasets.section(key));
-        let is_length = |length: &usize| (Sampling::SHORTEST..=positions).contains(length) && length.to_string() == key;
+        let is_length = |length: &usize| {
+            (Sampling::SHORTEST..=positions).contains(length) && length.to_string() == key
+        };
         let length = key.parse().ok().filter(is_length).unwrap_or_else(|| {
-            let (least, most) = (Sampling::SHORTEST, format!("`max_position_embeddings` ({positions})"));
+            let (least, most) =
+                (Sampling::SHORTEST, format!("`max_position_embeddings` ({positions})"));
             all.fault(key, format!("must be named by a sequence length from {least} to {most}"));
             positions
         });
-        let mut corpora: Vec<_> =
-            sources.keys().into_iter().filter_map(|name| Source::read(&sources, name, &prefix)).collect();
+        let mut corpora: Vec<_> = sources
+            .names()
+            .into_iter()
+            .filter_map(|name| Source::read(&sources, name, &prefix))
+            .collect();
         corpora.sort_by(|a, b| a.key.cmp(&b.key));
         if corpora.is_empty() {
             datasets.fault(key, "names no corpus. Give one as \"NAME\": \"FOLDER\"");
@@ -162,7 +190,8 @@ fn read_phases(root: &Section, positions: usize) -> Vec<PhaseConfig> {
         shared_is_used |= !own.is_present();
         let mut engine = if own.is_present() { DeepSpeed::read(&own) } else { shared.clone() };
         let optimizer = &mut engine.optimizer;
-        optimizer.weight_decay = block.number("weight_decay", NOT_NEGATIVE).unwrap_or(optimizer.weight_decay);
+        optimizer.weight_decay =
+            block.number("weight_decay", NOT_NEGATIVE).unwrap_or(optimizer.weight_decay);
         let workers = block.count("num_workers", 0..=1024).unwrap_or(0);
         phases.push(PhaseConfig {
             length,
@@ -177,7 +206,10 @@ fn read_phases(root: &Section, positions: usize) -> Vec<PhaseConfig> {
     if !shared_is_used {
         root.without_effect(&[deepspeed::BLOCK]);
     }
-    let unused = datasets.keys().into_iter().filter(|key| !all.keys().contains(key) || all.value(key).is_none());
+    let unused = datasets
+        .names()
+        .into_iter()
+        .filter(|key| !all.keys().contains(key) || all.value(key).is_none());
     datasets.without_effect(&unused.collect::<Vec<_>>());
     phases.sort_by_key(|phase| phase.length);
     phases

@@ -13,7 +13,7 @@ use crate::config::{MAX_MICRO_BATCHES, Override, read_document};
 pub const BLOCK: &str = "deepspeed";
 const MAX_BATCH: usize = 1 << 20;
 
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct DeepSpeed {
     /// Pairs in an update.
     pub batch: usize,
@@ -62,22 +62,35 @@ const OF_COMPRESSION: [&str; 11] = [
 
 /// `--deepspeed-config [LENGTH=]FILE` puts the file into the config, so that a run's copy is whole.
 pub fn deepspeed_override(argument: &str) -> Result<Override, String> {
-    let (key, file) = match argument.split_once('=').filter(|(length, _)| length.parse::<usize>().is_ok()) {
-        Some((length, file)) => (format!("mixed_seq_training.{length}.{BLOCK}"), file),
-        None => (BLOCK.to_owned(), argument),
+    const PHASES: &str = "mixed_seq_training";
+    let for_one = argument.split_once('=').filter(|(length, _)| length.parse::<usize>().is_ok());
+    let file = Path::new(for_one.map_or(argument, |(_, file)| file));
+    let document = read_document(file).map_err(|error| format!("{error:#}"))?;
+    let Some((length, _)) = for_one else {
+        return Ok(Override::new(BLOCK, document)
+            .only_with(PHASES, "--deepspeed-config is for BERT".to_owned()));
     };
-    Ok(Override::new(&key, read_document(Path::new(file)).map_err(|error| format!("{error:#}"))?))
+    let (phase, absent) =
+        (format!("{PHASES}.{length}"), format!("`{PHASES}` has no phase {length}"));
+    Ok(Override::new(&format!("{phase}.{BLOCK}"), document)
+        .only_with(&phase, format!("--deepspeed-config: {absent}")))
 }
 
 impl DeepSpeed {
     /// A block that names an optimizer has DeepSpeed's defaults for the rest. Any other, or none, has the
     /// values of the published config's companion.
     pub fn read(block: &Section) -> Self {
-        block.without_effect(&["prescale_gradients", "wall_clock_breakdown", "sparse_attention", "zero_optimization"]);
+        block.without_effect(&[
+            "prescale_gradients",
+            "wall_clock_breakdown",
+            "sparse_attention",
+            "zero_optimization",
+        ]);
         let named = block.section("optimizer");
         let is_companion = !named.is_present();
         let (mut optimizer, method) = read_optimizer(&named);
-        let clipping = block.number("gradient_clipping", NOT_NEGATIVE).or(is_companion.then_some(1.0));
+        let clipping =
+            block.number("gradient_clipping", NOT_NEGATIVE).or(is_companion.then_some(1.0));
         optimizer.max_gradient_norm = clipping.filter(|&limit| limit > 0.0);
 
         let (fp16, bf16) = (block.section("fp16"), block.section("bf16"));
@@ -95,7 +108,9 @@ impl DeepSpeed {
             optimizer.loss_scaling = scale.map_or(LossScaling::Dynamic, LossScaling::Static);
         }
         fp16.without_effect(&["hysteresis"]);
-        for (key, used) in [("initial_scale_power", 16.0), ("loss_scale_window", 1000.0), ("min_loss_scale", 1.0)] {
+        for (key, used) in
+            [("initial_scale_power", 16.0), ("loss_scale_window", 1000.0), ("min_loss_scale", 1.0)]
+        {
             if fp16.number(key, NOT_NEGATIVE).is_some_and(|given| given != used) {
                 fp16.without_effect(&[key]);
             }
@@ -126,7 +141,8 @@ fn read_batch(block: &Section) -> (usize, usize) {
         }
     };
     if batch.div_ceil(rows) > MAX_MICRO_BATCHES {
-        let limit = format!("makes more than the limit of {MAX_MICRO_BATCHES} micro-batches of {rows}");
+        let limit =
+            format!("makes more than the limit of {MAX_MICRO_BATCHES} micro-batches of {rows}");
         block.fault("train_batch_size", limit);
     }
     (batch, rows.min(batch))
@@ -136,7 +152,8 @@ fn read_optimizer(block: &Section) -> (Optimizer, Method) {
     if block.is_present() {
         block.require(&["type"]);
     }
-    let (method, params) = (block.choice("type", &METHODS).unwrap_or(METHODS[3].1), block.section("params"));
+    let (method, params) =
+        (block.choice("type", &METHODS).unwrap_or(METHODS[3].1), block.section("params"));
     // The phase's schedule sets the learning rate.
     params.without_effect(&["lr"]);
     params.without_effect(&OF_COMPRESSION);
@@ -145,11 +162,12 @@ fn read_optimizer(block: &Section) -> (Optimizer, Method) {
     optimizer.betas = params.numbers::<2>("betas", BELOW_ONE).map_or(optimizer.betas, Into::into);
     optimizer.epsilon = params.number("eps", POSITIVE).unwrap_or(optimizer.epsilon);
     optimizer.weight_decay = params.number("weight_decay", NOT_NEGATIVE).unwrap_or(0.01);
-    optimizer.bias_correction = match params.flag("bias_correction").unwrap_or(!method.is_compressed) {
-        false => BiasCorrection::Off,
-        true if method.is_lamb => BiasCorrection::LearningRate,
-        true => BiasCorrection::Moments,
-    };
+    optimizer.bias_correction =
+        match params.flag("bias_correction").unwrap_or(!method.is_compressed) {
+            false => BiasCorrection::Off,
+            true if method.is_lamb => BiasCorrection::LearningRate,
+            true => BiasCorrection::Moments,
+        };
     let least = params.number("min_coeff", NOT_NEGATIVE).unwrap_or(0.01);
     let most = params.number("max_coeff", POSITIVE).unwrap_or(10.0);
     if !method.is_lamb {

@@ -41,9 +41,17 @@ impl Family for BertConfig {
     fn outline(&self, config: &Config, tokens: &Tokens) -> Result<Outline> {
         let (pieces, longest) = (self.pieces(config)?, self.phases[self.phases.len() - 1].length);
         if let Some(tokens) = tokens.as_ref().filter(|tokens| *tokens.end() > longest) {
-            return Err(bad_input!("--tokens goes up to {}, but the longest phase has {longest}", tokens.end()));
+            return Err(bad_input!(
+                "--tokens goes up to {}, but the longest phase has {longest}",
+                tokens.end()
+            ));
         }
-        let workloads = |trains| self.phases.iter().map(|phase| phase.workload(config, &pieces, tokens, trains)).collect();
+        let workloads = |trains| {
+            self.phases
+                .iter()
+                .map(|phase| phase.workload(config, &pieces, tokens, trains))
+                .collect()
+        };
         Ok(Outline {
             model: self.model(&pieces)?,
             training: workloads(true),
@@ -57,14 +65,24 @@ impl Family for BertConfig {
         self.phases[0].engine.optimizer.clone()
     }
 
-    fn run_samples(&self, _: &Config) -> Result<f64> {
-        Ok(self.phases.iter().map(|phase| phase.schedule.steps as f64 * phase.engine.batch as f64).sum())
+    fn run_samples(&self, _: &Config) -> Result<Vec<f64>> {
+        let samples = |phase: &PhaseConfig| phase.schedule.steps as f64 * phase.engine.batch as f64;
+        Ok(self.phases.iter().map(samples).collect())
     }
 
-    fn harmless_keys(&self) -> Vec<&str> {
-        let places = ["mixed_seq_datasets", "data_path_prefix", "validation_data_path_prefix", "validation.path"];
-        let others = ["num_epochs", "num_workers", "async_worker", "steps_per_print"];
-        [&[TOKEN_FILE, MODEL_FILE, LOAD_CHECKPOINT][..], &places, &others].concat()
+    fn harmless_keys(&self) -> Vec<String> {
+        let places = [
+            "mixed_seq_datasets",
+            "data_path_prefix",
+            "validation_data_path_prefix",
+            "validation.path",
+        ];
+        let others = ["num_workers", "async_worker", "steps_per_print"];
+        let keys = [&[TOKEN_FILE, MODEL_FILE, LOAD_CHECKPOINT][..], &places, &others].concat();
+        // An earlier phase's length decides where the next begins.
+        let length =
+            self.phases.last().map(|last| format!("mixed_seq_training.{}.num_epochs", last.length));
+        keys.into_iter().map(String::from).chain(length).collect()
     }
 
     fn first_checkpoint(&self) -> Option<(&str, &Path)> {
@@ -76,7 +94,9 @@ impl BertConfig {
     fn pieces(&self, config: &Config) -> Result<WordPieces> {
         match self.vocabulary.eq_ignore_ascii_case(GENERATED) {
             true => Ok(WordPieces::generated()),
-            false => WordPieces::open(&self.vocabulary).map_err(|error| config.fault(TOKEN_FILE, error)),
+            false => {
+                WordPieces::open(&self.vocabulary).map_err(|error| config.fault(TOKEN_FILE, error))
+            }
         }
     }
 
@@ -93,33 +113,52 @@ impl PhaseConfig {
     }
 
     /// An update, or one call of a validation.
-    fn workload(&self, config: &Config, pieces: &WordPieces, tokens: &Tokens, trains: bool) -> Workload {
+    fn workload(
+        &self,
+        config: &Config,
+        pieces: &WordPieces,
+        tokens: &Tokens,
+        trains: bool,
+    ) -> Workload {
         let (sampling, rows, vocabulary) = (self.sampling(0), self.engine.rows, pieces.size());
         let usual = tokens.clone().unwrap_or(self.length..=self.length);
         let generate = move |example| {
             let sequence = |row: usize| {
                 let length = match example {
                     Example::Largest => sampling.length,
-                    Example::Typical(number) => usual.start() + scatter(number * rows + row, usual.clone().count()),
+                    Example::Typical(number) => {
+                        usual.start() + scatter(number * rows + row, usual.clone().count())
+                    }
                 };
                 let length = length.min(sampling.length);
-                let ids: Vec<_> = (0..length).map(|at| scatter(row * length + at, vocabulary) as u32).collect();
-                let masks = ids.iter().copied().enumerate().take(sampling.masks_in(length)).collect();
+                let ids: Vec<_> =
+                    (0..length).map(|at| scatter(row * length + at, vocabulary) as u32).collect();
+                let masks =
+                    ids.iter().copied().enumerate().take(sampling.masks_in(length)).collect();
                 Sequence { ids, second_start: length / 2, masks, is_random: row % 2 == 1 }
             };
             Ok(bert::batch(&(0..rows).map(sequence).collect::<Vec<_>>())?)
         };
         let (graph, micro_batches) = match trains {
             true => (bert::training_graph(self.length), self.engine.batch.div_ceil(rows)),
-            false => (bert::scoring_graph(self.length), config.pipeline.inference_micro_batches_per_call),
+            false => {
+                (bert::scoring_graph(self.length), config.pipeline.inference_micro_batches_per_call)
+            }
         };
         let input_bytes = INPUT_BYTES_PER_TOKEN * (rows * self.length) as u64;
         Workload { graph, trains, micro_batches, rows, input_bytes, generate: Box::new(generate) }
     }
 
     fn micro_batches(&self, samples: &[Masked]) -> Result<Vec<Batch>> {
-        let sequence = |Masked { ids, second_start, masks, is_random }| Sequence { ids, second_start, masks, is_random };
-        let batch = |rows: &[Masked]| Ok(bert::batch(&rows.iter().cloned().map(sequence).collect::<Vec<_>>())?);
+        let sequence = |Masked { ids, second_start, masks, is_random }| Sequence {
+            ids,
+            second_start,
+            masks,
+            is_random,
+        };
+        let batch = |rows: &[Masked]| {
+            Ok(bert::batch(&rows.iter().cloned().map(sequence).collect::<Vec<_>>())?)
+        };
         samples.chunks(self.engine.rows).map(batch).collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::config::section::{NOT_NEGATIVE, POSITIVE, SHARE, Section};
 
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
 pub struct Schedule {
     curve: Curve,
     peak: f64,
@@ -14,7 +14,7 @@ pub struct Schedule {
 }
 
 /// The warm-up, then the decay.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 enum Curve {
     LinearExponential,
     SquareExponential,

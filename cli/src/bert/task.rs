@@ -38,15 +38,23 @@ pub struct BertTask<'a> {
 impl<'a> BertTask<'a> {
     pub fn open(config: &'a Config, bert: &'a BertConfig, purpose: Use) -> Result<Self> {
         if purpose == Use::Evaluation && bert.validation.is_none() {
-            return Err(config.fault("validation.path", "it is missing, and names the text to score"));
+            return Err(
+                config.fault("validation.path", "it is missing, and names the text to score")
+            );
         }
-        let (pieces, _spinner) = (Arc::new(bert.pieces(config)?), console::spinner("reading the text"));
+        let (pieces, _spinner) =
+            (Arc::new(bert.pieces(config)?), console::spinner("reading the text"));
         // Phases often share their text, which is then read once.
         let mut known: HashMap<&Path, Arc<Corpus>> = HashMap::new();
         let mut open = |Source { key, path }: &'a Source, generated_seed| -> Result<_> {
-            let Some(path) = path.as_deref() else { return Ok(Arc::new(Corpus::generated(generated_seed))) };
+            let Some(path) = path.as_deref() else {
+                return Ok(Arc::new(Corpus::generated(generated_seed)));
+            };
             if !known.contains_key(path) {
-                known.insert(path, Arc::new(Corpus::open(path).map_err(|error| config.fault(key, error))?));
+                known.insert(
+                    path,
+                    Arc::new(Corpus::open(path).map_err(|error| config.fault(key, error))?),
+                );
             }
             Ok(known[path].clone())
         };
@@ -54,15 +62,24 @@ impl<'a> BertTask<'a> {
         for phase in &bert.phases {
             if purpose != Use::Evaluation {
                 let sources = phase.corpora.iter().zip(1..);
-                corpora.push(sources.map(|(source, seed)| open(source, seed)).collect::<Result<_>>()?);
+                corpora
+                    .push(sources.map(|(source, seed)| open(source, seed)).collect::<Result<_>>()?);
             }
             if let Some(source) = &bert.validation {
                 let corpus = open(source, 0)?;
-                scored.push(held_out(&corpus, &pieces, phase.sampling(0), bert.validation_samples)?);
+                scored.push(held_out(
+                    &corpus,
+                    &pieces,
+                    phase.sampling(0),
+                    bert.validation_samples,
+                )?);
             }
         }
-        let engines = bert.phases.iter().map(|phase| &phase.engine).filter(|_| purpose != Use::Evaluation);
-        if let Some((name, engine)) = engines.into_iter().find_map(|engine| Some((engine.uncompressed?, engine))) {
+        let engines =
+            bert.phases.iter().map(|phase| &phase.engine).filter(|_| purpose != Use::Evaluation);
+        if let Some((name, engine)) =
+            engines.into_iter().find_map(|engine| Some((engine.uncompressed?, engine)))
+        {
             let stand_in = if engine.optimizer.trust_ratio.is_some() { "LAMB" } else { "AdamW" };
             info!("{name} runs as uncompressed {stand_in}");
         }
@@ -114,7 +131,8 @@ impl Task for BertTask<'_> {
 
     fn data_sizes(&self) -> Vec<(String, Value)> {
         let sources = self.bert.phases.iter().flat_map(|phase| &phase.corpora);
-        let size = |(Source { key, .. }, corpus): (&Source, &Arc<Corpus>)| match corpus.sentences() {
+        let size = |(Source { key, .. }, corpus): (&Source, &Arc<Corpus>)| match corpus.sentences()
+        {
             Some(sentences) => (format!("the sentences of {key}"), sentences.into()),
             None => (format!("the shards of {key}"), corpus.shards().into()),
         };
@@ -139,7 +157,9 @@ impl Task for BertTask<'_> {
             let phases = self.bert.phases.iter().take(count);
             phases.map(move |phase| phase.workload(self.config, &self.pieces, &None, trains))
         };
-        Ok(of_phases(self.corpora.len(), true).chain(of_phases(self.held_out.len(), false)).collect())
+        Ok(of_phases(self.corpora.len(), true)
+            .chain(of_phases(self.held_out.len(), false))
+            .collect())
     }
 
     fn epoch_samples(&self, epoch: Epoch) -> Result<usize> {
@@ -156,7 +176,11 @@ impl Task for BertTask<'_> {
         let updates = self.mix(epoch)?.updates(positions.start, phase.workers);
         Ok(Box::new(updates.map(|samples| {
             let samples = samples?;
-            Ok(Inputs { batches: phase.micro_batches(&samples)?, positions: samples.len(), skipped: Vec::new() })
+            Ok(Inputs {
+                batches: phase.micro_batches(&samples)?,
+                positions: samples.len(),
+                skipped: Vec::new(),
+            })
         })))
     }
 
@@ -165,11 +189,16 @@ impl Task for BertTask<'_> {
         for (index, (phase, samples)) in self.bert.phases.iter().zip(&self.held_out).enumerate() {
             if only.is_none_or(|only| only == index) {
                 let per_call = self.config.pipeline.inference_micro_batches_per_call;
-                let figures = validation::score(pipeline, phase, samples, self.pieces.mask(), per_call)?;
+                let figures =
+                    validation::score(pipeline, phase, samples, self.pieces.mask(), per_call)?;
                 metrics.insert(validation::group(phase.length), figures);
                 items += samples.len();
             }
         }
-        Ok((items > 0).then(|| Validation { metrics: metrics.into(), items, skipped: Vec::new() }))
+        Ok((items > 0).then(|| Validation {
+            metrics: metrics.into(),
+            items,
+            ..Validation::default()
+        }))
     }
 }

@@ -21,7 +21,8 @@ pub fn run(arguments: &PlanArguments, inference: bool, updates: usize) -> Result
         &arguments.machine,
         json!({"the command": "bench", "--inference": inference, "--updates": updates, "--caption-tokens": tokens}),
     )?;
-    let (outline, machine) = (config.family.outline(&config, &arguments.tokens)?, &arguments.machine);
+    let (outline, machine) =
+        (config.family.outline(&config, &arguments.tokens)?, &arguments.machine);
     let mut work = if inference { outline.inference } else { outline.training };
     work.truncate(1);
     let threads = machine.threads_or_default();
@@ -31,18 +32,16 @@ pub fn run(arguments: &PlanArguments, inference: bool, updates: usize) -> Result
     let (work, mut pipeline) = (&setup.workloads[0], setup.pipeline(&setup.split)?);
     let seconds = median_seconds(&config, &mut pipeline, work, updates)?;
 
-    let devices = setup.devices_json(&plans, Some(&pipeline))?;
+    let devices = setup.devices(&plans, Some(&pipeline))?;
     let mut rows = vec![["device", "budget", "predicted", "peak"].map(String::from).to_vec()];
     rows.extend(devices.iter().map(|device| {
-        let size = |key: &str| ByteSize(device[key].as_u64().unwrap_or(0)).to_string();
-        vec![
-            device["index"].to_string(),
-            size("budget_bytes"),
-            size("predicted_bytes"),
-            size("peak_bytes"),
-        ]
+        let sizes = [device.budget_bytes, device.predicted_bytes, device.peak_bytes.unwrap_or(0)];
+        [device.index.to_string()]
+            .into_iter()
+            .chain(sizes.map(|bytes| ByteSize(bytes).to_string()))
+            .collect()
     }));
-    let samples = work.micro_batches * work.rows;
+    let samples = work.samples();
     let text = format!(
         "{}\n{:.2} samples a second: {} for {} (the median of {updates}; predicted {})",
         table(&rows, 4),

@@ -2,16 +2,16 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use anyhow::Result;
+use serde_json::json;
 use tracing::info;
 
 use super::plan;
 use crate::Outcome;
 use crate::args::{BudgetArguments, Devices, PlanArguments};
-use crate::console::table;
-use crate::fault::{OrBadInput, bad_input};
-use crate::run_folder;
+use crate::console::{table, time_span};
+use crate::fault::bad_input;
+use crate::run_folder::{self, History};
 use crate::setup::Purpose;
 
 /// What a config or a run says about one run.
@@ -60,7 +60,7 @@ pub fn run(arguments: BudgetArguments) -> Result<Outcome> {
         let mut row = vec![
             share.to_string(),
             format!("{throughput:.1}"),
-            in_words(run_hours),
+            time_span(3600.0 * run_hours),
             format!("{device_hours:.2}"),
         ];
         row.extend(cost.map(|cost| format!("{cost:.2}")));
@@ -85,15 +85,7 @@ pub fn run(arguments: BudgetArguments) -> Result<Outcome> {
 /// The samples that the run has trained on, at its mean speed.
 fn of_run(folder: &Path) -> Result<Known> {
     let path = folder.join(run_folder::METRICS);
-    let log =
-        baton_data::storage::read(&path).with_context(|| path.display().to_string()).or_bad_input()?;
-    let update = |line: &str| {
-        let line: Value = serde_json::from_str(line).ok()?;
-        line["samples"].as_f64().zip(line["samples_per_second"].as_f64())
-    };
-    let add =
-        |(samples, seconds), (count, speed): (f64, f64)| (samples + count, seconds + count / speed);
-    let (samples, seconds) = String::from_utf8_lossy(&log).lines().filter_map(update).fold((0.0, 0.0), add);
+    let History { samples, seconds, .. } = History::read(&path)?;
     if samples == 0.0 {
         return Err(bad_input!("{} has no update yet", path.display()));
     }
@@ -103,49 +95,28 @@ fn of_run(folder: &Path) -> Result<Known> {
 
 /// All epochs' samples, at the speed that `plan` predicts. Only what is not given is worked out.
 fn of_config(file: &Path, arguments: &BudgetArguments) -> Result<Known> {
-    let arguments_of_plan = PlanArguments {
-        config: file.to_owned(),
-        machine: arguments.machine.clone(),
-        tokens: None,
-    };
+    let arguments_of_plan =
+        PlanArguments { config: file.to_owned(), machine: arguments.machine.clone(), tokens: None };
     let config = arguments_of_plan.load()?;
-    let samples = arguments.samples.map_or_else(|| config.family.run_samples(&config), Ok)?;
+    let of_phases = match arguments.samples {
+        Some(samples) => vec![samples],
+        None => config.family.run_samples(&config)?,
+    };
+    let samples = of_phases.iter().sum();
     let has_devices = !arguments.device_share.is_empty() || arguments.machine.devices.is_some();
     if let (Some(&throughput), true) = (arguments.throughput.first(), has_devices) {
         return Ok(Known { samples, throughput, devices: None });
     }
     let setup = plan::set_up(&config, &arguments_of_plan, Purpose::Plan)?;
-    let (plan, work) = (setup.checked_plans()?.remove(0), &setup.workloads[0]);
+    let plans = setup.checked_plans()?;
     info!("What is not given is taken from the plan for {}", setup.describe());
-    let throughput = (work.micro_batches * work.rows) as f64 / plan.seconds();
-    Ok(Known { samples, throughput, devices: Some(plan.idle_shares().len()) })
-}
-
-/// In the two largest units. It is rounded first and split after, so 47.9 hours are "2d 0h".
-fn in_words(hours: f64) -> String {
-    let [seconds, minutes, hours] =
-        [3600.0, 60.0, 1.0].map(|per_hour| (hours * per_hour).round() as u64);
-    match (seconds, minutes) {
-        (..3600, _) => format!("{}m {}s", seconds / 60, seconds % 60),
-        (_, ..1440) => format!("{}h {}m", minutes / 60, minutes % 60),
-        _ => format!("{}d {}h", hours / 24, hours % 24),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn rounding_carries_into_the_larger_unit() {
-        let cases = [
-            (47.892, "2d 0h"),
-            (75.075, "3d 3h"),
-            (23.995, "1d 0h"),
-            (1.999, "2h 0m"),
-            (0.9999, "1h 0m"),
-            (0.4789, "28m 44s"),
-        ];
-        assert_eq!(cases.map(|(hours, _)| in_words(hours)), cases.map(|(_, words)| words));
-    }
+    let phases = of_phases.iter().zip(&plans).zip(&setup.workloads);
+    let seconds: f64 = phases
+        .map(|((samples, plan), work)| samples * plan.seconds() / work.samples() as f64)
+        .sum();
+    Ok(Known {
+        samples,
+        throughput: samples / seconds,
+        devices: Some(plans[0].idle_shares().len()),
+    })
 }

@@ -50,7 +50,8 @@ pub fn run(config: &Config, workers: Option<NonZeroU16>) -> Result<Outcome> {
     let mut lines: Vec<_> = sets.iter().flat_map(CheckedSet::findings).map(printable).collect();
     let faults = lines.len();
     lines.extend(sets.iter().map(CheckedSet::summary));
-    let in_bucket = config.family.paths(Use::NewRun).iter().any(|(_, path)| storage::is_remote(path));
+    let in_bucket =
+        config.family.paths(Use::NewRun).iter().any(|(_, path)| storage::is_remote(path));
     let needless = if in_bucket { "hub" } else { "network" };
     lines.push(format!("The model's files are on this machine, so a run needs no {needless}"));
     let mut json = json!({"ok": faults == 0});

@@ -3,11 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::args::{IndexArguments, RunArguments};
-use crate::config::Config;
+use crate::config::{Config, literal_path};
+use crate::console::own_command;
 use crate::fault::bad_input;
 use crate::setup::{Purpose, physical_devices};
 use crate::{Outcome, files, inference, train};
@@ -52,26 +53,16 @@ pub fn run(mut arguments: RunArguments) -> Result<Outcome> {
         machine: crate::args::MachineArguments { changes: Default::default(), ..arguments.machine },
     };
     inference::index::run(&index)?;
-    // As it was started, since it may not be on the PATH.
-    let program = std::env::args_os().next().unwrap_or("baton".into());
-    let search = [&program.to_string_lossy(), "search", &index.out.to_string_lossy(), SENTENCE]
-        .map(shell_word)
-        .join(" ");
+    let search = own_command(&["search", &index.out.to_string_lossy(), SENTENCE]);
     outcome.json["search"] = search.clone().into();
     outcome.text += &format!(
         "\nThose are 72 clips that the model did not train on, so chance is an R1 of 1.4.\n\
          To try a change, edit {0} and give it to `baton train`.\n\
-         To find one of those clips by what it shows:\n\n  {search}",
-        file.display()
+         To draw the run, and to find one of those clips by what it shows:\n\n  {1}\n  {search}",
+        file.display(),
+        own_command(&["report", &folder.to_string_lossy()])
     );
     Ok(outcome)
-}
-
-fn shell_word(word: &str) -> String {
-    match word.chars().all(|letter| letter.is_ascii_alphanumeric() || "/._-".contains(letter)) {
-        true => word.to_owned(),
-        false => format!("'{}'", word.replace('\'', r"'\''")),
-    }
 }
 
 /// An earlier demo's folder may hold a config that its user has edited.
@@ -82,9 +73,7 @@ fn unused_folder() -> PathBuf {
 }
 
 fn document(data: &Path) -> Result<Value> {
-    // In a config's paths, one dollar sign would start a variable.
-    let path =
-        data.to_str().context("the demo's folder must have a UTF-8 path")?.replace('$', "$$");
+    let path = literal_path(data)?;
     let quoted = serde_json::to_string(&path)?;
     Ok(serde_json::from_str(&CONFIG.replace("\"DATA", &quoted[..quoted.len() - 1]))?)
 }

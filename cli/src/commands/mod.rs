@@ -4,7 +4,7 @@ pub mod bench;
 pub mod budget;
 pub mod check;
 pub mod demo;
+pub mod doctor;
 pub mod export;
 pub mod plan;
-mod timetable;
 pub mod tune;

@@ -1,24 +1,31 @@
 //! `baton plan`: what a split would take, with no dataset and no weights.
 
 use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
 
 use anyhow::Result;
 use baton_runtime::{Plan, Span};
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 
-use super::timetable::timetable;
-use crate::Outcome;
 use crate::args::PlanArguments;
 use crate::config::{Config, Outline};
-use crate::console::{self, counted, table};
+use crate::console::{self, counted, percent, table};
 use crate::setup::{Purpose, Setup, predicted_bytes};
+use crate::timetable::TEXT_COLUMNS;
+use crate::{Outcome, report};
 
-pub fn run(arguments: &PlanArguments) -> Result<Outcome> {
+pub fn run(arguments: &PlanArguments, html: Option<&Path>) -> Result<Outcome> {
     let config = arguments.load()?;
+    html.map_or(Ok(()), report::check_target)?;
     let setup = set_up(&config, arguments, Purpose::Plan)?;
-    let mut outcome = describe(&setup, &setup.checked_plans()?)?;
-    outcome.text = format!("{}: {}", config.name, outcome.text);
+    let plans = setup.checked_plans()?;
+    let mut outcome = describe(&setup, &plans)?;
+    outcome.text = format!("{}: {}", console::printable(&config.name), outcome.text);
+    if let Some(file) = html {
+        report::write_plan(file, &config.name, &setup.view(&plans)?)?;
+        outcome.text += &format!("\nWrote {}", file.display());
+    }
     Ok(outcome)
 }
 
@@ -40,7 +47,8 @@ pub fn set_up_outline(
 pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
     let (plan, work) = (&plans[0], &setup.workloads[0]);
     let (timeline, idle_shares) = (plan.timeline(&setup.model), plan.idle_shares());
-    let mut devices = setup.devices_json(plans, None)?;
+    let mut devices =
+        Vec::from_iter(setup.devices(plans, None)?.iter().map(|device| json!(device)));
     let mut rows = vec![
         [
             "device",
@@ -108,14 +116,14 @@ pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
         ]);
         rows.push(row);
     }
-    let samples = work.micro_batches * work.rows;
+    let samples = work.samples();
     let idle_share = idle_shares.iter().sum::<f64>() / idle_shares.len() as f64;
     let text = format!(
         "{}\n\n{}\n\n{}\n\nAn update of {} takes {}: {:.1} samples a second, with the devices idle for {} of the time.\n\
          The loader holds up to {} of inputs besides.",
         setup.describe(),
         table(&rows, 8),
-        timetable(&timeline, idle_shares.len(), plan.seconds()),
+        setup.timetable(plan, TEXT_COLUMNS),
         counted(samples, "sample"),
         console::seconds(plan.seconds()),
         samples as f64 / plan.seconds(),
@@ -151,8 +159,4 @@ fn runs(layers: &[Layer], groups: &[(&str, Vec<usize>)]) -> String {
         }
     };
     layers.chunk_by(|a, b| a.0 == b.0 && a.1 + 1 == b.1).map(name).collect::<Vec<_>>().join(" ")
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.0}%", 100.0 * share)
 }

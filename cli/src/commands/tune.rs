@@ -65,7 +65,10 @@ pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outco
                 documents.push(recut.document);
             }
             Err(error) => {
-                info!("A cut into {} micro-batches is left out: {error:#}", recut.pipeline.micro_batches)
+                info!(
+                    "A cut into {} micro-batches is left out: {error:#}",
+                    recut.pipeline.micro_batches
+                )
             }
         }
     }
@@ -161,7 +164,12 @@ fn tighten_proportions(setup: &mut Setup, plans: &[Plan]) -> Result<()> {
 }
 
 /// In the config's own dialect.
-fn tuned_document(mut document: Value, config: &Config, arguments: &PlanArguments, setup: &Setup) -> Value {
+fn tuned_document(
+    mut document: Value,
+    config: &Config,
+    arguments: &PlanArguments,
+    setup: &Setup,
+) -> Value {
     let block = &mut document[config.pipeline.block];
     let (count_key, other_key, prefix) = match config.pipeline.block {
         "pipeline" => ("num_devices", "num_IPUs", ""),

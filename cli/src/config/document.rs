@@ -108,6 +108,8 @@ pub fn remove_key(object: &mut Value, key: &str) {
 pub struct Override {
     keys: Vec<String>,
     value: Value,
+    /// A JSON pointer that must lead somewhere, and what to say if it does not.
+    needs: Option<(String, String)>,
 }
 
 impl FromStr for Override {
@@ -123,17 +125,29 @@ impl FromStr for Override {
         // `.5` is a number, but `007` may be a name.
         let fraction = || as_number(value).filter(|_| value.starts_with('.'));
         let json = serde_json::from_str(value).ok().or_else(fraction);
-        Ok(Self { keys, value: json.unwrap_or_else(|| value.into()) })
+        Ok(Self { keys, value: json.unwrap_or_else(|| value.into()), needs: None })
     }
 }
 
 impl Override {
     pub fn new(path: &str, value: Value) -> Self {
-        Self { keys: path.split('.').map(str::to_owned).collect(), value }
+        Self { keys: path.split('.').map(str::to_owned).collect(), value, needs: None }
+    }
+
+    /// For an option that makes sense only in a config that has the key at `path`.
+    pub fn only_with(self, path: &str, otherwise: String) -> Self {
+        Self { needs: Some((format!("/{}", path.replace('.', "/")), otherwise)), ..self }
+    }
+
+    pub fn is_within(&self, block: &str) -> bool {
+        self.keys[0] == block
     }
 
     /// Makes the objects on the way, and counts a list's entries from 0.
     pub fn apply(&self, document: &mut Value) -> Result<()> {
+        if let Some((pointer, otherwise)) = &self.needs {
+            ensure!(document.pointer(pointer).is_some(), "{otherwise}");
+        }
         let mut keys: Vec<&str> = self.keys.iter().map(String::as_str).collect();
         // Either name of the pipeline block reaches the one that the config has.
         if BLOCK_NAMES.contains(&keys[0]) {

@@ -24,6 +24,8 @@ pub struct Reader {
     pub name: &'static str,
     /// Top-level keys, of which any one marks a config as of this dialect.
     pub marks: &'static [&'static str],
+    /// Bare configs, in reading which every key of the dialect is asked for. They give the schema.
+    pub specimens: fn() -> Vec<Value>,
     /// Notes faults in the sections. It fails only with one that leaves nothing else worth reading.
     pub read: fn(Blocks) -> Result<Reading, String>,
     /// For a config and a run's folder: each key that the run's own [`Task::files`] stand in for,
@@ -40,6 +42,7 @@ pub struct Blocks<'a, 'b> {
     pub storage: &'b StorageConfig,
 }
 
+#[derive(Debug)]
 pub struct Reading {
     pub family: Box<dyn Family>,
     pub trainer: TrainerConfig,
@@ -76,7 +79,7 @@ pub struct Outline {
 }
 
 /// What a config says of its model and its data.
-pub trait Family: Any {
+pub trait Family: Any + std::fmt::Debug {
     /// The keys whose files or folders must exist, with those.
     fn paths(&self, purpose: Use) -> Vec<(String, PathBuf)>;
 
@@ -88,13 +91,13 @@ pub trait Family: Any {
     /// That of the first phase, at any of its learning rates. For timing.
     fn optimizer(&self) -> Optimizer;
 
-    /// How many samples a whole run trains on, at most.
-    fn run_samples(&self, config: &Config) -> Result<f64>;
+    /// How many samples each phase of a whole run trains on, at most.
+    fn run_samples(&self, config: &Config) -> Result<Vec<f64>>;
 
     /// Keys and blocks that cannot change a resumed run's result, besides those of the shared blocks:
     /// they set speed, logs, places or the run's length, or act only on a new run. A name without a
     /// dot counts at any depth.
-    fn harmless_keys(&self) -> Vec<&str>;
+    fn harmless_keys(&self) -> Vec<String>;
 
     /// The key and the path of a checkpoint that a new run starts from.
     fn first_checkpoint(&self) -> Option<(&str, &Path)> {

@@ -7,8 +7,10 @@ use anyhow::Result;
 use baton_stages::frozen::weights::Inflation;
 use baton_stages::frozen::{self, LossKind, Negatives, TextConfig, VideoConfig};
 use baton_stages::retrieval::{Metrics, Ties};
+use serde_json::json;
 use tch::Kind;
 
+use super::learning_rate::RateSchedule;
 use super::loader::{LoaderConfig, MAX_FRAME_SIDE, MAX_FRAMES};
 use super::section::{BELOW_ONE, Notes, POSITIVE, SHARE, Section, as_choice, as_list, as_text};
 use super::{Blocks, Dialect, OptimizerConfig, Reader, Reading, TrainerConfig};
@@ -18,6 +20,11 @@ use crate::run_folder;
 pub const READER: Reader = Reader {
     name: "FrozenInTime",
     marks: &["arch"],
+    specimens: || {
+        let with_schedule =
+            |name| json!({"lr_scheduler": {"type": name}, "data_loader": {"inference": {}}});
+        RateSchedule::names().map(with_schedule).chain([json!({"n_gpu": 1})]).collect()
+    },
     read,
     run_files: |_, run| {
         Vec::from_iter(run_folder::text_model(run).map(|folder| (TEXT_MODEL.to_owned(), folder)))
@@ -39,6 +46,7 @@ const BACKBONES: [(&str, (i64, &str)); 2] = [
     ("base_patch32_224", (32, "google/vit-base-patch32-224-in21k")),
 ];
 
+#[derive(Debug)]
 pub struct FrozenConfig {
     pub dialect: Dialect,
     /// Its text tower is not sized yet: see [`TextParams::size`].
@@ -62,6 +70,7 @@ pub struct FrozenConfig {
     pub max_samples_per_epoch: usize,
 }
 
+#[derive(Debug)]
 pub struct TextParams {
     /// A hub name or folder.
     pub model: String,
@@ -84,7 +93,7 @@ fn read(Blocks { document, root, pipeline, .. }: Blocks) -> Result<Reading, Stri
     if let Some(devices) = dialect.read_devices(root) {
         pipeline.spread(devices, frozen.cut_batches(devices));
     }
-    block.without_effect(&["project_name", "run_name", "neptune"]);
+    block.without_effect(&["run_name", "neptune"]);
     let mut trainer = TrainerConfig::read(&block, &frozen.metric_names());
     trainer.save_period.get_or_insert(1);
     trainer.init_val |= dialect == Dialect::Original && block.value("init_val").is_none();
@@ -173,7 +182,7 @@ impl FrozenConfig {
         cut(&mut self.training)
     }
 
-    pub fn loaders(&self) -> impl Iterator<Item = &LoaderConfig> {
+    pub fn loaders(&self) -> impl Iterator<Item = &LoaderConfig> + Clone {
         [&self.training].into_iter().chain(&self.inference)
     }
 

@@ -4,7 +4,7 @@ use std::f64::consts::PI;
 
 use super::section::{NOT_NEGATIVE, POSITIVE, Section, as_count, as_list};
 
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct RateSchedule {
     curve: Curve,
     /// Otherwise it steps once per epoch.
@@ -12,7 +12,7 @@ pub struct RateSchedule {
 }
 
 /// A `length` of `None` is the whole run.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 enum Curve {
     WarmUp { warm_up: f64, length: Option<f64>, then: Decay },
     Step { size: f64, gamma: f64 },
@@ -20,7 +20,7 @@ enum Curve {
     CosineAnnealing { length: Option<f64>, floor: f64 },
 }
 
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
 enum Decay {
     None,
     Linear,
@@ -47,6 +47,10 @@ const KINDS: [(&str, Kind); 7] = [
 ];
 
 impl RateSchedule {
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        KINDS.into_iter().map(|(name, _)| name)
+    }
+
     pub fn read(block: &Section) -> Option<Self> {
         if !block.is_present() {
             return None;

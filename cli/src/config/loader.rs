@@ -21,7 +21,7 @@ const SPLITS: [(&str, Split); 5] = [
     ("test", Split::Inference),
 ];
 
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub struct LoaderConfig {
     /// The key of its block.
     pub key: String,

@@ -11,6 +11,9 @@ mod learning_rate;
 mod loader;
 mod optimizer;
 mod pipeline;
+#[cfg(test)]
+mod reference_tests;
+mod schema;
 pub mod section;
 mod storage;
 #[cfg(test)]
@@ -30,6 +33,7 @@ pub use family::{Blocks, Family, Outline, Reader, Reading, Tokens, Use};
 pub use loader::LoaderConfig;
 pub use optimizer::{OptimizerConfig, read_loss_scaling};
 pub use pipeline::{MAX_MICRO_BATCHES, PipelineConfig, SCHEDULES, parse_bytes};
+pub use schema::schema;
 use section::{Notes, Section};
 use serde_json::Value;
 pub use storage::StorageConfig;
@@ -92,19 +96,15 @@ impl Config {
             ));
         };
         let notes = RefCell::new(Notes { faults, ..Notes::default() });
-        let root = Section::root(&document, &notes);
-        let stem = file.file_stem().unwrap_or_default().to_string_lossy();
-        let name = root.text("name").unwrap_or_else(|| stem.into_owned());
-        let (mut pipeline, storage) = (PipelineConfig::read(&root), StorageConfig::read(&root));
-        let seed = root.count("seed", 0..=usize::MAX).or(pipeline.random_seed).unwrap_or(0) as u64;
-        let blocks =
-            Blocks { document: &document, root: &root, pipeline: &mut pipeline, storage: &storage };
-        let Reading { family, trainer, precision, run_dir } =
-            (reader.read)(blocks).map_err(|fault| bad_input!("{}: {fault}", file.display()))?;
-        drop(root);
-        let Notes { faults, without_effect } = notes.into_inner();
+        let Parts { name, seed, pipeline, storage, reading } =
+            Parts::read(&reader, &document, &notes)
+                .map_err(|fault| bad_input!("{}: {fault}", file.display()))?;
+        let Reading { family, trainer, precision, run_dir } = reading;
+        let Notes { faults, without_effect, .. } = notes.into_inner();
         refuse(file, &faults)?;
         storage.apply();
+        let name =
+            name.unwrap_or_else(|| file.file_stem().unwrap_or_default().to_string_lossy().into());
         let in_save_dir = trainer.save_dir.as_ref().map(|folder| folder.join(&name));
         Ok(Self {
             file: file.to_owned(),
@@ -123,7 +123,11 @@ impl Config {
 
     /// The same, but reading the run's own tokenizer or vocabulary. The document stays as it is.
     pub fn with_files_of(self, run: &Path) -> Result<Self> {
-        let config = Self::from_document(self.document.clone(), &self.file, &run_files(&self.document, run)?)?;
+        let config = Self::from_document(
+            self.document.clone(),
+            &self.file,
+            &run_files(&self.document, run)?,
+        )?;
         Ok(Self { document: self.document, ..config })
     }
 
@@ -169,15 +173,36 @@ impl Config {
             let or_none = if is_optional { ", or leave PATH empty for none" } else { "" };
             Some(format!("`{key}`: {path} {what}. Give yours with --set {key}=PATH{or_none}"))
         };
-        refuse(
-            &self.file,
-            &paths.into_iter().filter_map(fault).collect::<Vec<_>>(),
-        )
+        refuse(&self.file, &paths.into_iter().filter_map(fault).collect::<Vec<_>>())
     }
 
     /// An error about one key, found after the config was read.
     pub fn fault(&self, key: &str, what: impl std::fmt::Display) -> anyhow::Error {
         bad_input!("{}: `{key}`: {what}", self.file.display())
+    }
+}
+
+/// All that a document says. It may be used only if the notes have no fault.
+#[derive(Debug)]
+struct Parts {
+    name: Option<String>,
+    seed: u64,
+    pipeline: PipelineConfig,
+    storage: StorageConfig,
+    reading: Reading,
+}
+
+impl Parts {
+    fn read(reader: &Reader, document: &Value, notes: &RefCell<Notes>) -> Result<Self, String> {
+        let root = Section::root(document, notes);
+        // For editors.
+        root.text("$schema");
+        let name = root.text("name");
+        let (mut pipeline, storage) = (PipelineConfig::read(&root), StorageConfig::read(&root));
+        let seed = root.count("seed", 0..=usize::MAX).or(pipeline.random_seed).unwrap_or(0) as u64;
+        let blocks = Blocks { document, root: &root, pipeline: &mut pipeline, storage: &storage };
+        let reading = (reader.read)(blocks)?;
+        Ok(Self { name, seed, pipeline, storage, reading })
     }
 }
 
@@ -190,11 +215,16 @@ fn reader_of(document: &Value) -> Option<Reader> {
 pub fn run_files(document: &Value, run: &Path) -> Result<Vec<Override>> {
     let run = run_folder::with_text(run)?;
     let files = reader_of(document).map(|reader| (reader.run_files)(document, &run));
-    // In a config's paths, one dollar sign would start a variable.
     let change = |(key, path): (String, PathBuf)| {
-        Some(Override::new(&key, path.to_str()?.replace('$', "$$").into()))
+        Some(Override::new(&key, literal_path(&path).ok()?.into()))
     };
     Ok(files.into_iter().flatten().filter_map(change).collect())
+}
+
+/// A path as a config must spell it, where one dollar sign would start a variable.
+pub fn literal_path(path: &Path) -> Result<String> {
+    let text = path.to_str().ok_or_else(|| bad_input!("{} must have a UTF-8 path", path.display()));
+    Ok(text?.replace('$', "$$"))
 }
 
 fn refuse(file: &Path, faults: &[String]) -> Result<()> {

@@ -24,6 +24,7 @@ pub fn read_loss_scaling(block: &Section) -> Option<LossScaling> {
     })
 }
 
+#[derive(Debug)]
 pub struct OptimizerConfig {
     learning_rate: f64,
     schedule: Option<RateSchedule>,
@@ -60,7 +61,9 @@ impl OptimizerConfig {
     pub fn rate(&self, updates_per_epoch: u64, epochs: u64) -> Rate {
         let (base, schedule) = (self.learning_rate, self.schedule.clone());
         Arc::new(move |step| {
-            schedule.as_ref().map_or(base, |curve| curve.rate(base, step, updates_per_epoch, epochs))
+            schedule
+                .as_ref()
+                .map_or(base, |curve| curve.rate(base, step, updates_per_epoch, epochs))
         })
     }
 

@@ -21,6 +21,7 @@ pub const MAX_DEVICES: usize = 4096;
 pub const MAX_MICRO_BATCHES: usize = 16384;
 const MAX_TIMEOUT_SECONDS: usize = 7 * 24 * 3600;
 
+#[derive(Debug)]
 pub struct PipelineConfig {
     /// The block's name in this config.
     pub block: &'static str,
@@ -76,6 +77,17 @@ impl PipelineConfig {
             ]);
         }
         inference.without_effect(&["replication_factor", "enableFloatingPointExceptions"]);
+        for key in [
+            "gradientAccumulation",
+            "replication_factor",
+            "enableFloatingPointExceptions",
+            "batches_per_step",
+        ] {
+            let serves_inference = key == "batches_per_step" && inference.value(key).is_none();
+            if training.value(key).is_some() && !serves_inference {
+                top.without_effect(&[key]);
+            }
+        }
         let check_finite =
             [&training, &top].map(|section| section.flag("enableFloatingPointExceptions"));
         let recompute =
@@ -129,7 +141,7 @@ fn read_layers(section: &Section) -> Option<Vec<(String, GroupDevices)>> {
         });
         Some((String::from(name), devices?))
     };
-    section.is_present().then(|| section.keys().into_iter().filter_map(group).collect())
+    section.is_present().then(|| section.names().into_iter().filter_map(group).collect())
 }
 
 /// Whether the devices exist is checked once the model is placed.
@@ -143,7 +155,7 @@ fn read_proportions(section: &Section) -> BTreeMap<usize, f64> {
         device.zip(proportion)
     };
     // Of two spellings of one device the later wins, so `--set` overrules the file with either.
-    section.keys().into_iter().filter_map(entry).collect()
+    section.names().into_iter().filter_map(entry).collect()
 }
 
 fn device_of(key: &str) -> Option<usize> {

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 /// Above zero, for the keys where zero makes no sense.
 pub const POSITIVE: RangeInclusive<f64> = f64::MIN_POSITIVE..=f64::MAX;
@@ -22,7 +22,12 @@ pub struct Notes {
     pub faults: Vec<String>,
     /// Keys that are accepted and do nothing.
     pub without_effect: Vec<String>,
+    /// If set, it gathers each key that is asked for, by its path, with what a JSON Schema can say of it.
+    pub known: Option<Vec<(String, Value)>>,
 }
+
+/// In a path, for a key that the user names.
+pub const ANY_KEY: &str = "*";
 
 /// One object of the config. When it is dropped, each key that nothing asked for is a fault.
 pub struct Section<'a> {
@@ -40,6 +45,7 @@ impl<'a> Section<'a> {
     /// An absent object reads as an empty one.
     pub fn section(&self, key: &'a str) -> Self {
         let map = self.parsed(key, "an object", Value::as_object);
+        self.describe(key, || json!({"type": ["object"], "description": null}));
         Self { path: self.path_of(key), map, asked: RefCell::default(), notes: self.notes }
     }
 
@@ -53,6 +59,7 @@ impl<'a> Section<'a> {
 
     /// `null` counts as absent.
     pub fn value(&self, key: &'a str) -> Option<&'a Value> {
+        self.describe(key, || json!({}));
         self.asked.borrow_mut().insert(key);
         self.map?.get(key).filter(|value| !value.is_null())
     }
@@ -60,6 +67,18 @@ impl<'a> Section<'a> {
     pub fn require(&self, keys: &[&'a str]) {
         for key in keys.iter().filter(|key| self.value(key).is_none()) {
             self.fault(key, "is missing");
+        }
+    }
+
+    /// The keys of an object in which the user chooses them.
+    pub fn names(&self) -> Vec<&'a str> {
+        self.describe(ANY_KEY, || json!({}));
+        self.keys()
+    }
+
+    fn describe(&self, key: &str, facts: impl FnOnce() -> Value) {
+        if let Some(known) = &mut self.notes.borrow_mut().known {
+            known.push((self.path_of(key), facts()));
         }
     }
 
@@ -83,6 +102,7 @@ impl<'a> Section<'a> {
         expected: &str,
         parse: impl FnOnce(&'a Value) -> Option<T>,
     ) -> Option<T> {
+        self.describe(key, || json!({"description": format!("Must be {expected}.")}));
         let value = self.value(key)?;
         let parsed = parse(value);
         if parsed.is_none() {
@@ -93,10 +113,12 @@ impl<'a> Section<'a> {
     }
 
     pub fn flag(&self, key: &'a str) -> Option<bool> {
+        self.describe(key, || json!({"type": ["boolean"]}));
         self.parsed(key, "true or false", Value::as_bool)
     }
 
     pub fn text(&self, key: &'a str) -> Option<String> {
+        self.describe(key, || json!({"type": ["string", "number"]}));
         self.parsed(key, "text", as_text)
     }
 
@@ -105,6 +127,7 @@ impl<'a> Section<'a> {
             usize::MAX => format!("a whole number from {}", range.start()),
             most => format!("a whole number from {} to {most}", range.start()),
         };
+        self.describe(key, || json!({"type": ["integer"], "minimum": range.start()}));
         self.parsed(key, &expected, |value| as_count(value).filter(|count| range.contains(count)))
     }
 
@@ -119,6 +142,10 @@ impl<'a> Section<'a> {
     }
 
     pub fn number(&self, key: &'a str, range: RangeInclusive<f64>) -> Option<f64> {
+        self.describe(
+            key,
+            || json!({"type": ["number"], "minimum": range.start(), "maximum": range.end()}),
+        );
         let expected = format!("a number{}", in_words(&range));
         let number = |value: &Value| value.as_f64().filter(|number| range.contains(number));
         self.parsed(key, &expected, number).filter(|&number| self.fits_f32(key, number))
@@ -130,6 +157,7 @@ impl<'a> Section<'a> {
         range: RangeInclusive<f64>,
     ) -> Option<[f64; N]> {
         let number = |value: &Value| value.as_f64().filter(|number| range.contains(number));
+        self.describe(key, || json!({"type": ["array"], "items": {"type": "number"}, "minItems": N, "maxItems": N}));
         let expected = format!("a list of {N} numbers{}", in_words(&range));
         let numbers: [f64; N] =
             self.parsed(key, &expected, |value| as_list(value, number)?.try_into().ok())?;
@@ -147,6 +175,8 @@ impl<'a> Section<'a> {
 
     /// One of the named options, in any letter case.
     pub fn choice<T: Copy>(&self, key: &'a str, options: &[(&str, T)]) -> Option<T> {
+        // Examples and no `enum`, which would refuse another letter case.
+        self.describe(key, || json!({"type": ["string", "number"], "examples": Value::from_iter(options.iter().map(|option| option.0))}));
         let names: Vec<_> = options.iter().map(|(name, _)| format!("\"{name}\"")).collect();
         let expected =
             if names.len() == 1 { names.concat() } else { format!("one of {}", names.join(", ")) };

@@ -21,11 +21,13 @@ const MAX_RETRY_SECONDS: usize = 86_400;
 /// Parts of the names under which other programs take a secret.
 const SECRETS: [&str; 5] = ["secret", "access_key", "private_key", "token", "password"];
 
+#[derive(Debug)]
 pub struct StorageConfig {
     /// For each of [`PROVIDERS`].
     blocks: [Block; 2],
 }
 
+#[derive(Debug)]
 struct Block {
     provider: Provider,
     /// The one that `fs_type` means.
@@ -40,7 +42,9 @@ impl StorageConfig {
 
     /// From now on, buckets are reached as these blocks say.
     pub fn apply(self) {
-        self.blocks.into_iter().for_each(|block| storage::configure(block.provider, block.settings));
+        self.blocks
+            .into_iter()
+            .for_each(|block| storage::configure(block.provider, block.settings));
     }
 
     /// The same for a config that cannot be read whole until something is fetched from a bucket.
@@ -48,7 +52,8 @@ impl StorageConfig {
         let mut document = document.clone();
         // One that does not apply is reported with the whole config's faults.
         overrides.iter().for_each(|change| _ = change.apply(&mut document));
-        let block = |provider: Provider| (provider.block().to_owned(), document[provider.block()].take());
+        let block =
+            |provider: Provider| (provider.block().to_owned(), document[provider.block()].take());
         let blocks = Value::Object(Map::from_iter(PROVIDERS.map(block)));
         let notes = RefCell::new(Notes::default());
         let config = Self::read(&Section::root(&blocks, &notes));
@@ -57,16 +62,22 @@ impl StorageConfig {
 
     /// The path under `key`, in the store that the block's `fs_type` names. One that names its own
     /// bucket stays as it is.
-    pub fn locate<'a>(&self, block: &Section<'a>, key: &'a str) -> Option<PathBuf> {
+    pub fn locate<'a>(
+        &self,
+        block: &Section<'a>,
+        key: &'a str,
+        default: Option<&str>,
+    ) -> Option<PathBuf> {
         let provider = block.choice("fs_type", &FS_TYPES).flatten();
-        let path = block.expanded(key)?;
+        let path = block.expanded(key).or(default.map(String::from))?;
         let store = self.blocks.iter().find(|store| Some(store.provider) == provider);
         let Some(store) = store.filter(|_| !storage::is_remote(path.as_ref())) else {
             return Some(path.into());
         };
         let Some(bucket) = &store.bucket else {
             let (name, bucket_key) = (store.provider.block(), bucket_key(store.provider));
-            block.fault("fs_type", format!("is \"{name}\", so `{name}.{bucket_key}` must be given"));
+            block
+                .fault("fs_type", format!("is \"{name}\", so `{name}.{bucket_key}` must be given"));
             return None;
         };
         Some(format!("{}{bucket}/{}", store.provider.scheme(), path.trim_start_matches('/')).into())
@@ -77,7 +88,9 @@ impl Block {
     fn read(root: &Section, provider: Provider) -> Self {
         let block = root.section(provider.block());
         let is_secret = |key: &&str| SECRETS.iter().any(|part| key.to_lowercase().contains(part));
-        for key in block.keys().into_iter().filter(is_secret).filter(|key| block.value(key).is_some()) {
+        for key in
+            block.keys().into_iter().filter(is_secret).filter(|key| block.value(key).is_some())
+        {
             let fix = "Put credentials in the environment or a file; see docs/storage.md";
             block.fault(key, format!("is refused, because a config is saved with its run. {fix}"));
         }
@@ -90,7 +103,9 @@ impl Block {
             endpoint: text(&block, "endpoint", ENDPOINT, |url| checked_endpoint(&url)),
             region: of_s3("region"),
             credentials: text(&block, "credentials", r#""keys", "instance" or "anonymous""#, kind),
-            credentials_path: text(&block, path_key, "the path of a file", |path| Some(path.into())),
+            credentials_path: text(&block, path_key, "the path of a file", |path| {
+                Some(path.into())
+            }),
             profile: of_s3("profile"),
             retry: retry.map(|seconds| Duration::from_secs(seconds as u64)),
         };
@@ -98,7 +113,11 @@ impl Block {
             let name = name.strip_prefix(provider.scheme()).unwrap_or(&name).trim_end_matches('/');
             (!name.contains([':', '@'])).then(|| name.to_owned())
         };
-        Self { provider, bucket: text(&block, bucket_key(provider), "a bucket's name", name), settings }
+        Self {
+            provider,
+            bucket: text(&block, bucket_key(provider), "a bucket's name", name),
+            settings,
+        }
     }
 }
 

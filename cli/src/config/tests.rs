@@ -29,7 +29,8 @@ fn the_projects_own_configs_load() {
         let document = read_document(&file).unwrap();
         let models = ["diffusion_auto_encoder", "transformer_ardm"];
         let models = models.into_iter().filter(|model| document.get(model).is_some());
-        let mut choices: Vec<_> = models.map(|model| vec![Override::new("model", model.into())]).collect();
+        let mut choices: Vec<_> =
+            models.map(|model| vec![Override::new("model", model.into())]).collect();
         choices.resize(choices.len().max(1), Vec::new());
         for overrides in choices {
             let idle = Config::load(&file, &overrides).unwrap().without_effect;
@@ -147,10 +148,13 @@ fn overrides_set_json_or_text_and_remove_with_null() {
     assert_eq!(config.family.optimizer().loss_scaling, LossScaling::Backoff);
     assert_eq!(config.pipeline.schedule, Schedule::OneForwardOneBackward);
     assert_eq!(
-        config.pipeline.layers.unwrap(),
+        config.pipeline.layers.clone().unwrap(),
         [("vid_blocks".to_owned(), GroupDevices::Each(vec![0, 1]))]
     );
-    assert_eq!((config.pipeline.micro_batches, config.frozen().unwrap().max_samples_per_epoch), (1, 100_000));
+    assert_eq!(
+        (config.pipeline.micro_batches, config.frozen().unwrap().max_samples_per_epoch),
+        (1, 100_000)
+    );
     assert!(
         load(SMALLEST, &["trainer.epochs.first=1"])
             .err()
@@ -238,7 +242,10 @@ fn the_original_dialect_has_its_own_meanings() {
         (Some(4), 3, 6)
     );
     assert_eq!([inference.split, inference.transform.split], [baton_data::Split::Inference; 2]);
-    assert_eq!(trainer.monitor.as_ref().unwrap().to_string(), "max t2v_metrics@geometric_mean_R1-R5-R10");
+    assert_eq!(
+        trainer.monitor.as_ref().unwrap().to_string(),
+        "max t2v_metrics@geometric_mean_R1-R5-R10"
+    );
     assert!(trainer.init_val);
     let windows = "data_loader.training.sliding_window_stride=12";
     assert!(load(SMALLEST, &[windows]).err().unwrap().contains("only inference has windows"));

@@ -7,6 +7,7 @@ use super::dialect::metric_name;
 use super::section::{NOT_NEGATIVE, Section};
 
 /// A model's reader sets the fields that its dialect has keys of its own for.
+#[derive(Debug)]
 pub struct TrainerConfig {
     pub save_dir: Option<PathBuf>,
     /// In epochs.
@@ -27,6 +28,8 @@ pub struct TrainerConfig {
     /// How many validations in a row may fail to improve on the best. The next one ends the run.
     pub early_stop: Option<u64>,
     pub init_val: bool,
+    /// If the run is meant for Weights & Biases.
+    pub wandb_project: Option<String>,
 }
 
 /// The figure that says which checkpoint is best: `metrics[group][name]`.
@@ -41,8 +44,10 @@ impl TrainerConfig {
     /// Reads the keys that the `trainer` block has in every dialect. `metrics` are the model's, each
     /// as `group@name`.
     pub fn read(block: &Section, metrics: &[String]) -> Self {
-        if block.flag("wandb") == Some(true) {
-            block.without_effect(&["wandb"]);
+        let project = block.text("project_name").unwrap_or_else(|| "baton".to_owned());
+        let wandb_project = block.flag("wandb").unwrap_or(false).then_some(project);
+        if wandb_project.is_none() {
+            block.without_effect(&["project_name"]);
         }
         let expected =
             format!("\"off\", or \"max\" or \"min\" followed by one of {}", metrics.join(", "));
@@ -65,6 +70,7 @@ impl TrainerConfig {
             monitor: monitor.flatten(),
             early_stop: block.steps("early_stop", 0),
             init_val: block.flag("init_val").unwrap_or(false),
+            wandb_project,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The config's section of one model. The other model's is not read.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use baton_data::generative::{self, Prefetch};
 use baton_stages::diffusion::{auto_encoder, transformer};
@@ -27,6 +27,7 @@ const MAX_EXAMPLES: usize = 1 << 24;
 pub const MAX_LENGTH: usize = 1 << 20;
 pub const MAX_STEPS: usize = 10_000;
 
+#[derive(Debug)]
 pub struct DiffusionConfig {
     /// Its section's name.
     pub section: &'static str,
@@ -39,6 +40,7 @@ pub struct DiffusionConfig {
     pub asks_for_a_tpu: bool,
 }
 
+#[derive(Debug)]
 pub struct Loader {
     pub source: Source,
     pub held_out: Option<HeldOut>,
@@ -48,19 +50,21 @@ pub struct Loader {
     pub prefetch: Prefetch,
 }
 
+#[derive(Debug)]
 pub enum Source {
     Folder(PathBuf),
     /// This many clips.
     Generated(usize),
 }
 
+#[derive(Debug)]
 pub enum HeldOut {
     Folder(PathBuf),
     /// This many of the source's examples.
     Examples(usize),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
 pub struct Training {
     pub learning_rate: f64,
     pub warm_up: u64,
@@ -69,7 +73,7 @@ pub struct Training {
     pub steps: u64,
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub struct Sampling {
     /// Of the sampler.
     pub steps: usize,
@@ -96,14 +100,17 @@ pub fn read(Blocks { root, pipeline, storage, .. }: Blocks) -> Result<Reading, S
     trainer.print_every_updates = train.steps("log_freq", 1);
     let precision = train.choice("precision", &[("32.32", Kind::Float), ("bf16", Kind::BFloat16)]);
     // The published configs give both models the same folder.
-    let runs = storage.locate(&block.section("checkpoints"), "ckpt_root_directory");
+    let runs = storage.locate(&block.section("checkpoints"), "ckpt_root_directory", Some("exps"));
 
     let backends = [("tpu", true), ("cpu", false), ("gpu", false)];
     let asks_for_a_tpu = root.choice("backend", &backends) == Some(true);
     root.without_effect(&["backend", "tpu", "cpu", "gpu"]);
 
     let sample = block.section("sample");
-    let mut sampling = Sampling { steps: sample.count("n_steps", 1..=MAX_STEPS).unwrap_or(20), ..Sampling::default() };
+    let mut sampling = Sampling {
+        steps: sample.count("n_steps", 1..=MAX_STEPS).unwrap_or(20),
+        ..Sampling::default()
+    };
     let (network, embedded_frames) = if name == AUTO_ENCODER {
         let frames = block.section("embed").count("frames", 1..=1024);
         (Network::AutoEncoder(read_auto_encoder(&block)), frames.unwrap_or(8))
@@ -113,19 +120,28 @@ pub fn read(Blocks { root, pipeline, storage, .. }: Blocks) -> Result<Reading, S
         (Network::Transformer(read_transformer(&block.section("model"), &data)), 0)
     };
     let training = Training::read(&train);
-    let family = DiffusionConfig { section: name, network, loader, training, sampling, embedded_frames, asks_for_a_tpu };
+    let family = DiffusionConfig {
+        section: name,
+        network,
+        loader,
+        training,
+        sampling,
+        embedded_frames,
+        asks_for_a_tpu,
+    };
     Ok(Reading {
         family: Box::new(family),
         trainer,
         precision: precision.unwrap_or(Kind::Float),
-        run_dir: Some(runs.as_deref().unwrap_or(Path::new("exps")).join(name)),
+        run_dir: runs.map(|runs| runs.join(name)),
     })
 }
 
 fn chosen_model(root: &Section) -> Result<&'static str, String> {
     let present = [AUTO_ENCODER, TRANSFORMER].into_iter().filter(|name| root.value(name).is_some());
     let present: Vec<_> = present.collect();
-    let options = present.iter().map(|name| format!("--model {name}")).collect::<Vec<_>>().join(" or ");
+    let options =
+        present.iter().map(|name| format!("--model {name}")).collect::<Vec<_>>().join(" or ");
     match (root.text(CHOICE), &present[..]) {
         (_, []) => Err(format!("it needs the section `{AUTO_ENCODER}` or `{TRANSFORMER}`")),
         (None, &[only]) => Ok(only),
@@ -142,7 +158,12 @@ fn read_mesh(block: &Section) -> [Option<usize>; 3] {
     mesh.map_or([None; 3], |sides| sides.map(Some))
 }
 
-fn counts<'a, const N: usize>(block: &Section<'a>, key: &'a str, form: &str, most: usize) -> Option<[usize; N]> {
+fn counts<'a, const N: usize>(
+    block: &Section<'a>,
+    key: &'a str,
+    form: &str,
+    most: usize,
+) -> Option<[usize; N]> {
     let count = |value: &Value| as_count(value).filter(|count| (1..=most).contains(count));
     let expected = format!("{form}, each a whole number from 1 to {most}");
     block.parsed(key, &expected, |list| as_list(list, count)?.try_into().ok())
@@ -156,22 +177,28 @@ fn as_prompt(value: &Value) -> Option<Vec<u32>> {
 impl Loader {
     fn read(block: &Section, storage: &StorageConfig) -> Self {
         block.require(&["batch_size"]);
-        let folder = storage.locate(block, "data_root_directory");
+        let folder = storage.locate(block, "data_root_directory", None);
         let generated = block.count("generated_examples", 1..=MAX_EXAMPLES);
         if block.value("data_root_directory").is_some_and(|path| path != "") {
             block.without_effect(&["generated_examples"]);
         } else if block.value("generated_examples").is_none() {
-            block.fault("data_root_directory", "is missing. Give a folder, or `generated_examples`");
+            block
+                .fault("data_root_directory", "is missing. Give a folder, or `generated_examples`");
         }
         // Asking twice would note a fault of `fs_type` twice.
-        let held_out_folder = block.value("held_out_directory").and_then(|_| storage.locate(block, "held_out_directory"));
-        let held_out_examples = block.count("held_out_examples", 1..=MAX_EXAMPLES);
+        let held_out_folder = block
+            .value("held_out_directory")
+            .and_then(|_| storage.locate(block, "held_out_directory", None));
+        // With one, no example would have another's latent or prompt to be scored with.
+        let held_out_examples = block.count("held_out_examples", 2..=MAX_EXAMPLES);
         if held_out_folder.is_some() {
             block.without_effect(&["held_out_examples"]);
         }
         Self {
             source: folder.map_or(Source::Generated(generated.unwrap_or(1)), Source::Folder),
-            held_out: held_out_folder.map(HeldOut::Folder).or(held_out_examples.map(HeldOut::Examples)),
+            held_out: held_out_folder
+                .map(HeldOut::Folder)
+                .or(held_out_examples.map(HeldOut::Examples)),
             shuffle: block.flag("shuffle").unwrap_or(false),
             batch_size: block.count("batch_size", 1..=1 << 20).unwrap_or(1),
             prefetch: Prefetch {
@@ -195,24 +222,33 @@ impl Training {
 
     /// Of the update that follows `done` others. None has a rate of zero.
     pub fn rate(self, done: u64) -> f64 {
-        let ramp = |steps: u64, length: u64| if steps < length { steps as f64 / length as f64 } else { 1.0 };
-        self.learning_rate * ramp(done + 1, self.warm_up) * ramp(self.steps.saturating_sub(done), self.decay)
+        let ramp = |steps: u64, length: u64| {
+            if steps < length { steps as f64 / length as f64 } else { 1.0 }
+        };
+        self.learning_rate
+            * ramp(done + 1, self.warm_up)
+            * ramp(self.steps.saturating_sub(done), self.decay)
     }
 }
 
 fn read_auto_encoder(block: &Section) -> auto_encoder::Config {
     let (mut sizes, model) = (auto_encoder::Config::default(), block.section("model"));
     let sides = |block: &Section, key| {
-        counts(block, key, "[width, height]", MAX_SIDE).map(|sides: [_; 2]| sides.map(|side| side as i64))
+        counts(block, key, "[width, height]", MAX_SIDE)
+            .map(|sides: [_; 2]| sides.map(|side| side as i64))
     };
     sizes.resolution = sides(block, "resolution").unwrap_or(sizes.resolution);
     sizes.patch = sides(&model, "patch_size").unwrap_or(sizes.patch);
     if (0..2).any(|axis| sizes.resolution[axis] % sizes.patch[axis] != 0) {
         let auto_encoder::Config { resolution, patch, .. } = sizes;
-        let fault = format!("is {resolution:?}, and must be a multiple of `model.patch_size` {patch:?}");
+        let fault =
+            format!("is {resolution:?}, and must be a multiple of `model.patch_size` {patch:?}");
         block.fault("resolution", fault);
     }
-    sizes.latent_channels = model.size("latent_channels", MAX_WIDTH).unwrap_or(sizes.latent_channels);
+    sizes.latent_channels =
+        model.size("latent_channels", MAX_WIDTH).unwrap_or(sizes.latent_channels);
+    let norms = [("row", auto_encoder::Norm::Row), ("channels", auto_encoder::Norm::Channels)];
+    sizes.norm = model.choice("norm", &norms).unwrap_or(sizes.norm);
     for (key, half) in [("encoder", &mut sizes.encoder), ("decoder", &mut sizes.decoder)] {
         let block = model.section(key);
         let (width, by_k) = (block.size("width", MAX_WIDTH), block.size("k", MAX_WIDTH / 128));
@@ -236,7 +272,10 @@ fn read_transformer(model: &Section, data: &Section) -> transformer::Config {
     sizes.key_width = model.size("qk_dim", 4096).unwrap_or(sizes.key_width);
     sizes.value_width = model.size("v_dim", 4096).unwrap_or(sizes.value_width);
     if sizes.key_width % 2 != 0 {
-        model.fault("qk_dim", format!("is {}, and rotary positions need an even number", sizes.key_width));
+        model.fault(
+            "qk_dim",
+            format!("is {}, and rotary positions need an even number", sizes.key_width),
+        );
     }
     sizes.planned_tokens = data.count("max_tokens", 1..=MAX_LENGTH).unwrap_or(64) as u64;
     sizes.planned_latents = data.count("max_latents", 1..=MAX_LENGTH).unwrap_or(128) as u64;

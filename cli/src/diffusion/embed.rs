@@ -1,23 +1,25 @@
 //! `baton embed` for the auto-encoder: one latent file for each captioned video.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use baton_data::Skipped;
 use baton_data::generative::{self, Clip, Latents, Videos};
+use baton_data::{Skipped, storage};
 use baton_runtime::Pipeline;
 use baton_stages::diffusion::auto_encoder::{self, ENCODE, LATENT, image_batch};
 use serde_json::json;
 use tch::Tensor;
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::config::{AUTO_ENCODER, DiffusionConfig, Source};
 use super::family::forward_workload;
 use super::network::{Network, frame_size, random_tensor, values};
-use super::{READER, refuse_unless_new};
+use super::{READER, refuse_unless_new, unwritten};
 use crate::args::MachineArguments;
 use crate::console::{self, counted, printable};
 use crate::fault::bad_input;
+use crate::files::cannot_write;
 use crate::inference::trained::Trained;
 use crate::{Outcome, ranks};
 
@@ -25,31 +27,50 @@ use crate::{Outcome, ranks};
 const NAME_LETTERS: usize = 48;
 
 /// Also reached by a config of another model, and without `--videos`.
-pub fn run(trained: &Trained, machine: &MachineArguments, videos: Option<&Path>, out: &Path) -> Result<Outcome> {
+pub fn run(
+    trained: &Trained,
+    machine: &MachineArguments,
+    videos: Option<&Path>,
+    out: &Path,
+) -> Result<Outcome> {
     let config = &trained.config;
     let diffusion = config.family_as::<DiffusionConfig>(READER.name)?;
     let Network::AutoEncoder(sizes) = diffusion.network else {
         let file = config.file.display();
-        return Err(bad_input!("{file} chooses the transformer. Give the run or the config of `{AUTO_ENCODER}`"));
+        return Err(bad_input!(
+            "{file} chooses the transformer. Give the run or the config of `{AUTO_ENCODER}`"
+        ));
     };
+    let source = videos.map(Path::to_string_lossy);
     let videos = match (videos, &diffusion.loader.source) {
         (Some(path), _) => Videos::open(path)?,
         (None, Source::Generated(count)) => Videos::generated(*count),
-        (None, Source::Folder(_)) => return Err(bad_input!("give the captioned videos with --videos")),
+        (None, Source::Folder(_)) => {
+            return Err(bad_input!("give the captioned videos with --videos"));
+        }
     };
     videos.dropped_rows().iter().for_each(|row| warn!("{}", printable(row)));
     ranks::same(json!({"the number of videos": videos.len()}))?;
-    ranks::from_leader("the output", || refuse_unless_new(out))?;
-
     let (frames, shape) = (diffusion.embedded_frames, sizes.image_shape());
+    let job = json!({"checkpoint": trained.checkpoint(), "videos": source, "count": videos.len(), "frames": frames});
+    let (job, mark) = (job.to_string(), out.join(Latents::UNFINISHED));
+    let written = ranks::from_leader("the output", || written_before(out, &job))?;
+
     let rows = diffusion.rows(config).min(frames);
-    let stand_in = move |_| Ok(image_batch(random_tensor(&[&[rows as i64], &shape[..]].concat(), 0)?));
-    let work = forward_workload(ENCODE, frames.div_ceil(rows), rows, rows * values(&shape), stand_in);
+    let stand_in =
+        move |_| Ok(image_batch(random_tensor(&[&[rows as i64], &shape[..]].concat(), 0)?));
+    let work =
+        forward_workload(ENCODE, frames.div_ceil(rows), rows, rows * values(&shape), stand_in);
     let mut pipeline = diffusion.pipeline(trained, machine, work)?;
+
+    let leave_mark = || storage::write(&mark, job.as_bytes()).with_context(|| cannot_write(out));
+    ranks::from_leader("the mark", leave_mark)?;
 
     let (mut skipped, mut longest) = (Vec::new(), [0; 2]);
     let clips = videos.clips(frame_size(&sizes), frames, diffusion.loader.prefetch);
-    for (number, clip) in console::bar("embedding", 0, videos.len() as u64).wrap_iter(clips).enumerate() {
+    for (number, clip) in
+        console::bar("embedding", 0, videos.len() as u64).wrap_iter(clips).enumerate()
+    {
         let clip = match clip? {
             Ok(clip) => clip,
             Err(file) => {
@@ -58,15 +79,23 @@ pub fn run(trained: &Trained, machine: &MachineArguments, videos: Option<&Path>,
                 continue;
             }
         };
-        let latents = encode(&mut pipeline, &sizes, &clip, rows)?;
-        longest = [longest[0].max(latents.prompt.len()), longest[1].max(latents.values.len())];
-        if ranks::is_leader() {
-            let letters = clip.name.chars().map(|letter| if letter.is_alphanumeric() { letter } else { '-' });
-            let name: String = letters.take(NAME_LETTERS).collect();
-            latents.write(&out.join(format!("{number:08}-{name}.safetensors")))?;
+        let lengths = [generative::tokens(&clip.caption).len(), clip.frames.len() / values(&shape)];
+        longest = [0, 1].map(|axis| lengths[axis].max(longest[axis]));
+        let letters =
+            clip.name.chars().map(|letter| if letter.is_alphanumeric() { letter } else { '-' });
+        let name =
+            format!("{number:08}-{}.safetensors", String::from_iter(letters.take(NAME_LETTERS)));
+        if !written.contains(&name) {
+            let latents = encode(&mut pipeline, &sizes, &clip, rows)?;
+            if ranks::is_leader() {
+                latents.write(&out.join(name)).map_err(unwritten)?;
+            }
         }
     }
-    let (items, [tokens, most_values]) = (videos.len() - skipped.len(), longest);
+    ranks::from_leader("the mark's end", || {
+        storage::remove(&mark).with_context(|| cannot_write(out))
+    })?;
+    let (items, [tokens, most_frames]) = (videos.len() - skipped.len(), longest);
     if items == 0 {
         let Skipped { path, reason } = &skipped[0];
         return Err(bad_input!("no video can be used. The first is {}: {reason}", path.display()));
@@ -78,7 +107,7 @@ pub fn run(trained: &Trained, machine: &MachineArguments, videos: Option<&Path>,
             "Wrote {} to {out}. The longest have {} and {} of {}",
             counted(items, "latent file"),
             counted(tokens, "token"),
-            counted(most_values / frame_values, "frame"),
+            counted(most_frames, "frame"),
             counted(frame_values, "value")
         ),
         json: json!({
@@ -91,8 +120,24 @@ pub fn run(trained: &Trained, machine: &MachineArguments, videos: Option<&Path>,
     })
 }
 
-fn encode(pipeline: &mut Pipeline, sizes: &auto_encoder::Config, clip: &Clip, rows: usize) -> Result<Latents> {
-    let frames = Tensor::f_from_slice(&clip.frames)?.f_view(&*[&[-1], &sizes.image_shape()[..]].concat())?;
+/// The files that the same `job` wrote before it was cut short. Any other folder must be new.
+fn written_before(out: &Path, job: &str) -> Result<HashSet<String>> {
+    if !storage::read(&out.join(Latents::UNFINISHED)).is_ok_and(|mark| mark == job.as_bytes()) {
+        return refuse_unless_new(out).map(|()| HashSet::new());
+    }
+    let files = storage::files(out).with_context(|| out.display().to_string())?;
+    info!("Going on from {}", counted(files.len(), "latent file"));
+    Ok(files.iter().filter_map(|file| Some(file.file_name()?.to_str()?.to_owned())).collect())
+}
+
+fn encode(
+    pipeline: &mut Pipeline,
+    sizes: &auto_encoder::Config,
+    clip: &Clip,
+    rows: usize,
+) -> Result<Latents> {
+    let frames =
+        Tensor::f_from_slice(&clip.frames)?.f_view(&*[&[-1], &sizes.image_shape()[..]].concat())?;
     let batches: Vec<_> = frames.f_split(rows as i64, 0)?.into_iter().map(image_batch).collect();
     let outputs = pipeline.forward(ENCODE, &batches)?;
     let parts = outputs.iter().map(|output| output.field(LATENT)).collect::<Option<Vec<_>>>();

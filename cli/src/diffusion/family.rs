@@ -20,9 +20,7 @@ use crate::setup::{Example, Workload, scatter};
 use crate::train::Task;
 
 /// Data may move; its size is compared instead. The number of micro-batches is compared too.
-const HARMLESS: [&str; 14] = [
-    "gcp",
-    "s3",
+const HARMLESS: [&str; 12] = [
     "fs_type",
     "data_root_directory",
     "held_out_directory",
@@ -44,7 +42,9 @@ impl Family for DiffusionConfig {
             paths.push((self.loader_key("held_out_directory"), folder.clone()));
         }
         let takes_held_out = matches!(self.loader.held_out, Some(HeldOut::Examples(_)));
-        if let (Source::Folder(folder), true) = (&self.loader.source, purpose != Use::Evaluation || takes_held_out) {
+        if let (Source::Folder(folder), true) =
+            (&self.loader.source, purpose != Use::Evaluation || takes_held_out)
+        {
             paths.push((self.loader_key("data_root_directory"), folder.clone()));
         }
         paths
@@ -72,14 +72,14 @@ impl Family for DiffusionConfig {
         adam
     }
 
-    fn run_samples(&self, _: &Config) -> Result<f64> {
-        Ok(self.training.steps as f64 * self.loader.batch_size as f64)
+    fn run_samples(&self, _: &Config) -> Result<Vec<f64>> {
+        Ok(vec![self.training.steps as f64 * self.loader.batch_size as f64])
     }
 
-    fn harmless_keys(&self) -> Vec<&str> {
+    fn harmless_keys(&self) -> Vec<String> {
         let other = if self.section == AUTO_ENCODER { TRANSFORMER } else { AUTO_ENCODER };
         let length = (self.training.decay == 0).then_some("total_steps");
-        HARMLESS.into_iter().chain([other]).chain(length).collect()
+        HARMLESS.into_iter().chain([other]).chain(length).map(String::from).collect()
     }
 
     /// Half and twice as many micro-batches.
@@ -119,11 +119,18 @@ impl DiffusionConfig {
 
     /// One call's micro-batches, of no more than `examples`.
     pub fn scoring(&self, config: &Config, tokens: &Tokens, examples: usize) -> Workload {
-        let (rows, per_call) = (self.rows(config).min(examples), config.pipeline.inference_micro_batches_per_call);
+        let (rows, per_call) =
+            (self.rows(config).min(examples), config.pipeline.inference_micro_batches_per_call);
         self.workload(PREDICT, per_call.min(examples.div_ceil(rows)), rows, tokens)
     }
 
-    fn workload(&self, graph: &str, micro_batches: usize, rows: usize, tokens: &Tokens) -> Workload {
+    fn workload(
+        &self,
+        graph: &str,
+        micro_batches: usize,
+        rows: usize,
+        tokens: &Tokens,
+    ) -> Workload {
         let (network, tokens) = (self.network, tokens.clone());
         let generate = move |example| {
             let stand_in = |row: usize| match (example, &tokens) {
@@ -138,7 +145,10 @@ impl DiffusionConfig {
         };
         // The clean values, the noisy ones and the noise.
         let values = 3 * rows * values(&network.shape());
-        Workload { trains: graph == TRAIN, ..forward_workload(graph, micro_batches, rows, values, generate) }
+        Workload {
+            trains: graph == TRAIN,
+            ..forward_workload(graph, micro_batches, rows, values, generate)
+        }
     }
 
     pub fn announce_backend(&self) {
@@ -151,11 +161,18 @@ impl DiffusionConfig {
     }
 
     /// The trained model, ready for a forward run.
-    pub fn pipeline(&self, trained: &Trained, machine: &MachineArguments, work: Workload) -> Result<Pipeline> {
+    pub fn pipeline(
+        &self,
+        trained: &Trained,
+        machine: &MachineArguments,
+        work: Workload,
+    ) -> Result<Pipeline> {
         self.announce_backend();
         let Some(file) = &trained.weights else {
             let run = trained.config.run_dir.display();
-            return Err(bad_input!("{run} has no checkpoint. Train first, or give one with --checkpoint"));
+            return Err(bad_input!(
+                "{run} has no checkpoint. Train first, or give one with --checkpoint"
+            ));
         };
         let mut model = self.network.model()?;
         model.skip_initialisation();

@@ -10,7 +10,7 @@ mod task;
 use anyhow::Result;
 use baton_data::storage;
 use config::{AUTO_ENCODER, CHOICE, TRANSFORMER};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::config::Reader;
 use crate::fault::{OrBadInput, bad_input};
@@ -18,28 +18,55 @@ use crate::fault::{OrBadInput, bad_input};
 pub const READER: Reader = Reader {
     name: "latent diffusion",
     marks: &[AUTO_ENCODER, TRANSFORMER],
+    specimens: || {
+        let section = json!({"data_loader": {"held_out_directory": ""}});
+        [AUTO_ENCODER, TRANSFORMER].map(|name| json!({name: section})).into()
+    },
     read: config::read,
     run_files: |_, _| Vec::new(),
 };
 
-/// For a config that does not say which of its models is meant, chooses the one that the command is for.
-pub fn assume_model(document: &mut Value, command: &str) {
+/// For the commands that use a trained model and none of its data. Where the config does not say
+/// which of its models is meant, this chooses the one that the command is for.
+pub fn prepare_for(document: &mut Value, command: &str) {
     let model = match command {
-        "embed" | "sample --latents" => AUTO_ENCODER,
+        "embed" | "sample --latents" | "decode" => AUTO_ENCODER,
         "sample" => TRANSFORMER,
         _ => return,
     };
     if document.get(model).is_some() && document[CHOICE].is_null() {
         document[CHOICE] = model.into();
     }
+    // They may name a variable that is not set here.
+    for section in [AUTO_ENCODER, TRANSFORMER] {
+        for key in ["data_root_directory", "held_out_directory"] {
+            let folder = document.pointer_mut(&format!("/{section}/data_loader/{key}"));
+            folder
+                .filter(|folder| folder.as_str().is_some_and(|it| it.contains('$')))
+                .into_iter()
+                .for_each(|folder| *folder = "unused".into());
+        }
+    }
+}
+
+/// The data crate's faults count as bad input, which a full disk is not.
+fn unwritten(error: baton_data::Error) -> anyhow::Error {
+    anyhow::anyhow!("{error}")
 }
 
 /// What these commands write bears no mark by which it could be told from the user's own files.
 fn refuse_unless_new(out: &std::path::Path) -> Result<()> {
-    let is_taken = || Ok::<_, std::io::Error>(storage::exists(out)? && !storage::files(out)?.is_empty());
+    crate::run_folder::refuse_among_checkpoints(out)?;
+    if let Some(file) = out.ancestors().skip(1).find(|place| place.is_file()) {
+        return Err(bad_input!("--out leads through {}, which is a file", file.display()));
+    }
+    let is_taken =
+        || Ok::<_, std::io::Error>(storage::exists(out)? && !storage::files(out)?.is_empty());
     let place = out.display();
     match is_taken().map_err(|error| anyhow::anyhow!("{place}: {error}")).or_bad_input()? {
-        true => Err(bad_input!("{place} exists, and is not an empty folder. Give a new path with --out")),
+        true => Err(bad_input!(
+            "{place} exists, and is not an empty folder. Give a new path with --out"
+        )),
         false => Ok(()),
     }
 }

@@ -9,7 +9,7 @@ use tch::Tensor;
 
 use crate::setup::scatter;
 
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
 pub enum Network {
     AutoEncoder(auto_encoder::Config),
     /// Its planned lengths are the longest that it trains on.
@@ -50,10 +50,16 @@ impl Network {
         }
     }
 
-    pub fn prepare(&self, Example { prompt, values, noise, time, .. }: Example) -> Result<Prepared> {
+    pub fn prepare(
+        &self,
+        Example { prompt, values, noise, time, .. }: Example,
+    ) -> Result<Prepared> {
         let shape = [&[-1], &self.shape()[1..]].concat();
         let shaped = |values: &[f32]| Tensor::f_from_slice(values)?.f_view(&*shape);
-        Ok(Prepared { prompt, noised: Noised { clean: shaped(&values)?, noise: shaped(&noise)?, time } })
+        Ok(Prepared {
+            prompt,
+            noised: Noised { clean: shaped(&values)?, noise: shaped(&noise)?, time },
+        })
     }
 
     /// The largest example, of random numbers, with a prompt of up to `tokens`.

@@ -40,13 +40,24 @@ impl<'a> DiffusionTask<'a> {
         let (training, held_out) = match held_out {
             Some(HeldOut::Examples(count)) => {
                 let all = all()?;
-                let none_left = || fault(&format!("it is {count}, which leaves none of the {} to train on", all.len()));
+                let none_left = || {
+                    fault(&format!(
+                        "it is {count}, which leaves none of the {} to train on",
+                        all.len()
+                    ))
+                };
                 let [rest, held_out] = all.hold_out(*count).ok_or_else(none_left)?;
                 (trains.then_some(rest), Some(held_out))
             }
-            Some(HeldOut::Folder(folder)) => (trains.then(all).transpose()?, Some(Examples::open(folder, form)?)),
+            Some(HeldOut::Folder(folder)) => {
+                (trains.then(all).transpose()?, Some(Examples::open(folder, form)?))
+            }
             None if trains => (Some(all()?), None),
-            None => return Err(fault("it is missing. Give it, or `held_out_directory`, to have a set to score")),
+            None => {
+                return Err(fault(
+                    "it is missing. Give it, or `held_out_directory`, to have a set to score",
+                ));
+            }
         };
         Ok(Self { config, diffusion, training, held_out })
     }
@@ -67,7 +78,8 @@ impl Task for DiffusionTask<'_> {
 
     fn check(&self) -> Result<()> {
         for set in self.training.iter().chain(&self.held_out) {
-            let examples = set.training(0, false, 0, self.diffusion.loader.prefetch).take(set.len());
+            let examples =
+                set.training(0, false, 0, self.diffusion.loader.prefetch).take(set.len());
             for example in console::bar("checking", 0, set.len() as u64).wrap_iter(examples) {
                 warn_if_cut(&example?);
             }
@@ -100,11 +112,15 @@ impl Task for DiffusionTask<'_> {
     ) -> Result<Box<dyn Iterator<Item = Result<Inputs>> + '_>> {
         let DiffusionConfig { network, loader, .. } = self.diffusion;
         let set = self.training.as_ref().context("the task has no training set")?;
-        let mut stream = set.training(self.config.seed, loader.shuffle, positions.start, loader.prefetch);
+        let mut stream =
+            set.training(self.config.seed, loader.shuffle, positions.start, loader.prefetch);
         let (size, parts) = (loader.batch_size, self.config.pipeline.micro_batches);
         let mut micro_batch = move |part: usize| {
             let rows = (part + 1) * size / parts - part * size / parts;
-            let examples = stream.by_ref().take(rows).map(|example| network.prepare(example.inspect(warn_if_cut)?));
+            let examples = stream
+                .by_ref()
+                .take(rows)
+                .map(|example| network.prepare(example.inspect(warn_if_cut)?));
             let examples = examples.collect::<Result<Vec<_>>>()?;
             network.batch(&examples, &examples)
         };
@@ -117,8 +133,10 @@ impl Task for DiffusionTask<'_> {
     /// Each example is scored twice with the same noise: with its own image or prompt, and with another's.
     fn validate(&self, _: Option<usize>, pipeline: &mut Pipeline) -> Result<Option<Validation>> {
         let Some(set) = &self.held_out else { return Ok(None) };
-        let Workload { rows, micro_batches, .. } = self.diffusion.scoring(self.config, &None, set.len());
-        let (network, mut stream) = (self.diffusion.network, set.scoring(self.diffusion.loader.prefetch));
+        let Workload { rows, micro_batches, .. } =
+            self.diffusion.scoring(self.config, &None, set.len());
+        let (network, mut stream) =
+            (self.diffusion.network, set.scoring(self.diffusion.loader.prefetch));
         let mut baseline = ScalingBaseline::default();
         let mut two_calls = || {
             let (mut own, mut others) = (Vec::<Prepared>::new(), Vec::new());
@@ -131,16 +149,23 @@ impl Task for DiffusionTask<'_> {
             own.iter().try_for_each(|example| baseline.add(&example.noised))?;
             let call = |conditions: &[Prepared]| {
                 let parts = own.chunks(rows).zip(conditions.chunks(rows));
-                parts.map(|(examples, conditions)| network.batch(examples, conditions)).collect::<Result<Vec<_>>>()
+                parts
+                    .map(|(examples, conditions)| network.batch(examples, conditions))
+                    .collect::<Result<Vec<_>>>()
             };
             anyhow::Ok([call(&own)?, call(&others)?])
         };
-        let calls = (0..set.len().div_ceil(rows * micro_batches)).flat_map(|_| {
-            match ranks::agree("the held-out samples", two_calls()) {
-                Ok(calls) => calls.into_iter().enumerate().map(|(kind, batches)| Ok((batches.clone(), (kind, batches)))).collect(),
-                Err(error) => vec![Err(error)],
-            }
-        });
+        let calls =
+            (0..set.len().div_ceil(rows * micro_batches)).flat_map(|_| {
+                match ranks::agree("the held-out samples", two_calls()) {
+                    Ok(calls) => calls
+                        .into_iter()
+                        .enumerate()
+                        .map(|(kind, batches)| Ok((batches.clone(), (kind, batches))))
+                        .collect(),
+                    Err(error) => vec![Err(error)],
+                }
+            });
         let mut totals = [(0.0, 0.0); 2];
         forward::run(pipeline, PREDICT, calls, |outputs, (kind, batches)| {
             for (batch, outputs) in batches.iter().zip(&outputs) {
@@ -151,7 +176,11 @@ impl Task for DiffusionTask<'_> {
         })?;
         let [loss, shuffled] = totals.map(|(sum, values)| sum / values);
         let figures = Value::from_iter(METRICS.into_iter().zip([loss, shuffled, baseline.loss()]));
-        Ok(Some(Validation { metrics: json!({METRIC_GROUP: figures}), items: set.len(), skipped: Vec::new() }))
+        Ok(Some(Validation {
+            metrics: json!({METRIC_GROUP: figures}),
+            items: set.len(),
+            ..Validation::default()
+        }))
     }
 }
 

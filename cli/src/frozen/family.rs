@@ -54,7 +54,7 @@ impl Family for FrozenConfig {
         self.optimizer.adamw()
     }
 
-    fn run_samples(&self, config: &Config) -> Result<f64> {
+    fn run_samples(&self, config: &Config) -> Result<Vec<f64>> {
         let (loader, most) = (&self.training, self.max_samples_per_epoch);
         let per_epoch = match Dataset::open(&loader.source, loader.split) {
             Ok(dataset) => loader.subsampled(dataset, config.seed).len().min(most),
@@ -62,16 +62,18 @@ impl Family for FrozenConfig {
                 return Err(bad_input!("{error}\nOr give --samples"));
             }
             Err(_) => {
-                warn!("the training set cannot be read, so an epoch counts as `max_samples_per_epoch`");
+                warn!(
+                    "the training set cannot be read, so an epoch counts as `max_samples_per_epoch`"
+                );
                 most
             }
         };
-        Ok(per_epoch as f64 * self.epochs as f64)
+        Ok(vec![per_epoch as f64 * self.epochs as f64])
     }
 
-    fn harmless_keys(&self) -> Vec<&str> {
+    fn harmless_keys(&self) -> Vec<String> {
         let epochs = (!self.optimizer.spans_the_run()).then_some("trainer.epochs");
-        HARMLESS.into_iter().chain(epochs).collect()
+        HARMLESS.into_iter().chain(epochs).map(String::from).collect()
     }
 
     fn first_checkpoint(&self) -> Option<(&str, &Path)> {

@@ -6,6 +6,7 @@ mod family;
 mod feed;
 mod first_weights;
 mod loading;
+mod matches;
 pub mod published_sizes;
 
 use std::ops::Range;
@@ -16,8 +17,8 @@ use baton_data::{Dataset, Skipped};
 use baton_runtime::{Model, Pipeline, TensorFile};
 use baton_stages::weights::Weights;
 use baton_stages::{frozen, retrieval};
-use blueprint::most_captions;
 pub use blueprint::Blueprint;
+use blueprint::most_captions;
 use embedding::Embedded;
 pub use loading::Batches;
 use serde_json::{Value, json};
@@ -175,18 +176,19 @@ impl Task for FrozenTask<'_> {
     ) -> Result<Box<dyn Iterator<Item = Result<Inputs>> + '_>> {
         let reads = pipeline.reads(frozen::TRAIN, frozen::CLIPS)?;
         let micro_batches = self.config.pipeline.micro_batches;
-        let updates =
-            self.training.as_ref().map(|set| set.updates(epoch.number, positions, micro_batches, &reads));
+        let updates = self
+            .training
+            .as_ref()
+            .map(|set| set.updates(epoch.number, positions, micro_batches, &reads));
         Ok(Box::new(updates.into_iter().flatten()))
     }
 
     fn validate(&self, _: Option<usize>, pipeline: &mut Pipeline) -> Result<Option<Validation>> {
-        if self.inference.is_none() {
-            return Ok(None);
-        }
-        let (mut texts, mut videos) = (Vec::new(), Vec::new());
+        let Some(set) = &self.inference else { return Ok(None) };
+        let (mut texts, mut videos, mut items) = (Vec::new(), Vec::new(), Vec::new());
         let (mut caption_counts, mut first_captions) = (Vec::new(), Vec::new());
         let skipped = self.embed(pipeline, |item| {
+            items.push(item.item);
             first_captions.push((texts.len() / item.video.len()) as i64);
             caption_counts.push(item.texts.len() / item.video.len());
             texts.extend_from_slice(&item.texts);
@@ -208,12 +210,13 @@ impl Task for FrozenTask<'_> {
                 metrics[group] = Value::from_iter(figures.iter());
             }
         }
+        let text = text.f_index_select(0, &Tensor::from_slice(&first_captions))?;
         if let (Some(pairs), [group, name]) = (config.validation_loss_pairs, VALIDATION_LOSS) {
-            let text = text.f_index_select(0, &Tensor::from_slice(&first_captions))?;
             let temperature = config.model.temperature;
             metrics[group][name] =
                 retrieval::validation_loss(&text, &video, pairs, temperature)?.into();
         }
-        Ok(Some(Validation { metrics, items: caption_counts.len(), skipped }))
+        let queries = matches::of_some_captions(set.dataset(), &items, &text, &video)?;
+        Ok(Some(Validation { metrics, items: items.len(), skipped, queries }))
     }
 }

@@ -83,9 +83,13 @@ impl Family for GnmtConfig {
                 (None, _) => longest..=longest,
             };
             let (longest, usual) = ([longest; 2], [usual.clone(), usual]);
-            vec![blueprint.workload(graph, Shapes { micro_batches, rows: mode.rows, longest, usual })]
+            vec![
+                blueprint
+                    .workload(graph, Shapes { micro_batches, rows: mode.rows, longest, usual }),
+            ]
         };
-        let (pipeline, scored) = (&config.pipeline, self.validation.as_ref().unwrap_or(&self.training));
+        let (pipeline, scored) =
+            (&config.pipeline, self.validation.as_ref().unwrap_or(&self.training));
         Ok(Outline {
             model: blueprint.model()?,
             training: workload(gnmt::TRAIN, &self.training, pipeline.micro_batches),
@@ -99,16 +103,21 @@ impl Family for GnmtConfig {
         self.optimizer.clone()
     }
 
-    fn run_samples(&self, config: &Config) -> Result<f64> {
+    fn run_samples(&self, config: &Config) -> Result<Vec<f64>> {
         let batch = (self.training.rows * config.pipeline.micro_batches) as f64;
         let by_steps = self.max_steps.map_or(f64::INFINITY, |steps| steps as f64 * batch);
-        let Some(epochs) = self.epochs else { return Ok(by_steps) };
+        let Some(epochs) = self.epochs else { return Ok(vec![by_steps]) };
         let task = GnmtTask::open(config, self, Use::NewRun);
-        let pairs = task.map_err(|error| bad_input!("{error}\nOr give --samples"))?.training_pairs();
-        Ok(by_steps.min(pairs as f64 * epochs as f64))
+        let pairs =
+            task.map_err(|error| bad_input!("{error}\nOr give --samples"))?.training_pairs();
+        Ok(vec![by_steps.min(pairs as f64 * epochs as f64)])
     }
 
-    fn harmless_keys(&self) -> Vec<&str> {
-        HARMLESS.into_iter().chain((!self.schedule.spans_the_run).then_some("max_steps")).collect()
+    fn harmless_keys(&self) -> Vec<String> {
+        HARMLESS
+            .into_iter()
+            .chain((!self.schedule.spans_the_run).then_some("max_steps"))
+            .map(String::from)
+            .collect()
     }
 }

@@ -16,6 +16,7 @@ use crate::config::Reader;
 pub const READER: Reader = Reader {
     name: "GNMT",
     marks: &["base_model", "base_params", "encoder_params"],
+    specimens: config::specimens,
     read: config::read,
     run_files: config::run_files,
 };

@@ -56,7 +56,15 @@ impl<'a> GnmtTask<'a> {
 
     pub fn without_sentences(config: &'a Config, gnmt: &'a GnmtConfig) -> Result<Self> {
         let (blueprint, vocabularies) = Blueprint::open(config, gnmt)?;
-        Ok(Self { config, gnmt, blueprint, vocabularies, training: None, validation: None, translation: None })
+        Ok(Self {
+            config,
+            gnmt,
+            blueprint,
+            vocabularies,
+            training: None,
+            validation: None,
+            translation: None,
+        })
     }
 
     pub fn training_pairs(&self) -> usize {
@@ -72,7 +80,8 @@ impl<'a> GnmtTask<'a> {
             return Ok(reversal.generate(self.config.seed, split));
         }
         let paths = [0, 1].map(|side| layer.files()[side].1.clone());
-        let files = Files { paths, delimiter: layer.delimiter.clone(), max_length: layer.max_length };
+        let files =
+            Files { paths, delimiter: layer.delimiter.clone(), max_length: layer.max_length };
         let spinner = console::spinner("reading the sentences");
         let corpus = files.read(&self.vocabularies, split == Split::Inference)?;
         drop(spinner);
@@ -90,7 +99,13 @@ impl<'a> GnmtTask<'a> {
         Ok(corpus)
     }
 
-    fn workload(&self, graph: &str, corpus: &Corpus, rows: usize, micro_batches: usize) -> Workload {
+    fn workload(
+        &self,
+        graph: &str,
+        corpus: &Corpus,
+        rows: usize,
+        micro_batches: usize,
+    ) -> Workload {
         let shapes = Shapes {
             micro_batches: micro_batches.min(corpus.len().div_ceil(rows)),
             rows: rows.min(corpus.len()),
@@ -127,7 +142,10 @@ impl Task for GnmtTask<'_> {
     fn data_sizes(&self) -> Vec<(String, Value)> {
         let sizes = [
             ("the size of the training set", self.training_pairs()),
-            ("the size of the validation set", self.validation.as_ref().map_or(0, |set| set.0.len())),
+            (
+                "the size of the validation set",
+                self.validation.as_ref().map_or(0, |set| set.0.len()),
+            ),
             ("the size of the source vocabulary", self.vocabularies[0].size()),
             ("the size of the target vocabulary", self.vocabularies[1].size()),
         ];
@@ -154,7 +172,8 @@ impl Task for GnmtTask<'_> {
         let validation = self.validation.iter().map(|(corpus, mode)| {
             self.workload(gnmt::SCORE, corpus, mode.rows, pipeline.inference_micro_batches_per_call)
         });
-        let translation = self.translation.clone().map(|shapes| self.blueprint.workload(gnmt::SCORE, shapes));
+        let translation =
+            self.translation.clone().map(|shapes| self.blueprint.workload(gnmt::SCORE, shapes));
         Ok(training.chain(validation).chain(translation).collect())
     }
 
@@ -195,7 +214,8 @@ impl Task for GnmtTask<'_> {
         };
         let sources = pairs.into_iter().map(|[source, _]| source).collect();
         let mut bleu = Bleu::default();
-        for (pair, translation) in translator.translate(pipeline, sources, &bar)?.iter().enumerate() {
+        for (pair, translation) in translator.translate(pipeline, sources, &bar)?.iter().enumerate()
+        {
             let pieces = self.vocabularies[1].decode(&translation.tokens, " ");
             let reference = corpus.reference(pair).expect("it was read with references");
             bleu.add(&merge_pieces(&pieces), &merge_pieces(reference));
@@ -204,16 +224,23 @@ impl Task for GnmtTask<'_> {
             (BLEU[0]): {(BLEU[1]): bleu.score(), "length_percent": 100.0 * bleu.length_ratio()},
             (LOSS[0]): {(LOSS[1]): loss, "perplexity": loss.exp()},
         });
-        Ok(Some(Validation { metrics, items: corpus.len(), skipped: Vec::new() }))
+        Ok(Some(Validation { metrics, items: corpus.len(), ..Validation::default() }))
     }
 
-    fn example(&self, _: Epoch, position: usize, pipeline: &mut Pipeline) -> Result<Option<String>> {
+    fn example(
+        &self,
+        _: Epoch,
+        position: usize,
+        pipeline: &mut Pipeline,
+    ) -> Result<Option<String>> {
         let pair = [self.training().pair(position)];
         let guesses = gnmt::score(pipeline, &[&pair])?.remove(0).guesses;
         let text = |side: usize, ids| printable(self.vocabularies[side].decode(ids, " "));
         let [source, target] = [0, 1].map(|side| text(side, &pair[0][side]));
         let guesses = text(1, &guesses);
-        Ok(Some(format!("A training pair\nsource:  {source}\ntarget:  {target}\nguesses: {guesses}")))
+        Ok(Some(format!(
+            "A training pair\nsource:  {source}\ntarget:  {target}\nguesses: {guesses}"
+        )))
     }
 }
 

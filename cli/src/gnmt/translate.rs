@@ -33,7 +33,7 @@ pub struct Arguments {
     /// A sentence on each line, cut into pieces as in training; - is standard input [default: the
     /// source_file of infer_params, else standard input]
     pub input: Option<PathBuf>,
-    /// The file to write [default: standard output]
+    /// A new file to write [default: standard output]
     #[arg(long, value_name = "FILE")]
     pub out: Option<PathBuf>,
     /// How many hypotheses to keep; 1 is greedy decoding [default: that of infer_params, else 1]
@@ -56,17 +56,21 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         length_penalty: arguments.length_penalty.unwrap_or(beam.length_penalty),
     };
     ranks::same(json!({"--beam-width": beam.width, "--length-penalty": beam.length_penalty}))?;
+    if beam.width == 1 && arguments.length_penalty.is_some() {
+        warn!("--length-penalty has no effect on a beam of 1");
+    }
     config.refuse_absent(gnmt.vocabulary_files())?;
     let mut task = GnmtTask::without_sentences(config, gnmt)?;
 
     // The leader alone reads and writes, and sends the others each window's ids.
     let open = || {
         let input = input_file(arguments, &trained, gnmt)?;
-        let output = Output::open(arguments.out.as_deref(), input, &trained, gnmt)?;
+        let output = Output::open(arguments.out.as_deref())?;
         anyhow::Ok((read(input, &task.vocabularies[0], gnmt)?, output))
     };
     let opened = ranks::agree("the input", ranks::is_leader().then(open).transpose())?;
-    let (sentences, mut output) = opened.unwrap_or_else(|| (Sentences::default(), Output::Kept(Vec::new())));
+    let (sentences, mut output) =
+        opened.unwrap_or_else(|| (Sentences::default(), Output::Kept(Vec::new())));
     let most = data.max_length - MARKS;
     let (lines, longest, parts, split) = ranks::from_leader("the input's size", || {
         let lengths = || (0..sentences.len()).map(|line| sentences.length_of(line));
@@ -76,7 +80,11 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     })?;
 
     let micro_batches = config.pipeline.inference_micro_batches_per_call;
-    task.translation = Some(shapes(beam, [parts.div_ceil(*rows).clamp(1, micro_batches), *rows], longest));
+    task.translation = Some(shapes(
+        beam,
+        [parts.div_ceil(*rows).clamp(1, micro_batches), parts.next_power_of_two().min(*rows)],
+        longest,
+    ));
     let mut pipeline = trained.pipeline(&task, &arguments.inference.machine)?;
     let translator = Translator { sizes: &task.blueprint.sizes, beam, rows: *rows, micro_batches };
     let (bar, mut unfinished) = (console::bar("translating", 0, parts as u64), 0);
@@ -132,16 +140,20 @@ fn input_file<'a>(
     }
     let named = gnmt.inference.data.files();
     let absent = trained.config.refuse_absent(named.to_vec());
-    absent.map_err(|error| bad_input!("{error}, or name a file to translate, or - for standard input"))?;
+    absent.map_err(|error| {
+        bad_input!("{error}, or name a file to translate, or - for standard input")
+    })?;
     Ok(named.first().map(|(_, path)| path.as_path()))
 }
 
 fn read(input: Option<&Path>, vocabulary: &Vocabulary, gnmt: &GnmtConfig) -> Result<Sentences> {
-    let (name, data) = (input.unwrap_or(Path::new("standard input")).display(), &gnmt.inference.data);
+    let (name, data) =
+        (input.unwrap_or(Path::new("standard input")).display(), &gnmt.inference.data);
     info!("Reading {}", console::printable(&name));
     let sentences = Sentences::read(input, vocabulary, &data.delimiter)?;
     warn_of_unknown_pieces(&name, sentences.unknown_share());
-    let mut long = (0..sentences.len()).filter(|&line| sentences.length_of(line) + MARKS > data.max_length);
+    let mut long =
+        (0..sentences.len()).filter(|&line| sentences.length_of(line) + MARKS > data.max_length);
     if let Some(first) = long.next() {
         warn!(
             "a line over the `max_length` of `infer_params` ({}) is translated in parts, which are \

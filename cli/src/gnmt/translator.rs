@@ -33,7 +33,13 @@ impl Translator<'_> {
         let mut found = Vec::new();
         for call in sources.chunks(self.rows * self.micro_batches) {
             let micro_batches: Vec<_> = call.chunks(self.rows).collect();
-            found.extend(gnmt::translate(pipeline, self.sizes, &micro_batches, self.beam, heed_signals)?);
+            found.extend(gnmt::translate(
+                pipeline,
+                self.sizes,
+                &micro_batches,
+                self.beam,
+                heed_signals,
+            )?);
             bar.inc(call.len() as u64);
         }
         let mut numbered: Vec<_> = places.into_iter().zip(found).collect();

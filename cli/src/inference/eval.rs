@@ -14,7 +14,7 @@ pub fn run(arguments: &InferenceArguments) -> Result<Outcome> {
     let trained = Trained::for_dataset(arguments, "eval")?;
     let task = trained.config.open(Use::Evaluation)?;
     let mut pipeline = trained.pipeline(&*task, &arguments.machine)?;
-    let Validation { metrics, items, skipped } =
+    let Validation { metrics, items, skipped, .. } =
         task.validate(None, &mut pipeline)?.context("the task has no inference set")?;
     let checkpoint = trained.checkpoint();
     let scored = checkpoint.as_deref().unwrap_or("The untrained model");

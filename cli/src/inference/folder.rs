@@ -6,12 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use baton_data::Skipped;
+use baton_data::media::{endings, is_media};
 use walkdir::{DirEntry, WalkDir};
 
 use crate::console::counted;
 use crate::fault::bad_input;
-
-const ENDINGS: &str = "mp4 m4v mov mkv webm avi mpg mpeg ts mts m2ts wmv flv ogv 3gp gif jpg jpeg png webp bmp tif tiff";
 
 /// What tells that a file has changed: its length, and the seconds and nanoseconds of its time.
 pub type Stamp = [i64; 3];
@@ -70,13 +69,8 @@ pub fn list(folder: &Path) -> Result<Listing> {
                 0 => "it is empty".to_owned(),
                 others => format!("only {}", counted(others, "other file")),
             },
-            ENDINGS.replace(' ', ", ")
+            Vec::from_iter(endings()).join(", ")
         ));
     }
     Ok(listing)
-}
-
-fn is_media(path: &Path) -> bool {
-    let ending = path.extension().unwrap_or_default();
-    ENDINGS.split(' ').any(|known| ending.eq_ignore_ascii_case(known))
 }

@@ -13,10 +13,10 @@ use crate::config::frozen::LOAD_CHECKPOINT;
 use crate::config::{Config, Override, StorageConfig, read_with_faults, run_files};
 use crate::fault::OrBadInput;
 use crate::frozen::published_sizes;
-use crate::{files, ranks};
 use crate::run_folder::{self, Pick};
 use crate::setup::{Purpose, Setup, Workload};
 use crate::train::Task;
+use crate::{files, ranks};
 
 pub struct Trained {
     pub config: Config,
@@ -32,7 +32,7 @@ impl Trained {
         let overrides = &arguments.machine.changes.all();
         let (file, mut document, faults) = read_config(&arguments.config, overrides)?;
         forget_dataset(&mut document, "training");
-        crate::diffusion::assume_model(&mut document, command);
+        crate::diffusion::prepare_for(&mut document, command);
         let load = |document| Config::checked(document, faults.clone(), &file, overrides);
         let if_saved = |run: PathBuf| anyhow::Ok(run_folder::newest(&run)?.map(|_| run));
         let given = match &arguments.checkpoint {
@@ -55,7 +55,9 @@ impl Trained {
             }
         };
         let mut with_files = document.clone();
-        if let Some(run) = weights.as_ref().map_or(Ok(None), |it| run_folder::of_weights(it.path()))? {
+        if let Some(run) =
+            weights.as_ref().map_or(Ok(None), |it| run_folder::of_weights(it.path()))?
+        {
             take_files_of(&run, &mut with_files)?;
         }
         let mut trained = Self { config: load(with_files)?, weights };
@@ -94,6 +96,7 @@ impl Trained {
         for loader in ["training", "inference", "args"] {
             forget_dataset(&mut document, loader);
         }
+        crate::diffusion::prepare_for(&mut document, "decode");
         let placement = [
             "pipelined_layers",
             "num_devices",
@@ -169,7 +172,8 @@ fn open_weights(checkpoint: &Path) -> Result<TensorFile> {
 /// Buckets are then reached as it says.
 fn read_config(path: &Path, overrides: &[Override]) -> Result<(PathBuf, Value, Vec<String>)> {
     StorageConfig::apply_early(&Value::Null, path, overrides)?;
-    let file = if files::is_folder(path)? { path.join(run_folder::CONFIG) } else { path.to_owned() };
+    let file =
+        if files::is_folder(path)? { path.join(run_folder::CONFIG) } else { path.to_owned() };
     let (document, faults) = read_with_faults(&file).or_bad_input()?;
     StorageConfig::apply_early(&document, &file, overrides)?;
     Ok((file, document, faults))

@@ -14,6 +14,8 @@ use crate::fault::{OrBadInput, bad_input};
 use crate::files;
 
 pub(super) const STATE: &str = "state.json";
+/// Ends the name of a checkpoint that follows one of the same weights, saved before their validation.
+pub const SCORED: &str = "-scored";
 
 /// Which of a run's checkpoints is meant.
 #[derive(Clone, Copy, PartialEq)]
@@ -72,7 +74,7 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
                 warn!("the best checkpoint is lost, so the newest is used: {fault}")
             }
             (None, Pick::Best) => {
-                let why = "it needs `trainer.monitor` and a validation at the end of an epoch";
+                let why = "it needs `trainer.monitor` and a validation";
                 return Err(bad_input!("{} has no best checkpoint: {why}", path.display()));
             }
             (None, _) => {}
@@ -100,7 +102,9 @@ pub fn refuse_among_checkpoints(file: &Path) -> Result<()> {
         absolute.ancestors().skip(1).find_map(|folder| folder.canonicalize().ok())
     };
     let is_alike = |folder: &&Path| storage::is_remote(folder) == storage::is_remote(file);
-    if real.is_some_and(|real| real.ancestors().take_while(is_alike).any(|it| is_checkpoint(it) || is_of_a_run(it))) {
+    if real.is_some_and(|real| {
+        real.ancestors().take_while(is_alike).any(|it| is_checkpoint(it) || is_of_a_run(it))
+    }) {
         return Err(bad_input!(
             "{} is among a run's checkpoints. Give another place with --out",
             file.display()
@@ -189,7 +193,7 @@ pub(super) fn newest_whole<T>(
 
 /// The updates and epochs that a checkpoint's name counts. `None` for any other name.
 pub(super) fn number(folder: &Path) -> Option<(u64, u64)> {
-    let name = folder.file_name()?.to_str()?;
+    let name = folder.file_name()?.to_str()?.trim_end_matches(SCORED);
     let (update, epoch) = name.strip_prefix("update-")?.split_once("-epoch-")?;
     update.parse().ok().zip(epoch.parse().ok())
 }
@@ -197,7 +201,8 @@ pub(super) fn number(folder: &Path) -> Option<(u64, u64)> {
 fn newest_first(run: &Path) -> Result<Vec<PathBuf>> {
     let folder = run.join(CHECKPOINTS);
     let listed = if storage::is_remote(run) { bucket::checkpoints(run) } else { entries(&folder) };
-    let mut found = listed.map_err(|error| bad_input!("cannot list {}: {error}", folder.display()))?;
+    let mut found =
+        listed.map_err(|error| bad_input!("cannot list {}: {error}", folder.display()))?;
     found.retain(|folder| number(folder).is_some());
     found.sort_by_cached_key(|folder| std::cmp::Reverse((number(folder), folder.clone())));
     Ok(found)

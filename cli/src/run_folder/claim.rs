@@ -11,8 +11,11 @@ use tracing::{info, warn};
 
 use super::bucket::{self, WRITER, Writer};
 use super::checkpoints::{self, newest, open_checkpoint};
+use super::exhibits::{Exhibit, Matches, SplitView};
 use super::log::Log;
-use super::{CHECKPOINTS, CONFIG, METRICS, RunFolder, RunState, SKIPPED, TEXT_FILES, TEXT_MODEL};
+use super::{
+    CHECKPOINTS, CONFIG, METRICS, RunFolder, RunState, SKIPPED, TEXT_FILES, TEXT_MODEL, events,
+};
 use crate::fault::{OrBadInput, bad_input};
 use crate::files;
 
@@ -30,7 +33,8 @@ impl Claim {
     pub fn new(path: &Path, resume: bool) -> Result<Self> {
         // A bucket has no lock, so there the log is read second, and cannot be the older.
         let in_bucket = storage::is_remote(path).then(|| newest(path)).transpose()?;
-        let metrics = files::exists(&path.join(METRICS))?.then(|| locked_metrics(path)).transpose()?;
+        let metrics =
+            files::exists(&path.join(METRICS))?.then(|| locked_metrics(path)).transpose()?;
         let (folder, new_one) = (path.display(), "give a new folder with --out");
         let newest = in_bucket.map_or_else(|| newest(path), Ok)?;
         if newest.is_none()
@@ -78,10 +82,11 @@ impl Claim {
         Ok((Some(checkpoint), state))
     }
 
-    /// Creates what is missing, and takes the folder back to where `state` was saved.
-    pub fn open(mut self, state: &RunState, config: &Value) -> Result<RunFolder> {
+    /// Creates what is missing, and takes the folder back to where `state` was saved, after that many `updates`.
+    pub fn open(mut self, state: &RunState, updates: u64, config: &Value) -> Result<RunFolder> {
         let unwritable = format!("cannot write to the run's folder {}", self.path.display());
-        let (checkpoints, is_local) = (self.path.join(CHECKPOINTS), !storage::is_remote(&self.path));
+        let (checkpoints, is_local) =
+            (self.path.join(CHECKPOINTS), !storage::is_remote(&self.path));
         if is_local {
             fs::create_dir_all(&checkpoints).context(unwritable.clone()).or_bad_input()?;
         }
@@ -96,7 +101,8 @@ impl Claim {
         self.tidy().context(unwritable.clone()).or_bad_input()?;
         if metrics.has_lines() && self.newest.is_none() {
             let kept = self.path.join("metrics.previous.jsonl");
-            storage::write_with(&kept, |copy| metrics.written()?.copy_to(copy)).context(unwritable)?;
+            storage::write_with(&kept, |copy| metrics.written()?.copy_to(copy))
+                .context(unwritable)?;
             warn!(
                 "there is no checkpoint, so the run starts again. Its log so far is in {}",
                 kept.display()
@@ -106,7 +112,10 @@ impl Claim {
         for (log, bytes) in [&metrics, &skipped].into_iter().zip(state.log_bytes) {
             log.cut(bytes)?;
         }
-        let folder = RunFolder { path: self.path, logs: Some([metrics, skipped]), writer };
+        let for_tensorboard = Log::open(self.path.join(events::new_file_name()))?;
+        for_tensorboard.add(&events::opening(updates));
+        let logs = Some([metrics, skipped, for_tensorboard]);
+        let folder = RunFolder { path: self.path, logs, writer };
         // The user may have resumed with this very file, and have comments in it.
         if crate::config::read_document(&folder.path.join(CONFIG)).ok().as_ref() != Some(config) {
             folder.write(CONFIG, format!("{config:#}\n").as_bytes())?;
@@ -165,7 +174,10 @@ fn file_of_no_run(folder: &Path) -> Result<Option<PathBuf>> {
         return Ok(None);
     }
     let text = TEXT_FILES.map(|name| Path::new(TEXT_MODEL).join(name));
-    let mut names = [CONFIG, METRICS, SKIPPED].map(PathBuf::from).into_iter().chain(text);
+    let mut names = [CONFIG, METRICS, SKIPPED, SplitView::FILE, Matches::FILE]
+        .map(PathBuf::from)
+        .into_iter()
+        .chain(text);
     Ok(names.find(|name| !files::is_vacant(&folder.join(name))))
 }
 

@@ -1,4 +1,4 @@
-//! A JSON Lines file that a resume can cut back.
+//! A file that grows by whole records. One of lines can be cut back by a resume.
 
 use std::cell::{Cell, RefCell};
 use std::fs::File;
@@ -8,7 +8,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use baton_data::storage;
-use serde_json::Value;
 
 use crate::fault::OrBadInput;
 use crate::files::cannot_write;
@@ -20,7 +19,7 @@ pub struct Log {
     /// Where the whole lines end.
     length: Cell<u64>,
     /// Lines stay here until the disk has taken them, so no checkpoint is ever ahead of its log.
-    unwritten: RefCell<String>,
+    unwritten: RefCell<Vec<u8>>,
 }
 
 impl Log {
@@ -56,8 +55,8 @@ impl Log {
         cut().with_context(|| cannot_write(&self.path))
     }
 
-    pub fn add(&self, line: &Value) {
-        *self.unwritten.borrow_mut() += &format!("{line}\n");
+    pub fn add(&self, record: &[u8]) {
+        self.unwritten.borrow_mut().extend(record);
     }
 
     /// The lines that the file has now.
@@ -69,7 +68,7 @@ impl Log {
     /// Returns the file's length.
     pub fn flush(&self) -> Result<u64> {
         let (mut lines, length) = (self.unwritten.borrow_mut(), self.length.get());
-        let written = self.file.write_all_at(lines.as_bytes(), length);
+        let written = self.file.write_all_at(&lines, length);
         // A full disk may have taken half a line.
         let written = written.inspect_err(|_| drop(self.file.set_len(length)));
         written.with_context(|| cannot_write(&self.path))?;

@@ -3,6 +3,9 @@
 mod bucket;
 mod checkpoints;
 mod claim;
+mod events;
+pub mod exhibits;
+mod history;
 mod log;
 mod state;
 
@@ -16,9 +19,11 @@ use baton_runtime::Snapshot;
 use bucket::Writer;
 use bytesize::ByteSize;
 pub use checkpoints::{
-    Pick, checkpoint_name, newest, newest_state, open_checkpoint, prune, refuse_among_checkpoints, weights,
+    Pick, SCORED, checkpoint_name, newest, newest_state, open_checkpoint, prune,
+    refuse_among_checkpoints, weights,
 };
 pub use claim::Claim;
+pub use history::{History, Score, Series};
 use log::{Log, Written};
 use serde_json::Value;
 pub use state::{PhaseStart, Recipe, RunState};
@@ -31,15 +36,16 @@ const CHECKPOINTS: &str = "checkpoints";
 pub const CONFIG: &str = "config.json";
 const TEXT_MODEL: &str = "text";
 /// All that any model keeps there.
-const TEXT_FILES: [&str; 5] = ["config.json", "tokenizer.json", "vocab.txt", "source.vocab", "target.vocab"];
+const TEXT_FILES: [&str; 4] = ["config.json", "tokenizer.json", "source.vocab", "target.vocab"];
 pub const METRICS: &str = "metrics.jsonl";
 pub const SKIPPED: &str = "skipped.jsonl";
 
 /// An open run. No other process can open it until this one ends, or in a bucket, without ending it.
 pub struct RunFolder {
     path: PathBuf,
-    /// The metrics and the skipped files. `None` on a rank that leaves all writing to the leader.
-    logs: Option<[Log; 2]>,
+    /// The metrics, the skipped files and TensorBoard's events. `None` on a rank that leaves all
+    /// writing to the leader.
+    logs: Option<[Log; 3]>,
     /// For the leader of a run in a bucket.
     writer: Option<Writer>,
 }
@@ -47,7 +53,8 @@ pub struct RunFolder {
 impl RunFolder {
     /// Every rank's view of the folder that the leader has `opened`. Fails unless all see the same one.
     pub fn share(path: &Path, opened: Option<Self>) -> Result<Self> {
-        let folder = opened.unwrap_or_else(|| Self { path: path.to_owned(), logs: None, writer: None });
+        let folder =
+            opened.unwrap_or_else(|| Self { path: path.to_owned(), logs: None, writer: None });
         if ranks::is_alone() {
             return Ok(folder);
         }
@@ -93,17 +100,21 @@ impl RunFolder {
     }
 
     pub fn log_metrics(&self, line: &Value) {
-        self.logs.iter().for_each(|[metrics, _]| metrics.add(line));
+        if let Some([metrics, _, for_tensorboard]) = &self.logs {
+            metrics.add(format!("{line}\n").as_bytes());
+            for_tensorboard.add(&events::of_line(line));
+        }
     }
 
     pub fn log_skipped(&self, line: &Value) {
-        self.logs.iter().for_each(|[_, skipped]| skipped.add(line));
+        self.logs.iter().for_each(|[_, skipped, _]| skipped.add(format!("{line}\n").as_bytes()));
     }
 
     /// Writes the lines logged so far, and returns [`RunState::log_bytes`].
     pub fn flush_logs(&self) -> Result<[u64; 2]> {
-        let Some([metrics, skipped]) = &self.logs else { return Ok([0; 2]) };
-        Ok([metrics.flush()?, skipped.flush()?])
+        let Some([metrics, skipped, events]) = &self.logs else { return Ok([0; 2]) };
+        let lengths = [metrics.flush()?, skipped.flush()?];
+        events.flush().map(|_| lengths)
     }
 
     /// A save that another thread may do. The logs come first, as far as they are flushed now, so
@@ -133,7 +144,8 @@ impl RunFolder {
     /// Gives a bucket the lines that were logged after the last checkpoint.
     pub fn close(&self) -> Result<()> {
         let Some(writer) = &self.writer else { return Ok(()) };
-        upload(writer, &self.written_logs()?).with_context(|| cannot_write(&self.path.join(METRICS)))
+        upload(writer, &self.written_logs()?)
+            .with_context(|| cannot_write(&self.path.join(METRICS)))
     }
 
     fn written_logs(&self) -> std::io::Result<Vec<Written>> {

@@ -13,8 +13,9 @@ pub type Recipe = BTreeMap<String, Value>;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct RunState {
-    #[serde(default)]
     pub phase: PhaseStart,
+    /// By which a resume finds the phase, if the config has gained or lost others.
+    pub phase_name: Option<String>,
     /// Of all phases.
     pub epochs_done: u64,
     /// Samples of the next epoch that are done.

@@ -28,7 +28,7 @@ pub fn compute_kind(wanted: Kind, device: Device, forced: bool) -> Kind {
     Kind::Float
 }
 
-fn cpu_is_fast_in(kind: Kind) -> bool {
+pub fn cpu_is_fast_in(kind: Kind) -> bool {
     #[cfg(target_arch = "x86_64")]
     return match kind {
         Kind::BFloat16 => is_x86_feature_detected!("avx512bf16"),
@@ -38,7 +38,7 @@ fn cpu_is_fast_in(kind: Kind) -> bool {
     false
 }
 
-fn cores() -> usize {
+pub fn cores() -> usize {
     num_cpus::get().min(num_cpus::get_physical())
 }
 
@@ -95,7 +95,7 @@ pub fn physical_devices(
     }
 }
 
-fn gpu_is_present() -> bool {
+pub fn gpu_is_present() -> bool {
     let hidden =
         std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| matches!(list.trim(), "" | "-1"));
     // The second is how WSL shows a GPU.
@@ -105,9 +105,9 @@ fn gpu_is_present() -> bool {
             .any(|file| Path::new(file).exists())
 }
 
-fn usable_gpus() -> Result<usize, String> {
+pub fn usable_gpus() -> Result<usize, String> {
     device::load_cuda().map_err(|reason| {
-        format!("this libtorch has no working CUDA ({reason}); `make build` installs it where `nvidia-smi` shows a GPU")
+        format!("this libtorch has no working CUDA ({reason}); install torch 2.11.0 with its dependencies, as `make build` does where `nvidia-smi` shows a GPU")
     })?;
     match tch::Cuda::device_count() {
         count @ 1.. => Ok(count as usize),
@@ -124,9 +124,10 @@ pub fn free_bytes(device: Device) -> Result<u64> {
         let free =
             device::warm_up(Device::Cuda(index)).and_then(|()| device::cuda_free_bytes(index));
         return free.map_err(|error| {
-    let cause = error.to_string().lines().next().unwrap_or_default().to_owned();
-    bad_input!("GPU {index} cannot be used: {cause}. Choose others with --devices, or use --accelerator cpu")
-});
+            let cause = error.to_string().lines().next().unwrap_or_default().to_owned();
+            let fix = "Choose others with --devices, or use --accelerator cpu";
+            bad_input!("GPU {index} cannot be used: {cause}. {fix}")
+        });
     }
     let mut system = sysinfo::System::new();
     system.refresh_memory();

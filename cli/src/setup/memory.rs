@@ -11,7 +11,7 @@ use super::hardware::{Hardware, Pool};
 use super::{Purpose, Workload, machine};
 use crate::args::MachineArguments;
 use crate::config::Config;
-use crate::fault::bad_input;
+use crate::fault::{NoRoom, bad_input};
 
 /// The share of free memory that a run plans with.
 const USABLE_SHARE: f64 = 0.8;
@@ -146,9 +146,9 @@ impl Memory {
                         ByteSize(temporary)
                     ),
                 };
-                return Err(bad_input!(
+                return Err(NoRoom(format!(
                     "{name} has {free} free, but parameters, gradients and optimizer state take {resident}{more}"
-                ));
+                )).into());
             }
         }
         Ok(())

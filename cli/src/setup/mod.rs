@@ -12,9 +12,11 @@ use baton_runtime::{
     Batch, Error, MeasuredCosts, Model, Options, Pipeline, Placement, Plan, Profiler, Split,
 };
 use hardware::Hardware;
-pub use machine::{default_threads, free_bytes, physical_devices};
+pub use machine::{
+    cores, cpu_is_fast_in, default_threads, free_bytes, gpu_is_present, physical_devices,
+    usable_gpus,
+};
 pub use memory::Memory;
-use serde_json::{Value, json};
 use tch::Kind;
 use tracing::info;
 
@@ -22,6 +24,8 @@ use crate::args::MachineArguments;
 use crate::config::Config;
 use crate::console::{self, counted};
 use crate::ranks;
+use crate::run_folder::exhibits::{DeviceMemory, SplitView};
+use crate::timetable::{Timetable, drawn_columns};
 
 /// What the planner assumes between physical devices: about the time to wake a thread, and between
 /// GPUs about the speed of PCIe 4.
@@ -39,6 +43,12 @@ pub struct Workload {
     /// Of one micro-batch.
     pub input_bytes: u64,
     pub generate: Box<dyn Fn(Example) -> Result<Batch>>,
+}
+
+impl Workload {
+    pub fn samples(&self) -> usize {
+        self.micro_batches * self.rows
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -220,23 +230,51 @@ impl Setup {
     }
 
     /// The `devices` of a command's JSON. With a pipeline, it has what that has planned and used.
-    pub fn devices_json(&self, plans: &[Plan], pipeline: Option<&Pipeline>) -> Result<Vec<Value>> {
+    pub fn devices(
+        &self,
+        plans: &[Plan],
+        pipeline: Option<&Pipeline>,
+    ) -> Result<Vec<DeviceMemory>> {
         let (folding, predicted) = (self.split.folding(&self.model)?, predicted_bytes(plans));
-        let budgets = self.split.budgets.iter().flatten().enumerate();
-        let entry = |(index, budget): (usize, &u64)| json!({"index": index, "physical": folding[index], "budget_bytes": budget, "predicted_bytes": predicted[index]});
-        let mut devices: Vec<_> = budgets.map(entry).collect();
-        if let Some(pipeline) = pipeline {
-            // A short last update has a plan of its own, which may keep more.
-            let planned = pipeline.predicted_bytes();
-            let peaks = ranks::gather("the peaks", Ok(pipeline.peak_bytes().to_vec()))?;
-            for index in 0..devices.len() {
-                devices[index]["predicted_bytes"] = predicted[index].max(planned[index]).into();
-                devices[index]["peak_bytes"] =
-                    peaks.iter().map(|of_rank| of_rank[index]).max().into();
-            }
-        }
+        let entry = |(index, &budget_bytes): (usize, &u64)| DeviceMemory {
+            index,
+            physical: folding[index],
+            budget_bytes,
+            predicted_bytes: predicted[index],
+            peak_bytes: None,
+        };
+        let mut devices: Vec<_> =
+            self.split.budgets.iter().flatten().enumerate().map(entry).collect();
+        pipeline.map_or(Ok(()), |pipeline| add_peaks(&mut devices, pipeline))?;
         Ok(devices)
     }
+
+    /// The first workload, as predicted.
+    pub fn view(&self, plans: &[Plan]) -> Result<SplitView> {
+        Ok(SplitView {
+            description: self.describe(),
+            layers: plans[0].layers(&self.model).into_iter().map(Into::into).collect(),
+            devices: self.devices(plans, None)?,
+            timetable: self.timetable(&plans[0], drawn_columns(plans[0].idle_shares().len())),
+            measured_update: None,
+        })
+    }
+
+    pub fn timetable(&self, plan: &Plan, columns: usize) -> Timetable {
+        let (spans, devices) = (plan.timeline(&self.model), 0..plan.idle_shares().len());
+        Timetable::new(&spans, devices, 0.0..plan.seconds(), columns)
+    }
+}
+
+/// Every rank calls this together.
+pub fn add_peaks(devices: &mut [DeviceMemory], pipeline: &Pipeline) -> Result<()> {
+    let peaks = ranks::gather("the peaks", Ok(pipeline.peak_bytes().to_vec()))?;
+    // A short last update has a plan of its own, which may keep more.
+    for (device, planned) in devices.iter_mut().zip(pipeline.predicted_bytes()) {
+        device.predicted_bytes = device.predicted_bytes.max(planned);
+        device.peak_bytes = peaks.iter().map(|of_rank| of_rank[device.index]).max();
+    }
+    Ok(())
 }
 
 /// Per logical device, the highest peak of any of the plans.

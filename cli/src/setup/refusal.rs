@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 
 use super::memory::{Allowance, Memory};
 use super::{Setup, predicted_bytes};
-use crate::fault::bad_input;
+use crate::fault::NoRoom;
 
 /// Each round plans anew, so with more devices than this all are raised together.
 const MOST_DEVICES_ONE_BY_ONE: usize = 16;
@@ -71,7 +71,7 @@ pub fn plans_or_advice(setup: &Setup) -> Result<Vec<Plan>> {
     if setup.split.recompute == Recompute::Never || setup.split.schedule == Schedule::GPipe {
         message += ". So may \"auto\" for `recompute` and `schedule`";
     }
-    Err(bad_input!("{message}"))
+    Err(NoRoom(message).into())
 }
 
 /// The argument that lifts the proportions, if fewer forward passes than `share` then run twice.

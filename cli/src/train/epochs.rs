@@ -14,6 +14,7 @@ use super::journal::Journal;
 use super::pace::{Next, Pace};
 use super::phase::Phase;
 use super::saver::{Saver, Write};
+use super::survey::Survey;
 use super::task::{Epoch, Inputs, Task};
 use crate::config::Config;
 use crate::console::counted;
@@ -31,6 +32,7 @@ pub struct Trainer<'a> {
     pub pace: Pace<'a>,
     pub failures: Failures,
     pub journal: Journal<'a>,
+    pub survey: Survey<'a>,
 }
 
 impl<'a> Trainer<'a> {
@@ -49,6 +51,7 @@ impl<'a> Trainer<'a> {
         if self.state.metrics.is_none() {
             signals::or_stopped(self.validate())?;
         }
+        self.survey.refresh(&self.pipeline)?;
         self.journal.finish();
         signals::share()?;
         Ok(checkpoint)
@@ -61,22 +64,23 @@ impl<'a> Trainer<'a> {
         }
         loop {
             self.score_if_due()?;
-            if self.epoch().number >= self.phase().epochs || self.steps_left() == 0 {
+            let has_stalled = self.has_stalled() && !self.phase_is_over();
+            if has_stalled {
+                let validations = counted(self.state.epochs_since_best, "validation");
+                info!("Stopping early: no better score in {validations}");
+            }
+            if has_stalled || self.phase_is_over() {
                 if self.state.phase.index + 1 == self.phases.len() {
                     return self.score();
                 }
                 self.start_next_phase()?;
                 continue;
             }
-            if self.has_stalled() {
-                let validations = counted(self.state.epochs_since_best, "validation");
-                info!("Stopping early: no better score in {validations}");
-                return Ok(());
-            }
             if self.updates() >= max_updates && self.state.position == 0 {
                 return Ok(());
             }
             let epoch_samples = ranks::agree("the epoch", self.task.epoch_samples(self.epoch()))?;
+            ranks::same(serde_json::json!({"the samples in this epoch": epoch_samples}))?;
             self.run_updates(epoch_samples, max_updates)?;
             if self.state.position >= epoch_samples {
                 self.end_epoch()?;
@@ -104,10 +108,13 @@ impl<'a> Trainer<'a> {
         while goes_on(self) {
             let (first, position) = (self.updates(), self.state.position);
             let pauses = [trainer.validate_every_updates, trainer.example_every_updates];
-            let pauses = pauses.into_iter().flatten().map(|every| (first + 1).next_multiple_of(every));
+            let pauses =
+                pauses.into_iter().flatten().map(|every| (first + 1).next_multiple_of(every));
             let per_call = self.steps_left().min(pipeline.updates_per_call as u64);
             let last = pauses.fold(max_updates.min(first + per_call), u64::min);
-            match self.call(&mut updates, last, epoch_samples)? {
+            let next = self.call(&mut updates, last, epoch_samples)?;
+            self.survey.refresh(&self.pipeline)?;
+            match next {
                 Next::Train | Next::Fail => self.saver.check()?,
                 Next::Save => {
                     self.save_in_background()?;
@@ -155,8 +162,8 @@ impl<'a> Trainer<'a> {
                 batches
             }))
         });
-        let (state, journal, failures) = (&mut self.state, &mut self.journal, &mut self.failures);
-        self.pipeline.train(&phase.graph, &optimizer, inputs, |report| {
+        let Self { pipeline, state, journal, failures, survey, .. } = self;
+        pipeline.train(&phase.graph, &optimizer, inputs, |report| {
             let (positions, skipped) =
                 submitted.borrow_mut().pop_front().expect("it was submitted");
             state.position += positions;
@@ -167,6 +174,7 @@ impl<'a> Trainer<'a> {
             if let Err(error) = logged.and(failures.in_training(report.rows, &skipped)) {
                 fault.get_or_init(|| error);
             }
+            survey.see(report);
         })?;
         ranks::agree("the end of a call", fault.into_inner().map_or(Ok(next), Err))
     }
@@ -179,7 +187,7 @@ impl<'a> Trainer<'a> {
         }
         (self.state.epochs_done, self.state.position) = (self.state.epochs_done + 1, 0);
         let is_best = is_scored && self.judge();
-        self.score_if_due()?;
+        if self.phase_is_over() { self.score() } else { self.score_if_due() }?;
         let epochs = self.state.epochs_done;
         if is_best || trainer.save_period.is_some_and(|period| epochs.is_multiple_of(period)) {
             self.save_in_background()?;
@@ -199,6 +207,8 @@ impl<'a> Trainer<'a> {
             updates: progress.updates(),
             applied: progress.applied(),
         };
+        self.state.phase_name.clone_from(&self.phase().name);
+        self.state.epochs_since_best = 0;
         self.phase().name.iter().for_each(|name| info!("Going on at {name}"));
         Ok(())
     }
@@ -244,11 +254,18 @@ impl<'a> Trainer<'a> {
         self.failures.in_validation(validation.items, &validation.skipped)?;
         self.state.metrics = Some(validation.metrics.clone());
         let epoch = self.state.epochs_done + u64::from(self.state.position > 0);
-        ranks::agree("the validation", self.journal.validation(&validation, self.updates(), epoch))
+        ranks::agree("the validation", self.journal.validation(validation, self.updates(), epoch))
+    }
+
+    fn phase_is_over(&self) -> bool {
+        self.epoch().number >= self.phase().epochs || self.steps_left() == 0
     }
 
     fn has_stalled(&self) -> bool {
-        self.config.trainer.early_stop.is_some_and(|patience| self.state.epochs_since_best > patience)
+        self.config
+            .trainer
+            .early_stop
+            .is_some_and(|patience| self.state.epochs_since_best > patience)
     }
 
     fn is_due(&self, every: Option<u64>) -> bool {

@@ -14,6 +14,8 @@ use super::phase::Phase;
 use super::task::Validation;
 use super::trace::TraceFile;
 use crate::console::{self, counted, printable};
+use crate::ranks;
+use crate::run_folder::exhibits::{Exhibit, Matches};
 use crate::run_folder::{RunFolder, SKIPPED};
 
 /// Without a terminal, the time between two lines of progress.
@@ -65,7 +67,13 @@ impl<'a> Journal<'a> {
         (self.samples > 0).then(|| self.samples as f64 / self.seconds)
     }
 
-    pub fn update(&mut self, report: &UpdateReport, phase: &Phase, epoch: u64, skipped: &[Skipped]) -> Result<()> {
+    pub fn update(
+        &mut self,
+        report: &UpdateReport,
+        phase: &Phase,
+        epoch: u64,
+        skipped: &[Skipped],
+    ) -> Result<()> {
         let seconds = std::mem::replace(&mut self.clock, Instant::now()).elapsed().as_secs_f64();
         (self.samples, self.seconds) = (self.samples + report.rows, self.seconds + seconds);
         self.list_skipped(skipped, report.update, "training");
@@ -96,8 +104,10 @@ impl<'a> Journal<'a> {
         );
         self.bar.set_message(status.clone());
         self.bar.set_position(report.update);
-        let by_clock =
-            || self.bar.is_hidden() && self.last_line.is_none_or(|line| line.elapsed() >= LINE_INTERVAL);
+        let by_clock = || {
+            self.bar.is_hidden()
+                && self.last_line.is_none_or(|line| line.elapsed() >= LINE_INTERVAL)
+        };
         if self.print_every.map_or_else(by_clock, |every| report.update.is_multiple_of(every)) {
             let (last, left) = (self.bar.length().unwrap_or(0), HumanDuration(self.bar.eta()));
             info!("Update {}/{last}: {status} {left} left", report.update);
@@ -106,18 +116,22 @@ impl<'a> Journal<'a> {
         self.trace.as_mut().map_or(Ok(()), |trace| trace.add(report))
     }
 
-    pub fn validation(&mut self, validation: &Validation, update: u64, epoch: u64) -> Result<()> {
-        let Validation { metrics, items, .. } = validation;
+    pub fn validation(&mut self, validation: Validation, update: u64, epoch: u64) -> Result<()> {
+        let Validation { metrics, items, queries, .. } = validation;
         let headline = |(group, figures): (&String, &Value)| {
             let (name, figure) = entries(figures).next()?;
             Some(format!("{group} {name} {}", rounded(name, figure.as_f64()?)))
         };
-        let headlines = entries(metrics).filter_map(headline).collect::<Vec<_>>().join(", ");
-        info!("Validation on {} after update {update}: {headlines}", counted(*items, "item"));
+        let headlines = entries(&metrics).filter_map(headline).collect::<Vec<_>>().join(", ");
+        info!("Validation on {} after update {update}: {headlines}", counted(items, "item"));
         self.folder.log_metrics(
             &json!({"update": update, "epoch": epoch, "items": items, "metrics": metrics}),
         );
-        self.folder.flush_logs().map(drop)
+        self.folder.flush_logs()?;
+        match ranks::is_leader() && !queries.is_empty() {
+            true => Matches { update, items, queries }.write(self.folder),
+            false => Ok(()),
+        }
     }
 
     pub fn finish(&self) {
@@ -163,7 +177,7 @@ pub fn metrics_table(metrics: &Value) -> String {
     groups.chunk_by(|a, b| names(a.1).eq(names(b.1))).map(table).collect::<Vec<_>>().join("\n")
 }
 
-fn rounded(name: &str, figure: f64) -> String {
+pub fn rounded(name: &str, figure: f64) -> String {
     let decimals = if name.contains("loss") { 4 } else { 1 };
     format!("{figure:.decimals$}")
 }

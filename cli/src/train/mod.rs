@@ -8,6 +8,7 @@ mod phase;
 mod recipe;
 mod saver;
 mod summary;
+mod survey;
 mod task;
 mod trace;
 
@@ -18,17 +19,18 @@ use baton_runtime::{Checkpoint, Optimizer, Pipeline};
 use epochs::Trainer;
 use failures::Failures;
 use journal::Journal;
-pub use journal::metrics_table;
+pub use journal::{metrics_table, rounded};
 use pace::Pace;
 pub use phase::{Phase, Rate};
 use saver::Saver;
 use serde_json::{Value, json};
+use survey::{Survey, TRACED_UPDATES};
 pub use task::{Epoch, Inputs, Task, Validation};
 use tracing::{debug, info, warn};
 
 use crate::args::RunArguments;
-use crate::config::{Config, Use};
-use crate::console::{self, counted};
+use crate::config::{Config, TrainerConfig, Use};
+use crate::console;
 use crate::fault::{OrBadInput, bad_input};
 use crate::run_folder::{Claim, RunFolder, RunState, open_checkpoint};
 use crate::setup::{Purpose, Setup};
@@ -56,7 +58,8 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
     let (task, model, workloads) = (&*task, task.model()?, task.workloads()?);
     let mut setup =
         Setup::new(&config, &arguments.machine, model, workloads, state.threads, Purpose::Run)?;
-    setup.options.trace = arguments.trace.is_some();
+    setup.options.traced_updates =
+        if arguments.trace.is_some() { u64::MAX } else { TRACED_UPDATES };
     info!("{}: {}", config.name, setup.describe());
     let plans = setup.checked_plans()?;
     state.threads = setup.options.threads;
@@ -64,11 +67,14 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
     debug!("The plan is for {} an update", console::seconds(plans[0].seconds()));
 
     let (phases, max_updates) = (task.phases(), arguments.max_updates.unwrap_or(u64::MAX));
-    if state.phase.index >= phases.len() {
-        let (reached, given) = (state.phase.index + 1, counted(phases.len(), "phase"));
-        return Err(bad_input!("the run is in phase {reached}, and the config has {given}"));
+    if checkpoint.is_some() {
+        let found = phases.iter().position(|phase| phase.name == state.phase_name);
+        let name = state.phase_name.as_deref().unwrap_or("a phase without a name");
+        state.phase.index = found
+            .ok_or_else(|| bad_input!("the run is at {name}, and the config has no such phase"))?;
     }
-    announce(&config, &phases[0].optimizer);
+    state.phase_name.clone_from(&phases[state.phase.index].name);
+    announce(&config, &phases[0].optimizer, setup.workloads.iter().any(|work| !work.trains));
     let mut last_update = state.phase.updates;
     for (phase, work) in phases.iter().zip(&setup.workloads).skip(state.phase.index) {
         info!("{}", phase.describe(work, max_updates.saturating_sub(last_update)));
@@ -76,14 +82,15 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
     }
     let pipeline = build_pipeline(task, &setup, checkpoint.as_ref())?;
 
-    let recipe = recipe::of(&config, task.data_sizes(), setup.options.compute, setup.split.replicas);
+    let recipe =
+        recipe::of(&config, task.data_sizes(), setup.options.compute, setup.split.replicas);
     let changes =
         checkpoint.as_ref().map_or(Vec::new(), |_| recipe::report(&state.recipe, &recipe));
     state.recipe = recipe;
 
     start_up.end();
     let open = |claim: Claim| {
-        let folder = claim.open(&state, &config.document)?;
+        let folder = claim.open(&state, pipeline.progress().updates(), &config.document)?;
         task.files()?.iter().try_for_each(|(name, contents)| folder.write(name, contents))?;
         anyhow::Ok(folder)
     };
@@ -98,7 +105,8 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
         config: &config,
         task,
         phases: &phases,
-        saver: Saver::new(&folder, config.trainer.keep_last, checkpoint),
+        saver: Saver::new(&folder, config.trainer.keep_last, checkpoint, &state),
+        survey: Survey::new(&folder, setup.view(&plans)?)?,
         pace: Pace::new(&config.trainer, pipeline.progress().updates()),
         failures: Failures::new(config.trainer.max_failed_share),
         pipeline,
@@ -107,8 +115,7 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
     };
     let saved = trainer.run(max_updates)?;
     ranks::agree("the logs", folder.close())?;
-    let devices = setup.devices_json(&plans, Some(&trainer.pipeline))?;
-    Ok(summary::after_training(&trainer, &path, &saved, devices.into(), &changes))
+    Ok(summary::after_training(&trainer, &path, &saved, &changes))
 }
 
 /// The leader, which has the claim, chooses for all.
@@ -143,7 +150,13 @@ fn threads(arguments: &RunArguments, recorded: Option<usize>) -> usize {
     given.or(recorded).unwrap_or_else(crate::setup::default_threads)
 }
 
-fn announce(config: &Config, optimizer: &Optimizer) {
+fn announce(config: &Config, optimizer: &Optimizer, validates: bool) {
+    let TrainerConfig { monitor, early_stop, .. } = &config.trainer;
+    if monitor.is_some() && !validates {
+        warn!("there is no validation set, so `monitor` and `early_stop` have no effect");
+    } else if early_stop.is_some() && monitor.is_none() {
+        warn!("`early_stop` has no effect without `monitor`");
+    }
     if !config.without_effect.is_empty() {
         info!("Keys with no effect: {}", config.without_effect.join(", "));
     }

@@ -63,7 +63,7 @@ impl Phase {
 
     /// `450 updates of 64 samples (4 micro-batches of up to 16), 45 to an epoch`.
     pub(super) fn describe(&self, work: &Workload, max_updates: u64) -> String {
-        let samples = (work.rows * work.micro_batches).min(self.epoch_samples.unwrap_or(usize::MAX));
+        let samples = work.samples().min(self.epoch_samples.unwrap_or(usize::MAX));
         let mut text = self.name.iter().map(|name| format!("At {name}: ")).collect::<String>();
         text += &format!(
             "{} of {} ({} of up to {})",
@@ -80,7 +80,7 @@ impl Phase {
     }
 
     fn updates_per_epoch(&self, work: &Workload) -> Option<u64> {
-        Some(self.epoch_samples?.div_ceil(work.rows * work.micro_batches) as u64)
+        Some(self.epoch_samples?.div_ceil(work.samples()) as u64)
     }
 }
 

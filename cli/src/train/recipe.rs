@@ -12,13 +12,13 @@ use crate::run_folder::Recipe;
 /// Keys and blocks that change only speed, memory or where things are kept, or that act only on a
 /// new run. Any other key counts, so a new one is reported until it is listed here. What matters
 /// in the pipeline block is added by value, under one name whatever its spelling.
-const HARMLESS: [&str; 13] = [
+const HARMLESS: [&str; 15] = [
+    "$schema",
     "name",
     "pipeline",
     "IPU_options",
     "gcp",
     "s3",
-    "fs_type",
     "trainer.save_dir",
     "trainer.save_period",
     "trainer.save_every_minutes",
@@ -26,12 +26,24 @@ const HARMLESS: [&str; 13] = [
     "trainer.keep_last",
     "trainer.max_failed_share",
     "trainer.verbosity",
+    "trainer.wandb",
+    "trainer.project_name",
 ];
 
-pub fn of(config: &Config, data_sizes: Vec<(String, Value)>, compute: Kind, replicas: usize) -> Recipe {
-    let (mut recipe, mut harmless) = (Recipe::from_iter(data_sizes), config.family.harmless_keys());
-    harmless.extend(HARMLESS.into_iter().chain(config.without_effect.iter().map(String::as_str)));
-    flatten(&harmless, "", &config.document, &mut recipe);
+pub fn of(
+    config: &Config,
+    data_sizes: Vec<(String, Value)>,
+    compute: Kind,
+    replicas: usize,
+) -> Recipe {
+    let (mut recipe, of_family) = (Recipe::from_iter(data_sizes), config.family.harmless_keys());
+    let is_harmless = |path: &str| {
+        let names_it = |key: &String| key == path || Some(key.as_str()) == path.rsplit('.').next();
+        HARMLESS.contains(&path)
+            || config.without_effect.iter().any(|key| key == path)
+            || of_family.iter().any(names_it)
+    };
+    flatten(&is_harmless, "", &config.document, &mut recipe);
     let precision = match compute {
         Kind::Half => "f16",
         Kind::BFloat16 => "bf16",
@@ -63,13 +75,13 @@ pub fn report(before: &Recipe, now: &Recipe) -> Vec<String> {
     changed
 }
 
-fn flatten(harmless: &[&str], path: &str, value: &Value, recipe: &mut Recipe) {
-    if harmless.contains(&path) || path.rsplit('.').next().is_some_and(|key| harmless.contains(&key)) {
+fn flatten(is_harmless: &dyn Fn(&str) -> bool, path: &str, value: &Value, recipe: &mut Recipe) {
+    if is_harmless(path) {
         return;
     }
     let mut enter = |key: &str, inner| {
         let path = if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };
-        flatten(harmless, &path, inner, recipe);
+        flatten(is_harmless, &path, inner, recipe);
     };
     match value {
         Value::Null => {}

@@ -10,7 +10,7 @@ use tch::Device;
 use tracing::{debug, info, warn};
 
 use crate::ranks;
-use crate::run_folder::{self, RunFolder, RunState};
+use crate::run_folder::{self, RunFolder, RunState, SCORED};
 use crate::setup::free_bytes;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,25 +26,38 @@ pub struct Saver<'a> {
     keep_last: usize,
     /// The newest checkpoint, whole or being written.
     newest: Option<PathBuf>,
+    /// Whether its state has the validation of its weights.
+    is_scored: bool,
     writing: Option<JoinHandle<Result<()>>>,
     told_of_memory: bool,
 }
 
 impl<'a> Saver<'a> {
-    pub fn new(folder: &'a RunFolder, keep_last: usize, resumed: Option<Checkpoint>) -> Self {
+    pub fn new(
+        folder: &'a RunFolder,
+        keep_last: usize,
+        resumed: Option<Checkpoint>,
+        state: &RunState,
+    ) -> Self {
         // Dropping it frees the local copy of one from a bucket.
         let newest = resumed.map(|checkpoint| checkpoint.folder().to_owned());
-        Self { folder, keep_last, newest, writing: None, told_of_memory: false }
+        let is_scored = state.metrics.is_some();
+        Self { folder, keep_last, newest, is_scored, writing: None, told_of_memory: false }
     }
 
     /// Waits for the last save, then saves this point of the run unless that was it. Every rank
     /// gives its tensors, and the leader writes them. No rank returns before the leader does.
     pub fn save(&mut self, pipeline: &Pipeline, state: &RunState, when: Write) -> Result<PathBuf> {
-        self.wait_together()?;
-        let target = self.folder.checkpoint(&run_folder::checkpoint_name(pipeline, state));
-        if self.newest.as_ref() == Some(&target) {
-            return Ok(target);
-        }
+        self.settle(true)?;
+        let name = run_folder::checkpoint_name(pipeline, state);
+        let [plain, scored] = ["", SCORED].map(|end| self.folder.checkpoint(&(name.clone() + end)));
+        let is_scored = state.metrics.is_some();
+        let target = match self.newest.clone().filter(|newest| [&plain, &scored].contains(&newest))
+        {
+            Some(newest) if self.is_scored || !is_scored => return Ok(newest),
+            Some(_) => scored,
+            None => plain,
+        };
         let state = RunState {
             log_bytes: ranks::agree("the logs", self.folder.flush_logs())?,
             ..state.clone()
@@ -53,13 +66,13 @@ impl<'a> Saver<'a> {
         let written =
             if ranks::is_leader() { self.write(snapshot, target.clone(), when) } else { Ok(()) };
         ranks::agree("the save", written)?;
-        self.newest = Some(target.clone());
+        (self.newest, self.is_scored) = (Some(target.clone()), is_scored);
         Ok(target)
     }
 
     /// Saves what it can of a run that has failed.
     pub fn rescue(&mut self, pipeline: &Pipeline, state: &RunState) {
-        if let Err(earlier) = self.wait_together() {
+        if let Err(earlier) = self.settle(true) {
             warn!("{earlier:#}");
         }
         match self.save(pipeline, state, Write::Now) {
@@ -74,16 +87,13 @@ impl<'a> Saver<'a> {
 
     /// Fails if a save in the background has failed.
     pub fn check(&mut self) -> Result<()> {
-        let written = if self.is_writing() { Ok(()) } else { self.wait() };
-        self.agree_on(written)
+        let is_over = self.writing.as_ref().is_some_and(JoinHandle::is_finished);
+        self.settle(is_over)
     }
 
-    fn wait_together(&mut self) -> Result<()> {
-        let written = self.wait();
-        self.agree_on(written)
-    }
-
-    fn agree_on(&mut self, written: Result<()>) -> Result<()> {
+    /// Waits for this rank's save if asked to. Then all ranks fail if that has failed.
+    fn settle(&mut self, waits: bool) -> Result<()> {
+        let written = if waits { self.wait() } else { Ok(()) };
         ranks::agree("the last save", written).inspect_err(|_| self.newest = None)
     }
 

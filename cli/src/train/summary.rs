@@ -2,11 +2,13 @@
 
 use std::path::Path;
 
-use serde_json::{Value, json};
+use baton_data::storage;
+use serde_json::json;
 
 use super::epochs::Trainer;
 use super::journal::metrics_table;
-use crate::console::counted;
+use crate::config::TrainerConfig;
+use crate::console::{counted, shell_line};
 use crate::signals::{self, Signal};
 use crate::{Outcome, run_folder};
 
@@ -14,7 +16,6 @@ pub fn after_training(
     trainer: &Trainer,
     run: &Path,
     checkpoint: &Path,
-    devices: Value,
     changes: &[String],
 ) -> Outcome {
     let (state, updates) = (&trainer.state, trainer.pipeline.progress().updates());
@@ -24,6 +25,12 @@ pub fn after_training(
     text.extend(samples_per_second.map(|speed| format!(", at {speed:.1} samples a second")));
     text.extend(state.metrics.as_ref().map(|metrics| format!("\n{}", metrics_table(metrics))));
     text += &format!("\nThe checkpoint is {}", checkpoint.display());
+    let wandb_sync = wandb_sync(&trainer.config.trainer, run);
+    text.extend(
+        wandb_sync
+            .iter()
+            .map(|line| format!("\nFor Weights & Biases, with wandb 0.29 or older: {line}")),
+    );
     text.extend(signal.map(|by| format!("\nStopped by {}. Add --resume to go on", by.name())));
     let json = json!({
         "updates": updates,
@@ -35,15 +42,26 @@ pub fn after_training(
         "skipped_samples": state.skipped_samples,
         "changes": changes,
         "signal": signal.map(Signal::name),
-        "devices": devices,
+        "devices": trainer.survey.view.devices,
+        "wandb_sync": wandb_sync,
     });
     Outcome { json, text }
 }
 
+/// The command that uploads the run's event files. It reads only local ones, and 0.30 has dropped it.
+fn wandb_sync(trainer: &TrainerConfig, run: &Path) -> Option<String> {
+    let folder =
+        if storage::is_remote(run) { "COPY_OF_THE_RUN".into() } else { run.to_string_lossy() };
+    let project = trainer.wandb_project.as_ref()?;
+    Some(shell_line(&["wandb", "sync", "--sync-tensorboard", "--project", project, &folder]))
+}
+
 /// The same keys, for a run that a signal ended while it was starting.
 pub fn before_training(run: &Path, signal: Signal) -> Outcome {
-    let newest =
-        run_folder::newest(run).ok().flatten().and_then(|folder| run_folder::open_checkpoint(&folder).ok());
+    let newest = run_folder::newest(run)
+        .ok()
+        .flatten()
+        .and_then(|folder| run_folder::open_checkpoint(&folder).ok());
     let json = json!({
         "updates": newest.as_ref().map_or(0, |checkpoint| checkpoint.progress().updates()),
         "loss": null,
@@ -55,6 +73,7 @@ pub fn before_training(run: &Path, signal: Signal) -> Outcome {
         "changes": [],
         "signal": signal.name(),
         "devices": [],
+        "wandb_sync": null,
     });
     let text = format!("Stopped by {} before training began; nothing was changed", signal.name());
     Outcome { json, text }

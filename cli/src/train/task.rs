@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::phase::Phase;
 use crate::fault::OrBadInput;
+use crate::run_folder::exhibits::Query;
 use crate::setup::Workload;
 
 /// Every rank makes the same calls, and must get the same answers.
@@ -58,7 +59,8 @@ pub trait Task {
     ) -> Result<Box<dyn Iterator<Item = Result<Inputs>> + '_>>;
 
     /// As in that phase, or for `None` as in all. Gives `None` if there is no validation set.
-    fn validate(&self, phase: Option<usize>, pipeline: &mut Pipeline) -> Result<Option<Validation>>;
+    fn validate(&self, phase: Option<usize>, pipeline: &mut Pipeline)
+    -> Result<Option<Validation>>;
 
     /// What the model makes of one sample, for people to read. The run is at this position.
     fn example(&self, _at: Epoch, _position: usize, _: &mut Pipeline) -> Result<Option<String>> {
@@ -82,9 +84,12 @@ pub struct Inputs {
     pub skipped: Vec<Skipped>,
 }
 
+#[derive(Default)]
 pub struct Validation {
     /// `{group: {name: figure}}`. Each group's first is its headline.
     pub metrics: Value,
     pub items: usize,
     pub skipped: Vec<Skipped>,
+    /// For a model that finds clips.
+    pub queries: Vec<Query>,
 }

@@ -56,7 +56,8 @@ impl Arrays {
                 false => None,
             },
         };
-        let [offsets, splits, labels] = [&arrays.offsets, &arrays.splits, &arrays.is_random].map(Vec::len);
+        let [offsets, splits, labels] =
+            [&arrays.offsets, &arrays.splits, &arrays.is_random].map(Vec::len);
         if splits == 0 || [offsets, labels] != [splits + 1, splits] {
             return Err(Error::in_file(
                 folder,
@@ -74,9 +75,11 @@ impl Arrays {
     }
 
     pub fn pair(&self, index: usize, pieces: &WordPieces) -> Result<Pair> {
-        let fault = |what: &str| Error::in_file(&self.folder, format!("pair {index} (from 0) {what}"));
+        let fault =
+            |what: &str| Error::in_file(&self.folder, format!("pair {index} (from 0) {what}"));
         let tokens = self.tokens(index).filter(|tokens| self.splits[index] <= tokens.len());
-        let tokens = tokens.ok_or_else(|| fault("has offsets outside its data; make the shard again"))?;
+        let tokens =
+            tokens.ok_or_else(|| fault("has offsets outside its data; make the shard again"))?;
         let id = |token: &[u8]| {
             str::from_utf8(token).ok().and_then(|token| pieces.id(token)).ok_or_else(|| {
                 let token = String::from_utf8_lossy(&token[..token.len().min(40)]);
@@ -94,7 +97,11 @@ impl Arrays {
             return Some(bytes.split(|&byte| byte == SEPARATOR).collect());
         };
         let cuts = cuts.get(*of_pairs.get(index)?..*of_pairs.get(index + 1)?)?;
-        [&[0], cuts, &[bytes.len()]].concat().windows(2).map(|ends| bytes.get(ends[0]..ends[1])).collect()
+        [&[0], cuts, &[bytes.len()]]
+            .concat()
+            .windows(2)
+            .map(|ends| bytes.get(ends[0]..ends[1]))
+            .collect()
     }
 }
 
@@ -102,7 +109,9 @@ type Array = NpyFile<BufReader<storage::Reader>>;
 
 fn read<T>(path: &Path, values: fn(Array) -> io::Result<T>) -> Result<T> {
     let open = || NpyFile::new(BufReader::with_capacity(1 << 20, storage::open(path)?));
-    open().and_then(values).map_err(|error| Error::in_file(path, format!("cannot read the array: {error}")))
+    open()
+        .and_then(values)
+        .map_err(|error| Error::in_file(path, format!("cannot read the array: {error}")))
 }
 
 /// Of any integer type, or booleans.
@@ -119,5 +128,8 @@ fn whole_numbers(mut array: Array) -> io::Result<Vec<usize>> {
         )*};
     }
     try_types!(i64, u64, i32, u32, i16, u16, i8, u8, bool);
-    Err(io::Error::other(format!("its type is {}, and must be an integer one", array.dtype().descr())))
+    Err(io::Error::other(format!(
+        "its type is {}, and must be an integer one",
+        array.dtype().descr()
+    )))
 }

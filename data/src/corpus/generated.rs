@@ -42,7 +42,8 @@ pub fn documents(seed: u64, pieces: &WordPieces) -> Result<Documents> {
             [COLOURS, ANIMALS, PLACES].map(|words| words[random.random_range(0..words.len())]);
         for _ in 0..random.random_range(4..12) {
             let sentence = SENTENCES[random.random_range(0..SENTENCES.len())];
-            documents.add(sentence.replace('C', colour).replace('A', animal).replace('P', place))?;
+            documents
+                .add(sentence.replace('C', colour).replace('A', animal).replace('P', place))?;
         }
         documents.end_document();
     }

@@ -50,8 +50,10 @@ impl Sampling {
     pub(super) fn mask(&self, pair: Pair, pieces: &WordPieces, random: &mut ChaCha8Rng) -> Masked {
         let [first, second] = &pair.segments;
         // A stored pair may have been made for a longer phase.
-        let [kept_first, kept_second] = cut_to([0..first.len(), 0..second.len()], self.length - 3, random);
-        let (first, second, separator) = (&first[kept_first], &second[kept_second], &[pieces.separator]);
+        let [kept_first, kept_second] =
+            cut_to([0..first.len(), 0..second.len()], self.length - 3, random);
+        let (first, second, separator) =
+            (&first[kept_first], &second[kept_second], &[pieces.separator]);
         let mut ids = [&[pieces.class], first, separator, second, separator].concat();
         let chosen = index::sample(random, first.len() + second.len(), self.masks_in(ids.len()));
         let mut positions: Vec<_> =

@@ -11,7 +11,7 @@ use crate::{Result, Stream};
 
 /// How often an epoch goes through a shard's text, with other pairs each time.
 const PASSES: usize = 6;
-/// How many updates are made in advance.
+/// How many updates are made in advance, unless there are more workers.
 const AHEAD: usize = 2;
 /// In place of an epoch's number.
 const HELD_OUT: u64 = u64::MAX;
@@ -52,7 +52,8 @@ impl Mix {
             let mut order: Vec<_> = (0..loaded.len()).collect();
             order.shuffle(&mut random);
             let size = batch.min(order.len());
-            let update = |number| Update { positions: 0..size, corpus: index, first_pair: number * size };
+            let update =
+                |number| Update { positions: 0..size, corpus: index, first_pair: number * size };
             updates.extend((0..order.len() / size).map(update));
             shards.push((loaded, order));
         }
@@ -72,9 +73,10 @@ impl Mix {
     /// The updates from this position on. One that it falls within gives its rest.
     pub fn updates(self: Arc<Self>, from: usize, workers: usize) -> Stream<Vec<Masked>> {
         let first = self.updates.partition_point(|update| update.positions.end <= from);
-        Stream::new(first..self.updates.len(), workers, AHEAD, move |number| {
+        Stream::new(first..self.updates.len(), workers, AHEAD.max(workers), move |number| {
             let Update { positions, corpus, first_pair } = &self.updates[number];
-            let (Sampling { seed, length, .. }, (loaded, order)) = (self.sampling, &self.shards[*corpus]);
+            let (Sampling { seed, length, .. }, (loaded, order)) =
+                (self.sampling, &self.shards[*corpus]);
             let masked = |(position, &pair): (usize, &usize)| {
                 let place = [length as u64, self.epoch, position as u64];
                 let random = &mut generator(seed, Purpose::Masks, place);
@@ -88,10 +90,16 @@ impl Mix {
 
 /// Up to `most` sequences for validation, from one pass over the first shards. They are the same at
 /// every call, and under every seed.
-pub fn held_out(corpus: &Corpus, pieces: &WordPieces, sampling: Sampling, most: usize) -> Result<Vec<Masked>> {
+pub fn held_out(
+    corpus: &Corpus,
+    pieces: &WordPieces,
+    sampling: Sampling,
+    most: usize,
+) -> Result<Vec<Masked>> {
     let mut sequences = Vec::new();
     for shard in 0..corpus.shards() {
-        let random = &mut generator(0, Purpose::Pairs, [sampling.length as u64, HELD_OUT, shard as u64]);
+        let random =
+            &mut generator(0, Purpose::Pairs, [sampling.length as u64, HELD_OUT, shard as u64]);
         let loaded = corpus.load(shard, pieces, [sampling.length, 1], random)?;
         let mut order: Vec<_> = (0..loaded.len()).collect();
         order.shuffle(random);

@@ -74,7 +74,9 @@ impl Corpus {
 
     /// How many sentences it has, if it is of text files.
     pub fn sentences(&self) -> Option<u64> {
-        let count = |shard: &Shard| if let Shard::Plain(text) = shard { Some(text.sentences) } else { None };
+        let count = |shard: &Shard| {
+            if let Shard::Plain(text) = shard { Some(text.sentences) } else { None }
+        };
         self.shards.iter().map(count).sum()
     }
 

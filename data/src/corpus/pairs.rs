@@ -80,9 +80,16 @@ pub struct Pairs {
 
 impl Pairs {
     /// `length` counts the three special tokens, and is at least 8.
-    pub fn draw(documents: Arc<Documents>, length: usize, passes: usize, random: &mut ChaCha8Rng) -> Self {
+    pub fn draw(
+        documents: Arc<Documents>,
+        length: usize,
+        passes: usize,
+        random: &mut ChaCha8Rng,
+    ) -> Self {
         let mut pairs = Self { documents, drawn: Vec::new() };
-        for document in (0..passes).flat_map(|_| 0..pairs.documents.bounds.len()).collect::<Vec<_>>() {
+        for document in
+            (0..passes).flat_map(|_| 0..pairs.documents.bounds.len()).collect::<Vec<_>>()
+        {
             pairs.draw_from(document, length - 3, random);
         }
         pairs
@@ -107,9 +114,11 @@ impl Pairs {
         while rest.len() > 1 {
             let gathered = sentences_reaching(rest, target);
             let in_first = random.random_range(1..gathered.max(2));
-            let (first, is_random) = (rest[0]..rest[in_first], gathered == 1 || random.random_bool(0.5));
+            let (first, is_random) =
+                (rest[0]..rest[in_first], gathered == 1 || random.random_bool(0.5));
             let second = if is_random {
-                let mut tries = (0..TRIES_FOR_ANOTHER_DOCUMENT).map(|_| random.random_range(0..all.len()));
+                let mut tries =
+                    (0..TRIES_FOR_ANOTHER_DOCUMENT).map(|_| random.random_range(0..all.len()));
                 let other = &all[tries.find(|&other| other != document).unwrap_or(document)];
                 let other = &other[random.random_range(0..other.len() - 1)..];
                 other[0]..other[sentences_reaching(other, target.saturating_sub(first.len()))]
@@ -128,7 +137,11 @@ fn sentences_reaching(bounds: &[usize], tokens: usize) -> usize {
 }
 
 /// Drops tokens from either end of the longer segment.
-pub fn cut_to(mut segments: [Range<usize>; 2], budget: usize, random: &mut ChaCha8Rng) -> [Range<usize>; 2] {
+pub fn cut_to(
+    mut segments: [Range<usize>; 2],
+    budget: usize,
+    random: &mut ChaCha8Rng,
+) -> [Range<usize>; 2] {
     while segments[0].len() + segments[1].len() > budget {
         let longer = usize::from(segments[0].len() <= segments[1].len());
         match random.random_bool(0.5) {

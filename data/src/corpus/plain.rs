@@ -44,7 +44,12 @@ pub fn shards(files: &[PathBuf], bytes: u64) -> Result<Vec<Shard>> {
         let end = lines.place();
         bounds.push(end);
         for (shard, ends) in shards[first_shard..].iter_mut().zip(bounds.windows(2)) {
-            shard.parts.push(Part { path: path.clone(), start: ends[0], end: ends[1], length: end.bytes });
+            shard.parts.push(Part {
+                path: path.clone(),
+                start: ends[0],
+                end: ends[1],
+                length: end.bytes,
+            });
         }
     }
     // A shard is an epoch, so a small rest joins the one before.
@@ -71,13 +76,18 @@ impl Shard {
                 }
             }
             if lines.place().bytes != end.bytes {
-                return Err(Error::in_file(path, "it has changed since the run began; add --resume to read it anew"));
+                return Err(Error::in_file(
+                    path,
+                    "it has changed since the run began; add --resume to read it anew",
+                ));
             }
             documents.end_document();
         }
         let documents = documents.finish()?;
         match documents.is_empty() {
-            true => Err(Error::in_file(&self.parts[0].path, "the tokenizer finds no token in the text")),
+            true => {
+                Err(Error::in_file(&self.parts[0].path, "the tokenizer finds no token in the text"))
+            }
             false => Ok(documents),
         }
     }

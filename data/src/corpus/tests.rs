@@ -34,7 +34,12 @@ fn corpus(folder: &TempDir, name: &str, contents: &[u8], shard_bytes: u64) -> Ar
     Arc::new(Corpus::in_shards_of(&path, shard_bytes).unwrap())
 }
 
-fn epoch(corpora: &[Arc<Corpus>], pieces: &Arc<WordPieces>, number: u64, batch: usize) -> Vec<Vec<Masked>> {
+fn epoch(
+    corpora: &[Arc<Corpus>],
+    pieces: &Arc<WordPieces>,
+    number: u64,
+    batch: usize,
+) -> Vec<Vec<Masked>> {
     let mix = Mix::open(corpora, pieces, Sampling::new(1, 32, 4), number, batch).unwrap();
     Arc::new(mix).updates(0, 0).map(Result::unwrap).collect()
 }
@@ -44,7 +49,8 @@ fn segments(sequence: &Masked) -> [Vec<u32>; 2] {
     let (mut ids, second) = (sequence.ids.clone(), sequence.second_start);
     sequence.masks.iter().for_each(|&(position, id)| ids[position] = id);
     assert_eq!([ids[0], ids[second - 1], ids[ids.len() - 1]], [2, 3, 3]);
-    [&ids[1..second - 1], &ids[second..ids.len() - 1]].map(|ids| ids.iter().map(|id| id - FIRST).collect())
+    [&ids[1..second - 1], &ids[second..ids.len() - 1]]
+        .map(|ids| ids.iter().map(|id| id - FIRST).collect())
 }
 
 #[test]
@@ -56,7 +62,10 @@ fn pairs_and_masks_follow_the_published_rules() {
     for sequence in &sequences {
         let [first, second] = segments(sequence);
         let length = sequence.ids.len();
-        assert!(length <= 32 && [&first, &second].iter().all(|ids| ids.is_sorted_by(|a, b| a + 1 == *b)));
+        assert!(
+            length <= 32
+                && [&first, &second].iter().all(|ids| ids.is_sorted_by(|a, b| a + 1 == *b))
+        );
         let [last, next] = [first[first.len() - 1], second[0]];
         assert_eq!(sequence.is_random, last / PER_DOCUMENT != next / PER_DOCUMENT);
         // Only the cut to the budget leaves a gap.
@@ -73,13 +82,17 @@ fn pairs_and_masks_follow_the_published_rules() {
     // Half, and all those of one sentence.
     assert!((0.5..0.65).contains(&(random as f64 / sequences.len() as f64)), "{random}");
     for (count, share) in shown.into_iter().zip([0.8, 0.1, 0.1]) {
-        assert!((f64::from(count) / f64::from(shown.iter().sum::<u32>()) - share).abs() < 0.015, "{shown:?}");
+        assert!(
+            (f64::from(count) / f64::from(shown.iter().sum::<u32>()) - share).abs() < 0.015,
+            "{shown:?}"
+        );
     }
 }
 
 #[test]
 fn the_masked_count_rounds_halves_to_even() {
-    let counts = [5, 10, 30, 50, 128, 512, 600].map(|tokens| Sampling::new(0, 1024, 80).masks_in(tokens));
+    let counts =
+        [5, 10, 30, 50, 128, 512, 600].map(|tokens| Sampling::new(0, 1024, 80).masks_in(tokens));
     assert_eq!(counts, [1, 2, 4, 8, 19, 77, 80]);
 }
 
@@ -97,7 +110,8 @@ fn each_epoch_reads_one_shard_whatever_the_line_ends_and_encoding() {
     for form in [windows.as_bytes(), &windows.as_bytes()[3..], &utf16] {
         assert!(epochs(form) == expected);
     }
-    let words = |epoch: &Vec<Masked>| epoch.iter().flat_map(segments).flatten().collect::<BTreeSet<_>>();
+    let words =
+        |epoch: &Vec<Masked>| epoch.iter().flat_map(segments).flatten().collect::<BTreeSet<_>>();
     assert!(expected[..4].iter().flat_map(words).eq(0..WORDS));
     assert!(words(&expected[4]) == words(&expected[0]) && expected[4] != expected[0]);
 }
@@ -106,8 +120,11 @@ fn each_epoch_reads_one_shard_whatever_the_line_ends_and_encoding() {
 fn an_update_is_from_one_corpus_and_can_be_made_from_any_position() {
     let folder = TempDir::new().unwrap();
     let parts = [("a", 0..3000), ("b", 3000..5940), ("c", 5940..WORDS)];
-    let corpora = parts.map(|(name, words)| corpus(&folder, name, text(words).as_bytes(), SHARD_BYTES));
-    let (pieces, source) = (pieces(&folder), |one: &Masked| [3000, 5940].partition_point(|&end| end <= segments(one)[0][0]));
+    let corpora =
+        parts.map(|(name, words)| corpus(&folder, name, text(words).as_bytes(), SHARD_BYTES));
+    let (pieces, source) = (pieces(&folder), |one: &Masked| {
+        [3000, 5940].partition_point(|&end| end <= segments(one)[0][0])
+    });
     let updates = epoch(&corpora, &pieces, 0, 100);
     let sources: Vec<_> = updates.iter().map(|update| source(&update[0])).collect();
     for (update, &corpus) in updates.iter().zip(&sources) {

@@ -73,10 +73,16 @@ impl WordPieces {
         Ok(encodings.iter().map(|encoding| encoding.get_ids().to_vec()).collect())
     }
 
-    /// A token's id is its place in the list, so blank ones count too.
-    fn of_tokens(tokens: Vec<String>, source: &Path) -> Result<Self> {
-        let numbered = tokens.into_iter().enumerate().filter(|(_, token)| !token.is_empty());
-        let vocabulary: Map<_, _> = numbered.map(|(id, token)| (token, Value::from(id))).collect();
+    /// A token's id is its place in the list, so blank ones count too. Of two equal ones, the later wins.
+    fn of_tokens(mut tokens: Vec<String>, source: &Path) -> Result<Self> {
+        while tokens.pop_if(|token| token.is_empty()).is_some() {}
+        let mut vocabulary = Map::new();
+        for (id, token) in tokens.into_iter().enumerate().rev() {
+            // The library prints a warning for an id without a token. No word has a space.
+            let is_spare = token.is_empty() || vocabulary.contains_key(&token);
+            vocabulary
+                .insert(if is_spare { format!("[spare {id}]") } else { token }, Value::from(id));
+        }
         let description = json!({
             "version": "1.0",
             "added_tokens": [],
@@ -94,7 +100,8 @@ impl WordPieces {
     }
 
     fn new(json: impl AsRef<[u8]>, source: &Path) -> Result<Self> {
-        let unreadable = |error| Error::in_file(source, format!("cannot read the tokenizer: {error}"));
+        let unreadable =
+            |error| Error::in_file(source, format!("cannot read the tokenizer: {error}"));
         let mut tokenizer = Tokenizer::from_bytes(json).map_err(unreadable)?;
         tokenizer.set_encode_special_tokens(true);
         tokenizer.with_padding(None).with_truncation(None).map_err(unreadable)?;

@@ -147,7 +147,9 @@ impl Dataset {
         for path in (0..self.len()).filter_map(|item| self.path(item)) {
             match lookup.is_file(&path)? {
                 true => {}
-                false if named.len() < MISSING_FILES_NAMED => named.push(path.display().to_string()),
+                false if named.len() < MISSING_FILES_NAMED => {
+                    named.push(path.display().to_string())
+                }
                 false => others += 1,
             }
         }

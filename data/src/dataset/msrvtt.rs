@@ -53,7 +53,7 @@ pub(super) fn open(
     let list = metadata_dir.join(LISTS).join(list_name(cut, split)?);
     let has_tables = |folder: &PathBuf| {
         let tables = [TEST_TABLE, TRAINING_TABLE, SENTENCES];
- Ok(first_that(tables, |name| exists(&folder.join(name)))?.is_some())
+        Ok(first_that(tables, |name| exists(&folder.join(name)))?.is_some())
     };
     let tables = [metadata_dir.to_owned(), metadata_dir.join("msrvtt_data")];
     let (videos, dropped) = match first_that(tables, has_tables)? {

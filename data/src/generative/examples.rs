@@ -87,7 +87,7 @@ impl Examples {
     /// The files in and under a folder, in the order of their names. It reads none yet.
     pub fn open(folder: &Path, form: Form) -> Result<Self> {
         let endings = match form {
-            Form::Frames(_) => frames::check_media_support().map(|()| frames::ENDINGS)?,
+            Form::Frames(_) => frames::check_media_support().map(|()| crate::media::ENDINGS)?,
             Form::Sequences(_) => latents::ENDINGS,
         };
         Ok(Self { items: Items::Files(list(folder, endings)?.0.into()), form })
@@ -129,7 +129,13 @@ impl Examples {
 
     /// Passes over the set again and again, from this position of the first pass. A shuffled pass has
     /// an order of its own.
-    pub fn training(&self, seed: u64, shuffle: bool, first: usize, prefetch: Prefetch) -> Stream<Example> {
+    pub fn training(
+        &self,
+        seed: u64,
+        shuffle: bool,
+        first: usize,
+        prefetch: Prefetch,
+    ) -> Stream<Example> {
         let (set, len) = (self.clone(), self.len());
         let slots_of = move |pass: usize| {
             let mut slots = Vec::from_iter(pass * len..(pass + 1) * len);
@@ -181,7 +187,11 @@ impl Examples {
 type Taken = (Vec<u32>, Vec<f32>, Option<(PathBuf, [usize; 2])>);
 
 impl Sequences {
-    fn take(self, Latents { mut prompt, shape, mut values }: Latents, file: &Path) -> Result<Taken> {
+    fn take(
+        self,
+        Latents { mut prompt, shape, mut values }: Latents,
+        file: &Path,
+    ) -> Result<Taken> {
         let (width, each) = (self.width, shape[1..].iter().product::<usize>());
         let refuse = |problem: String| Err(Error::in_file(file, problem));
         if shape.len() == 2 && each != width {
@@ -216,7 +226,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         for number in 0..count {
             let rows = number as usize + 1;
-            let file = Latents { prompt: vec![number], shape: vec![rows, 2], values: vec![0.5; 2 * rows] };
+            let file =
+                Latents { prompt: vec![number], shape: vec![rows, 2], values: vec![0.5; 2 * rows] };
             file.write(&folder.path().join(format!("{number}.safetensors"))).unwrap();
         }
         let set = Examples::open(folder.path(), FORM).unwrap();
@@ -245,7 +256,10 @@ mod tests {
     fn an_example_depends_on_its_position_and_the_seed_alone() {
         let (_folder, set) = numbered_files(9);
         let all = first(set.training(7, true, 0, ALONE), 27);
-        assert_eq!(first(set.training(7, true, 13, Prefetch { workers: 3, depth: 2 }), 14), all[13..]);
+        assert_eq!(
+            first(set.training(7, true, 13, Prefetch { workers: 3, depth: 2 }), 14),
+            all[13..]
+        );
         assert_ne!(numbers(&first(set.training(8, true, 0, ALONE), 9)), numbers(&all[..9]));
         assert_ne!(numbers(&all[..9]), numbers(&all[9..18]));
         let mut pass = numbers(&all[9..18]);

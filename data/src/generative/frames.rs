@@ -5,8 +5,6 @@ use std::path::Path;
 use crate::image::Image;
 use crate::{Error, Result};
 
-pub(super) const ENDINGS: &str = "mp4 m4v mov mkv webm avi mpg mpeg ts mts m2ts wmv flv ogv 3gp gif jpg jpeg png webp bmp tif tiff ppm pgm";
-
 /// A frame's size in pixels.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Size {
@@ -24,12 +22,13 @@ impl Size {
 }
 
 /// What a file gave, or what is wrong with it.
-pub(super) type Decoded<T> = std::result::Result<T, String>;
+pub(crate) type Decoded<T> = std::result::Result<T, String>;
 
 /// The largest central part of an image that has the shape of `size`, scaled to that. Each pixel is
 /// the mean of the area that it covers.
 pub(super) fn fitted(image: &Image, size: Size) -> Vec<f32> {
-    let scale = f64::min(image.width as f64 / size.width as f64, image.height as f64 / size.height as f64);
+    let scale =
+        f64::min(image.width as f64 / size.width as f64, image.height as f64 / size.height as f64);
     let taps = |from: usize, to: usize| -> Vec<Vec<(usize, f32)>> {
         let margin = (from as f64 - scale * to as f64) / 2.0;
         let covered = |place: usize| {
@@ -50,7 +49,8 @@ pub(super) fn fitted(image: &Image, size: Size) -> Vec<f32> {
         }
         for column in &columns {
             frame.extend((0..3).map(|channel| {
-                let terms = column.iter().map(|&(source, share)| share * blended[source * 3 + channel]);
+                let terms =
+                    column.iter().map(|&(source, share)| share * blended[source * 3 + channel]);
                 terms.sum::<f32>() / 255.0 - 0.5
             }));
         }
@@ -67,18 +67,27 @@ pub fn check_media_support() -> Result<()> {
 }
 
 fn unsupported() -> Error {
-    Error::new("this build cannot read or write images and videos; rebuild with the `video` feature")
+    Error::new(
+        "this build cannot read or write images and videos; rebuild with the `video` feature",
+    )
 }
 
 /// Writes frames, which follow one another in `values`, as a video of 8 frames a second.
 pub fn write_mp4(path: &Path, values: &[f32], size: Size) -> Result<()> {
-    let images: Vec<_> = values.chunks_exact(size.values()).map(|frame| image(frame, size)).collect();
+    let images: Vec<_> =
+        values.chunks_exact(size.values()).map(|frame| image(frame, size)).collect();
     media::write_mp4(path, &images)
 }
 
 /// Writes one frame.
 pub fn write_png(path: &Path, frame: &[f32], size: Size) -> Result<()> {
-    media::write_png(path, &image(frame, size))
+    let written = crate::storage::write(path, &png(path, frame, size)?);
+    written.map_err(|cause| Error::in_file(path, format!("cannot write: {cause}")))
+}
+
+/// The contents of a PNG file. `path` is for messages.
+pub(crate) fn png(path: &Path, frame: &[f32], size: Size) -> Result<Vec<u8>> {
+    media::png(path, &image(frame, size))
 }
 
 /// Values beyond the range become its ends.
@@ -87,19 +96,21 @@ fn image(frame: &[f32], Size { width, height }: Size) -> Image {
     Image { width, height, rgb }
 }
 
-pub(super) use media::{description, read};
+pub(crate) use media::{description, read};
 
 #[cfg(feature = "video")]
 mod media {
-    use std::error::Error as Cause;
-    use std::io::ErrorKind;
     use std::sync::atomic::AtomicBool;
 
     use super::{Decoded, Error, Image, Path, Result, Size, fitted};
     use crate::{storage, video};
 
     /// The frames that `choose` picks, given their number, one after another.
-    pub fn read(path: &Path, size: Size, choose: &dyn Fn(usize) -> Vec<usize>) -> Result<Decoded<Vec<f32>>> {
+    pub fn read(
+        path: &Path,
+        size: Size,
+        choose: &dyn Fn(usize) -> Vec<usize>,
+    ) -> Result<Decoded<Vec<f32>>> {
         let (keep, stop) = (|image: Image| fitted(&image, size), AtomicBool::new(false));
         decoded(path, |file| Ok(video::read_frames(file, choose, &keep, &stop)?.concat()))
     }
@@ -114,32 +125,22 @@ mod media {
         path: &Path,
         decode: impl FnOnce(&Path) -> std::result::Result<T, video::Fault>,
     ) -> Result<Decoded<T>> {
-        match storage::on_disk(path) {
-            Ok(file) => Ok(decode(&file).map_err(|fault| fault.to_string())),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Err(error.to_string())),
-            Err(error) => Err(Error::in_file(path, error)),
-        }
+        let file = storage::on_disk_or_reason(path)?;
+        Ok(file.and_then(|file| decode(&file).map_err(|fault| fault.to_string())))
     }
 
     pub fn write_mp4(path: &Path, images: &[Image]) -> Result<()> {
         // The muxer goes back in its file, which no store allows.
-        write(path, || {
-            let draft = tempfile::NamedTempFile::new()?;
-            video::write_mp4(draft.path(), images)?;
-            Ok(std::fs::read(draft)?)
-        })
+        let write = || -> std::result::Result<(), video::Fault> {
+            let draft = storage::OnDisk::temporary()?;
+            video::write_mp4(&draft, images)?;
+            Ok(storage::write(path, &std::fs::read(&*draft)?)?)
+        };
+        write().map_err(|cause| Error::in_file(path, format!("cannot write: {cause}")))
     }
 
-    pub fn write_png(path: &Path, image: &Image) -> Result<()> {
-        write(path, || Ok(video::png(image)?))
-    }
-
-    fn write(
-        path: &Path,
-        encode: impl FnOnce() -> std::result::Result<Vec<u8>, Box<dyn Cause>>,
-    ) -> Result<()> {
-        let written = encode().and_then(|bytes| Ok(storage::write(path, &bytes)?));
-        written.map_err(|cause| Error::in_file(path, format!("cannot write: {cause}")))
+    pub fn png(path: &Path, image: &Image) -> Result<Vec<u8>> {
+        video::png(image).map_err(|cause| Error::in_file(path, cause))
     }
 }
 
@@ -159,7 +160,7 @@ mod media {
         Err(unsupported())
     }
 
-    pub fn write_png(_: &Path, _: &Image) -> Result<()> {
+    pub fn png(_: &Path, _: &Image) -> Result<Vec<u8>> {
         Err(unsupported())
     }
 }
@@ -170,7 +171,8 @@ mod tests {
 
     fn fitted_grey(rows: &[&[u8]], width: usize, height: usize) -> Vec<u8> {
         let rgb = rows.concat().into_iter().flat_map(|grey| [grey; 3]).collect();
-        let (source, size) = (Image { width: rows[0].len(), height: rows.len(), rgb }, Size { width, height });
+        let (source, size) =
+            (Image { width: rows[0].len(), height: rows.len(), rgb }, Size { width, height });
         image(&fitted(&source, size), size).rgb.into_iter().step_by(3).collect()
     }
 
@@ -188,7 +190,8 @@ mod tests {
     #[test]
     fn written_frames_read_back() {
         let (folder, size) = (tempfile::tempdir().unwrap(), Size { width: 18, height: 6 });
-        let ramp = |index: usize| (index % 54) as f32 / 255.0 + (index / size.values()) as f32 * 0.4 - 0.5;
+        let ramp =
+            |index: usize| (index % 54) as f32 / 255.0 + (index / size.values()) as f32 * 0.4 - 0.5;
         let values: Vec<_> = (0..2 * size.values()).map(ramp).collect();
         let [png, mp4] = ["a.png", "a.mp4"].map(|name| folder.path().join(name));
         write_png(&png, &values[..size.values()], size).unwrap();

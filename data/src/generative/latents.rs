@@ -31,10 +31,14 @@ pub struct Latents {
 }
 
 impl Latents {
+    /// A folder of latent files has a file of this name while some are still to be written.
+    pub const UNFINISHED: &str = ".unfinished";
+
     /// Nothing in a pickle is run.
     pub fn read(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
-        let read = storage::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+        let read =
+            storage::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
         let arrays = match read.map_err(|error| Error::in_file(path, error))? as u64 {
             0 => Err("the file is empty".to_owned()),
             1..=MAX_BYTES if has_ending(path, "safetensors") => from_safetensors(&bytes),
@@ -64,7 +68,8 @@ impl Latents {
     }
 
     fn checked([tokens, latents]: [Array; 2]) -> std::result::Result<Self, String> {
-        let is_id = |token: &f64| token.fract() == 0.0 && (0.0..=f64::from(i32::MAX)).contains(token);
+        let is_id =
+            |token: &f64| token.fract() == 0.0 && (0.0..=f64::from(i32::MAX)).contains(token);
         if tokens.shape.len() != 1 || tokens.values.is_empty() {
             let shape = tokens.shape;
             return Err(format!("its tokens have the shape {shape:?}; give a row of at least one"));
@@ -82,7 +87,11 @@ impl Latents {
         if let Some(index) = values.iter().position(|value| !value.is_finite()) {
             return Err(format!("value {index} of its latents is {}", values[index]));
         }
-        Ok(Self { prompt: tokens.values.into_iter().map(|token| token as u32).collect(), shape, values })
+        Ok(Self {
+            prompt: tokens.values.into_iter().map(|token| token as u32).collect(),
+            shape,
+            values,
+        })
     }
 }
 
@@ -121,7 +130,11 @@ mod tests {
     fn a_file_reads_back_and_a_faulty_one_says_why() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("a.SafeTensors");
-        let good = Latents { prompt: vec![7, 300], shape: vec![1, 2, 1, 2], values: vec![0.5, -1.0, 2.0, 1e-9] };
+        let good = Latents {
+            prompt: vec![7, 300],
+            shape: vec![1, 2, 1, 2],
+            values: vec![0.5, -1.0, 2.0, 1e-9],
+        };
         good.write(&path).unwrap();
         assert_eq!(Latents::read(&path).as_ref(), Ok(&good));
 

@@ -5,7 +5,7 @@
 //! over the data and the item alone.
 
 mod examples;
-mod frames;
+pub(crate) mod frames;
 mod generated;
 mod latents;
 mod numpy;
@@ -51,6 +51,12 @@ fn has_ending(path: &Path, endings: &str) -> bool {
 /// The files in and under a folder that have one of the `endings`, and then all others. Both are
 /// sorted, and there is at least one of the first.
 fn list(folder: &Path, endings: &str) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+    if storage::exists(&folder.join(Latents::UNFINISHED)).is_ok_and(|exists| exists) {
+        return Err(Error::in_file(
+            folder,
+            "`baton embed` has not finished this folder; run that again",
+        ));
+    }
     let files = storage::files(folder).map_err(|error| Error::in_file(folder, error))?;
     let (wanted, others): (Vec<_>, Vec<_>) =
         files.into_iter().partition(|file| has_ending(file, endings));
@@ -74,7 +80,9 @@ mod tests {
             let moment = mean(&mut noise.iter().map(|value| value.powi(power)));
             assert!((moment - expected).abs() < margin, "{power}: {moment}");
         }
-        for other in [starting_noise(2, 0, 100_001), starting_noise(1, 1, 100_001), noise[1..].into()] {
+        for other in
+            [starting_noise(2, 0, 100_001), starting_noise(1, 1, 100_001), noise[1..].into()]
+        {
             assert!(mean(&mut noise.iter().zip(other).map(|(a, b)| a * b)).abs() < 0.01);
         }
     }

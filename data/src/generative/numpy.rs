@@ -8,7 +8,8 @@ use std::collections::HashMap;
 /// A pair of arrays takes about 80. A list of tokens takes one more for each.
 const MAX_INSTRUCTIONS: usize = 1 << 20;
 
-const NOT_A_PAIR: &str = "it must hold a pair of tokens (or a caption) and a NumPy array of latents";
+const NOT_A_PAIR: &str =
+    "it must hold a pair of tokens (or a caption) and a NumPy array of latents";
 const DAMAGED: &str = "its pickle is damaged or cut short";
 
 type Result<T> = std::result::Result<T, String>;
@@ -75,7 +76,11 @@ enum Value<'a> {
     Bytes(&'a [u8]),
     /// A tuple or a list.
     Sequence(Vec<Id>),
-    Call { function: Id, arguments: Id, state: Option<Id> },
+    Call {
+        function: Id,
+        arguments: Id,
+        state: Option<Id>,
+    },
     None,
 }
 
@@ -186,7 +191,9 @@ impl<'a> Pickle<'a> {
     }
 
     fn numbers(&self, id: Id) -> Option<Vec<i64>> {
-        let number = |&id: &Id| if let Value::Integer(number) = self.values[id] { Some(number) } else { None };
+        let number = |&id: &Id| {
+            if let Value::Integer(number) = self.values[id] { Some(number) } else { None }
+        };
         self.sequence(id)?.iter().map(number).collect()
     }
 
@@ -232,7 +239,8 @@ impl<'a> Pickle<'a> {
 /// For values in which the first dimension runs fastest.
 fn from_fortran_order(Array { shape, values }: Array) -> Array {
     let stored_at = |index: usize| {
-        let step = |(rest, place): (usize, usize), size: &usize| (rest / size, place * size + rest % size);
+        let step =
+            |(rest, place): (usize, usize), size: &usize| (rest / size, place * size + rest % size);
         shape.iter().rfold((index, 0), step).1
     };
     let values = (0..values.len()).map(|index| values[stored_at(index)]).collect();

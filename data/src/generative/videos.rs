@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::frames::{self, Decoded, Size};
 use super::{Prefetch, generated, has_ending, list};
 use crate::text::Lines;
-use crate::{Dataset, DroppedRow, Result, Skipped, Source, Split, Stream};
+use crate::{Dataset, DroppedRow, Result, Skipped, Source, Split, Stream, storage};
 
 const NO_CAPTION: &str = "it has no caption. Give it a `description` tag or a .txt file of the \
     same name, or name a table with the columns path and caption";
@@ -48,7 +48,11 @@ impl Videos {
             let source = Source::Manifest { data_dir: folder.to_owned(), manifest: name.into() };
             return Ok(Self(Items::Table(Dataset::open(&source, Split::Inference)?).into()));
         }
-        let (videos, others) = list(path, frames::ENDINGS)?;
+        let (videos, mut others) = list(path, crate::media::ENDINGS)?;
+        if videos == [path] {
+            let beside = path.with_extension("txt");
+            others.extend(storage::exists(&beside).is_ok_and(|exists| exists).then_some(beside));
+        }
         let texts = others.into_iter().filter(|file| has_ending(file, "txt"));
         let texts: HashMap<_, _> = texts.map(|file| (file.with_extension(""), file)).collect();
         let with_text = |video: PathBuf| {
@@ -102,7 +106,11 @@ impl Videos {
                     let (caption, images) = generated::clip(item, size);
                     let chosen = choose(images.len()).into_iter();
                     let frames = chosen.flat_map(|frame| frames::fitted(&images[frame], size));
-                    return Ok(Ok(Clip { name: caption.clone(), caption, frames: frames.collect() }));
+                    return Ok(Ok(Clip {
+                        name: caption.clone(),
+                        caption,
+                        frames: frames.collect(),
+                    }));
                 }
             };
             let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
@@ -125,6 +133,7 @@ fn caption((video, text): &(PathBuf, Option<PathBuf>)) -> Result<Decoded<Option<
     loop {
         match lines.next_line() {
             Ok(Some(line)) => words.extend(line.split_whitespace().map(str::to_owned)),
+            Ok(None) if words.is_empty() => return frames::description(video),
             Ok(None) => return Ok(Ok(Some(words.join(" ")))),
             Err(error) => return Ok(Err(error.to_string())),
         }

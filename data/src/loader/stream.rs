@@ -40,7 +40,12 @@ impl<T: Send + 'static> Stream<T> {
         ahead: usize,
         load: impl Fn(usize) -> Result<T> + Send + Sync + 'static,
     ) -> Self {
-        Self::start(Arc::new(move |position, _: &AtomicBool| load(position)), positions, workers, ahead)
+        Self::start(
+            Arc::new(move |position, _: &AtomicBool| load(position)),
+            positions,
+            workers,
+            ahead,
+        )
     }
 
     pub(crate) fn start(

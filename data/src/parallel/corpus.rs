@@ -76,16 +76,16 @@ impl Files {
             let empty = "the corpus is empty; give a file with one sentence on each line";
             last.map(|last| last + 1).ok_or_else(|| Error::in_file(path, empty))
         };
-        let needed = filled(&sides[0], &self.paths[0])?.max(filled(&sides[1], &self.paths[1])?);
-        if sides.iter().all(|side| side.len() >= needed) {
-            return Ok(needed);
+        let lengths = [filled(&sides[0], &self.paths[0])?, filled(&sides[1], &self.paths[1])?];
+        if lengths[0] == lengths[1] {
+            return Ok(lengths[0]);
         }
         let [source, target] = self.paths.each_ref().map(|path| path.display());
         Err(Error::new(format!(
             "parallel files must have the same number of lines, but {source} has {} and {target} \
-             has {}. Each line of one must translate the same line of the other",
-            sides[0].len(),
-            sides[1].len()
+             has {}, without blank ones at the end. Each line of one must translate the same line \
+             of the other",
+            lengths[0], lengths[1]
         )))
     }
 }
@@ -176,6 +176,7 @@ mod tests {
     fn files_that_give_no_aligned_pair_are_refused() {
         for (texts, cause) in [
             (["a\nb\n", "a\n"], "a.en has 2 and"),
+            (["a\nb\n", "b\n\n"], "a.de has 1"),
             (["a\n", " \n"], "a.de: the corpus is empty"),
             (["a b a\n", "a\n"], "1 over `max_length` (4"),
         ] {

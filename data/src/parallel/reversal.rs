@@ -29,12 +29,15 @@ impl Reversal {
     /// inference, which also has references.
     pub fn generate(&self, seed: u64, split: Split) -> Corpus {
         let (vocabulary, is_held_out) = (self.vocabulary(), split == Split::Inference);
-        let ids: Vec<_> = (0..self.symbols).map(|symbol| vocabulary.id(&symbol.to_string())).collect();
+        let ids: Vec<_> =
+            (0..self.symbols).map(|symbol| vocabulary.id(&symbol.to_string())).collect();
         let mut random = generator(seed, Purpose::Synthetic, [is_held_out.into(), 0, 0]);
-        let ([mut sources, mut targets], mut references) = (<[Sentences; 2]>::default(), Vec::new());
+        let ([mut sources, mut targets], mut references) =
+            (<[Sentences; 2]>::default(), Vec::new());
         for _ in 0..self.pairs {
             let length = random.random_range(self.lengths.clone());
-            let mut string: Vec<_> = (1..length).map(|_| random.random_range(0..ids.len())).collect();
+            let mut string: Vec<_> =
+                (1..length).map(|_| random.random_range(0..ids.len())).collect();
             let remainder = if is_held_out { 0 } else { random.random_range(1..ids.len()) };
             let sum = string.iter().sum::<usize>() % ids.len();
             string.push((remainder + ids.len() - sum) % ids.len());

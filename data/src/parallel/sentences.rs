@@ -1,10 +1,12 @@
 //! A file's lines as token ids, in one or two bytes each for all but rare pieces.
 
+use std::fs::File;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use super::{Vocabulary, pieces};
-use crate::Result;
 use crate::text::Lines;
+use crate::{Error, Result};
 
 /// The sentences of a text, one for each line, blank ones too.
 #[derive(Debug, Default)]
@@ -17,9 +19,15 @@ pub struct Sentences {
 }
 
 impl Sentences {
-    /// Reads the file, or without one standard input to its end.
+    /// Reads the file or pipe, or without one standard input to its end.
     pub fn read(path: Option<&Path>, vocabulary: &Vocabulary, delimiter: &str) -> Result<Self> {
         let lines = match path {
+            Some(pipe) if pipe.metadata().is_ok_and(|it| it.file_type().is_fifo()) => {
+                Lines::of_reader(
+                    pipe,
+                    File::open(pipe).map_err(|error| Error::in_file(pipe, error))?,
+                )
+            }
             Some(path) => Lines::open(path)?,
             None => Lines::of_reader(Path::new("standard input"), std::io::stdin()),
         };

@@ -17,8 +17,6 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
-    /// The id of `<PAD>`, which no sentence has.
-    pub const PAD: u32 = 0;
     /// The id of `</S>`.
     pub const END: u32 = 1;
     /// The id of `<S>`.
@@ -46,7 +44,10 @@ impl Vocabulary {
             return Err(Error::at_line(path, lines.place().lines, problem));
         }
         if pieces.is_empty() {
-            return Err(Error::in_file(path, "the vocabulary is empty; list one piece on each line"));
+            return Err(Error::in_file(
+                path,
+                "the vocabulary is empty; list one piece on each line",
+            ));
         }
         Ok(Self::of_pieces(pieces))
     }
@@ -96,7 +97,10 @@ mod tests {
     fn pieces_are_numbered_from_four_however_the_file_was_saved() {
         for text in ["the\nhou@@\nse\n", "\u{feff}the\t90\r\n\r\nhou@@ \r\nse\t1\r\n\r\n"] {
             let vocabulary = read(text).unwrap();
-            assert_eq!(["the", "hou@@", "se", "The"].map(|piece| vocabulary.id(piece)), [4, 5, 6, 3]);
+            assert_eq!(
+                ["the", "hou@@", "se", "The"].map(|piece| vocabulary.id(piece)),
+                [4, 5, 6, 3]
+            );
             assert_eq!(vocabulary.to_text(), "the\nhou@@\nse\n");
             assert_eq!(vocabulary.decode(&[2, 5, 0, 6, 3, 7, 1], " "), "hou@@ se <UNK> <UNK>");
         }

@@ -32,7 +32,8 @@ impl Address {
         let bucket = parts.next().unwrap_or_default().to_owned();
         if !is_plain_name(&bucket) {
             let scheme = provider.scheme();
-            let why = format!("write {scheme}BUCKET/PATH, with only letters, digits and -._ in BUCKET");
+            let why =
+                format!("write {scheme}BUCKET/PATH, with only letters, digits and -._ in BUCKET");
             return Err(io::Error::new(ErrorKind::InvalidInput, why));
         }
         let mut kept = Vec::new();
@@ -76,7 +77,11 @@ mod tests {
         for (path, provider, expected) in [
             ("s3://b", Provider::S3, "b "),
             ("S3://b/", Provider::S3, "b "),
-            ("gs://lvd_data/a//./c/../caf\u{e9} 100%.mp4", Provider::Google, "lvd_data a/café 100%.mp4"),
+            (
+                "gs://lvd_data/a//./c/../caf\u{e9} 100%.mp4",
+                Provider::Google,
+                "lvd_data a/café 100%.mp4",
+            ),
         ] {
             assert_eq!(parts(path).unwrap(), Some((provider, expected.to_owned())));
         }

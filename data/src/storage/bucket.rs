@@ -27,9 +27,14 @@ const SLOW: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_millis(500);
 
 static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
-    Builder::new_multi_thread().worker_threads(PARTS_AT_ONCE).thread_name("storage").enable_all().build()
+    Builder::new_multi_thread()
+        .worker_threads(PARTS_AT_ONCE)
+        .thread_name("storage")
+        .enable_all()
+        .build()
 });
-static KNOWN: Mutex<Known> = Mutex::new(Known { settings: BTreeMap::new(), buckets: BTreeMap::new() });
+static KNOWN: Mutex<Known> =
+    Mutex::new(Known { settings: BTreeMap::new(), buckets: BTreeMap::new() });
 
 struct Known {
     settings: BTreeMap<Provider, Settings>,
@@ -138,11 +143,15 @@ impl Place {
 
     /// The files under this folder, from it, in no order. `deep` includes those in its folders.
     pub fn list(&self, deep: bool) -> io::Result<Vec<String>> {
-        let prefix = if self.key.as_ref().is_empty() { String::new() } else { format!("{}/", self.key) };
+        let prefix =
+            if self.key.as_ref().is_empty() { String::new() } else { format!("{}/", self.key) };
         let (mut names, mut empty) = (Vec::new(), Vec::new());
-        let mut options = PaginatedListOptions { delimiter: (!deep).then(|| "/".into()), ..Default::default() };
+        let mut options =
+            PaginatedListOptions { delimiter: (!deep).then(|| "/".into()), ..Default::default() };
         loop {
-            let page = self.bucket.repeat(|| self.bucket.store.list_paginated(Some(&prefix), options.clone()))?;
+            let page = self
+                .bucket
+                .repeat(|| self.bucket.store.list_paginated(Some(&prefix), options.clone()))?;
             for object in page.result.objects {
                 let name = object.location.as_ref().strip_prefix(&prefix).map(str::to_owned);
                 if object.size == 0 { &mut empty } else { &mut names }.extend(name);
@@ -217,7 +226,9 @@ impl Place {
     fn first_with(&self, prefix: &str) -> io::Result<Option<Key>> {
         let mut options = PaginatedListOptions { max_keys: Some(1), ..Default::default() };
         loop {
-            let page = self.bucket.repeat(|| self.bucket.store.list_paginated(Some(prefix), options.clone()))?;
+            let page = self
+                .bucket
+                .repeat(|| self.bucket.store.list_paginated(Some(prefix), options.clone()))?;
             match (page.result.objects.into_iter().next(), page.page_token) {
                 // A page may be empty and yet not the last.
                 (None, next @ Some(_)) => options.page_token = next,

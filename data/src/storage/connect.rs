@@ -66,7 +66,10 @@ pub(super) fn connect(
         (None, _) => "a request without credentials".to_owned(),
     };
     let server = endpoint.unwrap_or_else(|| usual_server.to_owned());
-    Ok((store, Connection { provider, bucket: bucket.to_owned(), server, credentials, retry: time }))
+    Ok((
+        store,
+        Connection { provider, bucket: bucket.to_owned(), server, credentials, retry: time },
+    ))
 }
 
 struct Client<'a> {
@@ -84,7 +87,8 @@ type Built = Result<(Box<dyn Store>, Option<String>), String>;
 impl Client<'_> {
     fn of_s3(self) -> Built {
         let region = self.settings.region.clone();
-        let region = region.or_else(|| ["AWS_REGION", "AWS_DEFAULT_REGION"].into_iter().find_map(variable));
+        let region =
+            region.or_else(|| ["AWS_REGION", "AWS_DEFAULT_REGION"].into_iter().find_map(variable));
         let region = region.unwrap_or_else(|| "us-east-1".to_owned());
         if !is_plain_name(&region) {
             return Err("`s3.region` or AWS_REGION must be a name such as eu-west-1".to_owned());
@@ -141,7 +145,8 @@ impl Client<'_> {
                     false => builder.with_service_account_key(text),
                 };
                 // The library's own message may quote the file.
-                let no_key = |_| format!("{file} is no whole JSON key of a service account or user");
+                let no_key =
+                    |_| format!("{file} is no whole JSON key of a service account or user");
                 return Ok((Box::new(builder.build().map_err(no_key)?), Some(file)));
             }
         };
@@ -155,7 +160,11 @@ fn endpoint(provider: Provider, settings: &Settings) -> Result<Option<String>, S
         Provider::S3 => &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"],
         Provider::Google => &["GOOGLE_BASE_URL"],
     };
-    let Some(given) = settings.endpoint.clone().or_else(|| names.iter().copied().find_map(variable)) else { return Ok(None) };
+    let Some(given) =
+        settings.endpoint.clone().or_else(|| names.iter().copied().find_map(variable))
+    else {
+        return Ok(None);
+    };
     let fault = || format!("{} must be {ENDPOINT}", names.join(" or "));
     checked_endpoint(&given).map(Some).ok_or_else(fault)
 }

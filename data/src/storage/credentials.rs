@@ -1,9 +1,9 @@
 //! Finds keys. No message from here quotes one, or anything from a file that holds one.
 
 use std::collections::HashMap;
+use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::fs;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
@@ -41,7 +41,8 @@ pub(super) fn aws_keys(settings: &Settings, variable: Environment) -> Result<Aws
     if !names_a_file && in_environment[..2].iter().any(Option::is_some) {
         return checked(in_environment, "the environment".to_owned());
     }
-    let Some(file) = file(settings, variable, "AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials") else {
+    let Some(file) = file(settings, variable, "AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials")
+    else {
         let ways = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or `s3.credentials_path`";
         return Err(none_given(Provider::S3, ways));
     };
@@ -53,10 +54,14 @@ pub(super) fn aws_keys(settings: &Settings, variable: Environment) -> Result<Aws
 }
 
 /// A service account's key, or the file that `gcloud auth application-default login` writes.
-pub(super) fn google_key_file(settings: &Settings, variable: Environment) -> Result<(PathBuf, String), String> {
+pub(super) fn google_key_file(
+    settings: &Settings,
+    variable: Environment,
+) -> Result<(PathBuf, String), String> {
     let usual = ".config/gcloud/application_default_credentials.json";
     let Some(file) = file(settings, variable, "GOOGLE_APPLICATION_CREDENTIALS", usual) else {
-        let ways = "Name a key file in `gcp.gcp_credentials_path` or GOOGLE_APPLICATION_CREDENTIALS";
+        let ways =
+            "Name a key file in `gcp.gcp_credentials_path` or GOOGLE_APPLICATION_CREDENTIALS";
         return Err(none_given(Provider::Google, ways));
     };
     read(&file).map(|text| (file, text))
@@ -69,7 +74,9 @@ fn file(settings: &Settings, variable: Environment, name: &str, in_home: &str) -
 
 fn read(file: &Path) -> Result<String, String> {
     if file.to_string_lossy().contains(['"', '\n']) {
-        return Err("the credentials stand in place of their file's path. Save them in a file".into());
+        return Err(
+            "the credentials stand in place of their file's path. Save them in a file".into()
+        );
     }
     let mut text = String::new();
     let decoded = |file| DecodeReaderBytesBuilder::new().strip_bom(true).build(file);
@@ -121,7 +128,8 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, contents).unwrap();
         let (credentials_path, profile) = (Some(file.path().to_owned()), Some(profile.to_owned()));
-        let keys = aws_keys(&Settings { credentials_path, profile, ..Settings::default() }, |_| None)?;
+        let keys =
+            aws_keys(&Settings { credentials_path, profile, ..Settings::default() }, |_| None)?;
         Ok([keys.id, keys.secret])
     }
 
@@ -145,7 +153,10 @@ mod tests {
             (google_key_file(&settings, empty).err(), "gcp.gcp_credentials_path"),
         ] {
             let fault = fault.unwrap();
-            assert!(fault.starts_with("no credentials are given") && fault.contains(way), "{fault}");
+            assert!(
+                fault.starts_with("no credentials are given") && fault.contains(way),
+                "{fault}"
+            );
         }
     }
 

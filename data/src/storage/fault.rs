@@ -53,7 +53,8 @@ pub(super) fn explain(error: &object_store::Error, connection: &Connection) -> i
         (None, None) => causes(error).last().map(ToString::to_string).unwrap_or_default(),
     };
     let is_elsewhere = *provider == Provider::S3
-        && (text.contains(BARE_REDIRECT) || code.as_deref() == Some("AuthorizationHeaderMalformed"));
+        && (text.contains(BARE_REDIRECT)
+            || code.as_deref() == Some("AuthorizationHeaderMalformed"));
     let (kind, message) = match (status, code.as_deref()) {
         (_, Some("NoSuchKey")) => (ErrorKind::NotFound, "no such file".to_owned()),
         (_, Some("NoSuchBucket")) => (
@@ -81,6 +82,7 @@ pub(super) fn explain(error: &object_store::Error, connection: &Connection) -> i
         }
         _ => (ErrorKind::Other, format!("{server} gave an unexpected answer ({answer})")),
     };
-    HAS_GIVEN_UP.fetch_or(matches!(kind, ErrorKind::NotConnected | ErrorKind::Other), Ordering::Relaxed);
+    HAS_GIVEN_UP
+        .fetch_or(matches!(kind, ErrorKind::NotConnected | ErrorKind::Other), Ordering::Relaxed);
     io::Error::new(kind, message)
 }

@@ -18,6 +18,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::ops::Deref;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 pub use bucket::configure;
@@ -120,14 +121,17 @@ pub fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
     write_with(path, |file| file.write_all(contents))
 }
 
-/// The same with what `fill` writes. In a bucket, the file appears whole or not at all.
+/// The same with what `fill` writes. The file appears whole or not at all.
 pub fn write_with(
     path: &Path,
     fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> io::Result<()> {
     let Some(place) = Place::of(path)? else {
-        fs::create_dir_all(path.parent().unwrap_or(path))?;
-        return fill(&mut File::create(path)?);
+        let folder = path.parent().unwrap_or(path);
+        fs::create_dir_all(folder)?;
+        let permissions = fs::Permissions::from_mode(0o666);
+        let mut draft = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
+        return fill(draft.as_file_mut()).and_then(|()| Ok(draft.persist(path).map(drop)?));
     };
     if place.key.as_ref().is_empty() {
         return Err(io::Error::other("it is a bucket, not a file"));
@@ -169,7 +173,9 @@ pub fn kind(path: &Path) -> io::Result<Option<Kind>> {
     }
     match path.metadata() {
         Ok(found) => Ok(Some(if found.is_dir() { Kind::Folder } else { Kind::File })),
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(None)
+        }
         Err(error) => Err(error),
     }
 }
@@ -197,7 +203,8 @@ fn add_local_files(path: &Path, found: &mut Vec<PathBuf>) -> io::Result<()> {
         match entry {
             Ok(entry) if entry.file_type().is_dir() => {}
             Ok(entry) => found.push(entry.into_path()),
-            Err(error) if error.loop_ancestor().is_some() || error.path().is_some_and(is_hidden) => {}
+            Err(error)
+                if error.loop_ancestor().is_some() || error.path().is_some_and(is_hidden) => {}
             Err(error) if error.depth() == 0 => {
                 return Err(error.into_io_error().unwrap_or_else(|| ErrorKind::Other.into()));
             }

@@ -37,7 +37,8 @@ impl Write for Upload {
             None if self.start.len() + bytes.len() <= PART_BYTES => return self.start.write(bytes),
             None => {
                 let upload = bucket.repeat(|| bucket.store.put_multipart(key))?;
-                let parts = self.parts.insert(WriteMultipart::new_with_chunk_size(upload, PART_BYTES));
+                let parts =
+                    self.parts.insert(WriteMultipart::new_with_chunk_size(upload, PART_BYTES));
                 bucket.within_runtime(|| parts.put(std::mem::take(&mut self.start).into()));
                 parts
             }

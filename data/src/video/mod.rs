@@ -22,6 +22,7 @@ use std::sync::Once;
 use std::sync::atomic::AtomicBool;
 
 use crate::image::Image;
+use crate::media::Ffmpeg;
 use clip::Clip;
 use container::VideoFile;
 pub(crate) use encode::{png, write_mp4};
@@ -107,6 +108,23 @@ pub(crate) fn verify(path: &Path) -> Result<()> {
 pub(crate) fn description(path: &Path) -> Result<Option<String>> {
     initialise();
     Ok(VideoFile::open(path, &AtomicBool::new(false))?.tag("description"))
+}
+
+pub(crate) fn library() -> Ffmpeg {
+    use ffmpeg_next::codec::{Id, decoder, version};
+    let [_, major, minor, micro] = version().to_be_bytes();
+    let codecs = [
+        ("H.264", Id::H264),
+        ("HEVC", Id::HEVC),
+        ("VP9", Id::VP9),
+        ("AV1", Id::AV1),
+        ("JPEG", Id::MJPEG),
+        ("PNG", Id::PNG),
+    ];
+    Ffmpeg {
+        version: format!("{major}.{minor}.{micro}"),
+        decoders: codecs.map(|(name, id)| (name, decoder::find(id).is_some())).into(),
+    }
 }
 
 fn initialise() {

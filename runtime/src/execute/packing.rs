@@ -43,10 +43,16 @@ impl<'a> Packer<'a> {
 
     /// It may share the weight's data: a holder copies it before its next vote, and so before the
     /// owner's next step.
-    pub fn weights(&mut self, model: &Model, store: &Store, index: usize) -> Result<Option<Tensor>> {
+    pub fn weights(
+        &mut self,
+        model: &Model,
+        store: &Store,
+        index: usize,
+    ) -> Result<Option<Tensor>> {
         if !self.weights.contains_key(&index) {
             let bucket = &self.buckets[index];
-            let parts = bucket.parameters.iter().map(|&one| Some(store.weight(one).shallow_clone()));
+            let parts =
+                bucket.parameters.iter().map(|&one| Some(store.weight(one).shallow_clone()));
             self.weights.insert(index, pack(model, bucket, parts.collect())?);
         }
         Ok(self.weights[&index].as_ref().map(Tensor::shallow_clone))
@@ -55,11 +61,7 @@ impl<'a> Packer<'a> {
 
 /// The bucket's shard of each of the `whole` tensors. An absent one counts as zeros, and if all are
 /// absent the result is too.
-fn pack(
-    model: &Model,
-    bucket: &Bucket,
-    mut whole: Vec<Option<Tensor>>,
-) -> Result<Option<Tensor>> {
+fn pack(model: &Model, bucket: &Bucket, mut whole: Vec<Option<Tensor>>) -> Result<Option<Tensor>> {
     let needs_copy = whole.len() > 1 || bucket.shard != Shard::WHOLE;
     let Some(like) = whole.iter().flatten().next().filter(|_| needs_copy) else {
         return Ok(whole.pop().flatten());

@@ -22,9 +22,7 @@ use crate::group::wire;
 use crate::model::{Input, Wiring};
 use crate::plan::{Action, Layout, Message, Pass, Retain};
 use crate::update::{TrustRatios, Verdict};
-use crate::{
-    Batch, LayerCost, Model, Optimizer, Options, Placement, Plan, Progress, Result,
-};
+use crate::{Batch, LayerCost, Model, Optimizer, Placement, Plan, Progress, Result};
 
 /// After a first round that warms up, rounds go on for this long, within `TIMED_ROUNDS`.
 const TIME_PER_LAYER: Duration = Duration::from_millis(1500);
@@ -97,8 +95,7 @@ impl Probe {
         micro_batches: usize,
     ) -> Result<Self> {
         let batch = batch.with_only(&graph.fields)?;
-        let (device, options) =
-            (profiler.device, Options { trace: false, ..profiler.options.clone() });
+        let (device, options) = (profiler.device, profiler.options.clone());
         let layers = model.layers.len();
         let layout = Layout::new(
             model,
@@ -114,6 +111,7 @@ impl Probe {
             batches: vec![batch; micro_batches],
             optimizer: graph.loss.as_ref().map(|_| Optimizer::adamw(0.0)),
             term_weights: vec![1.0; graph.nodes.last().map_or(0, |node| node.output_count)],
+            is_traced: false,
         };
         let worker = Worker {
             index: 0,

@@ -30,6 +30,7 @@ pub struct Job {
     pub optimizer: Option<Optimizer>,
     /// Per term of the loss, one over its denominator.
     pub term_weights: Vec<f64>,
+    pub is_traced: bool,
 }
 
 #[derive(Default)]
@@ -208,7 +209,7 @@ impl<'a> Run<'a> {
     }
 
     fn trace(&mut self, action: Action, start: Instant) {
-        if !self.worker.options.trace {
+        if !self.job.is_traced {
             return;
         }
         self.worker.synchronize();

@@ -33,7 +33,7 @@ pub struct UpdateReport {
     pub loss_scale: f64,
     /// Whether the gradients were not finite, so that no device stepped.
     pub skipped: bool,
-    /// The devices' actions, if [`Options::trace`] is on.
+    /// The actions of this process's devices, in the [traced updates](Options::traced_updates).
     pub timeline: Vec<Span>,
 }
 
@@ -48,6 +48,7 @@ pub struct Pipeline {
     split: Split,
     plans: HashMap<(String, usize, usize), Arc<Plan>>,
     jobs: u64,
+    updates_to_trace: u64,
     peak_bytes: Vec<u64>,
     progress: Progress,
 }
@@ -90,6 +91,7 @@ impl Pipeline {
             split,
             plans: HashMap::new(),
             jobs: 0,
+            updates_to_trace: options.traced_updates,
             progress: Progress::default(),
         })
     }
@@ -215,6 +217,8 @@ impl Pipeline {
             batches.iter_mut().try_for_each(Batch::pin)?;
         }
         self.jobs += 1;
+        let is_traced = optimizer.is_some() && self.updates_to_trace > 0;
+        self.updates_to_trace -= u64::from(is_traced);
         Ok(self.workers.ask(|| {
             let job = Job {
                 number: self.jobs,
@@ -222,6 +226,7 @@ impl Pipeline {
                 batches: batches.clone(),
                 optimizer: optimizer.cloned(),
                 term_weights: term_weights.clone(),
+                is_traced,
             };
             move |worker| worker.run(&job)
         }))

@@ -14,13 +14,14 @@ pub struct Options {
     pub threads: usize,
     /// Whether a layer output that is not finite ends the run.
     pub check_finite: bool,
-    /// Whether each [`UpdateReport`](crate::UpdateReport) has a timeline. A GPU then waits after every action.
-    pub trace: bool,
+    /// How many of a pipeline's first [reports](crate::UpdateReport) have a timeline. In those
+    /// updates a GPU waits after every action.
+    pub traced_updates: u64,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { seed: 0, compute: Kind::Float, threads: 1, check_finite: false, trace: false }
+        Self { seed: 0, compute: Kind::Float, threads: 1, check_finite: false, traced_updates: 0 }
     }
 }
 

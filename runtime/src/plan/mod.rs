@@ -23,6 +23,7 @@ mod tests;
 mod transfers;
 mod tune;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tch::{Device, Kind};
@@ -144,6 +145,18 @@ pub struct Plan {
     simulation: Simulation,
 }
 
+/// A layer of a planned graph.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct PlacedLayer {
+    /// As `group[index]`, or `loss`.
+    pub name: String,
+    /// Its logical device.
+    pub device: usize,
+    /// The earlier layers whose outputs it reads, by their places in [`Plan::layers`].
+    pub inputs: Vec<usize>,
+}
+
 impl Plan {
     /// Plans an update if the graph ends in a loss, and a forward run if it does not.
     pub fn new(
@@ -184,6 +197,17 @@ impl Plan {
     /// A layout with no actions, for whoever runs them one by one.
     pub(crate) fn unscheduled(layout: Layout) -> Self {
         Self { layout, lists: Vec::new(), simulation: Simulation::default() }
+    }
+
+    /// The graph's layers, producers before consumers.
+    pub fn layers(&self, model: &Model) -> Vec<PlacedLayer> {
+        let Layout { graph, nodes, .. } = &self.layout;
+        let placed = |node: usize| PlacedLayer {
+            name: model.layers[graph.nodes[node].layer.0].label.clone(),
+            device: nodes[node].logical,
+            inputs: graph.producers(node).collect::<BTreeSet<_>>().into_iter().collect(),
+        };
+        (0..graph.nodes.len()).map(placed).collect()
     }
 
     /// The simulated actions of every device, timed from the start of the run.

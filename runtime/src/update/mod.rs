@@ -9,7 +9,9 @@ use std::sync::Arc;
 pub use loss_scale::LossScaling;
 use loss_scale::ScaleState;
 use serde::{Deserialize, Serialize};
-pub(crate) use verdict::{GradientSize, Outcome, StepSize, TrustRatios, Verdict, Vote, trust_ratios};
+pub(crate) use verdict::{
+    GradientSize, Outcome, StepSize, TrustRatios, Verdict, Vote, trust_ratios,
+};
 
 /// AdamW or LAMB, with the rules that hold for all devices at once.
 #[derive(Clone)]
@@ -35,6 +37,20 @@ pub struct Optimizer {
     pub max_gradient_norm: Option<f64>,
     /// How the loss is scaled before the backward pass.
     pub loss_scaling: LossScaling,
+}
+
+impl std::fmt::Debug for Optimizer {
+    fn fmt(&self, text: &mut std::fmt::Formatter) -> std::fmt::Result {
+        text.debug_struct("Optimizer")
+            .field("betas", &self.betas)
+            .field("epsilon", &self.epsilon)
+            .field("weight_decay", &self.weight_decay)
+            .field("bias_correction", &self.bias_correction)
+            .field("trust_ratio", &self.trust_ratio)
+            .field("max_gradient_norm", &self.max_gradient_norm)
+            .field("loss_scaling", &self.loss_scaling)
+            .finish_non_exhaustive()
+    }
 }
 
 /// Where Adam's factors `1 - beta^t` go.

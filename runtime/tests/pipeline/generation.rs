@@ -1,7 +1,8 @@
 //! State that layers keep between forward runs.
 
 use baton_runtime::{
-    Batch, Context, Graph, Layer, LayerError, Model, Optimizer, Options, Pipeline, Placement, Result, Split,
+    Batch, Context, Graph, Layer, LayerError, Model, Optimizer, Options, Pipeline, Placement,
+    Result, Split,
 };
 use tch::{Device, Tensor};
 
@@ -51,6 +52,7 @@ fn each_layer_keeps_its_own_state_for_each_micro_batch_across_graphs_until_it_is
 
 #[test]
 fn keeping_state_in_an_update_is_an_error() {
-    let trained = pipeline(1).train("train", &Optimizer::adamw(0.1), [Result::<_>::Ok(inputs())], drop);
+    let trained =
+        pipeline(1).train("train", &Optimizer::adamw(0.1), [Result::<_>::Ok(inputs())], drop);
     assert_mentions(&message(trained), &["sums[0]", "keeps `sum` during an update"]);
 }

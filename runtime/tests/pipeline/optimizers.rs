@@ -23,24 +23,38 @@ fn optimizer(correction: BiasCorrection, trust: Option<[f64; 2]>) -> Optimizer {
     changed(Optimizer::adamw(RATE), |optimizer| {
         // Large enough for its place to matter.
         optimizer.epsilon = 1e-2;
-        (optimizer.weight_decay, optimizer.decays) = (0.3, Arc::new(|name| !name.ends_with("bias")));
-        (optimizer.max_gradient_norm, optimizer.loss_scaling) = (Some(0.5), LossScaling::Static(64.0));
-        (optimizer.bias_correction, optimizer.trust_ratio) = (correction, trust.map(|[least, most]| least..=most));
+        (optimizer.weight_decay, optimizer.decays) =
+            (0.3, Arc::new(|name: &str| !name.ends_with("bias")));
+        (optimizer.max_gradient_norm, optimizer.loss_scaling) =
+            (Some(0.5), LossScaling::Static(64.0));
+        (optimizer.bias_correction, optimizer.trust_ratio) =
+            (correction, trust.map(|[least, most]| least..=most));
     })
 }
 
 /// The change of one weight in step number `step`.
-fn change(optimizer: &Optimizer, step: i32, name: &str, weight: &Tensor, [first, second]: &[Tensor; 2]) -> Tensor {
+fn change(
+    optimizer: &Optimizer,
+    step: i32,
+    name: &str,
+    weight: &Tensor,
+    [first, second]: &[Tensor; 2],
+) -> Tensor {
     let [first_bias, second_bias] = [0.9_f64, 0.999].map(|beta| 1.0 - beta.powi(step));
     let (first, second, rate) = match optimizer.bias_correction {
         BiasCorrection::Moments => (first / first_bias, second / second_bias, RATE),
-        BiasCorrection::LearningRate => (first.copy(), second.copy(), RATE * second_bias.sqrt() / first_bias),
+        BiasCorrection::LearningRate => {
+            (first.copy(), second.copy(), RATE * second_bias.sqrt() / first_bias)
+        }
         _ => (first.copy(), second.copy(), RATE),
     };
-    let direction = first / (second.sqrt() + 1e-2) + weight * if name.ends_with("bias") { 0.0 } else { 0.3 };
+    let direction =
+        first / (second.sqrt() + 1e-2) + weight * if name.ends_with("bias") { 0.0 } else { 0.3 };
     let [size, length] = [weight, &direction].map(|tensor| tensor.norm().double_value(&[]));
     let ratio = optimizer.trust_ratio.as_ref().filter(|_| size > 0.0 && length > 0.0);
-    -direction * rate * ratio.map_or(1.0, |range| (size / length).clamp(*range.start(), *range.end()))
+    -direction
+        * rate
+        * ratio.map_or(1.0, |range| (size / length).clamp(*range.start(), *range.end()))
 }
 
 #[test]
@@ -51,19 +65,27 @@ fn every_variant_follows_its_formula_with_and_without_replicas() {
             for replicas in [1, 3] {
                 let mut rig = Rig::new(&net, replicated(&net.split(&[0, 1, 2]), replicas));
                 rig.optimizer = optimizer(correction, trust);
-                rig.pipeline.set_weight("a.bias", &Tensor::zeros(WIDTH, tch::kind::FLOAT_CPU)).unwrap();
+                rig.pipeline
+                    .set_weight("a.bias", &Tensor::zeros(WIDTH, tch::kind::FLOAT_CPU))
+                    .unwrap();
                 let mut moments = BTreeMap::new();
                 for (step, batches) in (1..).zip(updates(0..3)) {
                     let before = rig.weights();
                     rig.update(&batches).unwrap();
                     let after = rig.weights();
                     for (name, gradient) in rig.gradients() {
-                        let [weight, gradient] = [&before[&name], &gradient].map(|it| it.to_kind(Kind::Double));
+                        let [weight, gradient] =
+                            [&before[&name], &gradient].map(|it| it.to_kind(Kind::Double));
                         let zeros = || [weight.zeros_like(), weight.zeros_like()];
                         let both = moments.entry(name.clone()).or_insert_with(zeros);
-                        *both = [&both[0] * 0.9 + &gradient * 0.1, &both[1] * 0.999 + gradient.square() * 0.001];
+                        *both = [
+                            &both[0] * 0.9 + &gradient * 0.1,
+                            &both[1] * 0.999 + gradient.square() * 0.001,
+                        ];
                         let expected = change(&rig.optimizer, step, &name, &weight, both);
-                        let what = format!("{name} at step {step} of {correction:?}, {trust:?}, {replicas}");
+                        let what = format!(
+                            "{name} at step {step} of {correction:?}, {trust:?}, {replicas}"
+                        );
                         assert_near(&what, &(&after[&name] - weight), &expected, 1e-4);
                     }
                 }
@@ -96,5 +118,9 @@ fn a_weight_that_a_recurrence_uses_many_times_gets_the_sum() {
     });
     let cell = unrolled.with("weight", &[WIDTH, WIDTH]).with("bias", &[WIDTH]);
     let net = Net::summed(vec![dense("a", "x -> x"), cell], squared_error("x y"));
-    check_variants(&net, &[0, 1], &[batches(0, &[2, 3]), vec![batch(1, &[2, 3]), batch(2, &[1, 2])]]);
+    check_variants(
+        &net,
+        &[0, 1],
+        &[batches(0, &[2, 3]), vec![batch(1, &[2, 3]), batch(2, &[1, 2])]],
+    );
 }

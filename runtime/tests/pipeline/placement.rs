@@ -32,7 +32,7 @@ fn refusal(groups: &[(&str, GroupDevices)]) -> String {
 fn seven_layers_on_two_devices_all_run() {
     let net = chain(7, 0.0);
     let placement = Placement::balanced(&net.model(&Arc::default()), 2).unwrap();
-    let options = changed(Options::default(), |options| options.trace = true);
+    let options = changed(Options::default(), |options| options.traced_updates = u64::MAX);
     let mut rig = Rig::with_options(&net, Split::new(placement, vec![Device::Cpu; 2]), &options);
     let timeline = rig.check_update(&batches(0, &[3])).timeline;
     let forwards = timeline.iter().filter(|span| span.action == "forward");

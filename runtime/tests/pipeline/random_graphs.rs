@@ -55,7 +55,7 @@ fn every_split_gives_the_loss_and_gradients_of_plain_autograd() {
     let mut seen = BTreeSet::new();
     for_each_seed(0..300, |seed| {
         let (net, split, updates) = problem(seed);
-        let options = changed(Options::default(), |options| options.trace = true);
+        let options = changed(Options::default(), |options| options.traced_updates = u64::MAX);
         let mut rig = Rig::with_options(&net, split, &options);
         for batches in &updates[..2] {
             seen.extend(second_passes(&rig.check_update(batches), batches.len()));

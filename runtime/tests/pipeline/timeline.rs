@@ -7,7 +7,7 @@ use crate::support::*;
 fn timeline(schedule: Schedule) -> Vec<Span> {
     let net = chain(3, 0.0);
     let split = changed(net.split(&[0, 1, 2]), |split| split.schedule = schedule);
-    let options = changed(Options::default(), |options| options.trace = true);
+    let options = changed(Options::default(), |options| options.traced_updates = u64::MAX);
     Rig::with_options(&net, split, &options).update(&batches(0, &[2; 4])).unwrap().timeline
 }
 
@@ -51,5 +51,9 @@ fn a_devices_spans_do_not_overlap_and_all_steps_follow_all_passes() {
 #[test]
 fn there_is_no_timeline_unless_it_is_asked_for() {
     let net = chain(1, 0.0);
+    let options = changed(Options::default(), |options| options.traced_updates = 1);
+    let mut rig = Rig::with_options(&net, net.unsplit(), &options);
+    let has_none = [0, 1].map(|_| rig.update(&batches(0, &[2])).unwrap().timeline.is_empty());
+    assert_eq!(has_none, [false, true]);
     assert!(Rig::new(&net, net.unsplit()).update(&batches(0, &[2])).unwrap().timeline.is_empty());
 }

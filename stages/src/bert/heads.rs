@@ -30,7 +30,12 @@ impl Heads {
         Self {
             final_norm: design.normalises_first.then(final_norm),
             transform: Linear::new(scope, "cls.predictions.transform.dense", &[width, width], init),
-            transform_norm: LayerNorm::new(scope, "cls.predictions.transform.LayerNorm", width, epsilon),
+            transform_norm: LayerNorm::new(
+                scope,
+                "cls.predictions.transform.LayerNorm",
+                width,
+                epsilon,
+            ),
             words: Embeddings::table(scope, EMBEDDINGS, "word", vocabulary, &design),
             token_bias: scope.parameter(TOKEN_BIAS, &[vocabulary], Init::Constant(0.0)),
             pooler: Linear::new(scope, "bert.pooler.dense", &[width, width], init),
@@ -70,7 +75,9 @@ pub struct Loss;
 
 impl Layer for Loss {
     fn forward(&self, _: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
-        Ok((0..2).map(|head| cross_entropy(&inputs[head], &inputs[2 + head], Reduction::Sum)).collect())
+        Ok((0..2)
+            .map(|head| cross_entropy(&inputs[head], &inputs[2 + head], Reduction::Sum))
+            .collect())
     }
 
     fn cost_key(&self) -> Option<String> {

@@ -117,8 +117,11 @@ pub fn model(config: &Config) -> Result<Model> {
         )));
     }
     let (mut model, design) = (Model::default(), design(config));
-    let tables =
-        [("word", config.vocabulary), ("position", config.positions), ("token_type", config.segments)];
+    let tables = [
+        ("word", config.vocabulary),
+        ("position", config.positions),
+        ("token_type", config.segments),
+    ];
     let embeddings =
         model.layer("embeddings", |scope| Embeddings::new(scope, EMBEDDINGS, &tables, design));
     let names = if config.normalises_first { NAMES_BEFORE } else { NAMES_AFTER };
@@ -131,12 +134,14 @@ pub fn model(config: &Config) -> Result<Model> {
     let (loss, scores) = (model.loss(|_| heads::Loss), model.loss(|_| heads::Scores));
 
     let logits = ["token_logits", "next_logits"];
-    let (indices, labelled) = ([&ID_FIELDS[..], &[SEGMENTS]].concat(), [logits, LABEL_FIELDS].concat());
+    let (indices, labelled) =
+        ([&ID_FIELDS[..], &[SEGMENTS]].concat(), [logits, LABEL_FIELDS].concat());
     let fields = [&indices[..], &GRID_FIELDS, &ROW_FIELDS, &LABEL_FIELDS].concat();
     let to_logits = |name: &str| {
         let graph = Graph::new(name, &fields).then(embeddings, &indices, &["state"]);
         let inputs = [&["state"], &GRID_FIELDS[..]].concat();
-        let graph = layers.iter().fold(graph, |graph, &layer| graph.then(layer, &inputs, &["state"]));
+        let graph =
+            layers.iter().fold(graph, |graph, &layer| graph.then(layer, &inputs, &["state"]));
         graph.then(heads, &[&["state"], &ROW_FIELDS[..]].concat(), &logits)
     };
     let denominators: [fn(&Batch) -> f64; 2] = [
@@ -145,8 +150,14 @@ pub fn model(config: &Config) -> Result<Model> {
     ];
     model.graph(to_logits(PREDICT).outputs(&logits))?;
     for &length in &config.lengths {
-        model.graph(to_logits(&training_graph(length)).summed_loss(loss, &labelled, &denominators))?;
-        model.graph(to_logits(&scoring_graph(length)).then(scores, &labelled, &SCORES).outputs(&SCORES))?;
+        model.graph(to_logits(&training_graph(length)).summed_loss(
+            loss,
+            &labelled,
+            &denominators,
+        ))?;
+        model.graph(
+            to_logits(&scoring_graph(length)).then(scores, &labelled, &SCORES).outputs(&SCORES),
+        )?;
     }
     Ok(model)
 }
@@ -178,8 +189,10 @@ pub fn batch(sequences: &[Sequence]) -> Result<Batch> {
         let fault = "a micro-batch needs sequences that each have a masked position within them";
         return Err(Error::Invalid(fault.to_owned()));
     }
-    let [mut segments, mut masked_rows, mut first_rows, mut token_labels, mut next_labels]: [Vec<i64>; 5] =
-        Default::default();
+    let [mut segments, mut masked_rows, mut first_rows, mut token_labels, mut next_labels]: [Vec<
+        i64,
+    >;
+        5] = Default::default();
     for Sequence { ids, second_start, masks, is_random } in sequences {
         let first = segments.len();
         segments.extend((0..ids.len()).map(|position| i64::from(position >= *second_start)));
@@ -196,8 +209,10 @@ pub fn batch(sequences: &[Sequence]) -> Result<Batch> {
 }
 
 fn design(config: &Config) -> Design {
-    let &Config { width, hidden, heads, epsilon, normalises_first, dropout, deviation, .. } = config;
-    let length = config.lengths.first().map_or(config.positions, |&length| length as i64);
+    let &Config { width, hidden, heads, epsilon, normalises_first, dropout, deviation, .. } =
+        config;
+    let [typical_tokens, max_tokens] = [config.lengths.first(), config.lengths.iter().max()]
+        .map(|length| length.map_or(config.positions, |&length| length as i64));
     // Nothing else bounds a residual that no LayerNorm follows.
     let additions = if normalises_first { 2.0 * config.layers as f64 } else { 1.0 };
     Design {
@@ -211,8 +226,8 @@ fn design(config: &Config) -> Design {
         attention_result_dropout: dropout,
         deviation,
         residual_deviation: deviation / additions.sqrt(),
-        typical_tokens: length,
-        max_tokens: length,
+        typical_tokens,
+        max_tokens,
     }
 }
 

@@ -8,8 +8,11 @@ use crate::weights::{Weights, mismatch, refuse};
 
 const WORDS: &str = "bert.embeddings.word_embeddings.weight";
 /// Some files repeat the tied weights, or keep a constant.
-const REDUNDANT: [&str; 3] =
-    ["cls.predictions.decoder.weight", "cls.predictions.decoder.bias", "bert.embeddings.position_ids"];
+const REDUNDANT: [&str; 3] = [
+    "cls.predictions.decoder.weight",
+    "cls.predictions.decoder.bias",
+    "bert.embeddings.position_ids",
+];
 /// The logit of a padding id that a file lacks: it gets no probability, and stays finite in f16.
 const NEVER: f64 = -1e4;
 
@@ -18,7 +21,8 @@ const NEVER: f64 = -1e4;
 pub fn read(model: &Model, file: &TensorFile) -> Result<Weights> {
     // Google's conversion kept TensorFlow's names for a LayerNorm's two parameters.
     let modern = |name: &str| {
-        name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+        name.replace("LayerNorm.gamma", "LayerNorm.weight")
+            .replace("LayerNorm.beta", "LayerNorm.bias")
     };
     let stored = file.shapes().into_iter().filter(|(name, _)| !REDUNDANT.contains(&name.as_str()));
     let mut stored: std::collections::BTreeMap<_, _> =
@@ -38,13 +42,17 @@ pub fn read(model: &Model, file: &TensorFile) -> Result<Weights> {
             false => faults.push(mismatch(name, shape, Some(&size))),
         }
     }
-    faults.extend(stored.values().map(|(name, size)| format!("`{name}` {size:?} is not in the model")));
+    faults.extend(
+        stored.values().map(|(name, size)| format!("`{name}` {size:?} is not in the model")),
+    );
     refuse(file, &faults)?;
     let read = |(name, source, missing_rows): (&str, String, i64)| {
         let tensor = file.read(&source)?;
         let tensor = match name {
             WORDS => tensor.f_constant_pad_nd([0, 0, 0, missing_rows])?,
-            TOKEN_BIAS => tensor.f_to_kind(Kind::Float)?.f_pad([0, missing_rows], "constant", NEVER)?,
+            TOKEN_BIAS => {
+                tensor.f_to_kind(Kind::Float)?.f_pad([0, missing_rows], "constant", NEVER)?
+            }
             _ => tensor,
         };
         Ok((name.to_owned(), tensor))

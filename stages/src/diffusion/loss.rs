@@ -67,7 +67,8 @@ impl ScalingBaseline {
     pub fn add(&mut self, example: &Noised) -> Result<()> {
         let dot = |a: &Tensor, b: &Tensor| a.f_mul(b)?.f_sum(Kind::Double)?.f_double_value(&[]);
         let (noisy, Noised { clean, noise, time }) = (example.noisy()?, example);
-        self.examples.push((*time, [dot(&noisy, &noisy)?, dot(&noisy, noise)?, dot(noise, noise)?]));
+        self.examples
+            .push((*time, [dot(&noisy, &noisy)?, dot(&noisy, noise)?, dot(noise, noise)?]));
         self.clean_squares += dot(clean, clean)?;
         self.values += clean.numel();
         Ok(())

@@ -111,8 +111,7 @@ impl Chain {
     fn text(model: &mut Model, config: &Config) -> Self {
         let text = &config.text;
         let embedding = model.layer("txt_embeddings", |scope| text::embeddings(scope, text));
-        let layer =
-            |index| model.layer("txt_transformer", |scope| text::block(scope, text, index));
+        let layer = |index| model.layer("txt_transformer", |scope| text::block(scope, text, index));
         let layers = (0..text.layers).map(layer).collect();
         let projection = match config.projects {
             true => model.layer("txt_proj", |scope| text::Projection::new(scope, config)),

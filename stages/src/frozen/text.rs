@@ -27,7 +27,13 @@ pub fn embeddings(scope: &mut Scope, config: &TextConfig) -> Embeddings {
 /// and gives `[captions, width]`.
 pub fn block(scope: &mut Scope, config: &TextConfig, index: usize) -> Block {
     let asking = if index + 1 == config.layers { Asking::First } else { Asking::All };
-    Block::new(scope, &format!("text_model.transformer.layer.{index}"), &NAMES, design(config), asking)
+    Block::new(
+        scope,
+        &format!("text_model.transformer.layer.{index}"),
+        &NAMES,
+        design(config),
+        asking,
+    )
 }
 
 fn design(config: &TextConfig) -> Design {

@@ -95,7 +95,8 @@ impl Block {
         let name = |part: &str| format!("video_model.blocks.{index}.{part}");
         let width = config.width;
         // As published: a model for single frames redraws every linear layer, time attention too.
-        let init = if config.max_frames == 1 { LinearInit::Normal(0.02) } else { LinearInit::FanIn };
+        let init =
+            if config.max_frames == 1 { LinearInit::Normal(0.02) } else { LinearInit::FanIn };
         let time_init = match config.zero_time_attention && config.max_frames > 1 {
             true => [LinearInit::Constant(0.0), LinearInit::Constant(1.0)],
             false => [init; 2],

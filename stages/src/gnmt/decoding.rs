@@ -56,7 +56,11 @@ pub fn translate<E: From<Error>>(
         (graph, batches) = (NEXT_STEP, running.iter_mut().map(Decoding::next_batch).collect());
     }
     pipeline.forget()?;
-    Ok(decodings.into_iter().flat_map(|decoding| decoding.searches).map(Search::into_best).collect())
+    Ok(decodings
+        .into_iter()
+        .flat_map(|decoding| decoding.searches)
+        .map(Search::into_best)
+        .collect())
 }
 
 /// One micro-batch's searches, and how they lie in the rows of the current step.

@@ -54,7 +54,12 @@ impl Lstm {
     }
 
     /// The inputs' share of each step's gates, from one product for all steps.
-    pub fn input_gates(&self, context: &mut Context, inputs: &Tensor, steps: &[i64]) -> Vec<Tensor> {
+    pub fn input_gates(
+        &self,
+        context: &mut Context,
+        inputs: &Tensor,
+        steps: &[i64],
+    ) -> Vec<Tensor> {
         let mut gates =
             context.linear(inputs, self.input_weight, Some(self.bias)).to_kind(Kind::Float);
         if self.forget_bias != 0.0 {

@@ -71,7 +71,8 @@ pub fn model(config: &Config) -> Result<Model> {
     };
     let count_labels = |batch: &Batch| batch.field(LABELS).map_or(0, tch::Tensor::numel) as f64;
     model.graph(whole_targets(TRAIN).summed_loss(loss, &["logits", LABELS], &[count_labels]))?;
-    model.graph(whole_targets(SCORE).then(scores, &["logits", LABELS], &SCORES).outputs(&SCORES))?;
+    model
+        .graph(whole_targets(SCORE).then(scores, &["logits", LABELS], &SCORES).outputs(&SCORES))?;
 
     let step = [TARGET_IDS, TARGET_STEPS, PARENTS, CANDIDATE_COUNT];
     let first = Graph::new(FIRST_STEP, &[&source[..], &step].concat());
@@ -152,7 +153,9 @@ impl Layers {
         let graph = graph.then(self.source_embedding, &[SOURCE_IDS], &["source"]);
         let inputs = ["source", SOURCE_STEPS, SOURCE_MIRROR];
         let graph = graph.then(self.bidirectional, &inputs, &["source"]);
-        self.encoder.iter().fold(graph, |graph, &layer| graph.then(layer, &inputs[..2], &["source"]))
+        self.encoder
+            .iter()
+            .fold(graph, |graph, &layer| graph.then(layer, &inputs[..2], &["source"]))
     }
 
     /// From the target's fields to `logits`. The attention also reads `attends`, and every
@@ -162,8 +165,10 @@ impl Layers {
         let inputs = [&["target", TARGET_STEPS], attends, parents].concat();
         let graph = graph.then(self.attention, &inputs, &["target", "context"]);
         let inputs = [&["target", TARGET_STEPS, "context"], parents].concat();
-        let graph =
-            self.decoder.iter().fold(graph, |graph, &layer| graph.then(layer, &inputs, &["target"]));
+        let graph = self
+            .decoder
+            .iter()
+            .fold(graph, |graph, &layer| graph.then(layer, &inputs, &["target"]));
         graph.then(self.projection, &["target"], &["logits"])
     }
 }

@@ -26,6 +26,14 @@ macro_rules! try_kernel {
     };
 }
 
+/// Whether this CPU has the instructions of Baton's own kernels.
+pub fn are_available() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// `input` `[.., in]` times the transposed `weight` `[out, in]`, plus `bias`. Autograd follows
 /// only `input`: the others must need no gradient. The result is never a view.
 pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {

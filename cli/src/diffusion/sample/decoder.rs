@@ -12,13 +12,13 @@ use tch::Tensor;
 
 use crate::args::MachineArguments;
 use crate::config::{Config, Override};
-use crate::console;
 use crate::diffusion::READER;
 use crate::diffusion::config::{AUTO_ENCODER, CHOICE, DiffusionConfig};
 use crate::diffusion::family::forward_workload;
 use crate::diffusion::network::{Network, frame_size, random_tensor, values};
 use crate::fault::bad_input;
 use crate::inference::trained::Trained;
+use crate::{console, run_folder};
 
 pub struct Decoder {
     trained: Trained,
@@ -26,11 +26,20 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    /// A run has its own config. A weights file is described by that of the transformer.
-    pub fn open(path: &Path, transformer: &Config) -> Result<Self> {
-        let is_file = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("safetensors"));
-        let choice = Vec::from_iter(is_file.then(|| Override::new(CHOICE, AUTO_ENCODER.into())));
-        let (config, weights) = Trained::for_files(path, is_file.then_some(&*transformer.file), &choice)?;
+    /// A run has its own config. A lone weights file is described by that of the transformer, which
+    /// also says how buckets are reached.
+    pub fn open(path: &Path, transformer: &Config, machine: &MachineArguments) -> Result<Self> {
+        let is_file =
+            path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("safetensors"));
+        let is_lone = is_file && run_folder::of_weights(path)?.is_none();
+        let mut overrides = machine.changes.all();
+        overrides.retain(|change| change.is_within(AUTO_ENCODER));
+        overrides.extend(
+            ["s3", "gcp"].map(|block| Override::new(block, transformer.document[block].clone())),
+        );
+        overrides.extend(is_lone.then(|| Override::new(CHOICE, AUTO_ENCODER.into())));
+        let (config, weights) =
+            Trained::for_files(path, is_lone.then_some(&*transformer.file), &overrides)?;
         Self::new(Trained { config, weights: Some(weights) })
     }
 
@@ -64,38 +73,67 @@ impl Decoder {
     pub fn read(&self, file: &Path) -> Result<Latents> {
         let (latents, frame) = (Latents::read(file)?, self.sizes.latent_shape());
         let fits = match latents.shape[..] {
-            [_, rows, columns, channels] => [rows, columns, channels] == frame.map(|size| size as usize),
+            [_, rows, columns, channels] => {
+                [rows, columns, channels] == frame.map(|size| size as usize)
+            }
             _ => latents.values.len().is_multiple_of(values(&frame)),
         };
         if !fits {
             let (file, shape) = (file.display(), latents.shape);
-            return Err(bad_input!("{file} has latents of the shape {shape:?}, but {}", self.describe()));
+            return Err(bad_input!(
+                "{file} has latents of the shape {shape:?}, but {}",
+                self.describe()
+            ));
         }
         Ok(latents)
     }
 
     fn describe(&self) -> String {
         let (file, shape) = (self.trained.config.file.display(), self.sizes.latent_shape());
-        format!("a frame of the auto-encoder in {file} has {} latent values {shape:?}", values(&shape))
+        format!(
+            "a frame of the auto-encoder in {file} has {} latent values {shape:?}",
+            values(&shape)
+        )
     }
 
     /// The frames, one after another. All start from the same noise, so that still parts do not flicker.
-    pub fn frames(&self, latents: &Latents, machine: &MachineArguments, steps: Option<usize>, seed: u64) -> Result<Vec<f32>> {
+    pub fn frames(
+        &self,
+        latents: &Latents,
+        machine: &MachineArguments,
+        steps: Option<usize>,
+        seed: u64,
+    ) -> Result<Vec<f32>> {
         let config = &self.trained.config;
         let diffusion = config.family_as::<DiffusionConfig>(READER.name)?;
-        let [latent, image] = [self.sizes.latent_shape(), self.sizes.image_shape()].map(|[a, b, c]| [1, a, b, c]);
-        let latents = Tensor::f_from_slice(&latents.values)?.f_view([-1, latent[1], latent[2], latent[3]])?;
+        let [latent, image] =
+            [self.sizes.latent_shape(), self.sizes.image_shape()].map(|[a, b, c]| [1, a, b, c]);
+        let latents =
+            Tensor::f_from_slice(&latents.values)?.f_view([-1, latent[1], latent[2], latent[3]])?;
         let count = latents.size()[0];
         let per_call = count.min(config.pipeline.inference_micro_batches_per_call as i64);
-        let stand_in = move |_| Ok(latent_batch(random_tensor(&latent, 0)?, random_tensor(&image, 1)?, 0.5));
-        let work = forward_workload(DENOISE, per_call as usize, 1, values(&latent) + values(&image), stand_in);
+        let stand_in =
+            move |_| Ok(latent_batch(random_tensor(&latent, 0)?, random_tensor(&image, 1)?, 0.5));
+        let work = forward_workload(
+            DENOISE,
+            per_call as usize,
+            1,
+            values(&latent) + values(&image),
+            stand_in,
+        );
         let mut pipeline = diffusion.pipeline(&self.trained, machine, work)?;
 
-        let noise = Tensor::f_from_slice(&starting_noise(seed, 0, values(&image)))?.f_view(image)?;
+        let noise =
+            Tensor::f_from_slice(&starting_noise(seed, 0, values(&image)))?.f_view(image)?;
         let (bar, mut frames) = (console::bar("decoding", 0, count as u64), Vec::new());
         for part in latents.f_split(per_call, 0)? {
             let noise = noise.f_repeat([part.size()[0], 1, 1, 1])?;
-            let images = auto_encoder::decode(&mut pipeline, &part, &noise, steps.unwrap_or(diffusion.sampling.steps))?;
+            let images = auto_encoder::decode(
+                &mut pipeline,
+                &part,
+                &noise,
+                steps.unwrap_or(diffusion.sampling.steps),
+            )?;
             frames.extend(Vec::<f32>::try_from(images.f_view([-1])?)?);
             bar.inc(part.size()[0] as u64);
         }

@@ -15,7 +15,7 @@ use tracing::warn;
 
 use super::config::{DiffusionConfig, MAX_LENGTH, MAX_STEPS, Source, TRANSFORMER};
 use super::network::Network;
-use super::{READER, refuse_unless_new};
+use super::{READER, refuse_unless_new, unwritten};
 use crate::args::InferenceArguments;
 use crate::console::{self, counted};
 use crate::fault::bad_input;
@@ -80,7 +80,9 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let (output, out) = (Output::of(&arguments.out)?, &arguments.out);
     match (output, &arguments.decoder, &arguments.latents) {
         (Output::Latents, _, Some(_)) => {
-            return Err(bad_input!("--latents gives frames, so --out must be an .mp4 file or a folder"));
+            return Err(bad_input!(
+                "--latents gives frames, so --out must be an .mp4 file or a folder"
+            ));
         }
         (Output::Latents, ..) => {}
         (_, None, None) => {
@@ -101,7 +103,11 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
             (decoder.read(file)?, Some(decoder))
         }
         None => {
-            let decoder = arguments.decoder.as_ref().map(|path| Decoder::open(path, &trained.config)).transpose()?;
+            let decoder = arguments
+                .decoder
+                .as_ref()
+                .map(|path| Decoder::open(path, &trained.config, &arguments.inference.machine))
+                .transpose()?;
             (generate(arguments, &trained, decoder.as_ref(), seed)?, decoder)
         }
     };
@@ -110,12 +116,16 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     let what = match decoder.filter(|_| output != Output::Latents) {
         Some(decoder) => {
             let steps = arguments.steps.map(usize::from);
-            let (frames, size) = (decoder.frames(&latents, &arguments.inference.machine, steps, seed)?, decoder.size());
+            let (frames, size) = (
+                decoder.frames(&latents, &arguments.inference.machine, steps, seed)?,
+                decoder.size(),
+            );
             if ranks::is_leader() && output == Output::Video {
-                generative::write_mp4(out, &frames, size)?;
+                generative::write_mp4(out, &frames, size).map_err(unwritten)?;
             } else if ranks::is_leader() {
                 for (number, frame) in frames.chunks_exact(size.values()).enumerate() {
-                    generative::write_png(&out.join(format!("{number:05}.png")), frame, size)?;
+                    generative::write_png(&out.join(format!("{number:05}.png")), frame, size)
+                        .map_err(unwritten)?;
                 }
             }
             let count = frames.len() / size.values();
@@ -124,7 +134,7 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         }
         None => {
             if ranks::is_leader() {
-                latents.write(out)?;
+                latents.write(out).map_err(unwritten)?;
             }
             format!("latents of the shape {:?}", latents.shape)
         }
@@ -132,7 +142,12 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
     Ok(Outcome { json, text: format!("Wrote {what} to {}", out.display()) })
 }
 
-fn generate(arguments: &Arguments, trained: &Trained, decoder: Option<&Decoder>, seed: u64) -> Result<Latents> {
+fn generate(
+    arguments: &Arguments,
+    trained: &Trained,
+    decoder: Option<&Decoder>,
+    seed: u64,
+) -> Result<Latents> {
     let config = &trained.config;
     let diffusion = config.family_as::<DiffusionConfig>(READER.name)?;
     let Network::Transformer(sizes) = diffusion.network else {
@@ -143,12 +158,17 @@ fn generate(arguments: &Arguments, trained: &Trained, decoder: Option<&Decoder>,
         ));
     };
     let prompt = prompt(arguments, diffusion, &sizes)?;
-    let (width, length) = (sizes.latent_width as usize, length(arguments, diffusion, &sizes, decoder)?);
+    let (width, length) =
+        (sizes.latent_width as usize, length(arguments, diffusion, &sizes, decoder)?);
     let steps = arguments.steps.map_or(diffusion.sampling.steps, usize::from);
-    ranks::same(json!({"the prompt": prompt, "the length": length, "the steps": steps, "the seed": seed}))?;
+    ranks::same(
+        json!({"the prompt": prompt, "the length": length, "the steps": steps, "the seed": seed}),
+    )?;
     if length as u64 > sizes.planned_latents {
         let most = sizes.planned_latents;
-        warn!("the model has trained on up to {most} latents (`max_latents`), and {length} are asked for");
+        warn!(
+            "the model has trained on up to {most} latents (`max_latents`), and {length} are asked for"
+        );
     }
     if decoder.is_some() && matches!(diffusion.loader.source, Source::Generated(_)) {
         warn!(
@@ -168,18 +188,30 @@ fn generate(arguments: &Arguments, trained: &Trained, decoder: Option<&Decoder>,
     Ok(Latents { prompt, shape: vec![length, width], values })
 }
 
-fn prompt(arguments: &Arguments, diffusion: &DiffusionConfig, sizes: &transformer::Config) -> Result<Vec<u32>> {
+fn prompt(
+    arguments: &Arguments,
+    diffusion: &DiffusionConfig,
+    sizes: &transformer::Config,
+) -> Result<Vec<u32>> {
     let given = arguments.prompt.as_deref().map(generative::tokens).or(arguments.tokens.clone());
     let mut prompt = given.or(diffusion.sampling.prompt.clone()).unwrap_or_default();
     if prompt.is_empty() {
-        return Err(bad_input!("the prompt is empty. Give --prompt, --tokens or `{TRANSFORMER}.sample.prompt`"));
+        return Err(bad_input!(
+            "the prompt is empty. Give --prompt, --tokens or `{TRANSFORMER}.sample.prompt`"
+        ));
     }
     if let Some(token) = prompt.iter().find(|&&token| i64::from(token) >= sizes.vocabulary) {
-        return Err(bad_input!("the prompt has the token {token}, and `vocab` is {}", sizes.vocabulary));
+        return Err(bad_input!(
+            "the prompt has the token {token}, and `vocab` is {}",
+            sizes.vocabulary
+        ));
     }
     let most = sizes.planned_tokens as usize;
     if prompt.len() > most {
-        warn!("the prompt has {} tokens, and as in training is cut to `max_tokens` ({most})", prompt.len());
+        warn!(
+            "the prompt has {} tokens, and as in training is cut to `max_tokens` ({most})",
+            prompt.len()
+        );
         prompt.truncate(most);
     }
     Ok(prompt)
@@ -193,8 +225,12 @@ fn length(
     decoder: Option<&Decoder>,
 ) -> Result<usize> {
     let key = format!("`{TRANSFORMER}.sample.latent_length`");
-    let per_frame = decoder.map_or(Ok(1), |decoder| decoder.latents_per_frame(sizes.latent_width as usize))?;
-    match (arguments.frames.map(|frames| usize::from(frames) * per_frame), diffusion.sampling.length) {
+    let per_frame =
+        decoder.map_or(Ok(1), |decoder| decoder.latents_per_frame(sizes.latent_width as usize))?;
+    match (
+        arguments.frames.map(|frames| usize::from(frames) * per_frame),
+        diffusion.sampling.length,
+    ) {
         (Some(length), _) if length > MAX_LENGTH => {
             Err(bad_input!("--frames asks for {length} latents, and the limit is {MAX_LENGTH}"))
         }

@@ -13,7 +13,8 @@ const PARAMS: &str = "data_layer_params";
 const TEXT_KEYS: [&str; 2] = ["source_file", "target_file"];
 const VOCABULARY_KEYS: [&str; 2] = ["src_vocab_file", "tgt_vocab_file"];
 const PADDING_KEY: &str = "pad_vocab_to_eight";
-const LOADING_KEYS: [&str; 3] = ["map_parallel_calls", "prefetch_buffer_size", "shuffle_buffer_size"];
+const LOADING_KEYS: [&str; 3] =
+    ["map_parallel_calls", "prefetch_buffer_size", "shuffle_buffer_size"];
 
 const MAX_LENGTH: usize = 4096;
 /// That of the published `infer_params`.
@@ -22,6 +23,7 @@ const DEFAULT_LENGTH: usize = 512;
 /// A file, after the key that names it.
 pub type Named = (String, PathBuf);
 
+#[derive(Debug)]
 pub struct DataLayer {
     /// `None` only for translation, which can read standard input.
     pub source: Option<Source>,
@@ -31,6 +33,7 @@ pub struct DataLayer {
     pub shuffles: bool,
 }
 
+#[derive(Debug)]
 pub enum Source {
     /// For translation there is no second.
     Files(Vec<Named>),
@@ -38,6 +41,7 @@ pub enum Source {
 }
 
 /// Those of `train_params`, which the weights belong to.
+#[derive(Debug)]
 pub enum Vocabularies {
     Files { files: [Named; 2], pads_to_eight: bool },
     Reversal(Reversal),
@@ -85,13 +89,17 @@ impl DataLayer {
             (Some(Source::Reversal(_)), _) if name == "infer_params" => {
                 block.fault("data_layer", "must be \"ParallelTextDataLayer\", or be left out");
             }
-            (Some(Source::Reversal(own)), Some(Source::Reversal(other))) => {
-                if own.symbols != other.symbols {
-                    params.fault("symbols", format!("must be {}, as in training", other.symbols));
-                }
+            (Some(Source::Reversal(own)), Some(Source::Reversal(other)))
+                if own.symbols != other.symbols =>
+            {
+                params.fault("symbols", format!("must be {}, as in training", other.symbols));
             }
+            (Some(Source::Reversal(_)), Some(Source::Reversal(_))) => {}
             (Some(Source::Reversal(_)), _) => {
-                block.fault("data_layer", "is \"StringReversal\", so that of `train_params` must be too");
+                block.fault(
+                    "data_layer",
+                    "is \"StringReversal\", so that of `train_params` must be too",
+                );
             }
             _ => {}
         }
@@ -107,22 +115,35 @@ impl DataLayer {
     }
 
     /// `texts` are the keys of the files that it needs, unless it is generated.
-    fn read(block: &Section, params: &Section, folder: Option<&Path>, texts: &[&'static str]) -> Self {
+    fn read(
+        block: &Section,
+        params: &Section,
+        folder: Option<&Path>,
+        texts: &[&'static str],
+    ) -> Self {
         let layers = [("ParallelTextDataLayer", false), ("StringReversal", true)];
         if class(block, "data_layer", &layers) == Some(true) {
             let reversal = read_reversal(params);
             let (delimiter, max_length) = (" ".to_owned(), reversal.lengths.end() + MARKS);
-            return Self { source: Some(Source::Reversal(reversal)), delimiter, max_length, shuffles: false };
+            return Self {
+                source: Some(Source::Reversal(reversal)),
+                delimiter,
+                max_length,
+                shuffles: false,
+            };
         }
         params.without_effect(&LOADING_KEYS);
-        let delimiter = params.parsed("delimiter", "text that is not empty, such as \" \"", |value| {
-            value.as_str().filter(|text| !text.is_empty())
-        });
+        let delimiter =
+            params.parsed("delimiter", "text that is not empty, such as \" \"", |value| {
+                value.as_str().filter(|text| !text.is_empty())
+            });
         let files: Vec<_> = texts.iter().map(|key| file(params, key, folder)).collect();
         Self {
             source: (!files.is_empty()).then_some(Source::Files(files)),
             delimiter: delimiter.unwrap_or(" ").to_owned(),
-            max_length: params.count("max_length", MARKS + 1..=MAX_LENGTH).unwrap_or(DEFAULT_LENGTH),
+            max_length: params
+                .count("max_length", MARKS + 1..=MAX_LENGTH)
+                .unwrap_or(DEFAULT_LENGTH),
             shuffles: false,
         }
     }

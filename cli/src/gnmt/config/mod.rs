@@ -11,7 +11,7 @@ use baton_runtime::Optimizer;
 use baton_stages::gnmt::{self, Beam};
 pub use data::{DataLayer, Source, Vocabularies, run_files};
 pub use optimizer::Schedule;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tch::Kind;
 
 use super::{BLEU, LOSS};
@@ -21,6 +21,7 @@ use crate::config::{Blocks, MAX_MICRO_BATCHES, Reading, TrainerConfig};
 pub const MAX_BEAM_WIDTH: usize = 1024;
 const MAX_ROWS: usize = 1 << 16;
 
+#[derive(Debug)]
 pub struct GnmtConfig {
     /// But for the sizes of the vocabularies.
     pub model: gnmt::Config,
@@ -36,11 +37,28 @@ pub struct GnmtConfig {
 }
 
 /// One of `train_params`, `eval_params` and `infer_params`.
+#[derive(Debug)]
 pub struct Mode {
     /// Of a micro-batch.
     pub rows: usize,
     pub data: DataLayer,
     pub beam: Beam,
+}
+
+pub fn specimens() -> Vec<Value> {
+    let stack = json!({"initializer": "random_uniform_initializer"});
+    let with_data = |layer| {
+        let mode = json!({"data_layer": layer});
+        json!({
+            "lr_policy": "exp_decay",
+            "encoder_params": stack,
+            "decoder_params": stack,
+            "train_params": mode,
+            "eval_params": mode,
+            "infer_params": {},
+        })
+    };
+    ["StringReversal", "ParallelTextDataLayer"].map(with_data).into()
 }
 
 pub fn read(Blocks { document, root, pipeline, .. }: Blocks) -> Result<Reading, String> {
@@ -53,7 +71,8 @@ pub fn read(Blocks { document, root, pipeline, .. }: Blocks) -> Result<Reading, 
     class(root, "base_model", &[("Text2Text", ())]);
     pipeline.micro_batches *= root.count("num_gpus", 1..=MAX_MICRO_BATCHES).unwrap_or(1);
     if pipeline.micro_batches > MAX_MICRO_BATCHES {
-        let limit = format!("times the pipeline's micro-batches must be at most {MAX_MICRO_BATCHES}");
+        let limit =
+            format!("times the pipeline's micro-batches must be at most {MAX_MICRO_BATCHES}");
         root.fault("num_gpus", limit);
     }
 
@@ -69,7 +88,8 @@ pub fn read(Blocks { document, root, pipeline, .. }: Blocks) -> Result<Reading, 
     let training = mode(&block, data, Beam::GREEDY);
     let [validation, inference] = ["eval_params", "infer_params"].map(|name| {
         let block = root.section(name);
-        let data = DataLayer::for_decoding(&block, name, document, folder.as_deref(), &training.data);
+        let data =
+            DataLayer::for_decoding(&block, name, document, folder.as_deref(), &training.data);
         mode(&block, data, read_beam(&block, &document["decoder_params"]))
     });
     let validation = root.value("eval_params").map(|_| validation);
@@ -77,6 +97,9 @@ pub fn read(Blocks { document, root, pipeline, .. }: Blocks) -> Result<Reading, 
     let (max_steps, epochs) = (root.steps("max_steps", 1), root.steps("num_epochs", 1));
     if repeats && root.value("max_steps").or(root.value("num_epochs")).is_none() {
         root.fault("max_steps", "is missing. Give it, or `num_epochs`");
+    }
+    if !repeats {
+        root.without_effect(&["num_epochs"]);
     }
     let precisions = [
         ("float32", Kind::Float),
@@ -116,7 +139,8 @@ fn read_trainer(root: &Section) -> TrainerConfig {
 
 /// As published, the block repeats the decoder's sizes, which are those of `trained` all the same.
 fn read_beam(block: &Section, trained: &Value) -> Beam {
-    let decoders = [("RNNDecoderWithAttention", false), ("BeamSearchRNNDecoderWithAttention", true)];
+    let decoders =
+        [("RNNDecoderWithAttention", false), ("BeamSearchRNNDecoderWithAttention", true)];
     let (searches, params) = (class(block, "decoder", &decoders), block.section("decoder_params"));
     params.count("PAD_SYMBOL", 0..=0);
     repeated(&params, &model::DECODER_KEYS, trained);
@@ -142,7 +166,8 @@ fn repeated(block: &Section, keys: &[&'static str], original: &Value) {
 /// A Python name as text, with or without the modules before it.
 fn class<T: Copy>(block: &Section, key: &'static str, options: &[(&str, T)]) -> Option<T> {
     let name = block.value(key)?.as_str().and_then(|name| name.trim().rsplit('.').next());
-    let found = options.iter().find(|option| name.is_some_and(|name| name.eq_ignore_ascii_case(option.0)));
+    let found =
+        options.iter().find(|option| name.is_some_and(|name| name.eq_ignore_ascii_case(option.0)));
     // Where none fits, this notes the fault.
     found.map(|option| option.1).or_else(|| block.choice(key, options))
 }

@@ -69,12 +69,14 @@ fn read_stack(
 
     // Each with TensorFlow's default for its forget bias.
     let cells = [("CudnnCompatibleLSTMCell", 0.0), ("LSTMCell", 1.0), ("BasicLSTMCell", 1.0)];
-    let (forget_bias, cell) = (class(block, "core_cell", &cells), block.section("core_cell_params"));
+    let (forget_bias, cell) =
+        (class(block, "core_cell", &cells), block.section("core_cell_params"));
     cell.require(&["num_units"]);
     stack.width = cell.size("num_units", MAX_WIDTH).unwrap_or(1);
     stack.forget_bias = cell.number("forget_bias", ANY).or(forget_bias).unwrap_or(0.0);
 
-    let initializers = [("random_uniform_initializer", true), ("glorot_uniform_initializer", false)];
+    let initializers =
+        [("random_uniform_initializer", true), ("glorot_uniform_initializer", false)];
     stack.initial_bound = match class(block, "initializer", &initializers) {
         Some(true) => read_bound(&block.section("initializer_params")),
         _ => {

@@ -51,11 +51,16 @@ impl Schedule {
             spans_the_run: false,
         };
         if decays != Some(true) {
-            let keys = ["min_lr", "begin_decay_at", "decay_steps", "decay_rate", "use_staircase_decay"];
+            let keys =
+                ["min_lr", "begin_decay_at", "decay_steps", "decay_rate", "use_staircase_decay"];
             params.without_effect(&keys);
             return constant;
         }
-        params.require(if max_steps.is_some() { &["decay_rate"] } else { &["decay_rate", "decay_steps"] });
+        params.require(if max_steps.is_some() {
+            &["decay_rate"]
+        } else {
+            &["decay_rate", "decay_steps"]
+        });
         let period = params.steps("decay_steps", 1);
         Self {
             least: params.number("min_lr", NOT_NEGATIVE).unwrap_or(0.0),

@@ -21,7 +21,8 @@ fn of(config: &Config) -> &GnmtConfig {
 #[test]
 fn the_shipped_config_is_the_published_model_and_run() {
     let config = load(&[]).unwrap();
-    let GnmtConfig { model, training, validation, inference, optimizer, max_steps, .. } = of(&config);
+    let GnmtConfig { model, training, validation, inference, optimizer, max_steps, .. } =
+        of(&config);
     assert!((model.encoder.input_dropout - 0.2).abs() < 1e-12);
     let mut published = gnmt::Config::default();
     published.encoder.input_dropout = model.encoder.input_dropout;
@@ -33,13 +34,22 @@ fn the_shipped_config_is_the_published_model_and_run() {
 
     let modes = [training, validation.as_ref().unwrap(), inference];
     assert_eq!(modes.map(|mode| (mode.rows, mode.data.max_length)), [(32, 50), (16, 32), (1, 512)]);
-    assert_eq!([modes[1].beam, modes[2].beam], [Beam::GREEDY, Beam { width: 10, length_penalty: 1.0 }]);
+    assert_eq!(
+        [modes[1].beam, modes[2].beam],
+        [Beam::GREEDY, Beam { width: 10, length_penalty: 1.0 }]
+    );
     assert_eq!((config.pipeline.micro_batches, *max_steps), (4, Some(340_000)));
-    assert_eq!((optimizer.betas, optimizer.epsilon, optimizer.weight_decay), ((0.9, 0.999), 1e-8, 0.0));
+    assert_eq!(
+        (optimizer.betas, optimizer.epsilon, optimizer.weight_decay),
+        ((0.9, 0.999), 1e-8, 0.0)
+    );
     assert_eq!(optimizer.bias_correction, BiasCorrection::LearningRate);
     assert_eq!(optimizer.max_gradient_norm, Some(32768.0));
     let trainer = &config.trainer;
-    assert_eq!((trainer.validate_every_updates, trainer.save_every_updates), (Some(1000), Some(2001)));
+    assert_eq!(
+        (trainer.validate_every_updates, trainer.save_every_updates),
+        (Some(1000), Some(2001))
+    );
     assert_eq!((trainer.print_every_updates, trainer.example_every_updates), (Some(48), Some(48)));
 }
 
@@ -69,9 +79,15 @@ fn exp_decay_gives_the_published_rates() {
 #[test]
 fn loss_scaling_acts_only_in_half_precision() {
     let mixed = load(&["dtype=mixed", "loss_scaling=backoff"]).unwrap();
-    assert_eq!((mixed.precision, of(&mixed).optimizer.loss_scaling), (Kind::Half, LossScaling::Backoff));
+    assert_eq!(
+        (mixed.precision, of(&mixed).optimizer.loss_scaling),
+        (Kind::Half, LossScaling::Backoff)
+    );
     let full = load(&["loss_scaling=Backoff"]).unwrap();
-    assert_eq!((full.precision, of(&full).optimizer.loss_scaling), (Kind::Float, LossScaling::Static(1.0)));
+    assert_eq!(
+        (full.precision, of(&full).optimizer.loss_scaling),
+        (Kind::Float, LossScaling::Static(1.0))
+    );
     assert!(full.without_effect.contains(&"loss_scaling".to_owned()));
 }
 
@@ -79,7 +95,8 @@ fn loss_scaling_acts_only_in_half_precision() {
 fn the_model_comes_from_the_top_level_and_a_repeated_key_that_differs_is_named() {
     let repeated = "infer_params.decoder_params.attention_type".to_owned();
     assert!(!load(&[]).unwrap().without_effect.contains(&repeated));
-    let changes = ["decoder_params.attention_type=gnmt", "encoder_params.core_cell=tf.nn.rnn_cell.LSTMCell"];
+    let changes =
+        ["decoder_params.attention_type=gnmt", "encoder_params.core_cell=tf.nn.rnn_cell.LSTMCell"];
     let config = load(&changes).unwrap();
     let model = &of(&config).model;
     assert_eq!((model.attention, model.encoder.forget_bias), (AttentionType::Gnmt, 1.0));
@@ -107,7 +124,10 @@ fn each_fault_names_its_key() {
         ("max_steps=null", "`max_steps` is missing"),
         ("optimizer=Momentum", "`optimizer` must be one of \"Adam\""),
         ("num_gpus=0", "`num_gpus` must be a whole number from 1"),
-        ("encoder_params.encoder_layers=1", "`encoder_params.encoder_layers` must be a whole number from 2"),
+        (
+            "encoder_params.encoder_layers=1",
+            "`encoder_params.encoder_layers` must be a whole number from 2",
+        ),
         ("encoder_params.core_cell=tf.nn.rnn_cell.GRUCell", "\"LSTMCell\""),
         ("encoder_params.initializer_params.minval=0", "must be minus `maxval`"),
         ("decoder_params.attention_type=luong", "one of \"gnmt\", \"gnmt_v2\""),

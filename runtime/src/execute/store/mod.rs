@@ -220,4 +220,3 @@ impl Entry {
         Ok(self.moments.insert(moments))
     }
 }
-

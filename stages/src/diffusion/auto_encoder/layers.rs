@@ -4,8 +4,8 @@ use baton_runtime::{Context, Layer, LayerCost, LayerError, Scope};
 use baton_torch_ext::kernels;
 use tch::{Kind, Tensor};
 
-use super::Config;
 use super::convolution::{Narrowing, Widening};
+use super::{Config, Norm};
 use crate::diffusion::scaled::Scaled;
 use crate::nn::{FLOAT, linear_cost};
 
@@ -41,7 +41,9 @@ impl Layer for Entry {
         let (shape, [rows, columns, _]) = (inputs[0].size(), self.config.latent_shape());
         if shape[1..] != self.config.image_shape() {
             let takes = self.config.image_shape();
-            return Err(format!("the model takes images of {takes:?}, not {:?}", &shape[1..]).into());
+            return Err(
+                format!("the model takes images of {takes:?}, not {:?}", &shape[1..]).into()
+            );
         }
         let [patch_width, patch_height] = self.config.patch;
         let patches = inputs[0]
@@ -50,7 +52,7 @@ impl Layer for Entry {
             .flatten(3, 5);
         let mut grid = self.patches.apply(context, &patches).to_kind(Kind::Float);
         if let Some(latents) = &self.latents {
-            grid = grid + latents.apply(context, &inputs[1]);
+            grid = &grid + latents.apply(context, &inputs[1]);
         }
         Ok(vec![grid])
     }
@@ -86,12 +88,13 @@ impl Block {
 impl Layer for Block {
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
         let grid = &inputs[0];
-        let centred = grid - grid.mean_dim(2, true, None);
-        let mut normal = &centred * (centred.square().mean_dim(2, true, None) + EPSILON).rsqrt();
+        let axis = if self.config.norm == Norm::Row { 2 } else { 3 };
+        let centred = grid - grid.mean_dim(axis, true, None);
+        let mut normal = &centred * (centred.square().mean_dim(axis, true, None) + EPSILON).rsqrt();
         // After the norm, which would take away anything that is the same along a row.
         if let Some(level) = inputs.get(1) {
             let first_channel = level.view([-1, 1, 1, 1]) * (self.width as f64).sqrt();
-            normal = normal + first_channel.constant_pad_nd([0, self.width - 1]);
+            normal = &normal + first_channel.constant_pad_nd([0, self.width - 1]);
         }
         let hidden = kernels::gelu(&self.up.apply(context, &normal));
         Ok(vec![grid + self.down.apply(context, &hidden)])
@@ -109,7 +112,7 @@ impl Layer for Block {
     }
 
     fn cost_key(&self) -> Option<String> {
-        Some(String::new())
+        Some(format!("{:?}", self.config.norm))
     }
 }
 

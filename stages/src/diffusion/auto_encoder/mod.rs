@@ -39,6 +39,19 @@ pub struct Config {
     pub encoder: Half,
     /// From latents and noisy images to noise.
     pub decoder: Half,
+    /// What the blocks standardise.
+    pub norm: Norm,
+}
+
+/// The values that a block's norm takes together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Norm {
+    /// One channel along one row, as published. No block then sees the noise that is the same along
+    /// a row, so that stays in a sample, as stripes that are stronger the fewer patches a row has.
+    Row,
+    /// All channels of one patch.
+    Channels,
 }
 
 /// The sizes of the encoder or of the decoder.
@@ -58,6 +71,7 @@ impl Default for Config {
             latent_channels: 32,
             encoder: Half { width: 512, layers: 3 },
             decoder: Half { width: 640, layers: 3 },
+            norm: Norm::Row,
         }
     }
 }
@@ -95,7 +109,8 @@ pub fn model(config: &Config) -> Result<Model> {
     let mut model = Model::default();
     let blocks = |model: &mut Model, group: &str, Half { width, layers }: Half| -> Vec<LayerId> {
         let block = |index| {
-            model.layer(group, |scope| Block::new(scope, &format!("{group}.{index}"), width, config))
+            model
+                .layer(group, |scope| Block::new(scope, &format!("{group}.{index}"), width, config))
         };
         (0..layers).map(block).collect()
     };

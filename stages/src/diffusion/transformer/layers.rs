@@ -102,7 +102,8 @@ impl Block {
     ) -> (Memory, Option<Tensor>) {
         let earlier = Memory::kept(context, FOR_NOISY).filter(|_| keeps);
         let first = earlier.map_or(0, |memory| memory.rows());
-        let (normal, places) = (normalised(clean), Places::from(first, clean, self.config.key_width));
+        let (normal, places) =
+            (normalised(clean), Places::from(first, clean, self.config.key_width));
         let memorise = |context: &mut Context, attention: &Attention, name| {
             let memory = attention.memorise(context, &normal, &places);
             if keeps { memory.appended(context, name) } else { memory }
@@ -148,8 +149,10 @@ impl Layer for Block {
         let Config { width, hidden, heads, key_width, value_width, .. } = self.config;
         let length = self.config.planned_tokens + self.config.planned_latents;
         let (width, hidden) = (width as u64, hidden as u64);
-        let (all_heads, streams) =
-            ((heads * (key_width + value_width)) as u64, 1 + self.self_attention.iter().len() as u64);
+        let (all_heads, streams) = (
+            (heads * (key_width + value_width)) as u64,
+            1 + self.self_attention.iter().len() as u64,
+        );
         let stream_rows = rows as u64 * length * streams;
         let products = 2 * width * (hidden + all_heads) + length * all_heads;
         let mut cost = LayerCost::from_flops(2.0 * stream_rows as f64 * products as f64);

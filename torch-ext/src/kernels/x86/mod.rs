@@ -27,9 +27,7 @@ use crate::ffi;
 fn serves<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
     // SAFETY: the tensor is live.
     let fits = |tensor: &Tensor| unsafe { ffi::baton_is_dense_cpu_f32(tensor.as_ptr()) };
-    is_x86_feature_detected!("avx2")
-        && is_x86_feature_detected!("fma")
-        && tensors.into_iter().all(fits)
+    super::are_available() && tensors.into_iter().all(fits)
 }
 
 fn empty(shape: &[i64]) -> Tensor {
