@@ -2,15 +2,17 @@
 # are compiled once.
 
 CARGO_FLAGS := --release --workspace --locked
+SETUP := >/dev/null scripts/setup.sh
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/baton
 PYTHON_TOOLS := $(CACHE)/python-tools
-WITH_SAMPLES := BATON_SAMPLES="$(abspath $(BATON_SAMPLES))" BATON_ORACLE_PYTHON="$(PYTHON_TOOLS)/bin/python"
+# Without cached bytecode, each of the many starts of Python would compile torch anew.
+WITH_SAMPLES := PYTHONDONTWRITEBYTECODE= BATON_SAMPLES="$(abspath $(BATON_SAMPLES))" BATON_ORACLE_PYTHON="$(PYTHON_TOOLS)/bin/python"
 
 # Both are looked up when a recipe runs, which is after what they name has been installed.
 NCCL = $(shell test -d "$$(sed -n "s/^LIBTORCH = '\(.*\)'/\1/p" .cargo/config.toml)/../nvidia/cu13/include/crt" && echo --features nccl)
 WITH_NCCL_HEADERS = BATON_NVIDIA="$(shell echo "$(PYTHON_TOOLS)"/lib/python3*/site-packages/nvidia)"
 
-.PHONY: gpu-check test-gpu build demo test test-samples test-storage test-full bench bench-full bench-loader lint setup test-setup python-tools samples
+.PHONY: gpu-check test-gpu build demo dist test test-install test-samples test-storage test-full bench bench-full bench-loader lint setup test-setup python-tools samples
 
 build: setup
 	cargo build $(CARGO_FLAGS) $(NCCL)
@@ -18,18 +20,29 @@ build: setup
 demo: build
 	target/release/baton demo
 
+# A wheel in target/dist. It depends on torch with CUDA, so it always has NCCL.
+dist: setup python-tools
+	@$(SETUP) patchelf
+	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --features nccl --bin baton
+	"$(PYTHON_TOOLS)/bin/python" packaging/pack.py target/release/baton target/dist
+
+# Both ways of installing, from a clone of the last commit that is then deleted.
+test-install:
+	packaging/try-installs.sh
+
 test: test-setup
 	cargo test $(CARGO_FLAGS)
 
-# Checks against published configs, real clips, torchvision and transformers.
+# Checks against published configs, real clips, and other programs.
 test-samples: samples test-setup python-tools
+	@$(SETUP) chromium
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --skip full_size
 
 # The part of those that needs no samples: runs with their data and checkpoints on a local S3 server.
 test-storage: test-setup python-tools
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored storage::
 
-test-full: test test-samples
+test-full: test test-samples test-install
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1 --nocapture full_size
 
 # Baton beside PyTorch. BENCH has options for the script, as in `make bench BENCH=--gpu`.
@@ -58,19 +71,20 @@ lint: setup python-tools
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 	$(WITH_NCCL_HEADERS) cargo clippy $(CARGO_FLAGS) --all-targets --no-default-features --features nccl -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc $(CARGO_FLAGS) --no-deps
 	"$(PYTHON_TOOLS)/bin/ruff" check .
 	"$(PYTHON_TOOLS)/bin/ruff" format --check .
 	"$(PYTHON_TOOLS)/bin/mypy" $$(git ls-files '*.py')
 
 setup:
-	@scripts/setup.sh
+	@$(SETUP)
 
 # The tests make their videos with the ffmpeg program, and read peak memory from GNU time.
 test-setup:
-	@scripts/setup.sh ffmpeg time
+	@$(SETUP) ffmpeg time
 
 python-tools:
-	@scripts/setup.sh python3-venv
+	@$(SETUP) python3-venv
 	@test -x "$(PYTHON_TOOLS)/bin/pip" || python3 -m venv "$(PYTHON_TOOLS)"
 	@"$(PYTHON_TOOLS)/bin/pip" install --quiet --no-compile -r scripts/python-tools.txt
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what a build needs and is missing: system packages and libtorch. Then records where
-# libtorch is in .cargo/config.toml, so that plain cargo commands work.
+# libtorch is in .cargo/config.toml, so that plain cargo commands work, and prints that path.
 set -euo pipefail
 
 TORCH_VERSION=2.11.0
@@ -107,7 +107,8 @@ record_libtorch() {
 }
 
 check_rust
-install_system_packages "$@"
-[[ -n ${LIBTORCH:-} ]] || install_libtorch
+install_system_packages "$@" >&2
+[[ -n ${LIBTORCH:-} ]] || install_libtorch >&2
 check_libtorch
 record_libtorch
+echo "$LIBTORCH"
