@@ -264,7 +264,7 @@ pub struct BudgetArguments {
 
 #[derive(Args)]
 pub struct RunArguments {
-    /// The run's folder [default: <save_dir>/<name>, or for the demo baton-demo]
+    /// The run's folder [default: the config's save_dir/name, or for the demo baton-demo]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Stop after this many updates, counted from the run's start
