@@ -91,7 +91,8 @@ impl Lines {
     }
 }
 
-fn decoded(bytes: impl Read + Send + 'static) -> Box<dyn Read + Send> {
+/// As UTF-8 without a byte-order mark, even if that says UTF-16.
+pub(crate) fn decoded(bytes: impl Read + Send + 'static) -> Box<dyn Read + Send> {
     Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes))
 }
 

@@ -168,7 +168,5 @@ fn read_cost_cache(block: &Section) -> Option<PathBuf> {
     if block.value(KEY).is_some() {
         return block.path(KEY);
     }
-    let named =
-        std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
-    Some(named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("baton/costs"))
+    Some(crate::files::cache()?.join("costs"))
 }

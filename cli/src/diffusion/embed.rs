@@ -20,6 +20,7 @@ use crate::args::MachineArguments;
 use crate::console::{self, counted, printable};
 use crate::fault::bad_input;
 use crate::files::cannot_write;
+use crate::inference::list_skipped;
 use crate::inference::trained::Trained;
 use crate::{Outcome, ranks};
 
@@ -74,7 +75,6 @@ pub fn run(
         let clip = match clip? {
             Ok(clip) => clip,
             Err(file) => {
-                warn!("left out {}: {}", printable(file.path.display()), file.reason);
                 skipped.push(file);
                 continue;
             }
@@ -96,11 +96,11 @@ pub fn run(
         storage::remove(&mark).with_context(|| cannot_write(out))
     })?;
     let (items, [tokens, most_frames]) = (videos.len() - skipped.len(), longest);
+    let listed = list_skipped(&skipped);
     if items == 0 {
         let Skipped { path, reason } = &skipped[0];
         return Err(bad_input!("no video can be used. The first is {}: {reason}", path.display()));
     }
-    let entry = |Skipped { path, reason }: &Skipped| json!({"path": path.to_string_lossy(), "reason": reason});
     let (out, frame_values) = (out.display().to_string(), values(&sizes.latent_shape()));
     Ok(Outcome {
         text: format!(
@@ -115,7 +115,7 @@ pub fn run(
             "items": items,
             "out": out,
             "frame_values": frame_values,
-            "skipped": skipped.iter().map(entry).collect::<Vec<_>>(),
+            "skipped": listed,
         }),
     })
 }

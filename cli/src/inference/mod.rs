@@ -15,7 +15,7 @@ use tracing::warn;
 use crate::console::printable;
 
 /// Warns of each file, and returns the list for a command's JSON.
-fn list_skipped(skipped: &[Skipped]) -> Value {
+pub fn list_skipped(skipped: &[Skipped]) -> Value {
     let entry = |Skipped { path, reason }: &Skipped| {
         warn!("left out {}: {reason}", printable(path.display()));
         json!({"path": path.to_string_lossy(), "reason": reason})

@@ -22,7 +22,7 @@ impl Vocabulary {
     /// The id of `<S>`.
     pub const START: u32 = 2;
     /// The id of every piece that is not listed.
-    pub const UNKNOWN: u32 = 3;
+    pub(super) const UNKNOWN: u32 = 3;
 
     /// Reads a piece from each line that is not blank. What follows a tab is ignored. No piece may
     /// hold the `delimiter` of the texts, since it could never be found there.

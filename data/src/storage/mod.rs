@@ -97,7 +97,7 @@ pub fn fetch(path: &Path) -> io::Result<File> {
 }
 
 /// The same by a path. That of a copy does not have the file's name or ending.
-pub fn on_disk(path: &Path) -> io::Result<OnDisk> {
+fn on_disk(path: &Path) -> io::Result<OnDisk> {
     match is_remote(path) {
         true => fetch(path).map(OnDisk::of_nameless),
         false => Ok(OnDisk { path: path.to_owned(), _temporary: None }),

@@ -8,11 +8,11 @@ use tch::Tensor;
 pub(super) const LOG_SNR_LIMIT: f64 = 10.0;
 
 /// `ln(a² / s²)`.
-pub fn log_snr(time: f64) -> f64 {
+fn log_snr(time: f64) -> f64 {
     LOG_SNR_LIMIT * level(time)
 }
 
-/// What a model is told of the time: [`log_snr`] on a scale from 1 to -1.
+/// What a model is told of the time: the log signal-to-noise ratio, on a scale from 1 to -1.
 pub fn level(time: f64) -> f64 {
     1.0 - 2.0 * time
 }

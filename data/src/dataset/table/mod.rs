@@ -11,8 +11,6 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
-
 use super::DroppedRow;
 use crate::{Error, Result, storage};
 
@@ -69,10 +67,9 @@ pub(super) fn read<const N: usize>(
     Ok(dropped)
 }
 
-/// The first bytes of a text and the rest, as UTF-8 even if a byte-order mark says UTF-16.
+/// The first bytes of a text and the rest.
 fn open(path: &Path) -> io::Result<(Vec<u8>, impl Read)> {
-    let mut decoding = DecodeReaderBytesBuilder::new();
-    let mut text = decoding.utf8_passthru(true).strip_bom(true).build(storage::open(path)?);
+    let mut text = crate::text::decoded(storage::open(path)?);
     let mut head = Vec::new();
     text.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
     Ok((head, text))
