@@ -102,7 +102,7 @@ fn of_config(file: &Path, arguments: &BudgetArguments) -> Result<Known> {
         Some(samples) => vec![samples],
         None => config.family.run_samples(&config)?,
     };
-    let samples = of_phases.iter().sum();
+    let samples: f64 = of_phases.iter().sum();
     let has_devices = !arguments.device_share.is_empty() || arguments.machine.devices.is_some();
     if let (Some(&throughput), true) = (arguments.throughput.first(), has_devices) {
         return Ok(Known { samples, throughput, devices: None });
@@ -110,13 +110,9 @@ fn of_config(file: &Path, arguments: &BudgetArguments) -> Result<Known> {
     let setup = plan::set_up(&config, &arguments_of_plan, Purpose::Plan)?;
     let plans = setup.checked_plans()?;
     info!("What is not given is taken from the plan for {}", setup.describe());
-    let phases = of_phases.iter().zip(&plans).zip(&setup.workloads);
-    let seconds: f64 = phases
-        .map(|((samples, plan), work)| samples * plan.seconds() / work.samples() as f64)
-        .sum();
-    Ok(Known {
-        samples,
-        throughput: samples / seconds,
-        devices: Some(plans[0].idle_shares().len()),
-    })
+    let speed = |phase: usize| setup.workloads[phase].samples() as f64 / plans[phase].seconds();
+    // Relative to the first phase, so that a run of one has exactly its plan's figure.
+    let slowdown = |(phase, own): (usize, &f64)| own / samples * (speed(0) / speed(phase));
+    let throughput = speed(0) / of_phases.iter().enumerate().map(slowdown).sum::<f64>();
+    Ok(Known { samples, throughput, devices: Some(plans[0].idle_shares().len()) })
 }
