@@ -26,6 +26,7 @@ pub const READER: Reader = Reader {
         let file = Some(run.join(KEPT_TOKENIZER)).filter(|file| file.is_file());
         Vec::from_iter(file.map(|file| (TOKEN_FILE.to_owned(), file)))
     },
+    fit_for: |_, _| (),
 };
 
 pub const TOKEN_FILE: &str = "bert_token_file";

@@ -31,6 +31,22 @@ pub struct Reader {
     /// For a config and a run's folder: each key that the run's own [`Task::files`] stand in for,
     /// with the path that it is to have.
     pub run_files: fn(&Value, &Path) -> Vec<(String, PathBuf)>,
+    /// Fits a training config to a use of the trained model. It drops the places of data that this
+    /// does not read, since they may name a variable that is not set here.
+    pub fit_for: fn(&mut Value, Inference),
+}
+
+/// What a trained model is used for.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Inference {
+    Eval,
+    Embed,
+    Translate,
+    Sample,
+    /// Of latents into frames.
+    Decode,
+    /// For inputs that no dataset lists.
+    Files,
 }
 
 /// A config's top level, and the blocks that every dialect has.

@@ -7,13 +7,15 @@ use anyhow::Result;
 use baton_stages::frozen::weights::Inflation;
 use baton_stages::frozen::{self, LossKind, Negatives, TextConfig, VideoConfig};
 use baton_stages::retrieval::{Metrics, Ties};
-use serde_json::json;
+use serde_json::{Value, json};
 use tch::Kind;
 
 use super::learning_rate::RateSchedule;
 use super::loader::{LoaderConfig, MAX_FRAME_SIDE, MAX_FRAMES};
 use super::section::{BELOW_ONE, Notes, POSITIVE, SHARE, Section, as_choice, as_list, as_text};
-use super::{Blocks, Dialect, OptimizerConfig, Reader, Reading, TrainerConfig};
+use super::{
+    Blocks, Dialect, Inference, OptimizerConfig, Reader, Reading, TrainerConfig, remove_key,
+};
 use crate::fault::OrBadInput;
 use crate::run_folder;
 
@@ -29,7 +31,25 @@ pub const READER: Reader = Reader {
     run_files: |_, run| {
         Vec::from_iter(run_folder::text_model(run).map(|folder| (TEXT_MODEL.to_owned(), folder)))
     },
+    fit_for,
 };
+
+/// The loaders keep how they sample.
+fn fit_for(document: &mut Value, inference: Inference) {
+    let unused: &[&str] = match inference {
+        Inference::Files => &["training", "inference", "args"],
+        _ => &["training"],
+    };
+    for loader in unused {
+        if let Some(Value::Object(keys)) = document.pointer_mut(&format!("/data_loader/{loader}")) {
+            keys.retain(|key, _| !matches!(key.as_str(), "data_dir" | "metadata_dir" | "manifest"));
+            keys.insert("dataset_name".to_owned(), "synthetic".into());
+        }
+    }
+    if let (Inference::Files, Some(args)) = (inference, document.pointer_mut("/arch/args")) {
+        remove_key(args, "load_checkpoint");
+    }
+}
 pub const TEXT_MODEL: &str = "arch.args.text_params.model";
 pub const LOAD_CHECKPOINT: &str = "arch.args.load_checkpoint";
 pub const METRIC_GROUPS: [&str; 2] = ["t2v_metrics", "v2t_metrics"];

@@ -29,7 +29,7 @@ use baton_data::storage::{exists, is_remote};
 pub use dialect::Dialect;
 pub use document::{Override, read as read_document, read_with_faults, remove_key};
 use family::READERS;
-pub use family::{Blocks, Family, Outline, Reader, Reading, Tokens, Use};
+pub use family::{Blocks, Family, Inference, Outline, Reader, Reading, Tokens, Use};
 pub use loader::LoaderConfig;
 pub use optimizer::{OptimizerConfig, read_loss_scaling};
 pub use pipeline::{MAX_MICRO_BATCHES, PipelineConfig, SCHEDULES, parse_bytes};
@@ -219,6 +219,13 @@ pub fn run_files(document: &Value, run: &Path) -> Result<Vec<Override>> {
         Some(Override::new(&key, literal_path(&path).ok()?.into()))
     };
     Ok(files.into_iter().flatten().filter_map(change).collect())
+}
+
+/// See [`Reader::fit_for`].
+pub fn fit_for(document: &mut Value, inference: Inference) {
+    if let Some(reader) = reader_of(document) {
+        (reader.fit_for)(document, inference);
+    }
 }
 
 /// A path as a config must spell it, where one dollar sign would start a variable.

@@ -12,7 +12,7 @@ use baton_data::storage;
 use config::{AUTO_ENCODER, CHOICE, TRANSFORMER};
 use serde_json::{Value, json};
 
-use crate::config::Reader;
+use crate::config::{Inference, Reader};
 use crate::fault::{OrBadInput, bad_input};
 
 pub const READER: Reader = Reader {
@@ -24,20 +24,19 @@ pub const READER: Reader = Reader {
     },
     read: config::read,
     run_files: |_, _| Vec::new(),
+    fit_for,
 };
 
-/// For the commands that use a trained model and none of its data. Where the config does not say
-/// which of its models is meant, this chooses the one that the command is for.
-pub fn prepare_for(document: &mut Value, command: &str) {
-    let model = match command {
-        "embed" | "sample --latents" | "decode" => AUTO_ENCODER,
-        "sample" => TRANSFORMER,
-        _ => return,
+/// Where the config does not say which of its models is meant, this chooses the one that is needed.
+fn fit_for(document: &mut Value, inference: Inference) {
+    let model = match inference {
+        Inference::Embed | Inference::Decode | Inference::Files => AUTO_ENCODER,
+        Inference::Sample => TRANSFORMER,
+        Inference::Eval | Inference::Translate => return,
     };
     if document.get(model).is_some() && document[CHOICE].is_null() {
         document[CHOICE] = model.into();
     }
-    // They may name a variable that is not set here.
     for section in [AUTO_ENCODER, TRANSFORMER] {
         for key in ["data_root_directory", "held_out_directory"] {
             let folder = document.pointer_mut(&format!("/{section}/data_loader/{key}"));

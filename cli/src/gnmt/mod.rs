@@ -19,6 +19,7 @@ pub const READER: Reader = Reader {
     specimens: config::specimens,
     read: config::read,
     run_files: config::run_files,
+    fit_for: |_, _| (),
 };
 
 /// Where a run keeps the source's and the target's vocabulary.

@@ -17,6 +17,7 @@ use super::output::Output;
 use super::task::{GnmtTask, warn_of_unknown_pieces};
 use super::translator::Translator;
 use crate::args::InferenceArguments;
+use crate::config::Inference;
 use crate::console::{self, counted};
 use crate::fault::bad_input;
 use crate::inference::trained::Trained;
@@ -48,7 +49,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Outcome> {
-    let trained = Trained::for_dataset(&arguments.inference, "translate")?;
+    let trained = Trained::for_dataset(&arguments.inference, Inference::Translate)?;
     let (config, gnmt) = (&trained.config, trained.config.family_as::<GnmtConfig>(READER.name)?);
     let Mode { rows, data, beam } = &gnmt.inference;
     let beam = Beam {

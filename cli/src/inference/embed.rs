@@ -13,6 +13,7 @@ use tch::Tensor;
 use super::trained::Trained;
 use crate::Outcome;
 use crate::args::InferenceArguments;
+use crate::config::Inference;
 use crate::console::counted;
 use crate::fault::{OrBadInput, bad_input};
 use crate::files::{self, Draft};
@@ -23,7 +24,7 @@ use crate::run_folder;
 const LIST_START: &str = r#"{"row":0,"path":"#;
 
 pub fn run(arguments: &InferenceArguments, videos: Option<&Path>, out: &Path) -> Result<Outcome> {
-    let trained = Trained::for_dataset(arguments, "embed")?;
+    let trained = Trained::for_dataset(arguments, Inference::Embed)?;
     if videos.is_some() || trained.config.frozen().is_err() {
         return crate::diffusion::embed::run(&trained, &arguments.machine, videos, out);
     }

@@ -6,12 +6,12 @@ use serde_json::json;
 use super::trained::Trained;
 use crate::Outcome;
 use crate::args::InferenceArguments;
-use crate::config::Use;
+use crate::config::{Inference, Use};
 use crate::console::counted;
 use crate::train::{Validation, metrics_table};
 
 pub fn run(arguments: &InferenceArguments) -> Result<Outcome> {
-    let trained = Trained::for_dataset(arguments, "eval")?;
+    let trained = Trained::for_dataset(arguments, Inference::Eval)?;
     let task = trained.config.open(Use::Evaluation)?;
     let mut pipeline = trained.pipeline(&*task, &arguments.machine)?;
     let Validation { metrics, items, skipped, .. } =

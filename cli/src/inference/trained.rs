@@ -9,14 +9,19 @@ use tch::Tensor;
 use tracing::{info, warn};
 
 use crate::args::{InferenceArguments, MachineArguments};
-use crate::config::frozen::LOAD_CHECKPOINT;
-use crate::config::{Config, Override, StorageConfig, read_with_faults, run_files};
+use crate::config::{
+    Config, Inference, Override, StorageConfig, fit_for, read_with_faults, run_files,
+};
 use crate::fault::OrBadInput;
 use crate::frozen::published_sizes;
 use crate::run_folder::{self, Pick};
 use crate::setup::{Purpose, Setup, Workload};
 use crate::train::Task;
 use crate::{files, ranks};
+
+/// Those of `pipeline` that were chosen for training's devices.
+const PLACEMENT_KEYS: [&str; 5] =
+    ["pipelined_layers", "num_devices", "num_IPUs", "available_memory_proportion", "device_memory"];
 
 pub struct Trained {
     pub config: Config,
@@ -27,12 +32,11 @@ pub struct Trained {
 impl Trained {
     /// For the config's inference set. Without `--checkpoint`, the weights are those of the run that
     /// holds the config, else of the run that the config names, else its `load_checkpoint`.
-    /// The ranks of the `command` meet here.
-    pub fn for_dataset(arguments: &InferenceArguments, command: &str) -> Result<Self> {
+    /// The ranks meet here.
+    pub fn for_dataset(arguments: &InferenceArguments, inference: Inference) -> Result<Self> {
         let overrides = &arguments.machine.changes.all();
         let (file, mut document, faults) = read_config(&arguments.config, overrides)?;
-        forget_dataset(&mut document, "training");
-        crate::diffusion::prepare_for(&mut document, command);
+        fit_for(&mut document, inference);
         let load = |document| Config::checked(document, faults.clone(), &file, overrides);
         let if_saved = |run: PathBuf| anyhow::Ok(run_folder::newest(&run)?.map(|_| run));
         let given = match &arguments.checkpoint {
@@ -64,6 +68,7 @@ impl Trained {
         // The ranks compare this, and each may have its copy of those files in another place.
         overrides.iter().try_for_each(|change| change.apply(&mut document)).or_bad_input()?;
         trained.config.document = document;
+        let command = format!("{inference:?}").to_lowercase();
         let asked = json!({"the command": command, "the checkpoint": trained.checkpoint()});
         ranks::join(&trained.config, &arguments.machine, asked)?;
         Ok(trained)
@@ -93,24 +98,10 @@ impl Trained {
                 (weights.path().to_owned(), document, Vec::new())
             }
         };
-        for loader in ["training", "inference", "args"] {
-            forget_dataset(&mut document, loader);
-        }
-        crate::diffusion::prepare_for(&mut document, "decode");
-        let placement = [
-            "pipelined_layers",
-            "num_devices",
-            "num_IPUs",
-            "available_memory_proportion",
-            "device_memory",
-        ];
-        for key in placement
-            .map(|key| format!("pipeline.{key}"))
-            .iter()
-            .map(String::as_str)
-            .chain([LOAD_CHECKPOINT])
-        {
-            Override::new(key, Value::Null).apply(&mut document).or_bad_input()?;
+        fit_for(&mut document, Inference::Files);
+        for key in PLACEMENT_KEYS {
+            let forget = Override::new(&format!("pipeline.{key}"), Value::Null);
+            forget.apply(&mut document).or_bad_input()?;
         }
         if let Some(run) = run {
             take_files_of(&run, &mut document)?;
@@ -181,12 +172,4 @@ fn read_config(path: &Path, overrides: &[Override]) -> Result<(PathBuf, Value, V
 
 fn take_files_of(run: &Path, document: &mut Value) -> Result<()> {
     run_files(document, run)?.iter().try_for_each(|change| change.apply(document)).or_bad_input()
-}
-
-/// Keeps how a loader samples but not where its files are, which may name an unset variable.
-fn forget_dataset(document: &mut Value, loader: &str) {
-    if let Some(Value::Object(block)) = document.pointer_mut(&format!("/data_loader/{loader}")) {
-        block.retain(|key, _| !matches!(key.as_str(), "data_dir" | "metadata_dir" | "manifest"));
-        block.insert("dataset_name".to_owned(), "synthetic".into());
-    }
 }

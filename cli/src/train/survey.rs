@@ -25,12 +25,12 @@ pub struct Survey<'a> {
 impl<'a> Survey<'a> {
     /// What an earlier start has measured stays until this one has measured something.
     pub fn new(folder: &'a RunFolder, view: SplitView) -> Result<Self> {
-        let first_write =
-            || match ranks::is_leader() && !files::exists(&folder.path().join(SplitView::FILE))? {
-                true => view.write(folder),
-                false => Ok(()),
-            };
-        ranks::agree("the split", first_write())?;
+        ranks::from_leader("the split", || {
+            match files::exists(&folder.path().join(SplitView::FILE))? {
+                true => Ok(()),
+                false => view.write(folder),
+            }
+        })?;
         Ok(Self { folder, view, seen: 0, sample: None, is_sample_new: false })
     }
 
@@ -56,10 +56,7 @@ impl<'a> Survey<'a> {
         } else if before == peaks(&self.view) {
             return Ok(());
         }
-        ranks::agree(
-            "the split",
-            if ranks::is_leader() { self.view.write(self.folder) } else { Ok(()) },
-        )
+        ranks::from_leader("the split", || self.view.write(self.folder))
     }
 }
 

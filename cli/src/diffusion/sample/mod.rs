@@ -17,6 +17,7 @@ use super::config::{DiffusionConfig, MAX_LENGTH, MAX_STEPS, Source, TRANSFORMER}
 use super::network::Network;
 use super::{READER, refuse_unless_new, unwritten};
 use crate::args::InferenceArguments;
+use crate::config::Inference;
 use crate::console::{self, counted};
 use crate::fault::bad_input;
 use crate::inference::trained::Trained;
@@ -93,8 +94,8 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         }
         _ => generative::check_media_support()?,
     }
-    let command = if arguments.latents.is_some() { "sample --latents" } else { "sample" };
-    let trained = Trained::for_dataset(&arguments.inference, command)?;
+    let inference = if arguments.latents.is_some() { Inference::Decode } else { Inference::Sample };
+    let trained = Trained::for_dataset(&arguments.inference, inference)?;
     ranks::from_leader("the output", || refuse_unless_new(out))?;
     let (seed, checkpoint) = (arguments.seed.unwrap_or(trained.config.seed), trained.checkpoint());
     let (latents, decoder) = match &arguments.latents {
