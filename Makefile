@@ -59,8 +59,9 @@ bench-loader: test-setup python-tools
 
 test-gpu:
 	@nvidia-smi -L 2>/dev/null || { echo "There is no GPU to check: nvidia-smi shows none" >&2; exit 1; }
-	$(MAKE) gpu-check
+	$(MAKE) gpu-check build
 	target/gpu-check
+	python3 integration-tests/gpu/commands.py target/release/baton
 
 # One program that needs only a libtorch for CUDA, so it can be built here and run elsewhere.
 gpu-check: setup python-tools

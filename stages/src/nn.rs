@@ -109,6 +109,12 @@ pub fn attention_with_dropout(
     (weights * factors).to_kind(value.kind()).matmul(value)
 }
 
+/// The rows of `[count, width]` at `indices`, as `[..indices, width]`. On a GPU, the deterministic
+/// gradient of `index_select` always sorts, where this one takes a single kernel for few indices.
+pub fn rows_at(rows: &Tensor, indices: &Tensor) -> Tensor {
+    Tensor::embedding(rows, indices, -1, false, false)
+}
+
 /// Scales each row to length one. A row of zeros stays as it is.
 pub fn unit_rows(rows: &Tensor) -> Tensor {
     rows / rows.norm_scalaropt_dim(2, [-1], true).clamp_min(1e-8)

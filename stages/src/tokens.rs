@@ -9,7 +9,7 @@ use baton_runtime::{Batch, Context};
 use baton_torch_ext::kernels::{Group, Projections, Rows, grouped_attention};
 use tch::{Kind, Tensor};
 
-use crate::nn::attention_with_dropout;
+use crate::nn::{attention_with_dropout, rows_at};
 
 /// What an embedding layer reads: each token's id, and its position in its sequence.
 pub const ID_FIELDS: [&str; 2] = ["token_ids", "token_positions"];
@@ -69,7 +69,7 @@ impl<'a> Grid<'a> {
     pub fn select(&self, packed: &Tensor, asking: Asking) -> Tensor {
         match asking {
             Asking::All => packed.shallow_clone(),
-            Asking::First => packed.index_select(0, &self.token_of_cell.select(1, 0)),
+            Asking::First => rows_at(packed, &self.token_of_cell.select(1, 0)),
         }
     }
 
@@ -121,7 +121,7 @@ impl<'a> Grid<'a> {
     ) -> Tensor {
         let [sequences, .., longest] = self.probabilities(asking, heads);
         let spread = |packed: &Tensor| {
-            let cells = packed.index_select(0, &self.token_of_cell.view([-1]));
+            let cells = rows_at(packed, self.token_of_cell);
             cells.view([sequences, longest, heads, -1]).transpose(1, 2)
         };
         let query = match asking {
@@ -131,7 +131,7 @@ impl<'a> Grid<'a> {
         let mixed =
             attention_with_dropout([&query, &spread(key), &spread(value)], self.visible, factors);
         let cells = mixed.transpose(1, 2).flatten(2, 3).flatten(0, 1);
-        if asking == Asking::All { cells.index_select(0, self.cell_of_token) } else { cells }
+        if asking == Asking::All { rows_at(&cells, self.cell_of_token) } else { cells }
     }
 }
 

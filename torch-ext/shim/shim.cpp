@@ -4,6 +4,7 @@
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/full.h>
+#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -44,6 +45,8 @@ const char* baton_backward(const Edge* const* roots, const at::Tensor* const* ro
                            size_t root_count, const Edge* const* targets, size_t target_count,
                            at::Tensor** out) {
   return guarded([&] {
+    // Otherwise a GPU's pass is handed to another thread and waited for, once for each layer.
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
     auto gradients = torch::autograd::Engine::get_default_engine().execute(
         gather(roots, root_count), gather(root_gradients, root_count), /*keep_graph=*/false,
         /*create_graph=*/false, /*accumulate_grad=*/false, gather(targets, target_count));
@@ -95,6 +98,12 @@ const char* baton_fill_bernoulli(at::Tensor* tensor, uint64_t seed, double proba
 
 const char* baton_storage_holders(const at::Tensor* tensor, size_t* out) {
   return guarded([&] { *out = tensor->storage().use_count(); });
+}
+
+void baton_use_deterministic_kernels() {
+  // With warnings alone, attention keeps its other kernel.
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+  at::globalContext().setDeterministicFillUninitializedMemory(false);
 }
 
 const char* baton_cuda_free_bytes(int64_t index, uint64_t* out) {

@@ -16,6 +16,9 @@ pub fn libtorch_version() -> &'static str {
 ///
 /// Binaries link only libtorch's CPU half, so that one build runs with or without CUDA. Call this
 /// before the first CUDA query: libtorch remembers its first answer.
+///
+/// From then on the whole process uses libtorch's deterministic kernels, and an operation that has
+/// none is an error. The others add in any order, so no two runs would give the same bits.
 pub fn load_cuda() -> Result<(), String> {
     static LOADED: OnceLock<Result<(), String>> = OnceLock::new();
     let load = || {
@@ -25,6 +28,7 @@ pub fn load_cuda() -> Result<(), String> {
                 return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned());
             }
         }
+        ffi::baton_use_deterministic_kernels();
         Ok(())
     };
     LOADED.get_or_init(load).clone()
@@ -38,13 +42,12 @@ pub fn cuda_free_bytes(index: usize) -> Result<u64, TchError> {
     Ok(bytes)
 }
 
-/// On a GPU, runs a matrix product both ways. That shows that the GPU has kernels, and makes
-/// cuBLAS take its lasting workspaces for the calling thread now, before anything is counted.
+/// On a GPU, runs a matrix product with a bias and one without. That shows that the GPU has kernels,
+/// and makes cuBLAS take its lasting workspaces for the calling thread now, before anything is counted.
 pub fn warm_up(device: Device) -> Result<(), TchError> {
     if device.is_cuda() {
-        let matrix = Tensor::f_ones([16, 16], (Kind::Float, device))?.f_set_requires_grad(true)?;
-        let product = matrix.f_select(0, 0)?.f_addmm(&matrix, &matrix)?.f_mm(&matrix)?;
-        product.f_sum(None)?.f_backward()?;
+        let matrix = Tensor::f_ones([16, 16], (Kind::Float, device))?;
+        let _ = matrix.f_select(0, 0)?.f_addmm(&matrix, &matrix)?.f_mm(&matrix)?;
     }
     Ok(())
 }

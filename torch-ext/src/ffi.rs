@@ -67,6 +67,7 @@ unsafe extern "C" {
     pub fn baton_fill_normal(tensor: *mut C_tensor, seed: u64, deviation: f64) -> Status;
     pub fn baton_fill_bernoulli(tensor: *mut C_tensor, seed: u64, probability: f64) -> Status;
     pub fn baton_storage_holders(tensor: *const C_tensor, out: *mut usize) -> Status;
+    pub safe fn baton_use_deterministic_kernels();
     pub fn baton_cuda_free_bytes(index: i64, out: *mut u64) -> Status;
 
     pub fn baton_records(tensor: *const C_tensor) -> bool;

@@ -62,7 +62,10 @@ pub fn weight_gradient(sum: &mut Tensor, mode: Sum, gradient: &Tensor, input: &T
     match (left.kind(), mode) {
         (Kind::Float, Sum::Start) => drop(left.mm_out(sum, &right)),
         (Kind::Float, Sum::Continue) => drop(sum.addmm_(&left, &right)),
-        _ => accumulate(sum, mode, &left.mm(&right)),
+        _ if !sum.device().is_cuda() => accumulate(sum, mode, &left.mm(&right)),
+        // cuBLAS adds half-precision products in f32, and can leave them so.
+        (_, Sum::Start) => drop(left.mm_dtype_out(sum, &right, Kind::Float)),
+        (_, Sum::Continue) => drop(sum.addmm_dtype_out(sum, &left, &right, Kind::Float)),
     }
 }
 
