@@ -17,7 +17,7 @@ use crate::golden_model::{self as golden, assert_close, expected, micro_batches,
 /// What it checks, and the check.
 pub type Check = (&'static str, fn(Device));
 
-pub const ALL: [Check; 9] = [
+pub const ALL: [Check; 10] = [
     ("the golden numbers in f32", golden_numbers),
     ("the golden gradients in f16", |device| half_precision(device, Kind::Half, 2e-2)),
     ("the golden gradients in bf16", |device| half_precision(device, Kind::BFloat16, 1e-1)),
@@ -27,7 +27,8 @@ pub const ALL: [Check; 9] = [
     }),
     ("a replica on the CPU", replicas),
     ("clips of many tokens", many_tokens),
-    ("budgets", budgets),
+    ("budgets", |device| budgets(device, device)),
+    ("budgets, in a pipeline with the CPU", |device| budgets(Device::Cpu, device)),
     ("an NCCL group", group_of_one),
 ];
 
@@ -118,8 +119,10 @@ fn many_tokens(device: Device) {
 }
 
 /// With three quarters of what keeping everything takes, the plan recomputes and the peaks obey.
-fn budgets(device: Device) {
-    let (config, mut split) = (tiny(Negatives::Batch), split(2, &[device]));
+/// Costs are measured on `device`, and so hold only there.
+fn budgets(first: Device, device: Device) {
+    let devices = if first == device { vec![device] } else { vec![first, device] };
+    let (config, mut split) = (tiny(Negatives::Batch), split(2, &devices));
     let (model, batches) = (Arc::new(frozen::model(&config).unwrap()), micro_batches(12, 2));
     let tokens = |batch: &&baton_runtime::Batch| batch.field("token_ids").unwrap().numel();
     let largest = batches.iter().max_by_key(tokens).unwrap();
@@ -134,7 +137,7 @@ fn budgets(device: Device) {
 
     let mut pipeline = golden::pipeline(&config, split, Kind::Float, &Group::default());
     assert_close(&train(&mut pipeline, 6, 12), &expected("batch/adamw_losses"), "the losses");
-    for (&peak, budget) in pipeline.peak_bytes().iter().zip(budgets) {
+    for (&peak, budget) in pipeline.peak_bytes().iter().zip(budgets).skip(devices.len() - 1) {
         assert!((budget / 4..=budget).contains(&peak), "a peak of {peak} in a budget of {budget}");
     }
 }

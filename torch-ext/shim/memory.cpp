@@ -128,15 +128,17 @@ const char* baton_recharge(const at::Tensor* tensor, Account* account, int64_t* 
   });
 }
 
-// The bytes that tensors hold on a GPU, now and at most since the last call.
-const char* baton_cuda_take_usage(int64_t index, int64_t* live, int64_t* peak) {
+// The bytes that tensors hold on a GPU, now and at most since the last call. Both include blocks
+// that were freed while another stream may still use them: `waiting` has their size, rounded up.
+const char* baton_cuda_take_usage(int64_t index, int64_t* live, int64_t* peak, int64_t* waiting) {
   return guarded([&] {
     auto device = static_cast<c10::DeviceIndex>(index);
     auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
-    auto usage = at::accelerator::getDeviceStats(device).requested_bytes[all];
+    auto stats = at::accelerator::getDeviceStats(device);
     at::accelerator::resetPeakStats(device);
-    *live = usage.current;
-    *peak = usage.peak;
+    *live = stats.requested_bytes[all].current;
+    *peak = stats.requested_bytes[all].peak;
+    *waiting = stats.active_bytes[all].current - stats.allocated_bytes[all].current;
   });
 }
 }

@@ -102,5 +102,10 @@ unsafe extern "C" {
         account: *mut Account,
         bytes: *mut i64,
     ) -> Status;
-    pub fn baton_cuda_take_usage(index: i64, live: *mut i64, peak: *mut i64) -> Status;
+    pub fn baton_cuda_take_usage(
+        index: i64,
+        live: *mut i64,
+        peak: *mut i64,
+        waiting: *mut i64,
+    ) -> Status;
 }

@@ -3,6 +3,7 @@
 //! On the CPU, a block is charged to the account of the thread that allocates it, until it is
 //! freed. On a GPU, an account is charged the allocator's change while it is the thread's account,
 //! which is right as long as no other thread frees on that GPU, or allocates but through [`aside`].
+//! A block that two streams have used is off by the allocator's rounding; see [`Account::settle`].
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -18,8 +19,17 @@ thread_local! {
     static CURRENT: RefCell<Option<Account>> = const { RefCell::new(None) };
 }
 
-/// Per GPU, the bytes that [`aside`] has allocated.
-static ASIDE: Mutex<BTreeMap<usize, i64>> = Mutex::new(BTreeMap::new());
+static UNOWNED: Mutex<BTreeMap<usize, Unowned>> = Mutex::new(BTreeMap::new());
+
+/// Bytes that a GPU's allocator counts, and no account should.
+#[derive(Default)]
+struct Unowned {
+    /// All that [`aside`] has allocated.
+    aside: i64,
+    /// At the last reading, of freed blocks that wait for a stream. The allocator lets them go in
+    /// some later allocation, which must not be taken for a change in that account.
+    waiting: i64,
+}
 
 /// A count of bytes on one device. Clones share the count.
 #[derive(Clone)]
@@ -63,6 +73,13 @@ impl Account {
         unsafe { ffi::baton_account_take_peak(self.raw()) }.max(0) as u64
     }
 
+    /// For when none of its tensors is left. On a GPU, drops what rounding has added or taken.
+    pub fn settle(&self) {
+        // SAFETY: we hold the account.
+        self.add_on_gpu(-unsafe { ffi::baton_account_live(self.raw()) });
+        self.take_peak();
+    }
+
     /// Charges what the calling thread allocates during `body` to this account.
     pub fn charging<T>(&self, body: impl FnOnce() -> T) -> T {
         let _restore = Restore(switch_to(Some(self.clone())));
@@ -96,12 +113,16 @@ impl Account {
     /// whose allocator has not started.
     fn gpu_usage(&self) -> Option<(i64, i64)> {
         let Device::Cuda(index) = self.0.device else { return None };
-        let (mut live, mut peak) = (0, 0);
-        let aside = ASIDE.lock().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the shim writes two integers.
-        unsafe { ffi::baton_cuda_take_usage(index as i64, &mut live, &mut peak) }.check().ok()?;
-        let aside = aside.get(&index).unwrap_or(&0);
-        Some((live - aside, peak - aside))
+        let (mut live, mut peak, mut waiting) = (0, 0, 0);
+        let mut unowned = UNOWNED.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the shim writes three integers.
+        unsafe { ffi::baton_cuda_take_usage(index as i64, &mut live, &mut peak, &mut waiting) }
+            .check()
+            .ok()?;
+        let unowned = unowned.entry(index).or_default();
+        let waited = std::mem::replace(&mut unowned.waiting, waiting);
+        let live = live - waiting - unowned.aside;
+        Some((live, live.max(peak - waited - unowned.aside)))
     }
 }
 
@@ -115,9 +136,10 @@ pub fn uncharged<T>(body: impl FnOnce() -> T) -> T {
 /// being charged for it.
 pub fn aside<E>(device: Device, allocate: impl FnOnce() -> Result<Tensor, E>) -> Result<Tensor, E> {
     let Device::Cuda(index) = device else { return allocate() };
-    let mut aside = ASIDE.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut unowned = UNOWNED.lock().unwrap_or_else(PoisonError::into_inner);
     let tensor = allocate()?;
-    *aside.entry(index).or_default() += (tensor.numel() * tensor.kind().elt_size_in_bytes()) as i64;
+    unowned.entry(index).or_default().aside +=
+        (tensor.numel() * tensor.kind().elt_size_in_bytes()) as i64;
     Ok(tensor)
 }
 

@@ -94,8 +94,11 @@ impl Probe {
         batch: Batch,
         micro_batches: usize,
     ) -> Result<Self> {
-        let batch = batch.with_only(&graph.fields)?;
+        let mut batch = batch.with_only(&graph.fields)?;
         let (device, options) = (profiler.device, profiler.options.clone());
+        if device.is_cuda() {
+            batch.pin()?;
+        }
         let layers = model.layers.len();
         let layout = Layout::new(
             model,

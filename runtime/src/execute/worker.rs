@@ -18,6 +18,9 @@ use super::store::Store;
 use crate::plan::Shard;
 use crate::{Error, Group, LayerId, Model, Options, Progress, Result, Split};
 
+/// A smaller field is copied in the order of the kernels, since a lane costs more than it hides.
+const FEWEST_ELEMENTS_FOR_A_LANE: usize = 1 << 18;
+
 /// All that one physical device owns. It is made on its thread and never leaves it.
 pub struct Worker {
     /// Among the devices of all replicas.
@@ -29,7 +32,7 @@ pub struct Worker {
     pub store: Store,
     pub kept: Kept,
     pub link: Link,
-    /// For copies of the batch to a GPU.
+    /// For copies of the batch's large fields to a GPU.
     pub input_lane: Lane,
     pub progress: Progress,
     /// The temporary memory of each logical device.
@@ -45,6 +48,9 @@ impl Worker {
     pub fn on_device(&mut self, field: &Tensor) -> Result<Tensor> {
         if field.device() == self.device {
             return Ok(field.f_detach()?);
+        }
+        if field.numel() < FEWEST_ELEMENTS_FOR_A_LANE {
+            return Ok(field.f_to_device_(self.device, field.kind(), true, false)?);
         }
         let (copy, ready) =
             self.input_lane.copy(field, Ready::after_work_on(field.device())?, self.device)?;
