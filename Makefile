@@ -1,7 +1,9 @@
 # Every target installs what it needs. All use the release profile, so that libtorch's bindings
-# are compiled once.
+# are compiled once. CHECK_PROFILE gives the quick tests and the lints another one.
 
+CHECK_PROFILE := release
 CARGO_FLAGS := --release --workspace --locked
+test test-samples test-storage lint: CARGO_FLAGS := --profile $(CHECK_PROFILE) --workspace --locked
 SETUP := >/dev/null scripts/setup.sh
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/baton
 PYTHON_TOOLS := $(CACHE)/python-tools

@@ -15,7 +15,7 @@ const CAPTIONS: [&str; 3] =
 /// both projections, the embeddings are the towers' first tokens, the text's after a ReLU.
 #[test]
 #[ignore = "needs BATON_ORACLE_PYTHON and the Hugging Face hub"]
-fn the_towers_give_what_transformers_gives() {
+fn full_size_towers_give_what_transformers_gives() {
     for (vit, patch_size) in
         [("google/vit-base-patch32-224-in21k", 32), ("google/vit-base-patch16-224", 16)]
     {

@@ -100,10 +100,12 @@ check_libtorch() {
     fail "LIBTORCH is $LIBTORCH, which is not libtorch $TORCH_VERSION. Correct it or unset it."
 }
 
+# The file is replaced in one step, since a cargo may be reading it.
 record_libtorch() {
+  local config=$root/.cargo/config.toml
   mkdir -p "$root/.cargo"
-  printf "# Written by scripts/setup.sh.\n[env]\nLIBTORCH = '%s'\n" "$LIBTORCH" \
-    >"$root/.cargo/config.toml"
+  printf "# Written by scripts/setup.sh.\n[env]\nLIBTORCH = '%s'\n" "$LIBTORCH" >"$config.$$"
+  mv "$config.$$" "$config"
 }
 
 check_rust

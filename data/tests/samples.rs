@@ -9,8 +9,8 @@ use baton_data::{Split, check_file};
 use common::{FullDecode, loader, open_manifest, options, required_path};
 
 #[test]
-#[ignore = "needs BATON_SAMPLES"]
-fn sampled_frames_are_those_of_a_full_decode() {
+#[ignore = "needs BATON_SAMPLES, and decodes for a minute"]
+fn full_size_sampled_frames_are_those_of_a_full_decode() {
     let folders = fs::read_dir(required_path("BATON_SAMPLES").join("clips")).unwrap();
     let clips: Vec<_> = folders
         .flat_map(|folder| fs::read_dir(folder.unwrap().path()).into_iter().flatten())

@@ -90,7 +90,7 @@ fn the_pre_norm_model_gives_the_fixtures_numbers_however_the_batch_is_cut() {
 
 #[test]
 #[ignore = "needs BATON_ORACLE_PYTHON and the Hugging Face hub"]
-fn googles_model_gives_what_transformers_gives() {
+fn googles_full_size_model_gives_what_transformers_gives() {
     const MODEL: &str = "google-bert/bert-base-uncased";
     let scratch = Scratch::new();
     let out = scratch.path("oracle.safetensors");
