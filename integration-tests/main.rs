@@ -21,6 +21,7 @@ mod planning;
 mod pretrained;
 mod published;
 mod ranks;
+mod released;
 mod report;
 mod runs;
 mod same_bits;

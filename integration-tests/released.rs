@@ -1,0 +1,121 @@
+//! Runs, latent files and an index that the release wrote, against what it made of them itself.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use baton_data::generative::Latents;
+use serde_json::Value;
+use tch::Tensor;
+
+use crate::support::{Scratch, assert_close, fixture};
+
+/// Each run's folder, and the arguments that trained it.
+const RUNS: [(&str, &str); 5] = [
+    ("frozen", "frozen.json"),
+    ("bert", "bert.json"),
+    ("gnmt", "gnmt.json"),
+    ("auto-encoder", "diffusion.json --model diffusion_auto_encoder"),
+    ("transformer", "diffusion.json --model transformer_ardm"),
+];
+
+/// The folder as the release left it, with the files' times that the index knows.
+fn copy_of_the_release() -> Scratch {
+    let (scratch, time) = (Scratch::new(), Duration::from_secs(1_700_000_000));
+    for folder in ["released/inputs", "released/written"].map(fixture) {
+        let entries = walkdir::WalkDir::new(&folder).into_iter().map(Result::unwrap);
+        for file in entries.filter(|entry| entry.file_type().is_file()) {
+            let name = file.path().strip_prefix(&folder).unwrap().to_str().unwrap();
+            scratch.write(name, fs::read(file.path()).unwrap());
+            let copy = File::options().write(true).open(scratch.path(name)).unwrap();
+            copy.set_modified(SystemTime::UNIX_EPOCH + time).unwrap();
+        }
+    }
+    scratch
+}
+
+/// Each line of a file in `answers`.
+fn answers(file: &str) -> Vec<Value> {
+    let text = fs::read_to_string(fixture("released/answers").join(file)).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// Everything in `then` is in `now`: numbers up to rounding, paths by their last part, and speeds
+/// not at all.
+#[track_caller]
+fn assert_agrees(now: &Value, then: &Value, place: &str) {
+    match then {
+        Value::Object(keys) => {
+            for (key, then) in keys.iter().filter(|(key, _)| *key != "samples_per_second") {
+                assert_agrees(&now[key], then, &format!("{place}.{key}"));
+            }
+        }
+        Value::Array(list) => {
+            assert_eq!(now.as_array().map(Vec::len), Some(list.len()), "{place}");
+            for (index, then) in list.iter().enumerate() {
+                assert_agrees(&now[index], then, &format!("{place}.{index}"));
+            }
+        }
+        Value::Number(_) => {
+            let [now, then] = [now, then].map(|value| Tensor::from(value.as_f64().expect(place)));
+            assert_close(&now, &then, place);
+        }
+        Value::String(_) => {
+            let [now, then] = [now, then].map(|value| Path::new(value.as_str().expect(place)));
+            assert_eq!(now.file_name(), then.file_name(), "{place}");
+        }
+        _ => assert_eq!(now, then, "{place}"),
+    }
+}
+
+#[test]
+fn each_run_scores_and_exports_as_it_did_and_has_a_report() {
+    for (run, _) in RUNS {
+        let scratch = copy_of_the_release();
+        let then = &answers(&format!("{run}-eval.json"))[0];
+        assert_agrees(&scratch.json(&format!("eval {run}")), then, run);
+        let weights = fs::read(scratch.path(then["checkpoint"].as_str().unwrap())).unwrap();
+        assert!(scratch.export(run) == weights, "{run} exports other bytes");
+        let report = scratch.json(&format!("report {run} --out {run}.html"));
+        assert_eq!(report["updates"][0], 3, "{run}");
+    }
+}
+
+#[test]
+fn each_run_resumes_to_the_losses_that_the_release_reached() {
+    let scratch = copy_of_the_release();
+    for (run, arguments) in RUNS {
+        let summary = scratch.json(&format!("train {arguments} --out {run} --resume"));
+        assert_eq!(summary["updates"], 6, "{run}");
+        assert_eq!(summary["changes"].as_array().map(Vec::len), Some(0), "{run}");
+        let log = scratch.lines(&format!("{run}/metrics.jsonl"), "update");
+        assert_agrees(&log.into(), &answers(&format!("{run}-resumed.jsonl")).into(), run);
+    }
+}
+
+#[test]
+fn the_latent_files_hold_what_their_auto_encoder_gives() {
+    let scratch = copy_of_the_release();
+    assert_eq!(scratch.json("embed auto-encoder --videos clips.csv --out again")["items"], 4);
+    for clip in 0..4 {
+        let [now, then] = ["again", "latents"].map(|folder| {
+            Latents::read(&scratch.path(&format!("{folder}/{clip:08}-{clip}.safetensors"))).unwrap()
+        });
+        assert_eq!((&now.prompt, &now.shape), (&then.prompt, &then.shape));
+        assert_close(&Tensor::from_slice(&now.values), &Tensor::from_slice(&then.values), "values");
+    }
+}
+
+#[test]
+fn the_index_is_searched_as_it_was_and_takes_a_changed_file() {
+    let scratch = copy_of_the_release();
+    let assert_same_search = || {
+        let found = scratch.json("search index a red ball rolls");
+        assert_agrees(&found, &answers("search.json")[0], "search");
+    };
+    assert_same_search();
+    scratch.write("clips/2.mp4", fs::read(scratch.path("clips/2.mp4")).unwrap());
+    let summary = scratch.json("index clips --checkpoint frozen --out index");
+    assert_eq!(["embedded", "unchanged", "removed"].map(|key| &summary[key]), [1, 3, 0]);
+    assert_same_search();
+}
