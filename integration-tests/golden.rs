@@ -1,5 +1,7 @@
 //! The tiny model through the pipeline, against numbers from the published implementation.
 
+use std::num::NonZeroU32;
+
 use baton_runtime::GroupDevices::{All, Each};
 use baton_runtime::{Group, Pipeline, Placement, Recompute, Schedule, Split};
 use baton_stages::frozen::{self, Config, LossKind, Negatives};
@@ -67,6 +69,13 @@ fn the_micro_batch_loss_and_its_gradients_match_under_every_schedule() {
 #[test]
 fn the_whole_batch_loss_and_its_gradients_match_however_the_batch_is_cut_and_kept() {
     check_loss_and_gradients(Negatives::Batch, "batch", &[1, 2, 3, 5, 12]);
+}
+
+#[test]
+fn runs_of_four_pairs_match_micro_batches_of_four_however_the_batch_is_cut() {
+    let four = NonZeroU32::new(4).unwrap();
+    check_loss_and_gradients(Negatives::RunInMicroBatch(four), "micro_batch", &[1, 3]);
+    check_loss_and_gradients(Negatives::RunInBatch(four), "micro_batch", &[2, 5]);
 }
 
 #[test]

@@ -17,6 +17,7 @@ mod gpu_checks;
 mod inference;
 mod init;
 mod memory;
+mod pairs;
 mod planning;
 mod pretrained;
 mod published;

@@ -18,12 +18,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     let data_dir = manifest.parent().ok_or("the manifest is not a file")?.to_owned();
     let split = Split::Inference;
     let dataset = Dataset::open(&Source::Manifest { data_dir, manifest }, split)?;
-    let options = LoaderOptions::new(split, frames.parse()?, Transform::new(split, 224));
+    let transform = Transform::new(split, 224);
+    let options = LoaderOptions::new(split, frames.parse()?, transform.clone());
     let clips = dataset.len();
     let loader = Loader::new(dataset, None, options);
     let pass = || loader.stream(0, 0..clips, 1).collect::<Result<Vec<_>, _>>();
 
-    let values = pass()?.into_iter().flat_map(|loaded| loaded.sample).flat_map(|clip| clip.frames);
+    let samples = pass()?.into_iter().flat_map(|loaded| loaded.sample);
+    let values = samples.flat_map(|clip| transform.normalised(clip.frames));
     fs::write(pixels, values.flat_map(f32::to_ne_bytes).collect::<Vec<_>>())?;
     let start = Instant::now();
     for _ in 0..passes.parse::<usize>()? {

@@ -16,6 +16,7 @@ mod image;
 mod loader;
 pub mod media;
 pub mod parallel;
+mod pixels;
 mod random;
 mod scene;
 #[cfg(feature = "video")]
@@ -32,5 +33,6 @@ pub use dataset::{Dataset, DroppedRow, Source, Split};
 pub use error::{Error, Result};
 pub use hub::model_file;
 pub use loader::{Draw, Epoch, Loaded, Loader, LoaderOptions, Loading, Sample, Skipped, Stream};
+pub use pixels::Pixels;
 pub use tokenizer::Tokenizer;
 pub use transform::Transform;

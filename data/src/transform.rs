@@ -7,14 +7,14 @@
 use rand::Rng;
 
 use crate::image::Image;
-use crate::{Error, Result, Split};
+use crate::{Error, Pixels, Result, Split};
 
 const MAX_SIDE: usize = 4096;
 const CROP_TRIES: usize = 10;
 const MIN_ASPECT: f64 = 3.0 / 4.0;
 const MAX_ASPECT: f64 = 4.0 / 3.0;
 
-/// How a frame of any size becomes `[3, input_res, input_res]` normalised values.
+/// How a frame of any size becomes `[3, input_res, input_res]` [`Pixels`].
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Transform {
@@ -77,23 +77,45 @@ impl Transform {
         Ok(())
     }
 
-    /// Writes `[3, input_res, input_res]` values. Equal generators give equal crops and flips.
-    pub(crate) fn apply(&self, image: &Image, random: &mut impl Rng, output: &mut [f32]) {
+    /// The values that a model computes with, whichever form `pixels` have.
+    pub fn normalised(&self, pixels: Pixels) -> Vec<f32> {
+        let bytes = match pixels {
+            Pixels::Bytes(bytes) => bytes,
+            Pixels::Normalised(values) => return values,
+        };
+        let (normalise, mut values) = (self.normaliser(), Vec::with_capacity(bytes.len()));
+        for (plane, channel) in bytes.chunks(self.input_res.pow(2)).zip((0..3).cycle()) {
+            values.extend(plane.iter().map(|&byte| normalise(channel, f32::from(byte))));
+        }
+        values
+    }
+
+    /// One frame. Equal generators give equal crops and flips.
+    pub(crate) fn apply(&self, image: &Image, random: &mut impl Rng) -> Pixels {
         match self.split {
             Split::Training => {
                 let (rows, columns) = self.draw_crop(image.height, image.width, random);
-                let mut columns = self.resized_crop_taps(columns);
+                let (rows, mut columns) =
+                    (self.resized_crop_taps(rows), self.resized_crop_taps(columns));
                 if self.flip && random.random() {
                     columns.reverse();
                 }
-                self.resample(image, &self.resized_crop_taps(rows), &columns, output);
+                Pixels::Bytes(self.resample(image, &rows, &columns, |_, value| (value + 0.5) as u8))
             }
             Split::Inference => {
                 let short_side = image.width.min(image.height);
-                let rows = self.centre_taps(image.height, short_side);
-                self.resample(image, &rows, &self.centre_taps(image.width, short_side), output);
+                let [rows, columns] =
+                    [image.height, image.width].map(|side| self.centre_taps(side, short_side));
+                Pixels::Normalised(self.resample(image, &rows, &columns, self.normaliser()))
             }
         }
+    }
+
+    /// From a channel and its value on a scale of 0 to 255.
+    fn normaliser(&self) -> impl Fn(usize, f32) -> f32 {
+        let scale = self.norm_std.map(|std| 1.0 / (255.0 * std));
+        let mean = self.norm_mean.map(|mean| 255.0 * mean);
+        move |channel, value| (value - mean[channel]) * scale[channel]
     }
 
     /// torchvision's `RandomResizedCrop`: the crop's rows and columns.
@@ -139,19 +161,18 @@ impl Transform {
             .collect()
     }
 
-    fn resample<const TAPS: usize>(
+    fn resample<const TAPS: usize, T: Clone + Default>(
         &self,
         image: &Image,
         rows: &[[Tap; TAPS]],
         columns: &[[Tap; TAPS]],
-        output: &mut [f32],
-    ) {
+        finish: impl Fn(usize, f32) -> T,
+    ) -> Vec<T> {
         let sources = || columns.as_flattened().iter().map(|&(source, _)| source);
         let (left, right) = (sources().min().unwrap_or(0), sources().max().unwrap_or(0));
         let mut blended = vec![0.0; (right + 1 - left) * 3];
-        let scale = self.norm_std.map(|std| 1.0 / (255.0 * std));
-        let mean = self.norm_mean.map(|mean| 255.0 * mean);
         let side = self.input_res;
+        let mut output = vec![T::default(); 3 * side * side];
         for (y, row_taps) in rows.iter().enumerate() {
             blended.fill(0.0);
             for &(source, weight) in row_taps {
@@ -168,11 +189,11 @@ impl Transform {
                     }
                 }
                 for (channel, value) in pixel.into_iter().enumerate() {
-                    output[(channel * side + y) * side + x] =
-                        (value - mean[channel]) * scale[channel];
+                    output[(channel * side + y) * side + x] = finish(channel, value);
                 }
             }
         }
+        output
     }
 }
 
@@ -205,9 +226,9 @@ mod tests {
     /// The first red row of a transformed grey picture whose rows all equal `row`.
     fn first_row(transform: &Transform, row: &[u8], height: usize, seed: u64) -> Vec<u8> {
         let rgb = row.repeat(height).into_iter().flat_map(|grey| [grey; 3]).collect();
-        let mut output = vec![0.0; 3 * transform.input_res.pow(2)];
         let image = Image { width: row.len(), height, rgb };
-        transform.apply(&image, &mut generator(seed, Purpose::Crop, [0; 3]), &mut output);
+        let pixels = transform.apply(&image, &mut generator(seed, Purpose::Crop, [0; 3]));
+        let output = transform.normalised(pixels);
         output[..transform.input_res].iter().map(|value| value.round() as u8).collect()
     }
 
@@ -222,6 +243,34 @@ mod tests {
         assert_eq!(row(2, 2, &[1, 2, 3], 2), [1, 2]);
         assert_eq!(row(2, 2, &[1, 2, 3, 4, 5], 2), [3, 4]);
         assert_eq!(row(2, 4, &[9], 1), [9, 9]);
+    }
+
+    #[test]
+    fn training_rounds_to_the_nearest_byte_and_inference_does_not_round() {
+        let rgb = [[0, 255, 7], [3, 255, 8]].repeat(2).concat();
+        let image = Image { width: 2, height: 2, rgb };
+        let apply = |split| {
+            let transform = Transform {
+                randcrop_scale: (1.0, 1.0),
+                flip: false,
+                center_crop: 2,
+                ..Transform::new(split, 4)
+            };
+            transform.apply(&image, &mut generator(0, Purpose::Crop, [0; 3]))
+        };
+        // The exact rows are [0, 0.75, 2.25, 3], all 255, and [7, 7.25, 7.75, 8].
+        let rows = [[0, 1, 2, 3], [255; 4], [7, 7, 8, 8]];
+        assert_eq!(apply(Split::Training), Pixels::Bytes(rows.map(|row| row.repeat(4)).concat()));
+        let Pixels::Normalised(exact) = apply(Split::Inference) else { panic!("it is rounded") };
+        let rounded = Transform::new(Split::Training, 4).normalised(apply(Split::Training));
+        for (value, expected) in [
+            (exact[1], (0.75 / 255.0 - 0.485) / 0.229),
+            (rounded[1], (1.0 / 255.0 - 0.485) / 0.229),
+            (rounded[16], (1.0 - 0.456) / 0.224),
+            (rounded[47], (8.0 / 255.0 - 0.406) / 0.225),
+        ] {
+            assert!((value - expected).abs() < 1e-6, "{value} is not {expected}");
+        }
     }
 
     #[test]

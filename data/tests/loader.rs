@@ -16,7 +16,8 @@ fn synthetic_repeats_one_clip_and_one_sentence() {
     assert_eq!(samples[0].frames.len(), 2 * 3 * 8 * 8);
     assert_eq!(samples[0].frames, samples[1].frames);
     assert_eq!(samples[0].captions, samples[1].captions);
-    assert_ne!(samples[0].frames[..192], samples[0].frames[192..]);
+    let frames = common::values(&samples[0].frames);
+    assert_ne!(frames[..192], frames[192..]);
 }
 
 #[test]
@@ -191,7 +192,7 @@ mod with_files {
         let (_folder, dataset) = clips(&[]);
         // Eight frames, so each is taken twice.
         for loaded in epoch(&dataset, options(Split::Training, 16, 8), 0).unwrap() {
-            for pair in loaded.sample.unwrap().frames.chunks(2 * 192) {
+            for pair in common::bytes(&loaded.sample.unwrap().frames).chunks(2 * 192) {
                 assert_eq!(pair[..192], pair[192..]);
             }
         }
@@ -259,7 +260,8 @@ mod with_files {
         let mut captions = BTreeSet::new();
         for sample in loader.stream(0, 0..72, 1).map(|loaded| loaded.unwrap().sample.unwrap()) {
             let caption = loader.dataset().captions(sample.item).next().unwrap();
-            let centres: Vec<_> = sample.frames.chunks(3 * 1024).map(centre).collect();
+            let centres: Vec<_> =
+                common::values(&sample.frames).chunks(3 * 1024).map(centre).collect();
             let direction = match [0, 1].map(|axis| centres[7][axis] - centres[0][axis]) {
                 [-16.0..-9.0, -1.5..1.5] => "left",
                 [9.0..16.0, -1.5..1.5] => "right",

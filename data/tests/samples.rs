@@ -36,7 +36,6 @@ fn the_manifest_trains_strictly() {
     assert_eq!(dataset.check_files_exist(), Ok(()));
     for loaded in loader(dataset, options(Split::Training, 2, 224)).stream(0, 0..33, 4) {
         let frames = loaded.unwrap().sample.unwrap().frames;
-        assert_eq!(frames.len(), 2 * 3 * 224 * 224);
-        assert!(frames.iter().all(|value| (0.0..255.01).contains(value)));
+        assert_eq!(common::bytes(&frames).len(), 2 * 3 * 224 * 224);
     }
 }

@@ -67,11 +67,11 @@ fn load(
     let dataset = Dataset::open(source, Split::Inference).unwrap();
     let (items, side) = (dataset.len(), options.transform.input_res as i64);
     let shape = [-1, options.num_frames as i64, 3, side, side];
+    let transform = options.transform.clone();
     let samples = Loader::new(dataset, tokenizer, options).stream(0, 0..items, 1);
     let samples = samples.map(|loaded| loaded.unwrap().sample.unwrap());
-    samples
-        .map(|sample| (Tensor::from_slice(&sample.frames).view(shape), sample.captions))
-        .collect()
+    let windows = |frames| Tensor::from_slice(&transform.normalised(frames)).view(shape);
+    samples.map(|sample| (windows(sample.frames), sample.captions)).collect()
 }
 
 fn tiny_options(frames: usize) -> LoaderOptions {

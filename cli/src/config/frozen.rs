@@ -1,6 +1,7 @@
 //! The blocks that describe FrozenInTime and its data.
 
 use std::cell::RefCell;
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -113,6 +114,11 @@ fn read(Blocks { document, root, pipeline, .. }: Blocks) -> Result<Reading, Stri
     if let Some(devices) = dialect.read_devices(root) {
         pipeline.spread(devices, frozen.cut_batches(devices));
     }
+    if let Negatives::RunInBatch(run) = frozen.model.negatives
+        && frozen.training.has_whole_runs(run.get() as usize)
+    {
+        frozen.model.negatives = Negatives::RunInMicroBatch(run);
+    }
     block.without_effect(&["run_name", "neptune"]);
     let mut trainer = TrainerConfig::read(&block, &frozen.metric_names());
     trainer.save_period.get_or_insert(1);
@@ -145,6 +151,9 @@ impl FrozenConfig {
 
         let (training, inference) = LoaderConfig::read_both(root, dialect, &model.video);
         model.video.planned_frames = training.frames as i64;
+        // Only training sends bytes.
+        model.video.norm_mean = training.transform.norm_mean;
+        model.video.norm_std = training.transform.norm_std;
 
         let inflations = [
             ("zeros", Inflation::Zeros),
@@ -304,6 +313,8 @@ fn read_loss(block: &Section, model: &mut frozen::Config, original: bool) {
     let negatives = [("micro_batch", Negatives::MicroBatch), ("batch", Negatives::Batch)];
     model.loss = kind;
     model.temperature = args.number("temperature", POSITIVE).unwrap_or(temperature);
-    model.negatives =
-        args.choice("negatives", &negatives).unwrap_or(negatives[usize::from(original)].1);
+    let run = |pairs: usize| NonZeroU32::new(pairs.try_into().ok()?).map(Negatives::RunInBatch);
+    model.negatives = args
+        .choice_or_count("negatives", &negatives, 2, run)
+        .unwrap_or(negatives[usize::from(original)].1);
 }

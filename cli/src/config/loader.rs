@@ -55,6 +55,12 @@ impl LoaderConfig {
         if self.subsample < 1.0 { dataset.subsample(self.subsample, seed) } else { dataset }
     }
 
+    /// Whether each micro-batch but an epoch's last holds a multiple of `run` rows.
+    pub fn has_whole_runs(&self, run: usize) -> bool {
+        let leaves_files_out = self.sampling == Split::Inference && self.loading == Loading::Lax;
+        self.batch_size.is_multiple_of(run) && !leaves_files_out
+    }
+
     /// The training loader, and the inference loader if there is one.
     pub fn read_both(
         root: &Section,

@@ -183,6 +183,23 @@ impl<'a> Section<'a> {
         self.parsed(key, &expected, |value| as_choice(value, options))
     }
 
+    /// One of the named options, or what `counted` makes of a whole number from `least`.
+    pub fn choice_or_count<T: Copy>(
+        &self,
+        key: &'a str,
+        options: &[(&str, T)],
+        least: usize,
+        counted: impl FnOnce(usize) -> Option<T>,
+    ) -> Option<T> {
+        let names = || options.iter().map(|option| option.0);
+        self.describe(key, || json!({"type": ["string", "integer"], "minimum": least, "examples": Value::from_iter(names())}));
+        let quoted: String = names().map(|name| format!("\"{name}\", ")).collect();
+        self.parsed(key, &format!("{quoted}or a whole number from {least}"), |value| {
+            let count = as_count(value).filter(|&count| count >= least);
+            count.and_then(counted).or_else(|| as_choice(value, options))
+        })
+    }
+
     /// Text in which `~` and environment variables are expanded. Empty text counts as absent.
     pub fn expanded(&self, key: &'a str) -> Option<String> {
         let text = self.text(key).filter(|text| !text.is_empty())?;

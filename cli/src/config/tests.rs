@@ -108,11 +108,15 @@ fn all_faults_come_at_once_and_each_names_its_key() {
         ("trainer.max_failed_share=10", "`trainer.max_failed_share` must be a number above 0"),
         ("optimizer.args.eps=1e-60", "`optimizer.args.eps` has 1e-60"),
         ("data_loader.training.tsfm_params.norm_mean=[0,0,1e60]", "norm_mean` has 1e60"),
+        (
+            "loss.args.negatives=1",
+            "negatives` must be \"micro_batch\", \"batch\", or a whole number from 2",
+        ),
         ("trainer.save_dir=~other/runs", "`trainer.save_dir` is ~other/runs"),
         ("arch.args.load_checkpoint=$NOT_SET/x", "load_checkpoint` uses $NOT_SET"),
     ];
     let error = load(text, &faults.map(|(set, _)| set)).err().unwrap();
-    assert!(error.contains("10 faults") && error.contains("`seed` is given twice"), "{error}");
+    assert!(error.contains("11 faults") && error.contains("`seed` is given twice"), "{error}");
     for (_, message) in faults {
         assert!(error.contains(message), "{error}");
     }

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use baton_data::{Dataset, Source, Tokenizer, model_file};
+use baton_data::{Dataset, Source, Split, Tokenizer, model_file};
 use baton_runtime::Model;
 use baton_stages::frozen;
 use baton_torch_ext::random;
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use crate::config::frozen::{FrozenConfig, TEXT_MODEL};
 use crate::config::{Config, LoaderConfig, Outline, Tokens};
@@ -117,6 +117,11 @@ impl<'a> Blueprint<'a> {
         let rows = loader.batch_size.min(samples);
         let side = self.sizes.video.image_size;
         let shape = [rows as i64, loader.frames as i64, 3, side, side];
+        let kind = match (graph, loader.transform.split) {
+            (frozen::TRAIN, Split::Training) => Kind::Uint8,
+            _ => Kind::Float,
+        };
+        let (low, high) = if kind == Kind::Uint8 { (0.0, 256.0) } else { (-2.0, 2.0) };
         let generate = move |example: Example| {
             let number = if let Example::Typical(number) = example { number } else { 0 };
             let captions = rows * captions_per_clip;
@@ -132,14 +137,15 @@ impl<'a> Blueprint<'a> {
             let captions: Vec<_> =
                 (number * captions..(number + 1) * captions).map(caption).collect();
             let clips = Tensor::f_empty(shape, tch::kind::FLOAT_CPU)?;
-            Ok(frozen::batch(&captions, random::uniform(clips, number as u64, -2.0, 2.0)?)?)
+            let clips = random::uniform(clips, number as u64, low, high)?.f_to_kind(kind)?;
+            Ok(frozen::batch(&captions, clips)?)
         };
         Ok(Workload {
             graph: graph.to_owned(),
             trains: graph == frozen::TRAIN,
             micro_batches: micro_batches.min(samples.div_ceil(rows)),
             rows,
-            input_bytes: 4 * shape.iter().product::<i64>() as u64,
+            input_bytes: kind.elt_size_in_bytes() as u64 * shape.iter().product::<i64>() as u64,
             generate: Box::new(generate),
         })
     }

@@ -8,8 +8,9 @@ use baton_data::Skipped;
 use baton_runtime::{Batch, Pipeline};
 use baton_stages::frozen;
 
+use super::clips::Clips;
 use super::feed::{Clip, Feed};
-use super::loading::{Batches, ClipShape};
+use super::loading::Batches;
 use crate::{console, forward};
 
 #[derive(Default)]
@@ -34,8 +35,7 @@ pub fn embed(
     let reads = pipeline.reads(frozen::EMBED, frozen::CLIPS)?;
     let mut calls = Calls {
         feed: set.feed(0, 0..set.len(), micro_batches_per_call, &reads),
-        shape: set.clip_shape,
-        batch_size: set.batch_size,
+        set,
         most_captions,
         begun: None,
         skipped: Vec::new(),
@@ -86,17 +86,16 @@ struct Row {
 /// Each micro-batch, and the rows of each.
 type Call = (Vec<Batch>, Vec<Vec<Row>>);
 
-struct Calls {
+struct Calls<'a> {
     feed: Feed,
-    shape: ClipShape,
-    batch_size: usize,
+    set: &'a Batches,
     most_captions: usize,
-    /// A clip, and how many of its windows earlier rows have.
-    begun: Option<(Clip, usize)>,
+    /// A clip, its normalised pixels, and how many of its windows earlier rows have.
+    begun: Option<(Clip, Vec<f32>, usize)>,
     skipped: Vec<Skipped>,
 }
 
-impl Calls {
+impl Calls<'_> {
     fn next(&mut self, micro_batches: usize) -> Result<Option<Call>> {
         let batches = std::iter::from_fn(|| self.micro_batch().transpose());
         let call: Call = batches.take(micro_batches).collect::<Result<_>>()?;
@@ -106,31 +105,37 @@ impl Calls {
     /// An item that is left out takes a place too, so that every rank knows before decoding which
     /// micro-batch a position is in.
     fn micro_batch(&mut self) -> Result<Option<(Batch, Vec<Row>)>> {
-        let (mut pixels, mut captions, mut rows) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut places, values) = (0, self.shape.values());
-        while places < self.batch_size {
+        let Batches { clip_shape, batch_size, transform, .. } = self.set;
+        let mut clips = Clips::new(*clip_shape, self.set.most_rows());
+        let (mut captions, mut rows) = (Vec::new(), Vec::new());
+        let (mut places, values) = (0, clip_shape.values());
+        while places < *batch_size {
             if self.begun.is_none() {
                 let Some(fed) = self.feed.next()? else { break };
                 self.skipped.extend(fed.skipped);
-                self.begun = fed.clip.map(|clip| (clip, 0));
+                // The model would normalise bytes as the training loader does, and this may differ.
+                self.begun = fed.clip.map(|mut clip| {
+                    let pixels = transform.normalised(std::mem::take(&mut clip.frames));
+                    (clip, pixels, 0)
+                });
             }
             places += 1;
-            let Some((mut clip, window)) = self.begun.take() else { continue };
+            let Some((mut clip, pixels, window)) = self.begun.take() else { continue };
             let is_last_window = window + 1 == clip.windows;
-            pixels.extend_from_slice(clip.frames.chunks(values).nth(window).unwrap_or_default());
+            clips.push(pixels.chunks(values).nth(window).unwrap_or_default())?;
             clip.captions.truncate(self.most_captions);
             rows.push(Row { item: clip.item, captions: clip.captions.len(), is_last_window });
             captions.append(&mut clip.captions);
-            self.begun = (!is_last_window).then_some((clip, window + 1));
+            self.begun = (!is_last_window).then_some((clip, pixels, window + 1));
         }
         // Each tower needs an input. No row reads the outputs for these.
         if rows.is_empty() {
-            pixels.resize(values, 0.0);
+            clips.push(&vec![0.0_f32; values])?;
         }
         if captions.is_empty() {
             captions.push(vec![0]);
         }
-        let batch = self.shape.micro_batch(rows.len().max(1), &pixels, &captions)?;
+        let batch = clips.with_captions(&captions)?;
         Ok((places > 0).then_some((batch, rows)))
     }
 }

@@ -80,15 +80,19 @@ impl Family for FrozenConfig {
         Some((LOAD_CHECKPOINT, self.load_checkpoint.as_deref()?))
     }
 
-    /// The size of a micro-batch leaves the loss alone only if the negatives are the whole batch's.
+    /// The size of a micro-batch leaves the loss alone unless it decides the negatives.
     /// In the original dialect it is `n_gpu` that cuts a batch.
     fn recuts(&self, config: &Config) -> Vec<Value> {
-        if self.model.negatives != Negatives::Batch || self.dialect == Dialect::Original {
+        if self.model.negatives == Negatives::MicroBatch || self.dialect == Dialect::Original {
             return Vec::new();
         }
         let rows = self.training.batch_size;
         let batch = rows * config.pipeline.micro_batches;
-        let divides = |size: &usize| batch.is_multiple_of(*size);
+        let run = match self.model.negatives {
+            Negatives::RunInMicroBatch(run) => run.get() as usize,
+            _ => 1,
+        };
+        let divides = |size: &usize| batch.is_multiple_of(*size) && size.is_multiple_of(run);
         let smaller = (rows.div_ceil(4)..rows).rev().filter(divides).take(NEIGHBOURING_SIZES);
         let larger = (rows + 1..=4 * rows).filter(divides).take(NEIGHBOURING_SIZES);
         let with_rows = |rows: usize| {

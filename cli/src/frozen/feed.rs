@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use baton_data::{Epoch, Loaded, Loader, Skipped, Stream};
+use baton_data::{Epoch, Loaded, Loader, Pixels, Skipped, Stream};
 use serde::{Deserialize, Serialize};
 
 use crate::fault::bad_input;
@@ -26,7 +26,7 @@ pub struct Clip {
     pub captions: Vec<Vec<u32>>,
     pub windows: usize,
     /// Of all windows. Empty where another rank decodes them.
-    pub frames: Vec<f32>,
+    pub frames: Pixels,
 }
 
 /// What the rank that decoded a position knows of it.
@@ -116,7 +116,7 @@ impl Feed {
                 item: draw.item,
                 captions: draw.captions,
                 windows,
-                frames: Vec::new(),
+                frames: Pixels::default(),
             });
             let skipped =
                 failures.into_iter().map(|(path, reason)| Skipped { path: path.into(), reason });

@@ -3,12 +3,10 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use baton_data::{Dataset, Loader, LoaderOptions, Loading, Split, Tokenizer};
-use baton_runtime::Batch;
-use baton_stages::frozen;
-use tch::Tensor;
+use baton_data::{Dataset, Loader, LoaderOptions, Loading, Pixels, Split, Tokenizer, Transform};
 use tracing::warn;
 
+use super::clips::{ClipShape, Clips};
 use super::feed::Feed;
 use crate::config::LoaderConfig;
 use crate::console::counted;
@@ -24,16 +22,13 @@ pub struct Batches {
     pub mean_tokens: usize,
     pub batch_size: usize,
     pub clip_shape: ClipShape,
+    pub transform: Transform,
     loader: Loader,
     most_ahead: usize,
     has_windows: bool,
     /// Whether a file that fails is replaced by another, and not left out.
     replaces: bool,
 }
-
-/// `[frames, 3, size, size]`.
-#[derive(Clone, Copy)]
-pub struct ClipShape([i64; 4]);
 
 impl Batches {
     pub fn open(config: &LoaderConfig, tokenizer: Tokenizer, seed: u64) -> Result<Self> {
@@ -67,11 +62,11 @@ impl Batches {
         (options.loading, options.shuffle, options.seed) = (config.loading, config.shuffle, seed);
         options.workers = config.workers.min(num_cpus::get());
         options.window_stride = config.window_stride;
-        let side = config.transform.input_res as i64;
         Self {
             mean_tokens: 1,
             batch_size: config.batch_size,
-            clip_shape: ClipShape([config.frames as i64, 3, side, side]),
+            clip_shape: ClipShape::new(config.frames, config.transform.input_res),
+            transform: config.transform.clone(),
             // A sample with windows may fill many micro-batches by itself.
             most_ahead: config.window_stride.map_or(MOST_SAMPLES_AHEAD, |_| options.workers),
             has_windows: config.window_stride.is_some(),
@@ -86,6 +81,11 @@ impl Batches {
 
     pub fn len(&self) -> usize {
         self.dataset().len()
+    }
+
+    /// The most rows that a micro-batch can have.
+    pub fn most_rows(&self) -> usize {
+        if self.has_windows { self.batch_size } else { self.batch_size.min(self.len()) }
     }
 
     /// For calls or updates of `micro_batches`, each of `batch_size` positions. `reads` says for each
@@ -114,45 +114,32 @@ impl Batches {
         micro_batches: usize,
         reads: &[bool],
     ) -> impl Iterator<Item = Result<Inputs>> + use<> {
-        let (batch_size, shape) = (self.batch_size, self.clip_shape);
+        let (batch_size, most_rows, shape) = (self.batch_size, self.most_rows(), self.clip_shape);
         // A micro-batch that is left out whole would shift the later ones to other replicas.
         let reads = if self.replaces { reads } else { &[reads.contains(&true)] };
         let mut feed = self.feed(epoch, positions, micro_batches, reads);
         let mut next_update = move || -> Result<Option<Inputs>> {
             let mut inputs = Inputs::default();
             for _ in 0..micro_batches {
-                let (mut pixels, mut captions) = (Vec::new(), Vec::new());
+                let (mut clips, mut captions) = (Clips::new(shape, most_rows), Vec::new());
                 for _ in 0..batch_size {
                     let Some(fed) = feed.next()? else { break };
                     inputs.positions += 1;
                     inputs.skipped.extend(fed.skipped);
                     if let Some(clip) = fed.clip {
-                        pixels.reserve_exact(batch_size * clip.frames.len() - pixels.len());
-                        pixels.extend(clip.frames);
+                        match &clip.frames {
+                            Pixels::Bytes(bytes) => clips.push(bytes)?,
+                            Pixels::Normalised(values) => clips.push(values)?,
+                        }
                         captions.extend(clip.captions.into_iter().next());
                     }
                 }
                 if !captions.is_empty() {
-                    inputs.batches.push(shape.micro_batch(captions.len(), &pixels, &captions)?);
+                    inputs.batches.push(clips.with_captions(&captions)?);
                 }
             }
             Ok((inputs.positions > 0).then_some(inputs))
         };
         std::iter::from_fn(move || next_update().transpose())
-    }
-}
-
-impl ClipShape {
-    pub fn values(self) -> usize {
-        self.0.iter().product::<i64>() as usize
-    }
-
-    /// `pixels` holds the clips one after the other, or nothing on a rank that does not read them.
-    pub fn micro_batch(self, rows: usize, pixels: &[f32], captions: &[Vec<u32>]) -> Result<Batch> {
-        let [frames, channels, height, width] = self.0;
-        let frames = if pixels.is_empty() { 0 } else { frames };
-        let clips =
-            Tensor::f_from_slice(pixels)?.f_view([rows as i64, frames, channels, height, width])?;
-        Ok(frozen::batch(captions, clips)?)
     }
 }

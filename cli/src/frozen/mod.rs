@@ -1,6 +1,7 @@
 //! FrozenInTime as a task for the training loop: its model, its first weights and its data.
 
 mod blueprint;
+mod clips;
 pub mod embedding;
 mod family;
 mod feed;

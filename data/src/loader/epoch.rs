@@ -12,7 +12,7 @@ use rand_chacha::ChaCha8Rng;
 use super::{Draw, Loaded, LoaderOptions, Loading, Sample, Shared, Skipped, frames};
 use crate::image::Image;
 use crate::random::{Purpose, generator};
-use crate::{Error, Result, Split, Transform, storage};
+use crate::{Error, Pixels, Result, Split, storage};
 
 const MAX_FRAMES: usize = 1024;
 /// Items that lax training tries for one position before it gives up on the dataset.
@@ -113,7 +113,7 @@ impl Epoch {
         item: usize,
         random: impl Fn(Purpose) -> ChaCha8Rng,
         stop: &AtomicBool,
-    ) -> Result<std::result::Result<Vec<f32>, Skipped>> {
+    ) -> Result<std::result::Result<Pixels, Skipped>> {
         let Shared { dataset, options, synthetic_frames, .. } = &*self.shared;
         let Some(path) = dataset.path(item) else {
             return Ok(Ok(synthetic_frames.get_or_init(|| noise(options)).clone()));
@@ -123,7 +123,8 @@ impl Epoch {
             Err(reason) => return Ok(Err(Skipped { path, reason })),
         };
         let crop = random(Purpose::Crop);
-        let keep = |image| transformed(&image, &options.transform, &crop);
+        // Every frame starts from the same generator, so the clip has one crop and one flip.
+        let keep = |image| options.transform.apply(&image, &mut crop.clone());
         let choose = |available| {
             let mut random = random(Purpose::Frames);
             frames::choose(available, options.num_frames, options.split, &mut random)
@@ -134,7 +135,7 @@ impl Epoch {
             }
             _ => decode(&file, &choose, &keep, stop)?,
         };
-        Ok(decoded.map(|frames| frames.concat()).map_err(|reason| Skipped { path, reason }))
+        Ok(decoded.map(Pixels::concat).map_err(|reason| Skipped { path, reason }))
     }
 
     fn captions(&self, item: usize, random: &mut ChaCha8Rng) -> Result<Vec<Vec<u32>>> {
@@ -150,7 +151,7 @@ impl Epoch {
 }
 
 /// `[3, input_res, input_res]`.
-type Frame = Vec<f32>;
+type Frame = Pixels;
 type Decoded = std::result::Result<Vec<Frame>, String>;
 type Keep<'a> = &'a dyn Fn(Image) -> Frame;
 
@@ -203,14 +204,7 @@ fn decode(
     Err(Error::in_file(path, "this build cannot decode videos; rebuild with the `video` feature"))
 }
 
-/// Every frame starts from the same generator, so the clip has one crop and one flip.
-fn transformed(image: &Image, transform: &Transform, random: &ChaCha8Rng) -> Frame {
-    let mut frame = vec![0.0; 3 * transform.input_res.pow(2)];
-    transform.apply(image, &mut random.clone(), &mut frame);
-    frame
-}
-
-fn noise(options: &LoaderOptions) -> Vec<f32> {
+fn noise(options: &LoaderOptions) -> Pixels {
     let mut random = generator(options.seed, Purpose::Synthetic, [0; 3]);
     let side = options.transform.input_res;
     let images: Vec<_> = (0..options.num_frames)
@@ -220,5 +214,6 @@ fn noise(options: &LoaderOptions) -> Vec<f32> {
             Image { width: side, height: side, rgb }
         })
         .collect();
-    images.iter().flat_map(|image| transformed(image, &options.transform, &random)).collect()
+    let frames = images.iter().map(|image| options.transform.apply(image, &mut random.clone()));
+    Pixels::concat(frames.collect())
 }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
-use crate::{Dataset, Split, Tokenizer, Transform};
+use crate::{Dataset, Pixels, Split, Tokenizer, Transform};
 pub use epoch::Epoch;
 pub use stream::Stream;
 
@@ -68,9 +68,8 @@ impl LoaderOptions {
 pub struct Sample {
     /// The item's number in the dataset.
     pub item: usize,
-    /// `[windows, num_frames, 3, input_res, input_res]`, normalised. Without a stride there is one
-    /// window.
-    pub frames: Vec<f32>,
+    /// `[windows, num_frames, 3, input_res, input_res]`. Without a stride there is one window.
+    pub frames: Pixels,
     /// Token ids without padding. Training: the one caption drawn. Inference: all of the item's.
     pub captions: Vec<Vec<u32>>,
 }
@@ -112,7 +111,7 @@ struct Shared {
     dataset: Dataset,
     tokenizer: Option<Tokenizer>,
     options: LoaderOptions,
-    synthetic_frames: OnceLock<Vec<f32>>,
+    synthetic_frames: OnceLock<Pixels>,
 }
 
 impl Loader {

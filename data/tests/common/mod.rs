@@ -5,7 +5,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use baton_data::{Dataset, Loader, LoaderOptions, Result, Source, Split, Tokenizer, Transform};
+use baton_data::{
+    Dataset, Loader, LoaderOptions, Pixels, Result, Source, Split, Tokenizer, Transform,
+};
 
 /// Its vocabulary: `[PAD] [UNK] [CLS] [SEP] a b c [ ] sep`.
 pub const TOKENIZER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/tokenizer.json");
@@ -41,8 +43,21 @@ pub fn loader(dataset: Dataset, options: LoaderOptions) -> Loader {
 pub fn load_file(file: &Path, options: LoaderOptions) -> Result<Vec<f32>> {
     let folder = tempfile::tempdir().unwrap();
     write(folder.path(), "one.csv", format!("path,caption\n\"{}\",a\n", file.display()));
+    let transform = options.transform.clone();
     let loader = loader(open_manifest(folder.path(), "one.csv")?, options);
-    Ok(loader.stream(0, 0..1, 1).next().unwrap()?.sample.unwrap().frames)
+    Ok(transform.normalised(loader.stream(0, 0..1, 1).next().unwrap()?.sample.unwrap().frames))
+}
+
+/// Of the training transform.
+pub fn bytes(frames: &Pixels) -> &[u8] {
+    let Pixels::Bytes(bytes) = frames else { panic!("the frames are not bytes") };
+    bytes
+}
+
+/// Of the inference transform.
+pub fn values(frames: &Pixels) -> &[f32] {
+    let Pixels::Normalised(values) = frames else { panic!("the frames are rounded") };
+    values
 }
 
 /// A variable that an ignored test cannot do without.

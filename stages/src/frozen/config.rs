@@ -1,3 +1,5 @@
+use std::num::NonZeroU32;
+
 /// The sizes of a FrozenInTime. The default is Graphcore's: DistilBERT and ViT-B/32.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
@@ -64,6 +66,10 @@ pub struct VideoConfig {
     pub zero_time_attention: bool,
     /// The frames per clip to plan time and memory for.
     pub planned_frames: i64,
+    /// For clips that come as bytes: subtracted from red, green and blue, on a scale of 0 to 1.
+    pub norm_mean: [f32; 3],
+    /// Divides each channel after that.
+    pub norm_std: [f32; 3],
 }
 
 /// The two published losses. Both are a cross-entropy over cosines, in both directions.
@@ -84,6 +90,27 @@ pub enum Negatives {
     MicroBatch,
     /// All other pairs of the update.
     Batch,
+    /// The others of its run, where each micro-batch is cut into runs of this many pairs and a
+    /// shorter last one. That is the loss of micro-batches of this size.
+    RunInMicroBatch(NonZeroU32),
+    /// The same, but the whole update is cut into runs, so a run may span micro-batches. It is
+    /// scheduled like [`Batch`](Self::Batch), which takes more memory.
+    RunInBatch(NonZeroU32),
+}
+
+impl Negatives {
+    /// Whether the loss takes all micro-batches at once.
+    pub(super) fn span_micro_batches(self) -> bool {
+        matches!(self, Self::Batch | Self::RunInBatch(_))
+    }
+
+    /// The longest run among the `pairs` that the loss takes at once.
+    pub(super) fn run_length(self, pairs: i64) -> i64 {
+        match self {
+            Self::MicroBatch | Self::Batch => pairs,
+            Self::RunInMicroBatch(run) | Self::RunInBatch(run) => pairs.min(run.get().into()),
+        }
+    }
 }
 
 impl Default for Config {
@@ -110,6 +137,8 @@ impl Default for Config {
                 max_frames: 4,
                 zero_time_attention: false,
                 planned_frames: 4,
+                norm_mean: [0.485, 0.456, 0.406],
+                norm_std: [0.229, 0.224, 0.225],
             },
             projection_dim: 256,
             projects: true,

@@ -1,9 +1,10 @@
-//! The contrastive loss, in tiles, so that its memory grows linearly with the number of pairs.
+//! The contrastive loss. A large similarity matrix is computed in tiles, so that memory grows
+//! linearly with the number of pairs.
 
 use baton_runtime::{Context, Init, Layer, LayerCost, LayerError, Parameter, Scope};
 use tch::{Kind, Tensor};
 
-use super::{Config, LossKind, Negatives};
+use super::{Config, LossKind};
 use crate::nn::{FLOAT, unit_rows};
 
 /// Rows and columns of one tile of the similarity matrix.
@@ -32,40 +33,70 @@ impl Contrastive {
 
 impl Layer for Contrastive {
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
-        let (text, video) = (unit_rows(&inputs[0]), unit_rows(&inputs[1]));
-        let (captions, clips) = (text.size()[0], video.size()[0]);
+        let (captions, clips) = (inputs[0].size()[0], inputs[1].size()[0]);
         if captions != clips {
             return Err(format!("{captions} captions do not pair with {clips} clips").into());
         }
+        // As one tensor, the two sides take half the kernels.
+        let sides = unit_rows(&Tensor::stack(inputs, 0)).unbind(0);
         let (text, directions) = match self.logit_scale {
-            Some(logit_scale) => (text * context.parameter(logit_scale).exp(), 2),
-            None => (text / self.config.temperature, 1),
+            Some(logit_scale) => (&sides[0] * context.parameter(logit_scale).exp(), 2),
+            None => (&sides[0] / self.config.temperature, 1),
         };
-        let pairs = if self.config.negatives == Negatives::Batch { clips } else { 1 };
-        Ok(vec![cross_entropy_both_ways(&text, &video, TILE) / (directions * pairs) as f64])
+        let negatives = self.config.negatives;
+        let sum = log_likelihood_of_runs(&text, &sides[1], negatives.run_length(clips), TILE);
+        let pairs = if negatives.span_micro_batches() { clips } else { 1 };
+        Ok(vec![sum / -(directions * pairs) as f64])
     }
 
     fn cost_key(&self) -> Option<String> {
-        Some(String::new())
+        Some(format!("{:?}", self.config.negatives))
     }
 
     fn estimate(&self, rows: usize) -> LayerCost {
+        let run = self.config.negatives.run_length(rows as i64) as u64;
         let (rows, width) = (rows as u64, self.config.projection_dim as u64);
-        let mut cost = LayerCost::from_flops(8.0 * (rows as f64).powi(2) * width as f64);
+        let mut cost = LayerCost::from_flops(8.0 * rows as f64 * (run * width) as f64);
         (cost.input_backward, cost.weight_backward) = (0.0, 0.0);
-        cost.saved_bytes = FLOAT * 7 * rows * width;
-        cost.forward_scratch_bytes =
-            cost.saved_bytes + FLOAT * 4 * (rows * width + rows.min(TILE as u64).pow(2));
+        let (kept_logits, logits) =
+            if run <= TILE as u64 { (2 * rows * run, rows * run) } else { (0, TILE.pow(2) as u64) };
+        cost.saved_bytes = FLOAT * (7 * rows * width + kept_logits);
+        cost.forward_scratch_bytes = cost.saved_bytes + FLOAT * 4 * (rows * width + logits);
         cost
     }
 }
 
-/// For the logits `left` times `right` transposed: the cross-entropy of every row plus that of
-/// every column, each with its diagonal element as the target.
+/// Cuts both sides `[pairs, width]` into runs of `run` pairs and a shorter last one, and adds up
+/// the [`log_likelihood`] of each.
+fn log_likelihood_of_runs(left: &Tensor, right: &Tensor, run: i64, tile: i64) -> Tensor {
+    let pairs = left.size()[0];
+    if pairs > run && pairs % run > 0 {
+        let lengths = [pairs - pairs % run, pairs % run];
+        let [left, right] = [left, right].map(|side| side.split_with_sizes(lengths, 0));
+        return log_likelihood_of_runs(&left[0], &right[0], run, tile)
+            + log_likelihood_of_runs(&left[1], &right[1], lengths[1], tile);
+    }
+    let [left, right] = [left, right].map(|side| side.unflatten(0, [-1, run]));
+    if run <= tile {
+        return log_likelihood(&left, &right);
+    }
+    let runs = left.unbind(0).into_iter().zip(right.unbind(0));
+    runs.map(|(left, right)| log_likelihood_in_tiles(&left, &right, tile)).sum()
+}
+
+/// Both sides are `[runs, pairs, width]`, and a run's logits are its `left` times its `right`
+/// transposed. Adds up the log-probability of each diagonal element in its row and in its column.
+fn log_likelihood(left: &Tensor, right: &Tensor) -> Tensor {
+    let logits = left.bmm(&right.transpose(1, 2));
+    let both_ways = logits.log_softmax(2, None) + logits.log_softmax(1, None);
+    both_ways.diagonal(0, 1, 2).sum(None)
+}
+
+/// The same for one run, whose sides are `[pairs, width]`.
 ///
 /// Autograd would keep every tile. So the gradients are worked out here, tile by tile, and handed
 /// to autograd as the coefficients of a term whose value is zero.
-fn cross_entropy_both_ways(left: &Tensor, right: &Tensor, tile: i64) -> Tensor {
+fn log_likelihood_in_tiles(left: &Tensor, right: &Tensor, tile: i64) -> Tensor {
     let (plain_left, plain_right) = (left.detach(), right.detach());
     let (lefts, rights) = (plain_left.split(tile, 0), plain_right.split(tile, 0));
     let tiles =
@@ -104,7 +135,7 @@ fn cross_entropy_both_ways(left: &Tensor, right: &Tensor, tile: i64) -> Tensor {
     }
     let linear =
         (left * left_gradient).sum(Kind::Float) + (right * right_gradient).sum(Kind::Float);
-    loss + (&linear - linear.detach())
+    -(loss + (&linear - linear.detach()))
 }
 
 #[cfg(test)]
@@ -112,23 +143,29 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_tile_size_gives_the_loss_and_gradients_of_the_whole_matrix() {
-        let results = |loss: &dyn Fn(&Tensor, &Tensor) -> Tensor| {
+    fn any_run_and_tile_give_the_value_and_gradients_of_each_runs_own_matrix() {
+        let results = |sum: &dyn Fn(&Tensor, &Tensor) -> Tensor| {
             let wave = Tensor::arange(2 * 11 * 4, tch::kind::FLOAT_CPU).square().sin() * 2.0;
             let sides = wave.view([2, 11, 4]).set_requires_grad(true);
-            let loss = loss(&sides.get(0), &sides.get(1));
-            loss.backward();
-            (loss, sides.grad())
+            let sum = sum(&sides.get(0), &sides.get(1));
+            sum.backward();
+            (sum, sides.grad())
         };
-        let (expected_loss, expected_gradient) = results(&|left, right| {
-            let logits = left.mm(&right.tr());
-            -(logits.log_softmax(0, None) + logits.log_softmax(1, None)).trace()
-        });
-        for tile in [1, 3, 11, 1024] {
-            let (loss, gradient) =
-                results(&|left, right| cross_entropy_both_ways(left, right, tile));
-            assert!(loss.allclose(&expected_loss, 1e-5, 0.0, false), "tile {tile}");
-            assert!(gradient.allclose(&expected_gradient, 1e-4, 1e-5, false), "tile {tile}");
+        for run in [2, 4, 6, 11] {
+            let (expected_sum, expected_gradient) = results(&|left, right| {
+                let of_run = |(left, right): (Tensor, Tensor)| {
+                    let logits = left.mm(&right.tr());
+                    (logits.log_softmax(0, None) + logits.log_softmax(1, None)).trace()
+                };
+                left.split(run, 0).into_iter().zip(right.split(run, 0)).map(of_run).sum()
+            });
+            for tile in [1, 3, 5, 11, 1024] {
+                let (sum, gradient) =
+                    results(&|left, right| log_likelihood_of_runs(left, right, run, tile));
+                let case = format!("runs of {run}, tiles of {tile}");
+                assert!(sum.allclose(&expected_sum, 1e-5, 0.0, false), "{case}");
+                assert!(gradient.allclose(&expected_gradient, 1e-4, 1e-5, false), "{case}");
+            }
         }
     }
 }

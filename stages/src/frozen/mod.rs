@@ -37,11 +37,9 @@ pub fn model(config: &Config) -> Result<Model> {
         video.wire(graph, &[CLIPS], "video", &[])
     };
     let both = ["text", "video"];
-    model.graph(match config.negatives {
-        Negatives::MicroBatch => {
-            towers(TRAIN).summed_loss(loss, &both, &[|batch| batch.rows() as f64])
-        }
-        Negatives::Batch => towers(TRAIN).whole_batch_loss(loss, &both),
+    model.graph(match config.negatives.span_micro_batches() {
+        true => towers(TRAIN).whole_batch_loss(loss, &both),
+        false => towers(TRAIN).summed_loss(loss, &both, &[|batch| batch.rows() as f64]),
     })?;
     model.graph(towers(EMBED).outputs(&both))?;
     Ok(model)
@@ -75,8 +73,10 @@ pub fn tower(config: &Config, tower: Tower) -> Result<Model> {
     Ok(model)
 }
 
-/// A micro-batch of normalised f32 `clips` `[rows, frames, 3, size, size]`, and of captions as
-/// token ids without padding. Training takes one caption per clip; [`EMBED`] takes any number.
+/// A micro-batch of `clips` `[rows, frames, 3, size, size]`, and of captions as token ids without
+/// padding. Training takes one caption per clip; [`EMBED`] takes any number.
+///
+/// The clips are normalised f32, or bytes that the model normalises as its [`VideoConfig`] says.
 pub fn batch(captions: &[Vec<u32>], clips: Tensor) -> Result<Batch> {
     let &[rows, _, 3, _, _] = clips.size().as_slice() else {
         let shape = clips.size();

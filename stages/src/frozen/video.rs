@@ -11,7 +11,8 @@ pub const EPSILON: f64 = 1e-6;
 
 pub const TEMPORAL_EMBEDDING: &str = "video_model.temporal_embed";
 
-/// Clips `[clips, frames, 3, size, size]` to tokens `[clips, 1 + frames * patches, width]`.
+/// Clips `[clips, frames, 3, size, size]` to tokens `[clips, 1 + frames * patches, width]`. Clips
+/// of bytes are normalised here.
 pub struct Embeddings {
     patch: Linear,
     class: Parameter,
@@ -40,6 +41,21 @@ impl Embeddings {
             config: config.clone(),
         }
     }
+
+    /// From any view of bytes `[.., 3, height, width]` to contiguous f32.
+    ///
+    /// A channel at a time, since a single number goes to a GPU as a kernel's argument, where a
+    /// tensor of three would have to be copied there.
+    fn normalised(&self, bytes: &Tensor) -> Tensor {
+        let VideoConfig { norm_mean, norm_std, .. } = self.config;
+        let values = Tensor::empty(bytes.size(), (Kind::Float, bytes.device()));
+        for (channel, (mean, std)) in (0..).zip(norm_mean.into_iter().zip(norm_std)) {
+            let (from, to) = (bytes.select(-3, channel), values.select(-3, channel));
+            let mut centred = from.sub_out(&to, &Tensor::from(255.0 * mean));
+            centred *= f64::from(1.0 / (255.0 * std));
+        }
+        values
+    }
 }
 
 impl Layer for Embeddings {
@@ -54,7 +70,8 @@ impl Layer for Embeddings {
         let side = image_size / patch_size;
         let pixels = inputs[0]
             .reshape([clips, frames, 3, side, patch_size, side, patch_size])
-            .permute([0, 1, 3, 5, 2, 4, 6])
+            .permute([0, 1, 3, 5, 2, 4, 6]);
+        let pixels = if pixels.kind() == Kind::Uint8 { self.normalised(&pixels) } else { pixels }
             .reshape([clips, frames, side * side, -1]);
         let positions = context.parameter(self.positions);
         let times = context.parameter(self.times).narrow(1, 0, frames).unsqueeze(2);
