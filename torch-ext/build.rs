@@ -2,6 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+const FILES: [&str; 9] =
+    ["shim", "memory", "gpu_memory", "kernels", "lists", "c10d", "stream", "graph", "graph_watch"];
+
 fn main() {
     let libraries = std::env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names its libtorch");
     let include = Path::new(&libraries).with_file_name("include");
@@ -14,15 +17,15 @@ fn main() {
         .std("c++17")
         // It only passes calls on, and libtorch's headers take long to optimise.
         .opt_level(1)
+        // GCC 12 sees one in libtorch's `IValue`, where there is none.
+        .flag_if_supported("-Wno-stringop-overflow")
         .flag(format!("-isystem{}", include.display()))
         .flag(format!("-isystem{}", include.join("torch/csrc/api/include").display()))
         .define("GLOG_USE_GLOG_EXPORT", None)
         .define("USE_C10D_GLOO", None);
     // Clippy links nothing, and these take a minute. NCCL's file is still checked, since no test builds it.
     if std::env::var_os("CLIPPY_ARGS").is_none() {
-        shim.files(
-            ["shim", "memory", "kernels", "c10d", "stream"].map(|name| format!("shim/{name}.cpp")),
-        );
+        shim.files(FILES.map(|name| format!("shim/{name}.cpp")));
     }
     if cfg!(feature = "nccl") {
         // NVIDIA's wheels lie beside torch's, unless this names their folder.

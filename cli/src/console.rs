@@ -182,8 +182,13 @@ where
             Level::INFO => (1, ""),
             _ => (2, ""),
         };
-        let muted =
-            ONLY_ERRORS.load(Ordering::Relaxed) && *event.metadata().level() != Level::ERROR;
+        // The runtime warns of this process's own devices, which the leader knows nothing of.
+        let is_of_devices = ["baton_runtime", "baton_torch_ext"]
+            .iter()
+            .any(|it| event.metadata().target().starts_with(it));
+        let muted = ONLY_ERRORS.load(Ordering::Relaxed)
+            && *event.metadata().level() != Level::ERROR
+            && !is_of_devices;
         // Libraries log each retry and each connection.
         let is_foreign = !event.metadata().target().starts_with("baton");
         if muted || is_foreign || VERBOSITY.load(Ordering::Relaxed) < least_verbosity {

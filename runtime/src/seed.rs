@@ -21,6 +21,11 @@ impl Seed {
         self.0
     }
 
+    /// A stream that has nothing to do with this one.
+    pub fn other(self) -> Self {
+        self.and(1)
+    }
+
     fn and(self, part: u64) -> Self {
         Self(scramble(scramble(self.0) ^ part))
     }

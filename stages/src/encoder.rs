@@ -1,6 +1,7 @@
 //! A transformer encoder on packed tokens: BERT's layers, and DistilBERT's in the text tower.
 
 use baton_runtime::{Context, Init, Layer, LayerCost, LayerError, Parameter, Scope};
+use baton_torch_ext::kernels::{self, Projections};
 use tch::Tensor;
 
 use crate::nn::{FLOAT, FeedForward, LayerNorm, Linear, LinearInit};
@@ -149,9 +150,18 @@ impl Block {
         grid: &Grid,
     ) -> Tensor {
         let Design { heads, attention_probability_dropout: dropout, .. } = self.design;
-        let query = self.query.apply(context, askers);
-        let (key, value) = (self.key.apply(context, tokens), self.value.apply(context, tokens));
-        let mixed = grid.attend(context, [&query, &key, &value], self.asking, heads, dropout);
+        let attend = |context: &mut Context, projections: Projections<&Tensor>| {
+            grid.attend(context, projections, self.asking, heads, dropout)
+        };
+        // Baton's own kernels gain nothing from a joined product, whose f32 weight is a copy.
+        let mixed = if self.asking == Asking::All && !kernels::run_on(tokens.device()) {
+            let all = Linear::apply_joined([&self.query, &self.key, &self.value], context, tokens);
+            attend(context, Projections::Joined(&all))
+        } else {
+            let query = self.query.apply(context, askers);
+            let (key, value) = (self.key.apply(context, tokens), self.value.apply(context, tokens));
+            attend(context, Projections::Apart([&query, &key, &value]))
+        };
         let result = self.output.apply(context, &mixed);
         context.dropout(&result, self.design.attention_result_dropout)
     }

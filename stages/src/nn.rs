@@ -41,6 +41,15 @@ impl Linear {
     pub fn apply(&self, context: &mut Context, input: &Tensor) -> Tensor {
         context.linear(input, self.weight, Some(self.bias))
     }
+
+    /// The results of all, side by side, from one product.
+    pub fn apply_joined<const N: usize>(
+        linears: [&Self; N],
+        context: &mut Context,
+        input: &Tensor,
+    ) -> Tensor {
+        context.joined_linear(input, &linears.map(|it| it.weight), &linears.map(|it| it.bias))
+    }
 }
 
 pub struct LayerNorm {
@@ -89,24 +98,37 @@ impl FeedForward {
     }
 }
 
-/// Fused attention over `[batch, heads, length, head]`. `visible` says which keys a query sees.
-pub fn attention(query: &Tensor, key: &Tensor, value: &Tensor, visible: Option<&Tensor>) -> Tensor {
-    Tensor::scaled_dot_product_attention(query, key, value, visible, 0.0, false, None, false)
+/// Fused attention over `[batch, heads, length, head]`. `mask` says which keys a query sees, or is
+/// added to its scores.
+pub fn attention(query: &Tensor, key: &Tensor, value: &Tensor, mask: Option<&Tensor>) -> Tensor {
+    Tensor::scaled_dot_product_attention(query, key, value, mask, 0.0, false, None, false)
 }
 
-/// As [`attention`], with the probabilities multiplied by dropout's `factors`. The fused kernel
-/// would draw its mask from a generator that threads share, so it serves only without them.
+/// What is dropped of attention's probabilities.
+pub enum Dropout {
+    /// This share, by libtorch's own draws. Only where [`kernels::attention_can_drop`], or for zero.
+    Share(f64),
+    /// They are multiplied by these.
+    Factors(Tensor),
+}
+
+/// As [`attention`], with a `mask` to add.
 pub fn attention_with_dropout(
     [query, key, value]: [&Tensor; 3],
-    visible: &Tensor,
-    factors: Option<&Tensor>,
+    mask: &Tensor,
+    dropout: &Dropout,
 ) -> Tensor {
-    let Some(factors) = factors else { return attention(query, key, value, Some(visible)) };
-    let scaled = query / (query.size()[3] as f64).sqrt();
-    let scores = scaled.matmul(&key.transpose(2, 3));
-    let weights =
-        scores.masked_fill(&visible.logical_not(), f64::NEG_INFINITY).softmax(-1, Kind::Float);
-    (weights * factors).to_kind(value.kind()).matmul(value)
+    match dropout {
+        &Dropout::Share(share) => {
+            let mask = Some(mask);
+            Tensor::scaled_dot_product_attention(query, key, value, mask, share, false, None, false)
+        }
+        Dropout::Factors(factors) => {
+            let scaled = query / (query.size()[3] as f64).sqrt();
+            let weights = (scaled.matmul(&key.transpose(2, 3)) + mask).softmax(-1, Kind::Float);
+            (weights * factors).to_kind(value.kind()).matmul(value)
+        }
+    }
 }
 
 /// The rows of `[count, width]` at `indices`, as `[..indices, width]`. On a GPU, the deterministic

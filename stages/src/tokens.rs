@@ -6,10 +6,10 @@
 //! length back from a GPU.
 
 use baton_runtime::{Batch, Context};
-use baton_torch_ext::kernels::{Group, Projections, Rows, grouped_attention};
+use baton_torch_ext::kernels::{Group, Projections, Rows, attention_can_drop, grouped_attention};
 use tch::{Kind, Tensor};
 
-use crate::nn::{attention_with_dropout, rows_at};
+use crate::nn::{Dropout, attention_with_dropout, rows_at};
 
 /// What an embedding layer reads: each token's id, and its position in its sequence.
 pub const ID_FIELDS: [&str; 2] = ["token_ids", "token_positions"];
@@ -44,6 +44,38 @@ pub fn pack(batch: Batch, sequences: &[Vec<u32>]) -> Batch {
         .with(GRID_FIELDS[2], Tensor::from_slice(&cell_of_token))
 }
 
+/// For [`Graph::padded_by`](baton_runtime::Graph::padded_by). The grid gains empty cells, and the list
+/// gains tokens that are in no cell, so nothing reads them and their gradients are zero.
+pub fn pad(batch: Batch) -> Batch {
+    let batch = ID_FIELDS.into_iter().fold(batch, pad_tokens);
+    let [Some(token_of_cell), Some(cell_is_token), Some(cell_of_token)] =
+        GRID_FIELDS.map(|name| batch.field(name))
+    else {
+        return batch;
+    };
+    let longest = token_of_cell.size()[1];
+    let more = round_up(longest, 16, 4) - longest;
+    let [token_of_cell, cell_is_token] =
+        [token_of_cell, cell_is_token].map(|grid| grid.constant_pad_nd([0, more]));
+    let cell_of_token = cell_of_token + cell_of_token.floor_divide_scalar(longest) * more;
+    let batch = batch.with(GRID_FIELDS[0], token_of_cell).with(GRID_FIELDS[1], cell_is_token);
+    pad_tokens(batch.with(GRID_FIELDS[2], cell_of_token), GRID_FIELDS[2])
+}
+
+/// Adds zeros for the tokens that [`pad`] adds, if the batch has this field `[tokens]`.
+pub fn pad_tokens(batch: Batch, name: &str) -> Batch {
+    let Some(field) = batch.field(name) else { return batch };
+    let tokens = field.size()[0];
+    let padded = field.constant_pad_nd([0, round_up(tokens, 64, 8) - tokens]);
+    batch.with(name, padded)
+}
+
+/// To one of so many `steps` between two powers of two, each of at least `least_step`.
+fn round_up(length: i64, least_step: u64, steps: u64) -> i64 {
+    let length = length.max(1) as u64;
+    length.next_multiple_of(least_step.max((1 << length.ilog2()) / steps)) as i64
+}
+
 /// Which tokens have a query.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Asking {
@@ -73,23 +105,37 @@ impl<'a> Grid<'a> {
         }
     }
 
-    /// Attention within each sequence, with dropout on its probabilities. Keys and values are
-    /// `[tokens, width]`. The queries and the result have the rows that [`Self::select`] gives.
+    /// Attention within each sequence, with dropout on its probabilities. Keys and values have a row
+    /// for each token. The queries and the result have the rows that [`Self::select`] gives.
     pub fn attend(
         &self,
         context: &mut Context,
-        projections: [&Tensor; 3],
+        projections: Projections<&Tensor>,
         asking: Asking,
         heads: i64,
         dropout: f64,
     ) -> Tensor {
-        let factors = (context.is_training() && dropout > 0.0).then(|| {
-            let one = Tensor::ones([], (Kind::Float, projections[0].device()));
-            context.dropout(&one.expand(self.probabilities(asking, heads), false), dropout)
-        });
-        let factors = factors.as_ref();
-        grouped_attention(Projections::Apart(projections), heads, factors, || self.groups(asking))
-            .unwrap_or_else(|| self.attend_on_grid(projections, asking, heads, factors))
+        let (Projections::Joined(like) | Projections::Apart([like, ..])) = projections;
+        let (kind, device) = (like.kind(), like.device());
+        let dropout = if context.is_training() { dropout } else { 0.0 };
+        let dropout = if dropout == 0.0 || attention_can_drop(device) {
+            Dropout::Share(dropout)
+        } else {
+            let one = Tensor::ones([], (Kind::Float, device));
+            let ones = one.expand(self.probabilities(asking, heads), false);
+            Dropout::Factors(context.dropout(&ones, dropout))
+        };
+        let factors = if let Dropout::Factors(factors) = &dropout { Some(factors) } else { None };
+        grouped_attention(projections, heads, factors, || self.groups(asking)).unwrap_or_else(
+            || {
+                let [seen, hidden] = [0.0, f64::NEG_INFINITY].map(|score| {
+                    let name = format!("{score} of {kind:?}");
+                    context.constant(&name, |device| Tensor::scalar_tensor(score, (kind, device)))
+                });
+                let mask = seen.where_self(self.visible, &hidden);
+                self.attend_on_grid(projections, asking, heads, &mask, &dropout)
+            },
+        )
     }
 
     /// Their shape on the grid.
@@ -101,35 +147,39 @@ impl<'a> Grid<'a> {
     fn groups(&self, asking: Asking) -> Vec<Group> {
         let starts =
             Vec::<i64>::try_from(self.token_of_cell.select(1, 0)).expect("they are indices");
-        let ends = starts.iter().skip(1).copied().chain([self.cell_of_token.numel() as i64]);
-        let group = |(sequence, (&start, end)): (usize, (&i64, i64))| {
-            let keys = Rows::run(start as usize, (end - start) as usize);
+        let lengths = self.visible.sum_dim_intlist([1, 2, 3].as_slice(), false, Kind::Int64);
+        let lengths = Vec::<i64>::try_from(lengths).expect("they are counts");
+        let group = |(sequence, (&start, length)): (usize, (&i64, i64))| {
+            let keys = Rows::run(start as usize, length as usize);
             Group {
                 queries: if asking == Asking::All { keys } else { Rows::run(sequence, 1) },
                 keys,
             }
         };
-        starts.iter().zip(ends).enumerate().map(group).collect()
+        starts.iter().zip(lengths).enumerate().map(group).collect()
     }
 
     fn attend_on_grid(
         &self,
-        [query, key, value]: [&Tensor; 3],
+        projections: Projections<&Tensor>,
         asking: Asking,
         heads: i64,
-        factors: Option<&Tensor>,
+        mask: &Tensor,
+        dropout: &Dropout,
     ) -> Tensor {
         let [sequences, .., longest] = self.probabilities(asking, heads);
-        let spread = |packed: &Tensor| {
-            let cells = rows_at(packed, self.token_of_cell);
-            cells.view([sequences, longest, heads, -1]).transpose(1, 2)
+        let spread = |packed: &Tensor| rows_at(packed, self.token_of_cell);
+        let parts = match projections {
+            Projections::Joined(all) => {
+                spread(all).view([sequences, longest, 3, heads, -1]).unbind(2)
+            }
+            Projections::Apart([query, key, value]) => {
+                let query = if asking == Asking::All { spread(query) } else { query.unsqueeze(1) };
+                [query, spread(key), spread(value)].map(|it| it.unflatten(2, [heads, -1])).into()
+            }
         };
-        let query = match asking {
-            Asking::All => spread(query),
-            Asking::First => query.view([sequences, heads, 1, -1]),
-        };
-        let mixed =
-            attention_with_dropout([&query, &spread(key), &spread(value)], self.visible, factors);
+        let [query, key, value] = [0, 1, 2].map(|part| parts[part].transpose(1, 2));
+        let mixed = attention_with_dropout([&query, &key, &value], mask, dropout);
         let cells = mixed.transpose(1, 2).flatten(2, 3).flatten(0, 1);
         if asking == Asking::All { rows_at(&cells, self.cell_of_token) } else { cells }
     }
@@ -138,6 +188,29 @@ impl<'a> Grid<'a> {
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn padding_gives_few_shapes_and_keeps_each_token_in_its_cell() {
+        let padded = |lengths: &[usize]| {
+            let sequences: Vec<_> = lengths.iter().map(|&length| vec![7; length]).collect();
+            let batch = pad(pack(Batch::new(lengths.len()), &sequences));
+            let [token_of_cell, cell_is_token, cell_of_token] =
+                GRID_FIELDS.map(|name| batch.field(name).unwrap());
+            let tokens = lengths.iter().sum::<usize>() as i64;
+            let cells = cell_of_token.narrow(0, 0, tokens);
+            let found = Vec::<i64>::try_from(token_of_cell.take(&cells)).unwrap();
+            assert_eq!(found, Vec::from_iter(0..tokens));
+            assert!(cell_is_token.view([-1]).nonzero().view([-1]).equal(&cells));
+            assert!(
+                ID_FIELDS.iter().all(|it| batch.field(it).unwrap().size() == cell_of_token.size())
+            );
+            [cell_of_token.size()[0], token_of_cell.size()[1]]
+        };
+        assert_eq!(padded(&[3, 11, 1]), [64, 16]);
+        assert_eq!(padded(&[32, 32]), [64, 32]);
+        assert_eq!(padded(&[33, 32]), [128, 48]);
+        assert_eq!(padded(&[129; 33]), [4608, 160]);
+    }
 
     #[test]
     fn the_kernel_gives_the_values_and_gradients_of_the_grid() {
@@ -162,7 +235,14 @@ mod tests {
                             })
                             .unwrap()
                         }
-                        false => grid.attend_on_grid(parts, asking, heads, factors),
+                        false => {
+                            let mask = grid.visible.to_kind(Kind::Float).log();
+                            let dropout = factors.map_or(Dropout::Share(0.0), |factors| {
+                                Dropout::Factors(factors.shallow_clone())
+                            });
+                            let parts = Projections::Apart(parts);
+                            grid.attend_on_grid(parts, asking, heads, &mask, &dropout)
+                        }
                     };
                     (&mixed * wave(&mixed.size())).sum(None).backward();
                     (mixed, qkv.grad())

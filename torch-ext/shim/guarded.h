@@ -6,6 +6,7 @@
 #include <c10/util/Exception.h>
 
 #include <string>
+#include <vector>
 
 template <typename Body>
 const char* guarded(Body&& body) noexcept {
@@ -21,4 +22,13 @@ const char* guarded(Body&& body) noexcept {
     message = "an unknown C++ exception";
   }
   return message.c_str();
+}
+
+// Copies of the objects that Rust has listed by their addresses.
+template <typename T>
+std::vector<T> gather(const T* const* items, size_t count) {
+  std::vector<T> gathered;
+  gathered.reserve(count);
+  for (size_t i = 0; i < count; ++i) gathered.push_back(*items[i]);
+  return gathered;
 }

@@ -1,60 +1,27 @@
-// A CPU allocator that charges each block to an account, and the CUDA allocator's figures.
+// A CPU allocator that charges each block to an account.
 
-#include <ATen/DeviceAccelerator.h>
-#include <ATen/core/Tensor.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/alignment.h>
-
 #include <sys/mman.h>
 
-#include <atomic>
 #include <cstdlib>
 #include <memory>
 
+#include "account.h"
 #include "guarded.h"
 
-// It lives for as long as its owner or any block that is charged to it.
-struct Account {
-  std::atomic<int64_t> live{0}, peak{0}, holders{1};
-
-  void add(int64_t bytes) {
-    int64_t now = live += bytes, highest = peak;
-    while (now > highest && !peak.compare_exchange_weak(highest, now)) {
-    }
-  }
-
-  void release() {
-    if (--holders == 0) delete this;
-  }
-};
-
 namespace {
-
-thread_local Account* charged = nullptr;
 
 // Sits in front of each block's data, and keeps that aligned.
 struct alignas(c10::gAlignment) Header {
   void* block;
-  int64_t bytes;
-  Account* account;
-
-  void charge_to(Account* next) {
-    if (next == account) return;
-    if (account) {
-      account->add(-bytes);
-      account->release();
-    }
-    if ((account = next)) {
-      ++account->holders;
-      account->add(bytes);
-    }
-  }
+  Charge charge;
 };
 
 void free_block(void* data) {
   if (!data) return;
   Header* header = static_cast<Header*>(data) - 1;
-  header->charge_to(nullptr);
+  header->charge.move_to(nullptr);
   std::free(header->block);
 }
 
@@ -83,8 +50,8 @@ struct CountingAllocator final : c10::Allocator {
       prefer_huge_pages(block, space);
       void* place = block;
       std::align(alignof(Header), sizeof(Header) + bytes, place, space);
-      auto* header = new (place) Header{block, static_cast<int64_t>(bytes), nullptr};
-      header->charge_to(charged);
+      auto* header = new (place) Header{block, {static_cast<int64_t>(bytes)}};
+      header->charge.move_to(charged);
       data = header + 1;
     }
     return {data, data, free_block, c10::DeviceType::CPU};
@@ -117,28 +84,15 @@ int64_t baton_account_take_peak(Account* account) { return account->peak.exchang
 
 void baton_charge_thread(Account* account) { charged = account; }
 
-// Moves a CPU tensor's block to the account, and gives the size of any tensor's storage.
-const char* baton_recharge(const at::Tensor* tensor, Account* account, int64_t* bytes) {
+// Moves a tensor's block to the account, which may be null.
+const char* baton_recharge(const at::Tensor* tensor, Account* account) {
   return guarded([&] {
     const c10::DataPtr& block = tensor->storage().data_ptr();
-    if (block.get() && block.get_deleter() == free_block) {
-      (static_cast<Header*>(block.get()) - 1)->charge_to(account);
+    if (tensor->is_cuda()) {
+      recharge_on_gpu(*tensor, account);
+    } else if (block.get() && block.get_deleter() == free_block) {
+      (static_cast<Header*>(block.get()) - 1)->charge.move_to(account);
     }
-    *bytes = static_cast<int64_t>(tensor->storage().nbytes());
-  });
-}
-
-// The bytes that tensors hold on a GPU, now and at most since the last call. Both include blocks
-// that were freed while another stream may still use them: `waiting` has their size, rounded up.
-const char* baton_cuda_take_usage(int64_t index, int64_t* live, int64_t* peak, int64_t* waiting) {
-  return guarded([&] {
-    auto device = static_cast<c10::DeviceIndex>(index);
-    auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
-    auto stats = at::accelerator::getDeviceStats(device);
-    at::accelerator::resetPeakStats(device);
-    *live = stats.requested_bytes[all].current;
-    *peak = stats.requested_bytes[all].peak;
-    *waiting = stats.active_bytes[all].current - stats.allocated_bytes[all].current;
   });
 }
 }

@@ -14,14 +14,6 @@ using torch::autograd::Edge;
 
 namespace {
 
-template <typename T>
-std::vector<T> gather(const T* const* items, size_t count) {
-  std::vector<T> gathered;
-  gathered.reserve(count);
-  for (size_t i = 0; i < count; ++i) gathered.push_back(*items[i]);
-  return gathered;
-}
-
 at::Generator seeded_generator(at::Device device, uint64_t seed) {
   at::Generator generator = at::globalContext().defaultGenerator(device).clone();
   generator.set_current_seed(seed);
@@ -92,8 +84,14 @@ const char* baton_fill_normal(at::Tensor* tensor, uint64_t seed, double deviatio
   return guarded([&] { tensor->normal_(0, deviation, seeded_generator(tensor->device(), seed)); });
 }
 
-const char* baton_fill_bernoulli(at::Tensor* tensor, uint64_t seed, double probability) {
-  return guarded([&] { tensor->bernoulli_(probability, seeded_generator(tensor->device(), seed)); });
+// A `gpu` of -1 is the CPU.
+const char* baton_seed_default_generator(int64_t gpu, uint64_t seed) {
+  return guarded([&] {
+    at::Device device(gpu < 0 ? at::kCPU : at::kCUDA, static_cast<c10::DeviceIndex>(gpu));
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    std::lock_guard held(generator.mutex());
+    generator.set_current_seed(seed);
+  });
 }
 
 const char* baton_storage_holders(const at::Tensor* tensor, size_t* out) {
@@ -104,6 +102,10 @@ void baton_use_deterministic_kernels() {
   // With warnings alone, attention keeps its other kernel.
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
+}
+
+const char* baton_allow_tf32(bool allowed) {
+  return guarded([&] { at::globalContext().setAllowTF32CuBLAS(allowed); });
 }
 
 const char* baton_cuda_free_bytes(int64_t index, uint64_t* out) {

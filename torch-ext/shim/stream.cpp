@@ -26,8 +26,8 @@ const char* baton_pinned(const at::Tensor* tensor, at::Tensor** out) {
   return guarded([&] { *out = new at::Tensor(tensor->pin_memory()); });
 }
 
-const char* baton_stream_new(int64_t index, c10::Stream** out) {
-  return guarded([&] { *out = new c10::Stream(cuda().getStreamFromGlobalPool(gpu(index))); });
+const char* baton_stream_new(int64_t index, int priority, c10::Stream** out) {
+  return guarded([&] { *out = new c10::Stream(cuda().getNewStream(gpu(index), priority)); });
 }
 
 void baton_stream_free(c10::Stream* stream) { delete stream; }
@@ -46,6 +46,10 @@ const char* baton_event_record(int64_t index, c10::Event** out) {
 }
 
 void baton_event_free(c10::Event* event) { delete event; }
+
+const char* baton_event_wait(const c10::Event* event) {
+  return guarded([&] { event->synchronize(); });
+}
 
 const char* baton_event_await(const c10::Event* event, const at::Tensor* tensor) {
   return guarded([&] {

@@ -1,11 +1,12 @@
 //! Finding and preparing devices.
 
 use std::ffi::CStr;
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use tch::{Device, Kind, TchError, Tensor};
 
 use crate::ffi;
+use crate::kernels::vetted;
 
 /// The version of the libtorch that this program was compiled against.
 pub fn libtorch_version() -> &'static str {
@@ -19,6 +20,7 @@ pub fn libtorch_version() -> &'static str {
 ///
 /// From then on the whole process uses libtorch's deterministic kernels, and an operation that has
 /// none is an error. The others add in any order, so no two runs would give the same bits.
+/// `BATON_DETERMINISTIC=0` leaves them off, to measure what they cost.
 pub fn load_cuda() -> Result<(), String> {
     static LOADED: OnceLock<Result<(), String>> = OnceLock::new();
     let load = || {
@@ -28,7 +30,9 @@ pub fn load_cuda() -> Result<(), String> {
                 return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned());
             }
         }
-        ffi::baton_use_deterministic_kernels();
+        if std::env::var_os("BATON_DETERMINISTIC").is_none_or(|value| value != "0") {
+            ffi::baton_use_deterministic_kernels();
+        }
         Ok(())
     };
     LOADED.get_or_init(load).clone()
@@ -42,12 +46,32 @@ pub fn cuda_free_bytes(index: usize) -> Result<u64, TchError> {
     Ok(bytes)
 }
 
-/// On a GPU, runs a matrix product with a bias and one without. That shows that the GPU has kernels,
-/// and makes cuBLAS take its lasting workspaces for the calling thread now, before anything is counted.
+/// Whether `BATON_REHEARSE_GPU=1` has the CPU take the code that is meant for GPUs, so that its
+/// numbers can be checked without one.
+pub fn rehearses_gpu() -> bool {
+    static IS_SET: LazyLock<bool> =
+        LazyLock::new(|| std::env::var_os("BATON_REHEARSE_GPU").is_some_and(|value| value == "1"));
+    *IS_SET
+}
+
+/// Whether work on this device is arranged for few launches, and not for a CPU's caches.
+pub fn counts_launches(device: Device) -> bool {
+    device.is_cuda() || rehearses_gpu()
+}
+
+/// Lets the f32 products of all the process's GPUs round their inputs to TF32, or forbids it.
+pub fn allow_tf32(allowed: bool) -> Result<(), TchError> {
+    ffi::baton_allow_tf32(allowed).check()
+}
+
+/// Prepares a GPU for the calling thread and its stream. A matrix product with a bias and one without
+/// show that the GPU has kernels, and make cuBLAS take its lasting workspaces before anything is counted.
 pub fn warm_up(device: Device) -> Result<(), TchError> {
-    if device.is_cuda() {
+    if let Device::Cuda(index) = device {
         let matrix = Tensor::f_ones([16, 16], (Kind::Float, device))?;
         let _ = matrix.f_select(0, 0)?.f_addmm(&matrix, &matrix)?.f_mm(&matrix)?;
+        ffi::baton_count_gpu_memory().check()?;
+        vetted::settle(index);
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ pub struct Edge {
     _opaque: [u8; 0],
 }
 
-/// An `Account` of `shim/memory.cpp`.
+/// An `Account` of `shim/account.h`.
 #[repr(C)]
 pub struct Account {
     _opaque: [u8; 0],
@@ -65,9 +65,10 @@ unsafe extern "C" {
     ) -> Status;
     pub fn baton_fill_uniform(tensor: *mut C_tensor, seed: u64, low: f64, high: f64) -> Status;
     pub fn baton_fill_normal(tensor: *mut C_tensor, seed: u64, deviation: f64) -> Status;
-    pub fn baton_fill_bernoulli(tensor: *mut C_tensor, seed: u64, probability: f64) -> Status;
+    pub safe fn baton_seed_default_generator(gpu: i64, seed: u64) -> Status;
     pub fn baton_storage_holders(tensor: *const C_tensor, out: *mut usize) -> Status;
     pub safe fn baton_use_deterministic_kernels();
+    pub safe fn baton_allow_tf32(allowed: bool) -> Status;
     pub fn baton_cuda_free_bytes(index: i64, out: *mut u64) -> Status;
 
     pub fn baton_records(tensor: *const C_tensor) -> bool;
@@ -97,15 +98,6 @@ unsafe extern "C" {
     pub fn baton_account_live(account: *const Account) -> i64;
     pub fn baton_account_take_peak(account: *mut Account) -> i64;
     pub fn baton_charge_thread(account: *mut Account);
-    pub fn baton_recharge(
-        tensor: *const C_tensor,
-        account: *mut Account,
-        bytes: *mut i64,
-    ) -> Status;
-    pub fn baton_cuda_take_usage(
-        index: i64,
-        live: *mut i64,
-        peak: *mut i64,
-        waiting: *mut i64,
-    ) -> Status;
+    pub fn baton_recharge(tensor: *const C_tensor, account: *mut Account) -> Status;
+    pub safe fn baton_count_gpu_memory() -> Status;
 }

@@ -1,17 +1,13 @@
 //! Counts the bytes that tensors really take, by account.
 //!
-//! On the CPU, a block is charged to the account of the thread that allocates it, until it is
-//! freed. On a GPU, an account is charged the allocator's change while it is the thread's account,
-//! which is right as long as no other thread frees on that GPU, or allocates but through [`aside`].
-//! A block that two streams have used is off by the allocator's rounding; see [`Account::settle`].
+//! A block is charged to the account of the thread that allocates it, until any thread frees it.
+//! A GPU's blocks count from its [warm-up](crate::device::warm_up) on.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicI64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use tch::{Device, TchError, Tensor};
+use tch::{TchError, Tensor};
 
 use crate::ffi;
 
@@ -19,28 +15,11 @@ thread_local! {
     static CURRENT: RefCell<Option<Account>> = const { RefCell::new(None) };
 }
 
-static UNOWNED: Mutex<BTreeMap<usize, Unowned>> = Mutex::new(BTreeMap::new());
-
-/// Bytes that a GPU's allocator counts, and no account should.
-#[derive(Default)]
-struct Unowned {
-    /// All that [`aside`] has allocated.
-    aside: i64,
-    /// At the last reading, of freed blocks that wait for a stream. The allocator lets them go in
-    /// some later allocation, which must not be taken for a change in that account.
-    waiting: i64,
-}
-
-/// A count of bytes on one device. Clones share the count.
+/// A count of bytes, which starts at zero. Clones share the count.
 #[derive(Clone)]
 pub struct Account(Arc<Counter>);
 
-struct Counter {
-    raw: NonNull<ffi::Account>,
-    device: Device,
-    /// The GPU's usage when this last became its thread's account.
-    baseline: AtomicI64,
-}
+struct Counter(NonNull<ffi::Account>);
 
 // SAFETY: all of the C++ object's fields are atomic.
 unsafe impl Send for Counter {}
@@ -50,17 +29,18 @@ unsafe impl Sync for Counter {}
 impl Drop for Counter {
     fn drop(&mut self) {
         // SAFETY: this gives up the hold that `baton_account_new` gave us.
-        unsafe { ffi::baton_account_release(self.raw.as_ptr()) }
+        unsafe { ffi::baton_account_release(self.0.as_ptr()) }
+    }
+}
+
+impl Default for Account {
+    fn default() -> Self {
+        let raw = NonNull::new(ffi::baton_account_new()).expect("`new` does not return null");
+        Self(Arc::new(Counter(raw)))
     }
 }
 
 impl Account {
-    /// An empty account for tensors on this device.
-    pub fn new(device: Device) -> Self {
-        let raw = NonNull::new(ffi::baton_account_new()).expect("`new` does not return null");
-        Self(Arc::new(Counter { raw, device, baseline: AtomicI64::new(0) }))
-    }
-
     /// The bytes that are charged to it now.
     pub fn live(&self) -> u64 {
         // SAFETY: we hold the account.
@@ -73,74 +53,39 @@ impl Account {
         unsafe { ffi::baton_account_take_peak(self.raw()) }.max(0) as u64
     }
 
-    /// For when none of its tensors is left. On a GPU, drops what rounding has added or taken.
-    pub fn settle(&self) {
-        // SAFETY: we hold the account.
-        self.add_on_gpu(-unsafe { ffi::baton_account_live(self.raw()) });
-        self.take_peak();
-    }
-
     /// Charges what the calling thread allocates during `body` to this account.
     pub fn charging<T>(&self, body: impl FnOnce() -> T) -> T {
         let _restore = Restore(switch_to(Some(self.clone())));
         body()
     }
 
-    /// Takes over a tensor on this account's device that no account is charged for.
+    /// Takes over a tensor's memory, from whichever account was charged for it.
     pub fn adopt(&self, tensor: &Tensor) -> Result<(), TchError> {
-        self.add_on_gpu(recharge(tensor, self.raw())?);
-        Ok(())
+        // SAFETY: the tensor is live, and we hold the account.
+        unsafe { ffi::baton_recharge(tensor.as_ptr(), self.raw()) }.check()
     }
 
-    /// Stops charging this account for a tensor whose data nothing else holds.
-    pub fn give_up(&self, tensor: &Tensor) -> Result<(), TchError> {
-        self.add_on_gpu(-recharge(tensor, ptr::null_mut())?);
-        Ok(())
+    /// For memory that is no tensor's.
+    pub(crate) fn add(&self, bytes: i64) {
+        // SAFETY: we hold the account.
+        unsafe { ffi::baton_account_add(self.raw(), bytes) }
     }
 
     fn raw(&self) -> *mut ffi::Account {
-        self.0.raw.as_ptr()
+        self.0.0.as_ptr()
     }
+}
 
-    fn add_on_gpu(&self, bytes: i64) {
-        if self.0.device.is_cuda() {
-            // SAFETY: we hold the account.
-            unsafe { ffi::baton_account_add(self.raw(), bytes) }
-        }
-    }
-
-    /// The GPU's usage, now and at most since the last reading. `None` on the CPU, and on a GPU
-    /// whose allocator has not started.
-    fn gpu_usage(&self) -> Option<(i64, i64)> {
-        let Device::Cuda(index) = self.0.device else { return None };
-        let (mut live, mut peak, mut waiting) = (0, 0, 0);
-        let mut unowned = UNOWNED.lock().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the shim writes three integers.
-        unsafe { ffi::baton_cuda_take_usage(index as i64, &mut live, &mut peak, &mut waiting) }
-            .check()
-            .ok()?;
-        let unowned = unowned.entry(index).or_default();
-        let waited = std::mem::replace(&mut unowned.waiting, waiting);
-        let live = live - waiting - unowned.aside;
-        Some((live, live.max(peak - waited - unowned.aside)))
-    }
+/// Stops charging any account for a tensor's memory.
+pub fn discharge(tensor: &Tensor) -> Result<(), TchError> {
+    // SAFETY: the tensor is live.
+    unsafe { ffi::baton_recharge(tensor.as_ptr(), ptr::null_mut()) }.check()
 }
 
 /// Charges what the calling thread allocates during `body` to no account.
 pub fn uncharged<T>(body: impl FnOnce() -> T) -> T {
     let _restore = Restore(switch_to(None));
     body()
-}
-
-/// Allocates one tensor on a thread that does not drive `device`, without the thread that does
-/// being charged for it.
-pub fn aside<E>(device: Device, allocate: impl FnOnce() -> Result<Tensor, E>) -> Result<Tensor, E> {
-    let Device::Cuda(index) = device else { return allocate() };
-    let mut unowned = UNOWNED.lock().unwrap_or_else(PoisonError::into_inner);
-    let tensor = allocate()?;
-    unowned.entry(index).or_default().aside +=
-        (tensor.numel() * tensor.kind().elt_size_in_bytes()) as i64;
-    Ok(tensor)
 }
 
 /// Makes the C library keep freed memory for reuse, for the whole process.
@@ -171,25 +116,7 @@ fn switch_to(next: Option<Account>) -> Option<Account> {
     let previous = CURRENT.replace(next.clone());
     // SAFETY: `CURRENT` holds the account for as long as the shim's pointer names it.
     unsafe { ffi::baton_charge_thread(next.as_ref().map_or(ptr::null_mut(), Account::raw)) };
-    if let Some((account, (live, peak))) =
-        previous.as_ref().and_then(|one| Some((one, one.gpu_usage()?)))
-    {
-        account.add_on_gpu(peak - account.0.baseline.load(Ordering::Relaxed));
-        account.add_on_gpu(live - peak);
-    }
-    if let Some((account, (live, _))) = next.as_ref().and_then(|one| Some((one, one.gpu_usage()?)))
-    {
-        account.0.baseline.store(live, Ordering::Relaxed);
-    }
     previous
-}
-
-/// Moves a CPU tensor to the account, which may be null, and returns the tensor's bytes.
-fn recharge(tensor: &Tensor, account: *mut ffi::Account) -> Result<i64, TchError> {
-    let mut bytes = 0;
-    // SAFETY: the tensor is live, the caller holds the account, and the shim writes one integer.
-    unsafe { ffi::baton_recharge(tensor.as_ptr(), account, &mut bytes) }.check()?;
-    Ok(bytes)
 }
 
 #[cfg(test)]
@@ -202,7 +129,7 @@ mod tests {
 
     #[test]
     fn a_block_is_charged_from_its_allocation_until_it_is_freed_on_any_thread() {
-        let account = Account::new(Device::Cpu);
+        let account = Account::default();
         let (kept, _resident) = account.charging(|| {
             drop(kilobytes(5));
             (kilobytes(2), uncharged(|| kilobytes(9)))
@@ -215,9 +142,9 @@ mod tests {
 
     #[test]
     fn a_block_moves_between_accounts_and_may_outlive_them() {
-        let [sender, receiver] = [(); 2].map(|()| Account::new(Device::Cpu));
+        let [sender, receiver] = [(); 2].map(|()| Account::default());
         let message = sender.charging(|| kilobytes(3));
-        sender.give_up(&message).unwrap();
+        discharge(&message).unwrap();
         assert_eq!((sender.live(), receiver.live()), (0, 0));
         receiver.adopt(&message).unwrap();
         assert_eq!((sender.live(), receiver.live()), (0, 3000));

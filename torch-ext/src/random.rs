@@ -1,6 +1,7 @@
 //! Random fills from a seed. tch's own draw from a generator that all threads share.
 
 use std::mem::MaybeUninit;
+use std::sync::{Mutex, PoisonError};
 
 use tch::{Device, Kind, TchError, Tensor};
 
@@ -20,20 +21,26 @@ pub fn normal(mut tensor: Tensor, seed: u64, deviation: f64) -> Result<Tensor, T
     Ok(tensor)
 }
 
-/// Shaped like `input`: zero with the given probability, else what keeps the mean at one.
+/// Runs `body` with libtorch's generator for `device` seeded, and kept from other callers of this.
+/// Fused kernels and CUDA graphs draw from that one alone.
+pub fn seeded<T>(device: Device, seed: u64, body: impl FnOnce() -> T) -> Result<T, TchError> {
+    static GENERATORS: [Mutex<()>; 64] = [const { Mutex::new(()) }; 64];
+    let gpu = if let Device::Cuda(index) = device { index as i64 } else { -1 };
+    let generator = &GENERATORS[(gpu + 1) as usize % GENERATORS.len()];
+    let _held = generator.lock().unwrap_or_else(PoisonError::into_inner);
+    ffi::baton_seed_default_generator(gpu, seed).check()?;
+    Ok(body())
+}
+
+/// Shaped like `input`, which is on the CPU: zero with the given probability, else what keeps the
+/// mean at one.
 pub fn dropout_mask(input: &Tensor, seed: u64, probability: f64) -> Result<Tensor, TchError> {
     if !(0.0..=1.0).contains(&probability) {
         return Err(TchError::Torch("a probability is between 0 and 1".to_owned()));
     }
     let keep = 1.0 - probability;
     let scale = if keep > 0.0 { keep.recip() } else { 0.0 };
-    if input.device() != Device::Cpu {
-        let mut mask = Tensor::f_empty(input.size(), (input.kind(), input.device()))?;
-        // SAFETY: the tensor is live.
-        unsafe { ffi::baton_fill_bernoulli(mask.as_mut_ptr(), seed, keep) }.check()?;
-        return mask.f_mul_scalar_(scale);
-    }
-    // On the CPU, seeding libtorch's generator alone takes as long as a small mask does here.
+    // Seeding libtorch's generator alone takes as long as a small mask does here.
     let mask = Tensor::f_empty(input.size(), (Kind::Float, Device::Cpu))?;
     if mask.numel() > 0 {
         // SAFETY: the tensor is new, contiguous and f32.

@@ -16,11 +16,12 @@ struct Opaque([u8; 0]);
 unsafe extern "C" {
     safe fn baton_use_gpu(index: i64) -> Status;
     fn baton_pinned(tensor: *const C_tensor, out: *mut *mut C_tensor) -> Status;
-    fn baton_stream_new(index: i64, out: *mut *mut Opaque) -> Status;
+    fn baton_stream_new(index: i64, priority: i32, out: *mut *mut Opaque) -> Status;
     fn baton_stream_free(stream: *mut Opaque);
     fn baton_stream_swap(stream: *mut Opaque) -> Status;
     fn baton_event_record(index: i64, out: *mut *mut Opaque) -> Status;
     fn baton_event_free(event: *mut Opaque);
+    fn baton_event_wait(event: *const Opaque) -> Status;
     fn baton_event_await(event: *const Opaque, tensor: *const C_tensor) -> Status;
 }
 
@@ -55,6 +56,15 @@ impl Ready {
         Ok(ready)
     }
 
+    /// Makes this thread wait for it.
+    pub(crate) fn wait(self) -> Result<(), TchError> {
+        if self.0.is_null() {
+            return Ok(());
+        }
+        // SAFETY: the event is live.
+        unsafe { baton_event_wait(self.0) }.check()
+    }
+
     /// Lets this thread use the tensor. On a GPU, the thread's stream waits, and the tensor's
     /// memory is not reused until that stream is done with it. On the CPU, the thread waits.
     pub fn admit(self, tensor: &Tensor) -> Result<(), TchError> {
@@ -76,7 +86,10 @@ impl Drop for Ready {
 /// One stream on each GPU that it is used with, beside the one that computes. Work in one lane
 /// keeps its order, so transfers that must not wait for each other take different lanes.
 #[derive(Default)]
-pub struct Lane(HashMap<usize, Stream>);
+pub struct Lane {
+    streams: HashMap<usize, Stream>,
+    priority: i32,
+}
 
 struct Stream(*mut Opaque);
 
@@ -88,6 +101,12 @@ impl Drop for Stream {
 }
 
 impl Lane {
+    /// One whose streams no other kind of lane has, nor NCCL: libtorch hands out the same 32 streams
+    /// of a priority again and again, and those take the lowest and the highest.
+    pub(crate) fn exclusive() -> Self {
+        Self { priority: -1, ..Self::default() }
+    }
+
     /// Runs `body` with this lane's stream as the thread's stream on `device`.
     pub fn on<T>(
         &mut self,
@@ -95,12 +114,12 @@ impl Lane {
         body: impl FnOnce(&mut Self) -> Result<T, TchError>,
     ) -> Result<T, TchError> {
         let Device::Cuda(index) = device else { return body(self) };
-        let stream = match self.0.entry(index) {
+        let stream = match self.streams.entry(index) {
             Entry::Occupied(known) => known.get().0,
             Entry::Vacant(place) => {
                 let mut stream = ptr::null_mut();
                 // SAFETY: the shim writes one pointer that we then own.
-                unsafe { baton_stream_new(index as i64, &mut stream) }.check()?;
+                unsafe { baton_stream_new(index as i64, self.priority, &mut stream) }.check()?;
                 place.insert(Stream(stream)).0
             }
         };

@@ -11,7 +11,7 @@ use crate::Outcome;
 use crate::args::PlanArguments;
 use crate::config::Config;
 use crate::console::{self, counted, table};
-use crate::setup::{Example, Purpose, Setup, Workload};
+use crate::setup::{self, Example, Purpose, Setup, Workload};
 
 pub fn run(arguments: &PlanArguments, inference: bool, updates: usize) -> Result<Outcome> {
     let config = arguments.load()?;
@@ -62,11 +62,13 @@ pub fn run(arguments: &PlanArguments, inference: bool, updates: usize) -> Result
         "parameters": parameters,
         "resident_bytes": resident.iter().map(held).sum::<u64>(),
         "devices": devices,
+        "replayed_passes": setup::replayed_passes(&pipeline)?,
     });
     Ok(Outcome { json, text })
 }
 
-/// The median time of `timed` updates, or forward runs, that follow one to warm up.
+/// The median time of `timed` updates, or forward runs, that follow one to warm up. CUDA graphs
+/// take a second one, in which they are recorded.
 pub fn median_seconds(
     config: &Config,
     pipeline: &mut Pipeline,
@@ -75,27 +77,28 @@ pub fn median_seconds(
 ) -> Result<f64> {
     let batches = (0..work.micro_batches).map(|number| (work.generate)(Example::Typical(number)));
     let batches = batches.collect::<Result<Vec<Batch>>>()?;
-    let bar = console::bar("timing", 0, timed as u64 + 1);
+    let untimed = 1 + usize::from(config.pipeline.cuda_graphs);
+    let bar = console::bar("timing", 0, (untimed + timed) as u64);
     let mut ends = Vec::new();
     let mut mark_end = || {
         ends.push(Instant::now());
         bar.inc(1);
     };
     if !work.trains {
-        for _ in 0..=timed {
+        for _ in 0..untimed + timed {
             pipeline.forward(&work.graph, &batches)?;
             mark_end();
         }
     } else {
         let optimizer = config.family.optimizer();
-        let mut updates = (0..=timed).map(|_| anyhow::Ok(batches.clone())).peekable();
+        let mut updates = (0..untimed + timed).map(|_| anyhow::Ok(batches.clone())).peekable();
         while updates.peek().is_some() {
             let call = updates.by_ref().take(config.pipeline.updates_per_call);
             pipeline.train(&work.graph, &optimizer, call, |_| mark_end())?;
         }
     }
     let mut seconds: Vec<f64> =
-        ends.windows(2).map(|pair| (pair[1] - pair[0]).as_secs_f64()).collect();
+        ends[untimed - 1..].windows(2).map(|pair| (pair[1] - pair[0]).as_secs_f64()).collect();
     seconds.sort_by(f64::total_cmp);
     Ok((seconds[(timed - 1) / 2] + seconds[timed / 2]) / 2.0)
 }

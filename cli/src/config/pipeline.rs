@@ -42,6 +42,8 @@ pub struct PipelineConfig {
     pub timeout: Duration,
     pub check_finite: bool,
     pub force_precision: bool,
+    pub tf32: bool,
+    pub cuda_graphs: bool,
     pub random_seed: Option<usize>,
 }
 
@@ -112,6 +114,8 @@ impl PipelineConfig {
             ),
             check_finite: check_finite[0].or(check_finite[1]).unwrap_or(true),
             force_precision: top.flag("force_precision").unwrap_or(false),
+            tf32: top.flag("tf32").unwrap_or(false),
+            cuda_graphs: read_cuda_graphs(&top),
             random_seed: top.count("random_seed", 0..=usize::MAX),
         }
     }
@@ -129,6 +133,16 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
     let size = text.trim().parse::<bytesize::ByteSize>();
     let bytes = size.ok().map(|size| size.as_u64()).filter(|&bytes| bytes <= 1 << 50);
     bytes.ok_or_else(|| "give a size such as 512MiB or 16GB, up to 1PiB".to_owned())
+}
+
+fn read_cuda_graphs(block: &Section) -> bool {
+    /// Replay has been checked on dry GPUs and on the CPU, and not yet on a card.
+    const AUTO: bool = false;
+    let parse = |value: &serde_json::Value| match value.as_str() {
+        Some(word) => word.eq_ignore_ascii_case("auto").then_some(AUTO),
+        None => value.as_bool(),
+    };
+    block.parsed("cuda_graphs", "true, false or \"auto\"", parse).unwrap_or(AUTO)
 }
 
 /// The groups' names are checked against the model, when it is placed.

@@ -127,6 +127,7 @@ impl Setup {
         split.replicas = replicas;
         split.schedule = arguments.schedule.unwrap_or(pipeline.schedule);
         split.recompute = pipeline.recompute;
+        split.cuda_graphs = pipeline.cuda_graphs;
         split.transfer_latency = LATENCY_SECONDS;
         if devices[0].is_cuda() && (ranks::is_alone() || cfg!(feature = "nccl")) {
             split.transfer_bytes_per_second = GPU_LINK_BYTES_PER_SECOND;
@@ -140,6 +141,7 @@ impl Setup {
         let can = machine::compute_kind(wanted, own_devices[0], pipeline.force_precision) == wanted;
         let all_can = !ranks::gather("the precision", Ok(can))?.contains(&false);
         options.compute = if all_can { wanted } else { Kind::Float };
+        options.tf32 = pipeline.tf32 && devices[0].is_cuda();
         options.threads = threads;
         options.check_finite = pipeline.check_finite;
         baton_torch_ext::device::set_kernel_threads(threads);
@@ -275,6 +277,11 @@ pub fn add_peaks(devices: &mut [DeviceMemory], pipeline: &Pipeline) -> Result<()
         device.peak_bytes = peaks.iter().map(|of_rank| of_rank[device.index]).max();
     }
     Ok(())
+}
+
+/// Of all ranks, which call this together.
+pub fn replayed_passes(pipeline: &Pipeline) -> Result<u64> {
+    Ok(ranks::gather("the replays", Ok(pipeline.replayed_passes()))?.into_iter().sum())
 }
 
 /// Per logical device, the highest peak of any of the plans.

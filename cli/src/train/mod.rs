@@ -82,8 +82,7 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
     }
     let pipeline = build_pipeline(task, &setup, checkpoint.as_ref())?;
 
-    let recipe =
-        recipe::of(&config, task.data_sizes(), setup.options.compute, setup.split.replicas);
+    let recipe = recipe::of(&config, task.data_sizes(), &setup.options, setup.split.replicas);
     let changes =
         checkpoint.as_ref().map_or(Vec::new(), |_| recipe::report(&state.recipe, &recipe));
     state.recipe = recipe;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use baton_runtime::Options;
 use serde_json::Value;
 use tch::Kind;
 use tracing::warn;
@@ -33,7 +34,7 @@ const HARMLESS: [&str; 15] = [
 pub fn of(
     config: &Config,
     data_sizes: Vec<(String, Value)>,
-    compute: Kind,
+    options: &Options,
     replicas: usize,
 ) -> Recipe {
     let (mut recipe, of_family) = (Recipe::from_iter(data_sizes), config.family.harmless_keys());
@@ -44,9 +45,10 @@ pub fn of(
             || of_family.iter().any(names_it)
     };
     flatten(&is_harmless, "", &config.document, &mut recipe);
-    let precision = match compute {
+    let precision = match options.compute {
         Kind::Half => "f16",
         Kind::BFloat16 => "bf16",
+        _ if options.tf32 => "tf32",
         _ => "f32",
     };
     let derived: [(_, Value); 4] = [

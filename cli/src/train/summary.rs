@@ -43,6 +43,7 @@ pub fn after_training(
         "changes": changes,
         "signal": signal.map(Signal::name),
         "devices": trainer.survey.view.devices,
+        "replayed_passes": trainer.survey.replayed_passes,
         "wandb_sync": wandb_sync,
     });
     Outcome { json, text }
@@ -73,6 +74,7 @@ pub fn before_training(run: &Path, signal: Signal) -> Outcome {
         "changes": [],
         "signal": signal.name(),
         "devices": [],
+        "replayed_passes": 0,
         "wandb_sync": null,
     });
     let text = format!("Stopped by {} before training began; nothing was changed", signal.name());

@@ -16,6 +16,7 @@ pub const TRACED_UPDATES: u64 = 3;
 pub struct Survey<'a> {
     folder: &'a RunFolder,
     pub view: SplitView,
+    pub replayed_passes: u64,
     seen: u64,
     /// The update to show, with its rows and this rank's spans.
     sample: Option<(u64, usize, Vec<Span>)>,
@@ -31,7 +32,7 @@ impl<'a> Survey<'a> {
                 false => view.write(folder),
             }
         })?;
-        Ok(Self { folder, view, seen: 0, sample: None, is_sample_new: false })
+        Ok(Self { folder, view, replayed_passes: 0, seen: 0, sample: None, is_sample_new: false })
     }
 
     pub fn see(&mut self, report: UpdateReport) {
@@ -49,6 +50,7 @@ impl<'a> Survey<'a> {
         let peaks = |view: &SplitView| Vec::from_iter(view.devices.iter().map(|it| it.peak_bytes));
         let before = peaks(&self.view);
         setup::add_peaks(&mut self.view.devices, pipeline)?;
+        self.replayed_passes = setup::replayed_passes(pipeline)?;
         let Some((update, _, spans)) = &self.sample else { return Ok(()) };
         if std::mem::take(&mut self.is_sample_new) {
             self.view.timetable = measured(spans, self.view.timetable.rows.len())?;

@@ -8,7 +8,7 @@ use baton_torch_ext::stream::Ready;
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tch::{Device, Tensor};
+use tch::Device;
 
 use super::link::Payload;
 use crate::error::with_memory_advice;
@@ -38,9 +38,6 @@ pub enum Post {
     Parcel(Parcel),
     /// The sender of this post has announced one more receive.
     Expected,
-    /// A message that has been copied into other memory. Its maker frees it, since a GPU's memory
-    /// is counted by what its own thread allocates and frees.
-    Copied(Tensor),
     Vote(Vote),
     /// Wakes a device that is waiting, so that it looks at the failure.
     Alarm,

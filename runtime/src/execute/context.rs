@@ -1,12 +1,15 @@
 use baton_torch_ext::autograd::GradientEdge;
+use baton_torch_ext::device::counts_launches;
 use baton_torch_ext::{kernels, random};
-use tch::Tensor;
+use smallvec::SmallVec;
+use tch::{Device, Kind, Tensor};
 
+use super::call::Call;
 use super::kept::{Keeper, Kept};
+use super::panics::give_up;
 use super::store::Store;
 use super::tape::Use;
 use crate::Parameter;
-use crate::seed::Seed;
 
 /// A layer's way to its parameters, to random numbers and to what it has kept, for one forward pass.
 ///
@@ -15,54 +18,74 @@ use crate::seed::Seed;
 pub struct Context<'a> {
     pub(super) store: &'a Store,
     pub(super) declared: &'a [Parameter],
-    pub(super) seed: Seed,
-    pub(super) kept: &'a Kept,
-    pub(super) keeper: Keeper,
-    pub(super) training: bool,
-    /// Whether parameters that train are to get gradients from this pass.
-    pub(super) records: bool,
+    pub(super) call: Call,
+    /// `None` in a pass for a CUDA graph.
+    pub(super) kept: Option<&'a Kept>,
     pub(super) uses: Vec<(GradientEdge, Use)>,
 }
 
 impl Context<'_> {
     /// Whether this pass belongs to an update, where dropout is on.
     pub fn is_training(&self) -> bool {
-        self.training
+        self.call.training
     }
 
     /// The parameter in f32, to use in any way. Prefer [`Self::linear`] and [`Self::embedding`]
     /// for large ones: their gradients are cheaper, and can be left for later.
     pub fn parameter(&mut self, parameter: Parameter) -> Tensor {
         let value = self.store.weight(self.checked(parameter)).detach();
-        if !self.trains(parameter) {
-            return value;
+        if self.trains(parameter) {
+            self.record(&value, Use::Whole(parameter));
         }
-        self.record(value, Use::Whole(parameter))
+        value
     }
 
     /// `input` `[.., in]` times the transposed `weight` `[out, in]`, plus `bias`, in the run's
     /// compute precision. A weight of more dimensions counts as flattened after the first.
     pub fn linear(&mut self, input: &Tensor, weight: Parameter, bias: Option<Parameter>) -> Tensor {
-        let matrix = self.store.compute_weight(self.checked(weight)).flatten(1, -1);
-        let input = input.to_kind(matrix.kind()).contiguous();
-        let offset = bias.map(|bias| self.store.compute_weight(self.checked(bias)));
-        let output = kernels::linear(&input, &matrix, offset);
-        let weight = self.trains(weight).then(|| (weight, input.detach()));
-        let bias = bias.filter(|&bias| self.trains(bias));
-        if weight.is_none() && bias.is_none() {
-            return output;
+        self.joined_linear(input, &[weight], bias.as_slice())
+    }
+
+    /// The results of [`Self::linear`] for several weights, side by side in the last dimension, from
+    /// one product. `biases` has one for each weight, or none.
+    pub fn joined_linear(
+        &mut self,
+        input: &Tensor,
+        weights: &[Parameter],
+        biases: &[Parameter],
+    ) -> Tensor {
+        weights.iter().chain(biases).for_each(|&parameter| _ = self.checked(parameter));
+        let matrix = self.store.compute_weight(weights).flatten(1, -1);
+        let offset = (!biases.is_empty()).then(|| self.store.compute_weight(biases));
+        let cast = input.to_kind(matrix.kind()).contiguous();
+        let is_rounded = input.kind() == Kind::Float && cast.kind() != Kind::Float;
+        let output = match is_rounded && counts_launches(input.device()) {
+            true => kernels::linear_of_cast(input, &cast, &matrix, offset.as_ref()),
+            false => kernels::linear(&cast, &matrix, offset.as_ref()),
+        };
+        let (is_leaf, mut start) = (!output.requires_grad(), 0);
+        let mut uses = SmallVec::<[Use; 1]>::new();
+        for (index, &weight) in weights.iter().enumerate() {
+            let width = self.store.model().parameters[weight.0].shape[0];
+            let columns = (weights.len() > 1).then_some((start, width));
+            start += width;
+            let weight = self.trains(weight).then(|| (weight, cast.detach()));
+            let bias = biases.get(index).copied().filter(|&bias| self.trains(bias));
+            if weight.is_some() || bias.is_some() {
+                uses.push(Use::Linear { weight, bias, columns });
+            }
         }
-        let is_leaf = !output.requires_grad();
-        let output = self.record(output, Use::Linear { weight, bias });
-        if is_leaf { reshaped(&output, &output.size()) } else { output }
+        let becomes_leaf = is_leaf && !uses.is_empty();
+        uses.into_iter().for_each(|usage| self.record(&output, usage));
+        if becomes_leaf { reshaped(&output, &output.size()) } else { output }
     }
 
     /// The rows of `table` `[count, width]` at `indices`, in f32, as `[..indices, width]`.
     pub fn embedding(&mut self, table: Parameter, indices: &Tensor) -> Tensor {
         let flat = indices.reshape([-1]);
-        let mut rows = self.store.weight(self.checked(table)).index_select(0, &flat);
+        let rows = self.store.weight(self.checked(table)).index_select(0, &flat);
         if self.trains(table) {
-            rows = self.record(rows, Use::Rows { table, indices: flat });
+            self.record(&rows, Use::Rows { table, indices: flat });
         }
         reshaped(&rows, &[indices.size(), vec![rows.size()[1]]].concat())
     }
@@ -70,12 +93,21 @@ impl Context<'_> {
     /// In training, zeroes each element with this probability and scales up the others. The mask
     /// depends on the seed, the update, the layer and the micro-batch, and on nothing else.
     pub fn dropout(&mut self, input: &Tensor, probability: f64) -> Tensor {
-        if !self.training || probability == 0.0 {
+        if !self.call.training || probability == 0.0 {
             return input.shallow_clone();
         }
-        let mask = random::dropout_mask(input, self.seed.draw(), probability)
-            .unwrap_or_else(|error| panic!("dropout of {probability}: {error}"));
-        input * mask
+        let dropped = match counts_launches(input.device()) {
+            true => input.f_dropout(probability, true),
+            false => random::dropout_mask(input, self.call.seed.draw(), probability)
+                .and_then(|mask| input.f_mul(&mask)),
+        };
+        dropped.unwrap_or_else(|error| panic!("dropout of {probability}: {error}"))
+    }
+
+    /// A tensor that never changes, such as a mask. `make` runs once for each `name`, which all
+    /// layers share, so the name says all that the tensor depends on. It is outside the budgets.
+    pub fn constant(&self, name: &str, make: impl FnOnce(Device) -> Tensor) -> Tensor {
+        self.store.constant(name, make)
     }
 
     /// Keeps a copy on this device for this layer's later forward runs, in any graph, of the
@@ -85,13 +117,20 @@ impl Context<'_> {
     /// # Panics
     /// In training, where a layer may run twice.
     pub fn keep(&mut self, name: &str, tensor: &Tensor) {
-        assert!(!self.training, "it keeps `{name}` during an update");
-        self.kept.put(self.keeper, name, tensor);
+        assert!(!self.call.training, "it keeps `{name}` during an update");
+        let (kept, keeper) = self.keeper();
+        kept.put(keeper, name, tensor);
     }
 
     /// What was last kept under this name, which may be changed in place. Nothing in training.
     pub fn kept(&self, name: &str) -> Option<Tensor> {
-        self.kept.get(self.keeper, name).filter(|_| !self.training)
+        let (kept, keeper) = (!self.call.training).then(|| self.keeper())?;
+        kept.get(keeper, name)
+    }
+
+    fn keeper(&self) -> (&Kept, Keeper) {
+        let kept = self.kept.unwrap_or_else(|| give_up("it keeps tensors between calls"));
+        (kept, (self.call.layer.0, self.call.micro_batch))
     }
 
     fn checked(&self, parameter: Parameter) -> Parameter {
@@ -100,15 +139,16 @@ impl Context<'_> {
     }
 
     fn trains(&self, parameter: Parameter) -> bool {
-        self.records && self.store.trains(parameter)
+        self.call.backward && self.store.trains(parameter)
     }
 
     /// Asks the input backward pass for the gradient at `tensor`.
-    fn record(&mut self, tensor: Tensor, usage: Use) -> Tensor {
-        let tensor = if tensor.requires_grad() { tensor } else { tensor.set_requires_grad(true) };
-        let edge = GradientEdge::of(&tensor).ok().flatten();
+    fn record(&mut self, tensor: &Tensor, usage: Use) {
+        if !tensor.requires_grad() {
+            let _ = tensor.set_requires_grad(true);
+        }
+        let edge = GradientEdge::of(tensor).ok().flatten();
         self.uses.push((edge.expect("a tensor that requires a gradient has an edge"), usage));
-        tensor
     }
 }
 

@@ -5,12 +5,13 @@ use std::fs;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::PathBuf;
 
+use baton_torch_ext::device::counts_launches;
 use serde::{Deserialize, Serialize};
 use tch::Device;
 
 use super::probe::Form;
 use super::profiler::Profiler;
-use crate::LayerCost;
+use crate::{LayerCost, Options};
 
 pub struct CostCache {
     folder: Option<PathBuf>,
@@ -31,11 +32,12 @@ impl CostCache {
     pub fn new(Profiler { device, options, cache, .. }: &Profiler) -> Self {
         let program = std::env::current_exe().and_then(fs::metadata);
         let build = program.and_then(|file| Ok((file.len(), file.modified()?))).ok();
-        let (compute, threads, checks) = (options.compute, options.threads, options.check_finite);
+        let Options { compute, threads, check_finite, tf32, .. } = options;
+        let path = counts_launches(*device);
         Self {
             folder: cache.clone().filter(|_| build.is_some()),
             setting: format!(
-                "{build:?} {device:?} {:?} {compute:?} {threads} {checks}",
+                "{build:?} {device:?} {:?} {compute:?} {threads} {check_finite} {tf32} {path}",
                 hardware(*device)
             ),
             entries: HashMap::new(),

@@ -11,7 +11,6 @@ use std::sync::Arc;
 use std::thread;
 
 use baton_torch_ext::c10d::{Backend, HAS_NCCL};
-use baton_torch_ext::memory;
 use baton_torch_ext::stream::{self, Lane, Ready};
 use crossbeam_channel::{Sender, unbounded};
 use serde::{Deserialize, Serialize};
@@ -135,8 +134,6 @@ impl Road {
             // The transfer, and not just its start, must be over before the memory is reused.
             Ready::after_work_on(self.data_memory)?.admit(&data).map(|()| sent)
         })??;
-        drop(data);
-        self.deliver(Post::Copied(tensor));
         Ok(())
     }
 
@@ -148,7 +145,7 @@ impl Road {
         if let Some(form) = form {
             let memory = self.data_memory;
             (tensor, ready) = self.lane.on(memory, |_| {
-                let received = memory::aside(memory, || form.empty(memory)).and_then(|tensor| {
+                let received = form.empty(memory).and_then(|tensor| {
                     wire::receive_data(&self.data, from, &tensor)?;
                     Ok((Some(tensor), Ready::after_work_on(memory)?))
                 });

@@ -202,7 +202,6 @@ impl Link {
                 self.match_arrivals(from)?;
             }
             Post::Expected => self.peers[from].announced += 1,
-            Post::Copied(tensor) => drop(tensor),
             Post::Vote(vote) => self.peers[from].votes.push_back(vote),
             Post::Alarm => {}
         }
@@ -222,9 +221,7 @@ impl Link {
             }
             if let Some(tensor) = payload.tensor.as_mut().filter(|tensor| tensor.device() != memory)
             {
-                let copy;
-                (copy, ready) = uncharged(|| lane.copy(tensor, ready, memory))?;
-                self.board.post(self.device, from, Post::Copied(std::mem::replace(tensor, copy)));
+                (*tensor, ready) = uncharged(|| lane.copy(tensor, ready, memory))?;
             }
             if let Some((account, tensor)) = account.zip(payload.tensor.as_ref()) {
                 account.adopt(tensor)?;

@@ -1,8 +1,9 @@
 //! The one executor. Each physical device has a `worker` thread that owns a `store` of parameters
-//! and a `link` to the others, and runs its list of actions as a `run`. The `profiler` runs
-//! the same code on one layer at a time.
+//! and a `link` to the others, and runs its list of actions as a `run`. A GPU may `replay` a
+//! layer's passes. The `profiler` runs the same code on one layer at a time.
 
 mod board;
+mod call;
 mod context;
 mod cost_cache;
 mod courier;
@@ -16,6 +17,7 @@ mod passes;
 mod peaks;
 mod probe;
 mod profiler;
+mod replay;
 mod run;
 mod store;
 mod tape;

@@ -25,20 +25,21 @@ impl<'a> Packer<'a> {
         Self { buckets, sums: HashMap::new(), weights: HashMap::new() }
     }
 
-    /// The node's share of a bucket's gradients, which the store gives up.
+    /// The node's share of a bucket's gradients. The store gives it up, or a copy if `is_fixed`.
     pub fn share(
         &mut self,
         model: &Model,
         store: &mut Store,
         bucket: usize,
         node: usize,
+        is_fixed: bool,
     ) -> Result<Option<Tensor>> {
         let sum = |&one: &Parameter| {
             let sum = self.sums.entry(one).or_insert_with(|| store.take_sum(one, node));
             sum.as_ref().map(Tensor::shallow_clone)
         };
         let bucket = &self.buckets[bucket];
-        pack(model, bucket, bucket.parameters.iter().map(sum).collect())
+        pack(model, bucket, bucket.parameters.iter().map(sum).collect(), is_fixed)
     }
 
     /// It may share the weight's data: a holder copies it before its next vote, and so before the
@@ -53,7 +54,7 @@ impl<'a> Packer<'a> {
             let bucket = &self.buckets[index];
             let parts =
                 bucket.parameters.iter().map(|&one| Some(store.weight(one).shallow_clone()));
-            self.weights.insert(index, pack(model, bucket, parts.collect())?);
+            self.weights.insert(index, pack(model, bucket, parts.collect(), false)?);
         }
         Ok(self.weights[&index].as_ref().map(Tensor::shallow_clone))
     }
@@ -61,8 +62,13 @@ impl<'a> Packer<'a> {
 
 /// The bucket's shard of each of the `whole` tensors. An absent one counts as zeros, and if all are
 /// absent the result is too.
-fn pack(model: &Model, bucket: &Bucket, mut whole: Vec<Option<Tensor>>) -> Result<Option<Tensor>> {
-    let needs_copy = whole.len() > 1 || bucket.shard != Shard::WHOLE;
+fn pack(
+    model: &Model,
+    bucket: &Bucket,
+    mut whole: Vec<Option<Tensor>>,
+    must_copy: bool,
+) -> Result<Option<Tensor>> {
+    let needs_copy = must_copy || whole.len() > 1 || bucket.shard != Shard::WHOLE;
     let Some(like) = whole.iter().flatten().next().filter(|_| needs_copy) else {
         return Ok(whole.pop().flatten());
     };

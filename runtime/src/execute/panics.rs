@@ -32,6 +32,9 @@ pub fn catching<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     let result = panic::catch_unwind(AssertUnwindSafe(body));
     CATCHING.set(outer);
     result.unwrap_or_else(|payload| {
+        if let Some(error) = payload.downcast_ref::<Error>() {
+            return Err(error.clone());
+        }
         let text = payload.downcast_ref::<String>().map(String::as_str);
         let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
         Err(Error::Failed(match libtorch_message(text) {
@@ -39,6 +42,11 @@ pub fn catching<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
             None => format!("panic at {}: {text}", LOCATION.take().unwrap_or_default()),
         }))
     })
+}
+
+/// Leaves for the nearest [`catching`], which fails with just this reason.
+pub fn give_up(reason: &str) -> ! {
+    panic::resume_unwind(Box::new(Error::Failed(reason.to_owned())))
 }
 
 /// tch's plain methods panic with a debug print of libtorch's error and its C++ stack.

@@ -1,20 +1,22 @@
 //! The actions that run a layer, forward or backward.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use baton_torch_ext::autograd::compact;
 use baton_torch_ext::memory::uncharged;
 use tch::Tensor;
 
-use super::context::Context;
+use super::call::Call;
 use super::link::Payload;
+use super::replay::{Found, Gradients, Recording};
 use super::run::Run;
 use super::tape::{Tape, WeightWork};
 use super::worker::Worker;
+use crate::Result;
 use crate::model::Input;
 use crate::plan::{Message, Pass, Retain};
 use crate::seed::Seed;
-use crate::{Error, Result};
 
 /// The values or gradients that an action computed, under the messages that may carry them.
 pub type Made = HashMap<Message, Tensor>;
@@ -25,6 +27,8 @@ pub enum Held {
     Inputs(Vec<(Message, Payload)>),
     Activations(Tape),
     WeightWork(WeightWork),
+    /// Either of the last two, in the memory of CUDA graphs.
+    Recorded(Rc<Recording>),
 }
 
 impl Run<'_> {
@@ -36,15 +40,17 @@ impl Run<'_> {
         retain: Retain,
         needed: Vec<(Message, Payload)>,
     ) -> Result<Made> {
-        let inputs = self.inputs(node, micro_batch, &mut needed.iter())?;
-        let (outputs, tape) = self.call(node, micro_batch, &inputs)?;
+        let (mut outputs, activations) = self.run_forward(node, micro_batch, &needed)?;
+        if let Held::Recorded(recording) = &activations {
+            outputs = recording.outputs()?;
+        }
         if pass == Pass::First {
             uncharged(|| self.observe(node, micro_batch, &outputs))?;
         }
         match retain {
             Retain::Nothing => None,
             Retain::Inputs => self.held.insert((node, micro_batch), Held::Inputs(needed)),
-            Retain::Activations => self.held.insert((node, micro_batch), Held::Activations(tape)),
+            Retain::Activations => self.held.insert((node, micro_batch), activations),
         };
         let value = |&edge: &usize| {
             let output = outputs[self.graph.edges[edge].value.slot].shallow_clone();
@@ -57,9 +63,8 @@ impl Run<'_> {
         let Some(Held::Inputs(values)) = self.held.remove(&(node, micro_batch)) else {
             unreachable!("the schedule was checked")
         };
-        let inputs = self.inputs(node, micro_batch, &mut values.iter())?;
-        let (_, tape) = self.call(node, micro_batch, &inputs)?;
-        self.held.insert((node, micro_batch), Held::Activations(tape));
+        let (_, activations) = self.run_forward(node, micro_batch, &values)?;
+        self.held.insert((node, micro_batch), activations);
         Ok(Made::new())
     }
 
@@ -69,9 +74,6 @@ impl Run<'_> {
         micro_batch: usize,
         needed: Vec<(Message, Payload)>,
     ) -> Result<Made> {
-        let Some(Held::Activations(tape)) = self.held.remove(&(node, micro_batch)) else {
-            unreachable!("the schedule was checked")
-        };
         let mut sums = self.loss_gradients(node);
         // They come in the consumers' graph order, wherever those are.
         for (message, payload) in needed {
@@ -83,16 +85,40 @@ impl Run<'_> {
                 });
             }
         }
-        let (gradients, work) = tape.input_backward(sums)?;
-        self.held.insert((node, micro_batch), Held::WeightWork(work));
+        let plainly = |tape: Tape, sums| {
+            tape.input_backward(sums).map(|(gradients, work)| (gradients, Held::WeightWork(work)))
+        };
+        let (gradients, work) = match self.held.remove(&(node, micro_batch)) {
+            Some(Held::Activations(tape)) => plainly(tape, sums)?,
+            Some(Held::Recorded(recording)) if recording.takes(&sums) => {
+                self.result.replayed_passes += 1;
+                (recording.input_backward(&sums)?, Held::Recorded(recording))
+            }
+            Some(Held::Recorded(recording)) => {
+                let (inputs, Worker { graphs, store, .. }) =
+                    (recording.inputs()?, &mut *self.worker);
+                drop(recording);
+                let (layout, reason) = (&self.job.plan.layout, "an output of it gets no gradient");
+                graphs.iter_mut().for_each(|graphs| graphs.refuse(layout, store, node, reason));
+                plainly(self.launch(&self.call(node, micro_batch), &inputs)?.1, sums)?
+            }
+            _ => unreachable!("the schedule was checked"),
+        };
+        self.held.insert((node, micro_batch), work);
         Ok(self.addressed(node, micro_batch, &mut gradients.into_iter()))
     }
 
     pub fn weight_backward(&mut self, node: usize, micro_batch: usize) -> Result<Made> {
-        let Some(Held::WeightWork(work)) = self.held.remove(&(node, micro_batch)) else {
-            unreachable!("the schedule was checked")
-        };
-        work.add_to(&mut self.worker.store, node)?;
+        let store = &mut self.worker.store;
+        store.open_sums(self.graph.nodes[node].layer, node)?;
+        match self.held.remove(&(node, micro_batch)) {
+            Some(Held::WeightWork(work)) => work.add_to(store, node)?,
+            Some(Held::Recorded(recording)) => {
+                recording.weight_backward()?;
+                self.result.replayed_passes += 1;
+            }
+            _ => unreachable!("the schedule was checked"),
+        }
         Ok(Made::new())
     }
 
@@ -105,17 +131,20 @@ impl Run<'_> {
         let mut needed = needed.iter();
         let mut parts = Vec::new();
         for micro_batch in 0..micro_batches {
-            parts.extend(self.inputs(node, micro_batch, &mut needed)?);
+            let mut inputs = self.inputs(node, micro_batch, &mut needed)?;
+            self.fetch_fields(node, &mut inputs, |_, _| true)?;
+            parts.extend(inputs);
         }
         let join = |input: usize| {
             Tensor::f_cat(&parts[input..].iter().step_by(arity).collect::<Vec<_>>(), 0)
         };
         let joined = (0..arity).map(join).collect::<Result<Vec<_>, _>>()?;
-        let (outputs, tape) = self.call(node, 0, &joined)?;
+        let (outputs, tape) = self.launch(&self.call(node, 0), &joined)?;
         // As the last micro-batch, so that it is not blamed for a NaN that any of them brought.
         uncharged(|| self.observe(node, micro_batches - 1, &outputs))?;
         let (gradients, work) =
             tape.with_inputs(&parts)?.input_backward(self.loss_gradients(node))?;
+        self.worker.store.open_sums(self.graph.nodes[node].layer, node)?;
         work.add_to(&mut self.worker.store, node)?;
         let mut gradients = gradients.into_iter();
         Ok((0..micro_batches)
@@ -123,9 +152,63 @@ impl Run<'_> {
             .collect())
     }
 
-    /// The node's inputs on this device, from the batch and from the next of `values`.
-    fn inputs<'v>(
+    /// Replays the layer if it can. The outputs are then still in the recording.
+    fn run_forward(
         &mut self,
+        node: usize,
+        micro_batch: usize,
+        values: &[(Message, Payload)],
+    ) -> Result<(Vec<Tensor>, Held)> {
+        let (call, plan) = (self.call(node, micro_batch), &*self.job.plan);
+        let mut inputs = self.inputs(node, micro_batch, &mut values.iter())?;
+        let Worker { graphs, store, .. } = &mut *self.worker;
+        let found =
+            graphs.as_mut().map_or(Found::Nothing, |it| it.find(plan, store, &call, &inputs));
+        // A replay copies a small field straight to its place.
+        let is_recorded = matches!(found, Found::Recording(_));
+        self.fetch_fields(node, &mut inputs, |worker, field| {
+            !is_recorded || worker.wants_lane(field)
+        })?;
+        let Worker { graphs, store, accounts, .. } = &mut *self.worker;
+        let recording = match (found, graphs) {
+            (Found::Recording(recording), _) => Some(recording),
+            (Found::Vacancy(vacancy), Some(graphs)) => {
+                let account = &accounts[plan.layout.nodes[node].logical];
+                graphs.record(plan, (store, account), &call, &inputs, vacancy)?
+            }
+            _ => None,
+        };
+        let Some(recording) = recording else {
+            let (outputs, tape) = self.launch(&call, &inputs)?;
+            return Ok((outputs, Held::Activations(tape)));
+        };
+        recording.forward(&call, &inputs)?;
+        self.result.replayed_passes += 1;
+        Ok((Vec::new(), Held::Recorded(recording)))
+    }
+
+    fn call(&self, node: usize, micro_batch: usize) -> Call {
+        let (Worker { options, progress, .. }, layer) =
+            (&*self.worker, self.graph.nodes[node].layer);
+        Call {
+            layer,
+            node,
+            micro_batch,
+            output_count: self.graph.nodes[node].output_count,
+            seed: Seed::for_forward(options.seed, progress.updates(), layer.0, micro_batch),
+            training: self.job.optimizer.is_some(),
+            backward: self.job.plan.layout.nodes[node].backward,
+        }
+    }
+
+    fn launch(&self, call: &Call, inputs: &[Tensor]) -> Result<(Vec<Tensor>, Tape)> {
+        let Worker { store, kept, device, .. } = &*self.worker;
+        call.seeded(*device, || call.run(store, Some(kept), inputs))
+    }
+
+    /// The node's inputs, from the next of `values` and from the batch, whose fields stay there.
+    fn inputs<'v>(
+        &self,
         node: usize,
         micro_batch: usize,
         values: &mut impl Iterator<Item = &'v (Message, Payload)>,
@@ -133,58 +216,33 @@ impl Run<'_> {
         let backward = self.job.plan.layout.nodes[node].backward;
         let input = |input: &Input| match input {
             Input::Field(name) => {
-                let field = self.job.batches[micro_batch].field(name).expect("the host checked it");
-                match self.graph.host_fields.contains(name) {
-                    true => Ok(field.f_detach()?),
-                    false => self.worker.on_device(field),
-                }
+                self.job.batches[micro_batch].field(name).expect("the host checked it").f_detach()
             }
             Input::Edge(_) => match values.next() {
                 Some((_, Payload { tensor: Some(tensor), wants_gradient })) => {
-                    Ok(tensor.f_set_requires_grad(*wants_gradient && backward)?)
+                    tensor.f_set_requires_grad(*wants_gradient && backward)
                 }
                 _ => unreachable!("every edge carries a value"),
             },
         };
-        self.graph.nodes[node].inputs.iter().map(input).collect()
+        Ok(self.graph.nodes[node].inputs.iter().map(input).collect::<Result<_, _>>()?)
     }
 
-    /// Runs the layer. A pass whose activations are dropped records them all the same: libtorch
-    /// may choose other kernels where no gradient is needed, and that would change the bits.
-    fn call(
-        &self,
+    /// Of the fields among `inputs` that belong on this device, brings there those that are `chosen`.
+    fn fetch_fields(
+        &mut self,
         node: usize,
-        micro_batch: usize,
-        inputs: &[Tensor],
-    ) -> Result<(Vec<Tensor>, Tape)> {
-        let Worker { model, store, options, progress, kept, .. } = &*self.worker;
-        let (id, expected) = (self.graph.nodes[node].layer.0, self.graph.nodes[node].output_count);
-        let mut context = Context {
-            store,
-            declared: &model.layers[id].parameters,
-            seed: Seed::for_forward(options.seed, progress.updates(), id, micro_batch),
-            kept,
-            keeper: (id, micro_batch),
-            training: self.job.optimizer.is_some(),
-            records: self.job.plan.layout.nodes[node].backward,
-            uses: Vec::new(),
-        };
-        let versions = || inputs.iter().map(Tensor::internal_version);
-        let versions_before: Vec<_> = versions().collect();
-        let outputs = model.layers[id].layer.forward(&mut context, inputs);
-        let outputs = outputs.map_err(|error| Error::Failed(error.to_string()))?;
-        // Other layers and a second pass read the same data, and would see it or not by the split.
-        if context.training && !versions().eq(versions_before) {
-            return Err(Error::Failed("it changed one of its inputs in place".to_owned()));
+        inputs: &mut [Tensor],
+        chosen: impl Fn(&Worker, &Tensor) -> bool,
+    ) -> Result<()> {
+        for (input, tensor) in self.graph.nodes[node].inputs.iter().zip(inputs) {
+            let moves =
+                matches!(input, Input::Field(name) if !self.graph.host_fields.contains(name));
+            if moves && chosen(self.worker, tensor) {
+                *tensor = self.worker.on_device(tensor)?;
+            }
         }
-        if outputs.len() != expected {
-            let given = outputs.len();
-            return Err(Error::Failed(format!(
-                "it gave {given} outputs, and the graph names {expected}"
-            )));
-        }
-        let tape = Tape::new(inputs, &outputs, context.uses)?;
-        Ok((outputs, tape))
+        Ok(())
     }
 
     /// Takes from a first forward pass what the verdict and the host want to know. It is theirs,
@@ -206,7 +264,7 @@ impl Run<'_> {
     }
 
     /// Where each output's gradient starts: from nothing, or for the loss from its scaled weight.
-    fn loss_gradients(&self, node: usize) -> Vec<Option<Tensor>> {
+    fn loss_gradients(&self, node: usize) -> Gradients {
         let start = |slot: usize| {
             let optimizer = self.job.optimizer.as_ref().filter(|_| self.graph.is_loss(node))?;
             let factor = self.worker.progress.loss_scale(optimizer) * self.job.term_weights[slot];

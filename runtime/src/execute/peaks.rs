@@ -4,8 +4,6 @@
 //! size is known only when it arrives, so readings taken before that are completed at the end.
 //! This makes a peak the same however the threads happened to be timed.
 
-use baton_torch_ext::memory::Account;
-
 use super::worker::Worker;
 use crate::plan::{Layout, Message};
 
@@ -30,7 +28,7 @@ impl Peaks {
 
     /// Zero for the logical devices of other workers. Every message must have arrived.
     pub fn finish(self, worker: &Worker) -> Vec<u64> {
-        worker.accounts.iter().for_each(Account::settle);
+        worker.accounts.iter().for_each(|account| _ = account.take_peak());
         let mut peaks = vec![0; worker.accounts.len()];
         for Reading { logical, allocated, awaited } in self.0 {
             let awaited: u64 =

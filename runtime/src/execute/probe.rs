@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use baton_torch_ext::device::counts_launches;
 use baton_torch_ext::memory::Account;
 use baton_torch_ext::random;
 use baton_torch_ext::stream::Lane;
@@ -96,6 +97,9 @@ impl Probe {
     ) -> Result<Self> {
         let mut batch = batch.with_only(&graph.fields)?;
         let (device, options) = (profiler.device, profiler.options.clone());
+        if counts_launches(device) {
+            batch = graph.padded(batch);
+        }
         if device.is_cuda() {
             batch.pin()?;
         }
@@ -121,13 +125,14 @@ impl Probe {
             device,
             model: model.clone(),
             started: Instant::now(),
+            graphs: None,
             store: Store::new(model.clone(), |_| false, device, options.compute, 0)?,
             kept: Kept::default(),
             options,
             link: Link::alone(device),
             input_lane: Lane::default(),
             progress: Progress::default(),
-            accounts: (0..layers).map(|_| Account::new(device)).collect(),
+            accounts: (0..layers).map(|_| Account::default()).collect(),
         };
         Ok(Self { worker, job })
     }
@@ -165,7 +170,7 @@ impl Probe {
         self.worker.store =
             Store::new(model.clone(), |user| user == layer, *device, options.compute, 0)?;
         // The old account is still charged for `inputs`, which their producers handed over to it.
-        self.worker.accounts[layer.0] = Account::new(self.worker.device);
+        self.worker.accounts[layer.0] = Account::default();
         let (first, outputs) = self.round(node, inputs)?;
         let (started, mut rounds) = (Instant::now(), Vec::new());
         while rounds.len() < *TIMED_ROUNDS.start()
@@ -241,6 +246,7 @@ impl Probe {
             self.worker.store.gradient_sizes(false)?;
             let step = |step| self.worker.store.step(step, optimizer, &TrustRatios::new());
             outcome.step.iter().try_for_each(step)?;
+            self.worker.store.renew_casts()?;
             self.worker.synchronize();
             Ok(start.elapsed().as_secs_f64())
         };

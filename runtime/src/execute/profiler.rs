@@ -44,6 +44,7 @@ impl Profiler {
         self.options.prepare(&[self.device])?;
         let measure = move || {
             baton_torch_ext::device::set_kernel_threads(self.options.threads);
+            baton_torch_ext::stream::use_device(self.device)?;
             let mut cache = CostCache::new(self);
             let sizes = self.walk(model, graph, largest, micro_batches, &mut cache)?;
             let times = self.walk(model, graph, typical, micro_batches, &mut cache)?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use baton_torch_ext::autograd::compact;
-use baton_torch_ext::storage;
+use baton_torch_ext::{memory, storage};
 use tch::Tensor;
 
 use super::link::Payload;
@@ -42,6 +42,8 @@ pub struct JobResult {
     pub spans: Vec<Span>,
     /// Temporary memory per logical device, zero for those of other workers.
     pub peak_bytes: Vec<u64>,
+    /// The actions that ran as a CUDA graph.
+    pub replayed_passes: u64,
 }
 
 pub struct Run<'a> {
@@ -69,6 +71,10 @@ impl<'a> Run<'a> {
 
     pub fn execute(worker: &'a mut Worker, job: &'a Job) -> Result<JobResult> {
         let actions = &job.plan.lists[worker.index];
+        worker.store.renew_casts()?;
+        if let Some(graphs) = &mut worker.graphs {
+            graphs.begin(&job.plan, &mut worker.store);
+        }
         let (mut run, mut peaks) = (Self::new(worker, job), Peaks::default());
         for &action in actions {
             run.worker.link.poll()?;
@@ -93,8 +99,8 @@ impl<'a> Run<'a> {
         match action {
             Action::Send { message, to } => {
                 let (_, payload) = needed.remove(0);
-                if let Some((route, tensor)) = layout.route(message).zip(payload.tensor.as_ref()) {
-                    accounts[route.maker.logical].give_up(tensor)?;
+                if let Some(tensor) = payload.tensor.as_ref() {
+                    memory::discharge(tensor)?;
                 }
                 link.send(to, message, payload)
             }
@@ -149,7 +155,10 @@ impl<'a> Run<'a> {
         for message in wanted {
             let Worker { model, store, .. } = &mut *self.worker;
             let tensor = match message {
-                Message::Share { bucket, node, .. } => packer.share(model, store, bucket, node)?,
+                Message::Share { bucket, node, .. } => {
+                    let is_fixed = store.has_fixed_sums(self.graph.nodes[node].layer);
+                    packer.share(model, store, bucket, node, is_fixed)?
+                }
                 Message::Weights { bucket, .. } => packer.weights(model, store, bucket)?,
                 _ => made.remove(&message),
             };
@@ -171,7 +180,6 @@ impl<'a> Run<'a> {
                 tensor = tensor.f_to_device_(tensor.device(), tensor.kind(), false, true)?;
             }
             if route.user.device == route.maker.device {
-                self.worker.accounts[route.maker.logical].give_up(&tensor)?;
                 self.worker.accounts[route.user.logical].adopt(&tensor)?;
             }
         }

@@ -23,6 +23,8 @@ pub enum Use {
     Linear {
         weight: Option<(Parameter, Tensor)>,
         bias: Option<Parameter>,
+        /// The start and the width of its part of a joined product.
+        columns: Option<(i64, i64)>,
     },
     Rows {
         table: Parameter,
@@ -78,25 +80,28 @@ fn edges(tensors: &[Tensor]) -> Result<Vec<Option<GradientEdge>>> {
 }
 
 impl WeightWork {
-    /// Adds in place to the f32 gradients that `store` holds for this node.
+    /// Adds in place to the f32 gradients that `store` holds for this node, which must be open.
     pub fn add_to(self, store: &mut Store, node: usize) -> Result<()> {
         let mut products: BTreeMap<Parameter, Vec<[Tensor; 2]>> = BTreeMap::new();
-        for (usage, gradient) in self.0 {
+        let (mut terms, mut biases) = (Vec::new(), Vec::new());
+        for (usage, mut gradient) in self.0 {
             match usage {
-                Use::Whole(parameter) => store.accumulator(parameter, node).add(&gradient),
+                Use::Whole(parameter) => terms.push((parameter, gradient)),
                 Use::Rows { table, indices } => {
                     store.accumulator(table, node).add_rows(&indices, &gradient)?;
                 }
-                Use::Linear { weight, bias } => {
-                    if let Some(bias) = bias {
-                        store.accumulator(bias, node).add_row_sum(&gradient);
+                Use::Linear { weight, bias, columns } => {
+                    if let Some((start, width)) = columns {
+                        gradient = gradient.f_narrow(-1, start, width)?;
                     }
+                    biases.extend(bias.map(|bias| (bias, gradient.shallow_clone())));
                     if let Some((weight, input)) = weight {
                         products.entry(weight).or_default().push([gradient, input]);
                     }
                 }
             }
         }
+        store.add_small(node, terms, biases)?;
         for (weight, mut uses) in products {
             if uses.len() > MOST_PRODUCTS_APART {
                 let joined = |side: usize| {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
+use baton_torch_ext::device::counts_launches;
 use baton_torch_ext::memory::Account;
 use baton_torch_ext::stream::{self, Lane, Ready};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
@@ -13,6 +14,7 @@ use super::board::{Board, Seat};
 use super::kept::Kept;
 use super::link::Link;
 use super::panics::catching;
+use super::replay::Graphs;
 use super::run::{Job, JobResult, Run};
 use super::store::Store;
 use crate::plan::Shard;
@@ -29,6 +31,8 @@ pub struct Worker {
     pub model: Arc<Model>,
     pub options: Options,
     pub started: Instant,
+    /// `None` where every pass is launched plainly.
+    pub graphs: Option<Graphs>,
     pub store: Store,
     pub kept: Kept,
     pub link: Link,
@@ -44,12 +48,14 @@ impl Worker {
         self.link.name()
     }
 
+    /// Whether a copy of this field to the device should run beside the kernels.
+    pub fn wants_lane(&self, field: &Tensor) -> bool {
+        field.device() != self.device && field.numel() >= FEWEST_ELEMENTS_FOR_A_LANE
+    }
+
     /// A field of the batch in this device's memory.
     pub fn on_device(&mut self, field: &Tensor) -> Result<Tensor> {
-        if field.device() == self.device {
-            return Ok(field.f_detach()?);
-        }
-        if field.numel() < FEWEST_ELEMENTS_FOR_A_LANE {
+        if !self.wants_lane(field) {
             return Ok(field.f_to_device_(self.device, field.kind(), true, false)?);
         }
         let (copy, ready) =
@@ -125,11 +131,16 @@ impl Workers {
             let serve = move || {
                 baton_torch_ext::device::set_kernel_threads(options.threads);
                 let here = |layer: LayerId| folding[split.placement.of(layer)] == index % used;
-                let store = stream::use_device(device).map_err(Error::from).and_then(|()| {
-                    Store::new(model.clone(), here, device, options.compute, options.seed)
-                });
-                let mut store = match store {
-                    Ok(store) => store,
+                let prepare = || -> Result<_> {
+                    stream::use_device(device)?;
+                    let store =
+                        Store::new(model.clone(), here, device, options.compute, options.seed)?;
+                    let replays = split.cuda_graphs && counts_launches(device);
+                    let graphs = replays.then(|| Graphs::new(&store, folding.len())).transpose()?;
+                    Ok((store, graphs))
+                };
+                let (mut store, graphs) = match prepare() {
+                    Ok(prepared) => prepared,
                     Err(error) => return drop(ready.send(Err(error))),
                 };
                 store.own_only(Shard { replica: index / used, replicas: split.replicas });
@@ -139,12 +150,13 @@ impl Workers {
                     model,
                     options,
                     started,
+                    graphs,
                     store,
                     kept: Kept::default(),
                     link: Link::new(&board, index, posts, split.queue_depth),
                     input_lane: Lane::default(),
                     progress: Progress::default(),
-                    accounts: folding.iter().map(|_| Account::new(device)).collect(),
+                    accounts: folding.iter().map(|_| Account::default()).collect(),
                 };
                 let _ = ready.send(Ok(()));
                 inbox.into_iter().for_each(|command| command(&mut worker));

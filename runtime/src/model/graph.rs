@@ -11,6 +11,7 @@ pub struct Graph {
     name: String,
     fields: Vec<String>,
     host_fields: Vec<String>,
+    pad: Option<fn(Batch) -> Batch>,
     steps: Vec<Step>,
     outputs: Vec<String>,
     loss: Option<(usize, Loss)>,
@@ -35,7 +36,7 @@ impl Graph {
     pub fn new(name: &str, fields: &[&str]) -> Self {
         let (name, fields) = (name.to_owned(), owned(fields));
         let (host_fields, steps, outputs) = Default::default();
-        Self { name, fields, host_fields, steps, outputs, loss: None }
+        Self { name, fields, host_fields, pad: None, steps, outputs, loss: None }
     }
 
     /// Leaves these fields in the CPU's memory, so that a layer can read their values, such as
@@ -43,6 +44,15 @@ impl Graph {
     #[must_use]
     pub fn on_host(mut self, fields: &[&str]) -> Self {
         self.host_fields = owned(fields);
+        self
+    }
+
+    /// Says how to pad a micro-batch to one of a few shapes, without changing what it computes. That is
+    /// done wherever a pipeline has a GPU, since a CUDA graph serves one shape. `pad` gets only the
+    /// fields that this process reads, and must not make a smaller micro-batch the larger.
+    #[must_use]
+    pub fn padded_by(mut self, pad: fn(Batch) -> Batch) -> Self {
+        self.pad = Some(pad);
         self
     }
 
@@ -133,8 +143,9 @@ impl Graph {
         };
         let outputs = self.outputs.iter().map(output).collect::<Result<_>>()?;
         let loss = self.loss.map(|(_, loss)| loss);
-        let Self { name, fields, host_fields, .. } = self;
-        Ok(Wiring { name, fields, host_fields, nodes, edges, outputs, loss })
+        let Self { name, fields, host_fields, pad, .. } = self;
+        let number = model.graphs.len();
+        Ok(Wiring { name, number, fields, host_fields, pad, nodes, edges, outputs, loss })
     }
 }
 
@@ -145,8 +156,11 @@ fn owned(names: &[&str]) -> Vec<String> {
 /// A graph with its names resolved. Nodes are in graph order, producers before consumers.
 pub(crate) struct Wiring {
     pub name: String,
+    /// Among its model's graphs.
+    pub number: usize,
     pub fields: Vec<String>,
     pub host_fields: Vec<String>,
+    pad: Option<fn(Batch) -> Batch>,
     pub nodes: Vec<Node>,
     pub edges: Vec<Edge>,
     pub outputs: Vec<(String, Value)>,
@@ -181,6 +195,13 @@ pub(crate) struct Edge {
 }
 
 impl Wiring {
+    pub fn padded(&self, batch: Batch) -> Batch {
+        match self.pad {
+            Some(pad) => pad(batch),
+            None => batch,
+        }
+    }
+
     /// The edges that enter a node, in the order of its inputs.
     pub fn incoming(&self, node: usize) -> impl Iterator<Item = usize> + Clone {
         self.nodes[node].inputs.iter().filter_map(|input| match input {

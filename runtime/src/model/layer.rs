@@ -11,6 +11,9 @@ pub trait Layer: Send + Sync + 'static {
     ///
     /// It may run twice for a micro-batch, and must then give the same values. So it takes its
     /// random numbers from `context`, and leaves `inputs` unchanged. A panic counts as an error.
+    ///
+    /// Under [CUDA graphs](crate::Split::cuda_graphs) it runs a few times for each shape of inputs, and
+    /// its work is replayed for the other micro-batches.
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError>;
 
     /// What the layer costs for a micro-batch of `rows` samples, for a plan that has no measured

@@ -50,6 +50,7 @@ pub struct Pipeline {
     jobs: u64,
     updates_to_trace: u64,
     peak_bytes: Vec<u64>,
+    replayed_passes: u64,
     progress: Progress,
 }
 
@@ -92,6 +93,7 @@ impl Pipeline {
             plans: HashMap::new(),
             jobs: 0,
             updates_to_trace: options.traced_updates,
+            replayed_passes: 0,
             progress: Progress::default(),
         })
     }
@@ -166,7 +168,7 @@ impl Pipeline {
     }
 
     /// Per logical device, the most temporary memory that it has had, by the allocator's count.
-    /// Only this process's devices count.
+    /// Only this process's devices count. The first peak over a budget is a warning through `tracing`.
     pub fn peak_bytes(&self) -> &[u64] {
         &self.peak_bytes
     }
@@ -177,6 +179,12 @@ impl Pipeline {
             self.plans.values().map(|plan| plan.peak_bytes()[device]).max().unwrap_or(0)
         };
         (0..self.peak_bytes.len()).map(most).collect()
+    }
+
+    /// How many forward passes and halves of backward passes this process has run as a
+    /// [CUDA graph](Split::cuda_graphs).
+    pub fn replayed_passes(&self) -> u64 {
+        self.replayed_passes
     }
 
     fn submit(
@@ -213,6 +221,9 @@ impl Pipeline {
             .zip(fields.iter().cycle())
             .map(|(batch, fields)| batch.with_only(fields));
         let mut batches = only_read.collect::<Result<Vec<_>>>()?;
+        if self.split.counts_launches() {
+            batches = batches.into_iter().map(|batch| graph.padded(batch)).collect();
+        }
         if self.workers.has_a_gpu() {
             batches.iter_mut().try_for_each(Batch::pin)?;
         }
@@ -237,8 +248,17 @@ impl Pipeline {
         for (device, &bytes) in
             results.iter().flat_map(|result| result.peak_bytes.iter().enumerate())
         {
+            let budget = self.split.budgets.as_ref().map_or(u64::MAX, |budgets| budgets[device]);
+            if (self.peak_bytes[device]..bytes).contains(&budget) {
+                tracing::warn!(
+                    "logical device {device} took {bytes} bytes of temporary memory, {} more than its \
+                     budget of {budget}",
+                    bytes - budget
+                );
+            }
             self.peak_bytes[device] = self.peak_bytes[device].max(bytes);
         }
+        self.replayed_passes += results.iter().map(|result| result.replayed_passes).sum::<u64>();
         Ok(results)
     }
 
@@ -268,8 +288,9 @@ fn ranks_of_devices(
     own_devices: usize,
 ) -> Result<Vec<usize>> {
     let shapes: Vec<_> = model.parameter_shapes().collect();
-    let Options { seed, compute, threads, check_finite, .. } = options;
-    let description = format!("{shapes:?} {split:?} {seed} {compute:?} {threads} {check_finite}");
+    let Options { seed, compute, tf32, threads, check_finite, .. } = options;
+    let description =
+        format!("{shapes:?} {split:?} {seed} {compute:?} {tf32} {threads} {check_finite}");
     let fingerprint = rustc_hash::FxBuildHasher.hash_one(description);
     let all = group.exchange("the split", (own_devices, fingerprint))?;
     if let Some(rank) = all.iter().position(|other| other.1 != all[0].1) {

@@ -2,7 +2,7 @@ use tch::{Device, Kind};
 
 use crate::{Error, Result};
 
-/// How layers compute. The first three change the result, which nothing in a [`Split`](crate::Split) does.
+/// How layers compute. The first four change the result, which nothing in a [`Split`](crate::Split) does.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Options {
@@ -10,6 +10,9 @@ pub struct Options {
     pub seed: u64,
     /// The dtype of matrix products: `Float`, `Half` or `BFloat16`. Weights stay in f32.
     pub compute: Kind,
+    /// Whether a GPU's f32 products round their inputs to TF32, for its tensor cores. This is a setting
+    /// of the whole process, which the latest pipeline with a GPU decides.
+    pub tf32: bool,
     /// Threads for each CPU device's kernels. It sets the order of some sums.
     pub threads: usize,
     /// Whether a layer output that is not finite ends the run.
@@ -21,7 +24,14 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { seed: 0, compute: Kind::Float, threads: 1, check_finite: false, traced_updates: 0 }
+        Self {
+            seed: 0,
+            compute: Kind::Float,
+            tf32: false,
+            threads: 1,
+            check_finite: false,
+            traced_updates: 0,
+        }
     }
 }
 
@@ -37,6 +47,7 @@ impl Options {
         if devices.iter().any(|device| device.is_cuda()) {
             let unusable = |reason| Error::Invalid(format!("CUDA cannot be loaded: {reason}"));
             baton_torch_ext::device::load_cuda().map_err(unusable)?;
+            baton_torch_ext::device::allow_tf32(self.tf32)?;
         }
         Ok(())
     }

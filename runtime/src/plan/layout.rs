@@ -41,6 +41,13 @@ pub struct PlacedNode {
     buckets: Vec<usize>,
 }
 
+impl PlacedNode {
+    /// Whether any of its gradient sums leaves in a message.
+    pub fn shares_gradients(&self) -> bool {
+        !self.buckets.is_empty()
+    }
+}
+
 /// The way of a value or of its gradient.
 pub struct Route {
     pub edge: usize,
@@ -204,6 +211,15 @@ impl Layout {
             }
             _ => Messages::new(),
         }
+    }
+
+    /// For each of the node's outputs, whether the loss or a message brings it a gradient.
+    pub fn gets_gradient(&self, node: usize) -> Vec<bool> {
+        let mut gets = vec![self.graph.is_loss(node); self.graph.nodes[node].output_count];
+        for edge in self.with_gradients(self.graph.nodes[node].outgoing.iter().copied()) {
+            gets[self.graph.edges[edge].value.slot] = true;
+        }
+        gets
     }
 
     /// `None` for the messages of buckets, which are not temporary memory.

@@ -3,11 +3,12 @@
 //! `layout` gives the dataflow and `buckets` that of parameters, `stages` groups the layers, `retention` says what they keep,
 //! `order` puts their work in order under a `policy`, `transfers` adds the sends and receives,
 //! `simulate` checks and measures the result, and `search` keeps the best one. `tune` does all
-//! that for many placements.
+//! that for many placements. `graph_room` adds the memory of CUDA graphs.
 
 mod action;
 mod buckets;
 mod costs;
+mod graph_room;
 mod layout;
 mod measured;
 mod order;
@@ -26,11 +27,13 @@ mod tune;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use baton_torch_ext::device::counts_launches;
 use tch::{Device, Kind};
 
 pub(crate) use action::{Action, Message, Pass, Retain};
 pub(crate) use buckets::{Bucket, Shard};
 use costs::Costs;
+use graph_room::GraphRoom;
 pub(crate) use layout::{Layout, Messages};
 pub use measured::MeasuredCosts;
 pub use placement::{GroupDevices, Placement, Resident};
@@ -68,6 +71,9 @@ pub struct Split {
     /// How many messages a device may send to another before that one expects them. With 0, every
     /// send waits for its receive.
     pub queue_depth: usize,
+    /// Whether GPUs capture each layer's passes and replay them, in the memory that the budgets leave.
+    /// A layer that cannot be replayed runs plainly, with a warning through `tracing`.
+    pub cuda_graphs: bool,
 }
 
 /// What becomes of activations between a forward pass and its backward pass.
@@ -101,6 +107,7 @@ impl Split {
             transfer_latency: 0.0,
             transfer_bytes_per_second: f64::INFINITY,
             queue_depth: 16,
+            cuda_graphs: false,
         }
     }
 
@@ -119,6 +126,10 @@ impl Split {
     /// compute in this dtype.
     pub fn resident(&self, model: &Model, compute: Kind) -> Vec<Resident> {
         buckets::resident(model, &self.placement, self.replicas.max(1), compute)
+    }
+
+    pub(crate) fn counts_launches(&self) -> bool {
+        self.devices.iter().any(|&device| counts_launches(device))
     }
 
     pub(crate) fn devices_per_replica(&self) -> usize {
@@ -142,7 +153,10 @@ impl Split {
 pub struct Plan {
     pub(crate) layout: Layout,
     pub(crate) lists: Vec<Vec<Action>>,
+    pub(crate) graph_room: GraphRoom,
+    pub(crate) has_budgets: bool,
     simulation: Simulation,
+    peak_bytes: Vec<u64>,
 }
 
 /// A layer of a planned graph.
@@ -191,12 +205,25 @@ impl Plan {
             transfer_bytes_per_second: speed,
         };
         let best = search::search(&costs, &budgets, split.schedule, split.recompute)?;
-        Ok(Self { layout, lists: best.lists, simulation: best.simulation })
+        let (lists, simulation) = (best.lists, best.simulation);
+        let (mut graph_room, mut peak_bytes) =
+            (GraphRoom::default(), simulation.peak_bytes.clone());
+        if split.cuda_graphs && split.counts_launches() {
+            graph_room = GraphRoom::new(model, &costs, &lists);
+            for ((peak, wanted), budget) in
+                peak_bytes.iter_mut().zip(&graph_room.wanted).zip(budgets)
+            {
+                *peak = budget.min(*peak + wanted);
+            }
+        }
+        let has_budgets = split.budgets.is_some();
+        Ok(Self { layout, lists, graph_room, has_budgets, simulation, peak_bytes })
     }
 
     /// A layout with no actions, for whoever runs them one by one.
     pub(crate) fn unscheduled(layout: Layout) -> Self {
-        Self { layout, lists: Vec::new(), simulation: Simulation::default() }
+        let (lists, graph_room, has_budgets, simulation, peak_bytes) = Default::default();
+        Self { layout, lists, graph_room, has_budgets, simulation, peak_bytes }
     }
 
     /// The graph's layers, producers before consumers.
@@ -235,8 +262,13 @@ impl Plan {
         self.simulation.busy.iter().map(|&busy| 1.0 - busy as f64 / length).collect()
     }
 
-    /// Per logical device, the predicted peak of temporary memory.
+    /// Per logical device, the predicted peak of temporary memory, with what CUDA graphs may take.
     pub fn peak_bytes(&self) -> &[u64] {
+        &self.peak_bytes
+    }
+
+    /// The same without the graphs.
+    pub(crate) fn plain_peak_bytes(&self) -> &[u64] {
         &self.simulation.peak_bytes
     }
 

@@ -138,7 +138,8 @@ pub fn model(config: &Config) -> Result<Model> {
         ([&ID_FIELDS[..], &[SEGMENTS]].concat(), [logits, LABEL_FIELDS].concat());
     let fields = [&indices[..], &GRID_FIELDS, &ROW_FIELDS, &LABEL_FIELDS].concat();
     let to_logits = |name: &str| {
-        let graph = Graph::new(name, &fields).then(embeddings, &indices, &["state"]);
+        let pad = |batch| tokens::pad_tokens(tokens::pad(batch), SEGMENTS);
+        let graph = Graph::new(name, &fields).padded_by(pad).then(embeddings, &indices, &["state"]);
         let inputs = [&["state"], &GRID_FIELDS[..]].concat();
         let graph =
             layers.iter().fold(graph, |graph, &layer| graph.then(layer, &inputs, &["state"]));

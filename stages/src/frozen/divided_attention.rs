@@ -3,7 +3,7 @@
 
 use baton_runtime::{Context, Scope};
 use baton_torch_ext::kernels::{Group, Projections, Rows, grouped_attention};
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::VideoConfig;
 use crate::nn::{Linear, LinearInit, attention};
@@ -12,8 +12,12 @@ use crate::nn::{Linear, LinearInit, attention};
 /// it, the product's quadratic cost takes over.
 const MOST_TOKENS_UNDER_A_MASK: i64 = 256;
 
+/// A GPU's attention works on tiles of about this many queries, and takes memory for whole ones. So
+/// groups that are much smaller share a tile, under a mask.
+const TILE: i64 = 128;
+
 /// Which patches form a group.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Axis {
     /// Those at one position, in all frames.
     Time,
@@ -35,6 +39,15 @@ struct Pattern {
     patches: i64,
 }
 
+/// Who sees whom among the class token and `frames` of `patches`.
+#[derive(Debug, Clone, Copy)]
+struct Mask {
+    axis: Axis,
+    frames: i64,
+    patches: i64,
+    kind: Kind,
+}
+
 impl DividedAttention {
     pub fn new(
         scope: &mut Scope,
@@ -54,9 +67,10 @@ impl DividedAttention {
     /// `[clips, tokens, width]` to the same, or with `class_only` to `[clips, 1, width]`.
     pub fn apply(&self, context: &mut Context, tokens: &Tensor, class_only: bool) -> Tensor {
         let (qkv, pattern) = (self.qkv.apply(context, tokens), self.pattern);
+        let made_once = |mask: Mask| context.constant(&format!("{mask:?}"), |to| mask.on(to));
         let mixed = pattern
             .by_kernel(&qkv, class_only)
-            .unwrap_or_else(|| pattern.by_libtorch(&qkv, class_only));
+            .unwrap_or_else(|| pattern.by_libtorch(&qkv, class_only, &made_once));
         self.projection.apply(context, &mixed)
     }
 }
@@ -86,46 +100,84 @@ impl Pattern {
         Some(if class_only { mixed.narrow(1, 0, 1) } else { mixed })
     }
 
-    fn by_libtorch(self, qkv: &Tensor, class_only: bool) -> Tensor {
-        let parts = qkv.unflatten(2, [3, self.heads, -1]).unbind(2);
-        let [query, key, value] = [0, 1, 2].map(|part| parts[part].transpose(1, 2));
-        let mixed = if class_only {
-            attention(&query.narrow(2, 0, 1), &key, &value, None)
-        } else if query.size()[2] <= MOST_TOKENS_UNDER_A_MASK {
-            masked([&query, &key, &value], self.axis, self.patches)
+    fn by_libtorch(self, qkv: &Tensor, class_only: bool, masks: Masks) -> Tensor {
+        if class_only {
+            self.of_class(qkv)
+        } else if qkv.size()[1] <= MOST_TOKENS_UNDER_A_MASK {
+            self.masked(qkv, masks)
         } else {
-            grouped([&query, &key, &value], self.axis, self.patches)
+            self.grouped(qkv, masks)
+        }
+    }
+
+    fn of_class(self, qkv: &Tensor) -> Tensor {
+        let [query, key, value] = self.split(qkv);
+        joined(&attention(&query.narrow(2, 0, 1), &key, &value, None))
+    }
+
+    fn masked(self, qkv: &Tensor, masks: Masks) -> Tensor {
+        let (Self { axis, patches, .. }, [query, key, value]) = (self, self.split(qkv));
+        let frames = (qkv.size()[1] - 1) / patches;
+        let mask = masks(Mask { axis, frames, patches, kind: qkv.kind() });
+        joined(&attention(&query, &key, &value, Some(&mask)))
+    }
+
+    /// The same result as [`Self::masked`], from short sequences that each have whole groups after
+    /// a copy of the class token.
+    fn grouped(self, qkv: &Tensor, masks: Masks) -> Tensor {
+        let (clips, members) = (qkv.size()[0], qkv.size()[1] - 1);
+        let frames = members / self.patches;
+        let fits = |run: &i64| self.patches % run == 0 && run * frames < TILE;
+        // The positions in one sequence. Over space a sequence is one frame.
+        let run = (1..=self.patches).rev().find(fits).unwrap_or(1);
+        let parts = qkv.split_with_sizes([1, members], 1);
+        // To and from [clips, sequences, members, width].
+        let (shape, order) = match self.axis {
+            Axis::Time => ([frames, self.patches / run, run], [0, 2, 1, 3, 4]),
+            Axis::Space => ([frames, 1, self.patches], [0, 1, 2, 3, 4]),
         };
-        mixed.transpose(1, 2).flatten(2, 3)
+        let turned = parts[1].unflatten(1, shape).permute(order);
+        let class = parts[0].unsqueeze(1).expand([-1, turned.size()[1], -1, -1], false);
+        let sequences = Tensor::cat(&[class, turned.flatten(2, 3)], 2).flatten(0, 1);
+        let mixed = match self.axis {
+            Axis::Time => Self { patches: run, ..self }.masked(&sequences, masks),
+            Axis::Space => {
+                let [query, key, value] = self.split(&sequences);
+                joined(&attention(&query, &key, &value, None))
+            }
+        };
+        let mixed = mixed.slice(1, 1, None, 1).unflatten(0, [clips, -1]);
+        let mixed = mixed.unflatten(2, &turned.size()[2..4]).permute(order).flatten(1, 3);
+        Tensor::cat(&[self.of_class(qkv), mixed], 1)
+    }
+
+    /// Queries, keys and values, each `[clips, heads, tokens, head]`.
+    fn split(self, qkv: &Tensor) -> [Tensor; 3] {
+        let parts = qkv.unflatten(2, [3, self.heads, -1]).unbind(2);
+        [0, 1, 2].map(|part| parts[part].transpose(1, 2))
     }
 }
 
-/// All are `[clips, heads, tokens, head]`.
-fn masked([query, key, value]: [&Tensor; 3], axis: Axis, patches: i64) -> Tensor {
-    let patch = Tensor::arange(query.size()[2] - 1, (Kind::Int64, query.device()));
-    let group = match axis {
-        Axis::Time => patch.remainder(patches),
-        Axis::Space => patch.floor_divide_scalar(patches),
-    };
-    let visible = group.unsqueeze(1).eq_tensor(&group).pad([1, 0, 1, 0], "constant", 1.0);
-    attention(query, key, value, Some(&visible))
+/// From `[clips, heads, tokens, head]` to `[clips, tokens, width]`.
+fn joined(heads: &Tensor) -> Tensor {
+    heads.transpose(1, 2).flatten(2, 3)
 }
 
-/// The same result as [`masked`], from one small attention per group.
-fn grouped([query, key, value]: [&Tensor; 3], axis: Axis, patches: i64) -> Tensor {
-    // Between [clips, heads, frames, patches, head] and [clips, heads, groups, members, head].
-    let turn = |grid: Tensor| if axis == Axis::Time { grid.transpose(2, 3) } else { grid };
-    let groups = |tokens: &Tensor| turn(tokens.slice(2, 1, None, 1).unflatten(2, [-1, patches]));
-    let with_class = |tokens: &Tensor| {
-        let members = groups(tokens);
-        let class =
-            tokens.narrow(2, 0, 1).unsqueeze(2).expand([-1, -1, members.size()[2], -1, -1], false);
-        Tensor::cat(&[class, members], 3).flatten(1, 2)
-    };
-    let asking = groups(query);
-    let mixed = attention(&asking.flatten(1, 2), &with_class(key), &with_class(value), None);
-    let class = attention(&query.narrow(2, 0, 1), key, value, None);
-    Tensor::cat(&[class, turn(mixed.reshape(asking.size())).flatten(2, 3)], 2)
+type Masks<'a> = &'a dyn Fn(Mask) -> Tensor;
+
+impl Mask {
+    /// To add to the scores. Its rows are aligned as a GPU's kernel needs, which else copies it.
+    fn on(self, device: Device) -> Tensor {
+        let members = self.frames * self.patches;
+        let patch = Tensor::arange(members, (Kind::Int64, device));
+        let group = match self.axis {
+            Axis::Time => patch.remainder(self.patches),
+            Axis::Space => patch.floor_divide_scalar(self.patches),
+        };
+        let visible = group.unsqueeze(1).eq_tensor(&group).to_kind(self.kind);
+        let spare = 15 - members % 16;
+        visible.log().constant_pad_nd([1, spare, 1, 0]).narrow(1, 0, 1 + members)
+    }
 }
 
 #[cfg(test)]
@@ -134,21 +186,28 @@ mod tests {
 
     #[test]
     fn groups_give_the_values_and_gradients_of_the_mask() {
-        let (frames, patches) = (3, 4);
-        let shape = [3, 2, 2, 1 + frames * patches, 5];
-        let count: i64 = shape.iter().product();
-        let wave =
-            || (Tensor::arange(count, (Kind::Double, tch::Device::Cpu)) * 1.7).sin().view(shape);
-        for axis in [Axis::Time, Axis::Space] {
-            let [by_mask, by_groups] = [masked, grouped].map(|attend| {
-                let qkv = wave().set_requires_grad(true);
-                let mixed = attend([&qkv.get(0), &qkv.get(1), &qkv.get(2)], axis, patches);
-                (&mixed * wave().get(1)).sum(None).backward();
-                (mixed, qkv.grad())
-            });
-            assert!(by_groups.0.allclose(&by_mask.0, 1e-10, 1e-12, false));
-            assert!(by_groups.1.allclose(&by_mask.1, 1e-10, 1e-12, false));
+        // Over time the first fits one tile, the second takes three, and the third has no run.
+        for (frames, patches) in [(3, 4), (8, 36), (128, 2)] {
+            let wave = |width: i64| {
+                let count = 2 * (1 + frames * patches) * width;
+                let steps = Tensor::arange(count, (Kind::Double, Device::Cpu));
+                (steps * 1.7).sin().view([2, -1, width])
+            };
+            for axis in [Axis::Time, Axis::Space] {
+                let [by_mask, by_groups] = [Pattern::masked, Pattern::grouped].map(|attend| {
+                    let qkv = wave(30).set_requires_grad(true);
+                    let mixed = attend(Pattern { axis, heads: 2, patches }, &qkv, &on_cpu);
+                    (&mixed * wave(10)).sum(None).backward();
+                    (mixed, qkv.grad())
+                });
+                assert!(by_groups.0.allclose(&by_mask.0, 1e-10, 1e-12, false));
+                assert!(by_groups.1.allclose(&by_mask.1, 1e-10, 1e-12, false));
+            }
         }
+    }
+
+    fn on_cpu(mask: Mask) -> Tensor {
+        mask.on(Device::Cpu)
     }
 
     #[test]
@@ -168,7 +227,7 @@ mod tests {
                     let qkv = wave(&[2, 1 + frames * patches, 48]).set_requires_grad(true);
                     let mixed = match use_kernel {
                         true => pattern.by_kernel(&qkv, class_only).unwrap(),
-                        false => pattern.by_libtorch(&qkv, class_only),
+                        false => pattern.by_libtorch(&qkv, class_only, &on_cpu),
                     };
                     (&mixed * wave(&mixed.size())).sum(None).backward();
                     (mixed, qkv.grad())

@@ -33,7 +33,12 @@ pub fn model(config: &Config) -> Result<Model> {
     let loss = model.loss(|scope| loss::Contrastive::new(scope, config));
     let towers = |name| {
         let fields = [&ID_FIELDS[..], &GRID_FIELDS, &[CLIPS]].concat();
-        let graph = text.wire(Graph::new(name, &fields), &ID_FIELDS, "text", &GRID_FIELDS);
+        let graph = text.wire(
+            Graph::new(name, &fields).padded_by(tokens::pad),
+            &ID_FIELDS,
+            "text",
+            &GRID_FIELDS,
+        );
         video.wire(graph, &[CLIPS], "video", &[])
     };
     let both = ["text", "video"];
@@ -60,7 +65,8 @@ pub fn tower(config: &Config, tower: Tower) -> Result<Model> {
     let mut model = Model::default();
     let graph = match tower {
         Tower::Text => {
-            let graph = Graph::new(EMBED, &[&ID_FIELDS[..], &GRID_FIELDS].concat());
+            let graph =
+                Graph::new(EMBED, &[&ID_FIELDS[..], &GRID_FIELDS].concat()).padded_by(tokens::pad);
             let chain = Chain::text(&mut model, config);
             chain.wire(graph, &ID_FIELDS, "text", &GRID_FIELDS).outputs(&["text"])
         }

@@ -7,14 +7,22 @@
 //! Like tch's plain methods, these functions panic on a wrong shape. A backward pass may read a
 //! function's inputs, so they must not be changed in place before it.
 
+mod attention;
+mod backward;
 mod groups;
+mod products;
 #[cfg(test)]
 mod tests;
+pub mod vetted;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+pub use attention::attention_can_drop;
 pub use groups::{Group, Projections, Rows};
-use tch::{Kind, Tensor};
+pub use products::linear_of_cast;
+use tch::{Device, Kind, Tensor};
+
+use crate::device::counts_launches;
 
 /// Returns the kernel's result, if this CPU has the kernel and it takes these arguments.
 macro_rules! try_kernel {
@@ -34,16 +42,16 @@ pub fn are_available() -> bool {
     false
 }
 
+/// Whether those kernels are the ones that run for f32 on this device.
+pub fn run_on(device: Device) -> bool {
+    are_available() && !counts_launches(device)
+}
+
 /// `input` `[.., in]` times the transposed `weight` `[out, in]`, plus `bias`. Autograd follows
 /// only `input`: the others must need no gradient. The result is never a view.
 pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
     try_kernel!(linear(input, weight, bias));
-    let rows = as_rows(input);
-    let output = match bias {
-        Some(bias) => bias.addmm(&rows, &weight.tr()),
-        None => rows.mm(&weight.tr()),
-    };
-    output.internal_unsafe_view(with_last(input.size(), weight.size()[0]))
+    products::linear(input, weight, bias)
 }
 
 /// What to do with a running sum.
@@ -58,15 +66,7 @@ pub enum Sum {
 /// Puts into the f32 `sum` `[out, in]` the gradient of [`linear`]'s weight, from that of its output.
 pub fn weight_gradient(sum: &mut Tensor, mode: Sum, gradient: &Tensor, input: &Tensor) {
     try_kernel!(weight_gradient(sum, mode, gradient, input));
-    let (left, right) = (as_rows(gradient).tr(), as_rows(input));
-    match (left.kind(), mode) {
-        (Kind::Float, Sum::Start) => drop(left.mm_out(sum, &right)),
-        (Kind::Float, Sum::Continue) => drop(sum.addmm_(&left, &right)),
-        _ if !sum.device().is_cuda() => accumulate(sum, mode, &left.mm(&right)),
-        // cuBLAS adds half-precision products in f32, and can leave them so.
-        (_, Sum::Start) => drop(left.mm_dtype_out(sum, &right, Kind::Float)),
-        (_, Sum::Continue) => drop(sum.addmm_dtype_out(sum, &left, &right, Kind::Float)),
-    }
+    products::add_product(sum, mode, &as_rows(gradient).tr(), &as_rows(input));
 }
 
 /// The same for its bias.

@@ -1,17 +1,18 @@
 //! The parameters of one physical device, with their gradients and optimizer state. None of
 //! these is temporary memory, so none is charged to an account.
 
-mod accumulator;
+mod casts;
 mod step;
+mod sums;
 
-use std::cell::OnceCell;
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use accumulator::Accumulator;
-use baton_torch_ext::kernels::Sum;
 use baton_torch_ext::memory::uncharged;
-use baton_torch_ext::random;
+use baton_torch_ext::{lists, random};
+use casts::Casts;
+use rustc_hash::FxHashMap;
 use tch::{Device, Kind, Tensor};
 
 use crate::plan::Shard;
@@ -21,18 +22,21 @@ use crate::{Init, LayerId, Model, Parameter, Result};
 
 pub struct Store {
     model: Arc<Model>,
+    device: Device,
     compute_kind: Kind,
     /// What this replica steps of each parameter. Gradients and moments have only that part.
     shard: Shard,
     entries: BTreeMap<Parameter, Entry>,
     /// The current update's gradients, one for each node that uses the parameter.
-    sums: HashMap<(Parameter, usize), Tensor>,
+    sums: FxHashMap<(Parameter, usize), Tensor>,
+    /// The memory of those that CUDA graphs add to.
+    lasting_sums: FxHashMap<(Parameter, LayerId), Tensor>,
+    casts: RefCell<Casts>,
+    constants: RefCell<FxHashMap<String, Tensor>>,
 }
 
 struct Entry {
     weight: Tensor,
-    /// The weight in the compute precision, until the weight changes.
-    compute_weight: OnceCell<Tensor>,
     /// False for the copy of a parameter that another device steps.
     owned: bool,
     /// The last update's, until the next one takes its memory over.
@@ -75,14 +79,25 @@ impl Store {
             };
             let entry = Entry {
                 weight: weight.f_to_device(device)?,
-                compute_weight: OnceCell::new(),
                 owned: here(spec.users[0]),
                 gradient: None,
                 moments: None,
             };
             entries.insert(Parameter(index), entry);
         }
-        Ok(Self { model, compute_kind, shard: Shard::WHOLE, entries, sums: HashMap::new() })
+        let (sums, lasting_sums, casts, constants) = Default::default();
+        let shard = Shard::WHOLE;
+        Ok(Self {
+            model,
+            device,
+            compute_kind,
+            shard,
+            entries,
+            sums,
+            lasting_sums,
+            casts,
+            constants,
+        })
     }
 
     /// Leaves the rest of each parameter for the other replicas to step.
@@ -96,6 +111,15 @@ impl Store {
     pub fn clear(&mut self) {
         self.entries.clear();
         self.sums.clear();
+        self.casts.take();
+    }
+
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    pub fn device(&self) -> Device {
+        self.device
     }
 
     pub fn trains(&self, parameter: Parameter) -> bool {
@@ -106,9 +130,32 @@ impl Store {
         &self.entries[&parameter].weight
     }
 
-    pub fn compute_weight(&self, parameter: Parameter) -> &Tensor {
-        let entry = &self.entries[&parameter];
-        entry.compute_weight.get_or_init(|| uncharged(|| entry.weight.to_kind(self.compute_kind)))
+    /// These weights in the compute precision, joined along their first dimension.
+    pub fn compute_weight(&self, parameters: &[Parameter]) -> Tensor {
+        let weights = || parameters.iter().map(|&one| self.weight(one)).collect::<Vec<_>>();
+        match (self.compute_kind, parameters) {
+            (Kind::Float, &[alone]) => self.weight(alone).shallow_clone(),
+            (Kind::Float, _) => Tensor::cat(&weights(), 0),
+            (kind, _) => {
+                let known = self.casts.borrow().get(parameters);
+                let add = || self.casts.borrow_mut().add(parameters, &weights(), kind);
+                known.unwrap_or_else(|| uncharged(add))
+            }
+        }
+    }
+
+    /// Comes before each job, since the weights may have changed.
+    pub fn renew_casts(&mut self) -> Result<()> {
+        self.casts.get_mut().renew()
+    }
+
+    pub fn constant(&self, name: &str, make: impl FnOnce(Device) -> Tensor) -> Tensor {
+        if let Some(known) = self.constants.borrow().get(name) {
+            return known.shallow_clone();
+        }
+        let made = uncharged(|| make(self.device));
+        self.constants.borrow_mut().insert(name.to_owned(), made.shallow_clone());
+        made
     }
 
     /// The owned shards of that slot. They share their data with the store.
@@ -142,29 +189,8 @@ impl Store {
     /// Copies in one shard of a weight that this device holds.
     pub fn refresh(&mut self, parameter: Parameter, shard: Shard, value: &Tensor) -> Result<()> {
         let entry = self.entries.get_mut(&parameter).expect("it holds the weight");
-        entry.compute_weight.take();
+        self.casts.get_mut().are_stale = true;
         Ok(shard.of(&entry.weight)?.f_copy_(value)?)
-    }
-
-    pub fn accumulator(&mut self, parameter: Parameter, node: usize) -> Accumulator {
-        let mode =
-            if self.sums.contains_key(&(parameter, node)) { Sum::Continue } else { Sum::Start };
-        let entry =
-            self.entries.get_mut(&parameter).expect("a layer's parameters are on its device");
-        let memory = || {
-            entry
-                .gradient
-                .take()
-                .filter(|_| self.shard == Shard::WHOLE)
-                .unwrap_or_else(|| uncharged(|| entry.weight.empty_like()))
-        };
-        let sum = self.sums.entry((parameter, node)).or_insert_with(memory).shallow_clone();
-        Accumulator { sum, mode }
-    }
-
-    /// Gives up a node's share of a gradient that travels, if it has one.
-    pub fn take_sum(&mut self, parameter: Parameter, node: usize) -> Option<Tensor> {
-        self.sums.remove(&(parameter, node))
     }
 
     /// Settles the gradient of every owned parameter that trains: zero if nothing reached it.
@@ -197,10 +223,7 @@ impl Store {
             return Ok(Vec::new());
         }
         let norms = |order: f64| -> Result<Vec<f64>> {
-            let norm =
-                |(_, gradient): &(_, Tensor)| gradient.f_norm_scalaropt_dtype(order, Kind::Float);
-            let norms = gradients.iter().map(norm).collect::<Result<Vec<_>, _>>()?;
-            Ok(Vec::try_from(Tensor::f_stack(&norms, 0)?)?)
+            Ok(Vec::try_from(lists::norms(gradients.iter().map(|(_, it)| it), order)?)?)
         };
         let largest = if with_largest { norms(f64::INFINITY)? } else { vec![0.0; gradients.len()] };
         let sizes = gradients.iter().zip(norms(2.0)?).zip(largest);

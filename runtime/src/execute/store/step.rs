@@ -41,8 +41,7 @@ impl Store {
     }
 
     pub fn step(&mut self, step: &Step, optimizer: &Optimizer, ratios: &TrustRatios) -> Result<()> {
-        let changing = self.entries.values_mut().filter(|entry| entry.gradient.is_some());
-        changing.for_each(|entry| drop(entry.compute_weight.take()));
+        self.casts.get_mut().are_stale = true;
         let stepped = self.stepped(step, optimizer)?;
         // Parameters with the same numbers share a call of the kernel.
         let mut calls: BTreeMap<_, (Step, Vec<adamw::Slot>)> = BTreeMap::new();

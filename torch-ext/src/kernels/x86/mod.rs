@@ -6,7 +6,6 @@
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
 mod attention;
-mod backward;
 mod gelu;
 mod gemm;
 mod lanes;
@@ -21,13 +20,14 @@ pub use layer_norm::layer_norm;
 pub use linear::{bias_gradient, linear, weight_gradient};
 use tch::Tensor;
 
+use super::backward;
 use crate::ffi;
 
 /// Whether the CPU has the instructions, and all these are f32, in its memory and not empty.
 fn serves<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
     // SAFETY: the tensor is live.
     let fits = |tensor: &Tensor| unsafe { ffi::baton_is_dense_cpu_f32(tensor.as_ptr()) };
-    super::are_available() && tensors.into_iter().all(fits)
+    super::run_on(tch::Device::Cpu) && tensors.into_iter().all(fits)
 }
 
 fn empty(shape: &[i64]) -> Tensor {

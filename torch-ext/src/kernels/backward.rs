@@ -1,4 +1,5 @@
 //! Gives a kernel's output its place in autograd's graph.
+#![allow(unsafe_op_in_unsafe_fn)]
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_void};
