@@ -22,6 +22,7 @@ mod planning;
 mod pretrained;
 mod published;
 mod ranks;
+mod rehearsal;
 mod released;
 mod report;
 mod runs;

@@ -37,6 +37,7 @@ unsafe extern "C" {
 /// overwrite whatever was not alive during its graph's capture.
 pub struct Pool {
     raw: *mut Opaque,
+    device: Device,
     account: Account,
     bytes: u64,
 }
@@ -48,7 +49,7 @@ impl Pool {
         let mut raw = ptr::null_mut();
         // SAFETY: the shim writes one pointer that we then own.
         unsafe { baton_pool_new(gpu, &mut raw) }.check()?;
-        Ok(Self { raw, account, bytes: 0 })
+        Ok(Self { raw, device, account, bytes: 0 })
     }
 
     /// What it has taken.
@@ -59,6 +60,8 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
+        // A replay may still be running. If the wait fails, the GPU runs nothing any more.
+        let _ = Ready::after_work_on(self.device).and_then(Ready::wait);
         self.account.add(-(self.bytes as i64));
         // SAFETY: nothing else owns the handle. Graphs have handles of their own.
         unsafe { baton_pool_free(self.raw) }

@@ -19,14 +19,15 @@ impl Layer for RunningSum {
     }
 }
 
-fn pipeline(replicas: usize) -> Pipeline {
+fn pipeline(replicas: usize, cuda_graphs: bool) -> Pipeline {
     let mut model = Model::default();
     let [first, second] = [(); 2].map(|()| model.layer("sums", |_| RunningSum));
     let start = |name| Graph::new(name, &["x"]).then(first, &["x"], &["x"]);
     model.graph(start("one").outputs(&["x"])).unwrap();
     model.graph(start("both").then(second, &["x"], &["x"]).outputs(&["x"])).unwrap();
     model.graph(start("train").summed_loss(second, &["x"], &[|_| 1.0])).unwrap();
-    let split = Split::new(Placement::balanced(&model, 2).unwrap(), vec![Device::Cpu; 2]);
+    let mut split = Split::new(Placement::balanced(&model, 2).unwrap(), vec![Device::Cpu; 2]);
+    split.cuda_graphs = cuda_graphs;
     Pipeline::new(model, replicated(&split, replicas), &Options::default()).unwrap()
 }
 
@@ -36,8 +37,12 @@ fn inputs() -> Vec<Batch> {
 
 #[test]
 fn each_layer_keeps_its_own_state_for_each_micro_batch_across_graphs_until_it_is_forgotten() {
+    check_running_sums(false);
+}
+
+pub fn check_running_sums(cuda_graphs: bool) {
     for replicas in [1, 2] {
-        let (mut pipeline, _watchdog) = (pipeline(replicas), Watchdog::start());
+        let (mut pipeline, _watchdog) = (pipeline(replicas, cuda_graphs), Watchdog::start());
         let run = |pipeline: &mut Pipeline, graph| -> Vec<f64> {
             let outputs = pipeline.forward(graph, &inputs()).unwrap();
             outputs.iter().map(|output| output.field("x").unwrap().double_value(&[])).collect()
@@ -52,7 +57,11 @@ fn each_layer_keeps_its_own_state_for_each_micro_batch_across_graphs_until_it_is
 
 #[test]
 fn keeping_state_in_an_update_is_an_error() {
-    let trained =
-        pipeline(1).train("train", &Optimizer::adamw(0.1), [Result::<_>::Ok(inputs())], drop);
+    let trained = pipeline(1, false).train(
+        "train",
+        &Optimizer::adamw(0.1),
+        [Result::<_>::Ok(inputs())],
+        drop,
+    );
     assert_mentions(&message(trained), &["sums[0]", "keeps `sum` during an update"]);
 }

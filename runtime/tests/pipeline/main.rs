@@ -11,6 +11,7 @@ mod optimizers;
 mod placement;
 mod profiling;
 mod random_graphs;
+mod replay;
 mod replicas;
 mod same_bits;
 mod shapes;

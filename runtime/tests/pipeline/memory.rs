@@ -79,3 +79,22 @@ fn live_activations_stay_within_the_plan_and_none_outlives_its_update() {
         }
     }
 }
+
+#[test]
+fn a_peak_over_its_budget_is_reported_once_with_the_device_and_the_bytes() {
+    // By their estimates these layers take no memory.
+    let net = chain(2, 0.0);
+    let split = changed(net.split(&[0, 1]), |split| split.budgets = Some(vec![1 << 20, 37]));
+    let mut rig = Rig::new(&net, split);
+    let said = warnings_with("budget of 37", || {
+        rig.update(&batches(0, &[2])).unwrap();
+    });
+    let peak = rig.pipeline.peak_bytes()[1];
+    assert_eq!(said.len(), 1, "{said:?}");
+    assert_mentions(
+        &said[0],
+        &[&format!("device 1 took {peak} bytes"), &format!("{} more", peak - 37)],
+    );
+    let again = warnings_with("budget of 37", || drop(rig.update(&batches(1, &[50])).unwrap()));
+    assert!(again.is_empty() && rig.pipeline.peak_bytes()[1] > peak);
+}

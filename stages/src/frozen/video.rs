@@ -43,17 +43,15 @@ impl Embeddings {
     }
 
     /// From any view of bytes `[.., 3, height, width]` to contiguous f32.
-    ///
-    /// A channel at a time, since a single number goes to a GPU as a kernel's argument, where a
-    /// tensor of three would have to be copied there.
-    fn normalised(&self, bytes: &Tensor) -> Tensor {
-        let VideoConfig { norm_mean, norm_std, .. } = self.config;
-        let values = Tensor::empty(bytes.size(), (Kind::Float, bytes.device()));
-        for (channel, (mean, std)) in (0..).zip(norm_mean.into_iter().zip(norm_std)) {
-            let (from, to) = (bytes.select(-3, channel), values.select(-3, channel));
-            let mut centred = from.sub_out(&to, &Tensor::from(255.0 * mean));
-            centred *= f64::from(1.0 / (255.0 * std));
-        }
+    fn normalised(&self, context: &Context, bytes: &Tensor) -> Tensor {
+        let per_channel = |numbers: [f32; 3]| {
+            let make = |device| Tensor::from_slice(&numbers).view([3, 1, 1]).to_device(device);
+            context.constant(&format!("channels of {numbers:?}"), make)
+        };
+        let mut values = Tensor::empty(bytes.size(), (Kind::Float, bytes.device()));
+        values.copy_(bytes);
+        values -= per_channel(self.config.norm_mean.map(|mean| 255.0 * mean));
+        values *= per_channel(self.config.norm_std.map(|std| 1.0 / (255.0 * std)));
         values
     }
 }
@@ -71,8 +69,9 @@ impl Layer for Embeddings {
         let pixels = inputs[0]
             .reshape([clips, frames, 3, side, patch_size, side, patch_size])
             .permute([0, 1, 3, 5, 2, 4, 6]);
-        let pixels = if pixels.kind() == Kind::Uint8 { self.normalised(&pixels) } else { pixels }
-            .reshape([clips, frames, side * side, -1]);
+        let is_bytes = pixels.kind() == Kind::Uint8;
+        let pixels = if is_bytes { self.normalised(context, &pixels) } else { pixels };
+        let pixels = pixels.reshape([clips, frames, side * side, -1]);
         let positions = context.parameter(self.positions);
         let times = context.parameter(self.times).narrow(1, 0, frames).unsqueeze(2);
         let patches = self.patch.apply(context, &pixels) + (positions.slice(1, 1, None, 1) + times);

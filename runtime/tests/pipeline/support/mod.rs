@@ -5,7 +5,9 @@ pub mod draw;
 mod net;
 mod nets;
 mod reference;
+mod rehearsal;
 mod rig;
+mod warnings;
 mod watchdog;
 
 use std::collections::BTreeMap;
@@ -13,8 +15,10 @@ use std::collections::BTreeMap;
 use baton_runtime::{Recompute, Schedule, Split};
 pub use net::{Net, Node, Ops};
 pub use nets::*;
+pub use rehearsal::{as_on_a_gpu, rehearse};
 pub use rig::{Rig, indexed};
 use tch::Tensor;
+pub use warnings::warnings_with;
 pub use watchdog::Watchdog;
 
 pub type Tensors = BTreeMap<String, Tensor>;

@@ -31,6 +31,8 @@ pub struct Node {
     pub outputs: Vec<String>,
     pub parameters: Vec<(String, Vec<i64>)>,
     pub frozen: bool,
+    /// Whether its passes are noted, for which it reads the micro-batch's index on the host.
+    is_noted: bool,
     pub cost: LayerCost,
     pub body: Body,
 }
@@ -50,6 +52,7 @@ impl Node {
             outputs: words(outputs),
             parameters: Vec::new(),
             frozen: false,
+            is_noted: true,
             cost: LayerCost::from_flops(1e6),
             body: Arc::new(body),
         }
@@ -82,6 +85,12 @@ impl Net {
 
     pub fn whole_batch(layers: Vec<Node>, loss: Node) -> Self {
         Self { layers, loss, denominators: None }
+    }
+
+    /// For CUDA graphs. Every layer then takes each micro-batch for the first.
+    pub fn without_notes(mut self) -> Self {
+        self.layers.iter_mut().chain([&mut self.loss]).for_each(|node| node.is_noted = false);
+        self
     }
 
     /// One physical device for each logical one. `devices` has an entry per layer.
@@ -159,12 +168,14 @@ impl Recorded {
 
 impl Layer for Recorded {
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
-        let micro_batch = inputs[0].int64_value(&[0]) as usize;
+        let micro_batch = if self.node.is_noted { inputs[0].int64_value(&[0]) as usize } else { 0 };
         let mut ops =
             InRuntime { context, parameters: &self.parameters, micro_batch, masks: Vec::new() };
         let outputs = (self.node.body)(&mut ops, &inputs[1..]);
-        let mut passes = self.passes.lock().unwrap();
-        passes.entry((self.node.name.clone(), micro_batch)).or_default().push(ops.masks);
+        if self.node.is_noted {
+            let mut passes = self.passes.lock().unwrap();
+            passes.entry((self.node.name.clone(), micro_batch)).or_default().push(ops.masks);
+        }
         Ok(outputs)
     }
 

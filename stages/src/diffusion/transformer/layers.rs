@@ -100,7 +100,7 @@ impl Block {
         clean: &Tensor,
         keeps: bool,
     ) -> (Memory, Option<Tensor>) {
-        let earlier = Memory::kept(context, FOR_NOISY).filter(|_| keeps);
+        let earlier = keeps.then(|| Memory::kept(context, FOR_NOISY)).flatten();
         let first = earlier.map_or(0, |memory| memory.rows());
         let (normal, places) =
             (normalised(clean), Places::from(first, clean, self.config.key_width));
