@@ -14,7 +14,7 @@ WITH_SAMPLES := PYTHONDONTWRITEBYTECODE= BATON_SAMPLES="$(abspath $(BATON_SAMPLE
 NCCL = $(shell test -d "$$(sed -n "s/^LIBTORCH = '\(.*\)'/\1/p" .cargo/config.toml)/../nvidia/cu13/include/crt" && echo --features nccl)
 WITH_NCCL_HEADERS = BATON_NVIDIA="$(shell echo "$(PYTHON_TOOLS)"/lib/python3*/site-packages/nvidia)"
 
-.PHONY: gpu-check test-gpu build demo dist test test-install test-samples test-storage test-full bench bench-full bench-loader lint setup test-setup python-tools samples
+.PHONY: gpu-bundle test-gpu build demo dist test test-install test-samples test-storage test-full bench bench-full bench-loader lint setup test-setup python-tools samples
 
 build: setup
 	cargo build $(CARGO_FLAGS) $(NCCL)
@@ -47,7 +47,7 @@ test-storage: test-setup python-tools
 test-full: test test-samples test-install
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1 --nocapture full_size
 
-# Baton beside PyTorch. BENCH has options for the script, as in `make bench BENCH=--gpu`.
+# Baton beside PyTorch. BENCH has options for the script, as in `make bench BENCH=--compile`.
 bench: build python-tools
 	"$(PYTHON_TOOLS)/bin/python" benchmarks/compare.py $(BENCH)
 
@@ -59,16 +59,17 @@ bench-loader: test-setup python-tools
 	cargo build $(CARGO_FLAGS) --example load_clips
 	"$(PYTHON_TOOLS)/bin/python" benchmarks/loader.py
 
+# GPU has the bundle's sections and options, as in `make test-gpu GPU="ranks speed"`.
 test-gpu:
 	@nvidia-smi -L 2>/dev/null || { echo "There is no GPU to check: nvidia-smi shows none" >&2; exit 1; }
-	$(MAKE) gpu-check build
-	target/gpu-check
-	python3 integration-tests/gpu/commands.py target/release/baton
+	$(MAKE) gpu-bundle
+	"$(PYTHON_TOOLS)/bin/python" target/gpu-bundle --out target/gpu-results $(GPU)
 
-# One program that needs only a libtorch for CUDA, so it can be built here and run elsewhere.
-gpu-check: setup python-tools
-	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --no-default-features --features nccl --example gpu-check
-	strip -o target/gpu-check target/release/examples/gpu-check
+# A folder that needs only Python and torch with CUDA, so it can be built here and run elsewhere.
+gpu-bundle: setup python-tools
+	@$(SETUP) patchelf
+	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --features nccl --bin baton --example gpu-check
+	"$(PYTHON_TOOLS)/bin/python" packaging/gpu_bundle.py target/release target/gpu-bundle
 
 lint: setup python-tools
 	cargo fmt --all --check

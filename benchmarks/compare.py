@@ -1,6 +1,6 @@
 """Runs Baton and PyTorch in turn on the same workloads, and prints how they compare.
 
-    python compare.py [--full] [--gpu] [WORKLOAD:CASE[,CASE...] ...]
+    python compare.py [--full] [WORKLOAD:CASE[,CASE...] ...]
 
 A workload is `small` or `base`. A case is a mode of `bench.py`, or one of these:
 `ceiling` (Baton's share of the matrix-product ceiling), `scaling` (160 micro-batches against 16),
@@ -30,15 +30,13 @@ TASKS = {
 }
 MODES = [mode for _, modes in TASKS.values() for mode in modes]
 CHECKS = ["ceiling", "scaling", "files"]
-TWO_DEVICES = [*SCHEDULES, "ddp", "infer2"]
 
 QUICK = {
     "small": ["1F1B", "ddp"],
     "base": ["ZBVZeroBubble", "ddp", "ceiling"],
 }
 FULL = {"small": [*MODES, "scaling"], "base": [*MODES, "ceiling", "files"]}
-ON_GPU = {workload: ["single", "gradcache", "infer", "ceiling"] for workload in FULL}
-# Timed ones, on the CPU.
+# Timed ones.
 UPDATES = {"small": 5, "base": 1}
 
 
@@ -146,32 +144,23 @@ def main() -> None:
     )
     parser.add_argument("cases", nargs="*", type=selection, help="default: ten minutes' worth")
     parser.add_argument("--full", action="store_true", help="every case, in three rounds")
-    parser.add_argument("--gpu", action="store_true", help="on the first GPU, in bf16")
     parser.add_argument("--compile", action="store_true", help="torch.compile the peer's blocks")
     parser.add_argument("--rounds", type=positive, help="turns that each side takes")
     parser.add_argument("--updates", type=positive, help="timed in a turn, after one that warms up")
     parser.add_argument("--micro-batch", type=positive, default=4, help="rows in a micro-batch")
     parser.add_argument("--baton", type=Path, default=ROOT / "target/release/baton")
     options = parser.parse_args()
-    default = ON_GPU if options.gpu else FULL if options.full else QUICK
+    default = FULL if options.full else QUICK
     chosen = options.cases or list(default.items())
-    if options.gpu and any(case in TWO_DEVICES for _, cases in chosen for case in cases):
-        parser.error(f"--gpu uses one device, and these need two: {', '.join(TWO_DEVICES)}")
     if not options.baton.is_file():
         parser.error(f"there is no {options.baton}; `make build` makes it")
-    if not options.gpu:
-        # Children inherit this, so both sides have the same two cores and no others.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    # Children inherit this, so both sides have the same two cores and no others.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 
     for workload, cases in chosen:
-        updates = options.updates or (10 if options.gpu else UPDATES[workload])
+        updates = options.updates or UPDATES[workload]
         runs = Runs(
-            options.baton.resolve(),
-            workload,
-            updates,
-            options.micro_batch,
-            options.gpu,
-            options.compile,
+            options.baton.resolve(), workload, updates, options.micro_batch, options.compile
         )
         rows = []
         for _ in range(options.rounds or (3 if options.full else 1)):

@@ -21,7 +21,7 @@ MICRO_BATCHES = 16
 @dataclass(frozen=True)
 class Figures:
     samples_per_second: float
-    # Of the processes' resident memory, or on a GPU of its tensors.
+    # Of the processes' resident memory.
     peak_mib: float
     parameters: int
 
@@ -34,7 +34,6 @@ class Runs:
     workload: str
     updates: int
     micro_batch: int
-    gpu: bool
     compile: bool
 
     @property
@@ -56,15 +55,12 @@ class Runs:
     def peer_report(self, mode: str) -> dict[str, Any]:
         command = [sys.executable, "benchmarks/bench.py", self.workload, mode]
         command += [f"--updates={self.updates}", f"--micro-batch={self.micro_batch}"]
-        return run(command + ["--gpu"] * self.gpu + ["--compile"] * self.compile)[0]
+        return run(command + ["--compile"] * self.compile)[0]
 
     def baton(self, *options: str) -> Figures:
         tokens = f"--caption-tokens={CAPTION_TOKENS[0]}..{CAPTION_TOKENS[-1]}"
         command = [*self.command("bench"), tokens, f"--updates={self.updates}", *options]
         report, peak = run(command)
-        if self.gpu:
-            temporary = sum(device["peak_bytes"] for device in report["devices"])
-            peak = report["resident_bytes"] + temporary
         return Figures(report["samples_per_second"], peak / 2**20, report["parameters"])
 
     def baton_on_files(self, clips: list[Path]) -> float:
@@ -98,8 +94,6 @@ class Runs:
 
     def command(self, name: str) -> list[str]:
         machine = ["--accelerator=cpu", "--devices=2", "--threads=1"]
-        if self.gpu:
-            machine = ["--accelerator=cuda", "--devices=1", "--set=arch.precision=bf16"]
         rows = f"--set=data_loader.training.batch_size={self.micro_batch}"
         return [str(self.binary), name, str(self.config), "--json", rows, *machine]
 

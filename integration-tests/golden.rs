@@ -110,7 +110,6 @@ fn half_precision_stays_near_the_exact_gradients() {
 #[test]
 fn the_gpu_checks_pass_on_the_cpu() {
     gpu_checks::ALL.iter().for_each(|(_, check)| check(Device::Cpu));
-    assert!(gpu_checks::samples_per_second(Device::Cpu, &tiny(Negatives::Batch), 2) > 0.0);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 //! compiled in, so that the GPU check needs no other file.
 
 use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use baton_runtime::{
     Batch, Error, Group, LossScaling, Optimizer, Options, Pipeline, Split, TensorFile,
@@ -14,6 +15,13 @@ thread_local! {
     static WEIGHTS: TensorFile = opened(include_bytes!("fixtures/golden/weights.safetensors"));
     static INPUTS: TensorFile = opened(include_bytes!("fixtures/golden/inputs.safetensors"));
     static EXPECTED: TensorFile = opened(include_bytes!("fixtures/golden/expected.safetensors"));
+}
+
+/// Set by `gpu-check` on dry GPUs. Only shapes are then compared, so that each check runs to its end.
+pub static IS_DRY: AtomicBool = AtomicBool::new(false);
+
+pub fn has_numbers() -> bool {
+    !IS_DRY.load(Ordering::Relaxed)
 }
 
 /// The file is gone at once, and lives on while it is open.
@@ -110,6 +118,9 @@ pub fn check_half_precision(mut pipeline: Pipeline, share: f64) {
 #[track_caller]
 pub fn assert_within(share: f64, got: &Tensor, expected: &Tensor, what: &str) {
     assert_eq!(got.size(), expected.size(), "{what}");
+    if !has_numbers() {
+        return;
+    }
     let largest = |tensor: Tensor| tensor.abs().max().double_value(&[]);
     let error = largest(got.to_kind(Kind::Double) - expected);
     let allowed = share * largest(expected.shallow_clone()) + 1e-6;

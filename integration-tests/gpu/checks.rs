@@ -1,15 +1,13 @@
-//! What `make test-gpu` checks. Each takes the device, so that `make test` rehearses them on the CPU.
+//! What `gpu-check` checks. Each takes the device, so that `make test` rehearses them on the CPU.
 
 use std::net::TcpListener;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use baton_runtime::{
-    Error, Group, Optimizer, Options, Pipeline, Placement, Plan, Profiler, Recompute, Rendezvous,
-    Split,
+    Group, Options, Pipeline, Placement, Plan, Profiler, Recompute, Rendezvous, Split,
 };
-use baton_stages::frozen::{self, Config, Negatives};
-use baton_torch_ext::c10d::{Backend, Store};
+use baton_stages::frozen::{self, Negatives};
 use tch::{Device, Kind, Tensor};
 
 use crate::golden_model::{self as golden, assert_close, expected, micro_batches, tiny, train};
@@ -22,14 +20,12 @@ pub const ALL: [Check; 10] = [
     ("the golden gradients in f16", |device| half_precision(device, Kind::Half, 2e-2)),
     ("the golden gradients in bf16", |device| half_precision(device, Kind::BFloat16, 1e-1)),
     ("eight logical devices on one", eight_logical_devices),
-    ("a pipeline with the CPU, in one process and in two ranks", |device| {
-        two_devices([Device::Cpu, device])
-    }),
+    ("a pipeline with the CPU", |device| two_devices([Device::Cpu, device])),
+    ("a pipeline with the CPU, in two ranks", two_ranks_with_the_cpu),
     ("a replica on the CPU", replicas),
     ("clips of many tokens", many_tokens),
     ("budgets", |device| budgets(device, device)),
     ("budgets, in a pipeline with the CPU", |device| budgets(Device::Cpu, device)),
-    ("an NCCL group", group_of_one),
 ];
 
 const LOSSES: [(Negatives, &str); 2] =
@@ -82,18 +78,27 @@ fn eight_logical_devices(device: Device) {
 
 /// Four logical devices on two, so that tensors cross in both directions.
 pub fn two_devices(devices: [Device; 2]) {
-    let split = split(4, &devices);
-    check_training(&split, &Group::default());
-    let (listener, port) = loopback();
+    check_training(&split(4, &devices), &Group::default());
+}
+
+/// The same, as one of two ranks. Two that have GPUs must be processes, since NCCL can deadlock
+/// between the threads of one.
+pub fn as_rank(mut rendezvous: Rendezvous, devices: [Device; 2]) {
+    rendezvous.timeout = Duration::from_secs(60);
+    let group = Group::join(rendezvous).unwrap();
+    check_training(&split(4, &devices), &group);
+    group.finish().unwrap();
+}
+
+/// Gloo carries all that has a CPU at one end, so these ranks can be threads.
+fn two_ranks_with_the_cpu(device: Device) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
     std::thread::scope(|scope| {
         for (rank, listener) in [Some(listener), None].into_iter().enumerate() {
-            let (mut rendezvous, split) = (Rendezvous::new(rank, 2, "127.0.0.1", port), &split);
-            (rendezvous.listener, rendezvous.timeout) = (listener, Duration::from_secs(60));
-            scope.spawn(move || {
-                let group = Group::join(rendezvous).unwrap();
-                check_training(split, &group);
-                group.finish().unwrap();
-            });
+            let mut rendezvous = Rendezvous::new(rank, 2, "127.0.0.1", port);
+            rendezvous.listener = listener;
+            scope.spawn(move || as_rank(rendezvous, [Device::Cpu, device]));
         }
     });
 }
@@ -112,7 +117,8 @@ fn many_tokens(device: Device) {
         let model = frozen::model(&config).unwrap();
         let split = Split::new(Placement::balanced(&model, 1).unwrap(), vec![device]);
         let mut pipeline = Pipeline::new(model, split, &Options::default()).unwrap();
-        assert!(train(&mut pipeline, 1, 3).double_value(&[]) > 0.0);
+        let loss = train(&mut pipeline, 1, 3).double_value(&[]);
+        assert!(loss > 0.0 || !golden::has_numbers());
         pipeline.gradients().unwrap()
     });
     expected.iter().for_each(|(name, expected)| assert_close(&got[name], expected, name));
@@ -140,44 +146,4 @@ fn budgets(first: Device, device: Device) {
     for (&peak, budget) in pipeline.peak_bytes().iter().zip(budgets).skip(devices.len() - 1) {
         assert!((budget / 4..=budget).contains(&peak), "a peak of {peak} in a budget of {budget}");
     }
-}
-
-/// NCCL refuses two ranks on one GPU, so this is all that one GPU can show of it.
-fn group_of_one(device: Device) {
-    let (listener, port) = loopback();
-    let store = Store::open("127.0.0.1", port, Some(listener), Duration::from_secs(60)).unwrap();
-    let backend = match device {
-        Device::Cpu => Backend::gloo(&store, "check", 0, 1, Some([127, 0, 0, 1].into())),
-        _ => Backend::nccl(&store, "check", 0, 1),
-    };
-    let (backend, numbers) = (backend.unwrap(), Tensor::arange(1000, (Kind::Float, device)));
-    backend.sum(&numbers).unwrap();
-    assert_eq!(numbers.sum(None).double_value(&[]), 499_500.0);
-    backend.abort().unwrap();
-}
-
-/// Over five updates of four micro-batches, after two that warm up: two frames, and 20 tokens or
-/// as many as the model takes.
-pub fn samples_per_second(device: Device, config: &Config, rows: usize) -> f64 {
-    let (model, mut options) = (frozen::model(config).unwrap(), Options::default());
-    options.compute = Kind::BFloat16;
-    let split = Split::new(Placement::balanced(&model, 1).unwrap(), vec![device]);
-    let mut pipeline = Pipeline::new(model, split, &options).unwrap();
-    let (side, caption) =
-        (config.video.image_size, (0..config.text.positions.min(20) as u32).collect::<Vec<_>>());
-    let clips = Tensor::randn([rows as i64, 2, 3, side, side], tch::kind::FLOAT_CPU);
-    let batch = frozen::batch(&vec![caption; rows], clips).unwrap();
-    let (updates, mut ends) = ((0..7).map(|_| Ok::<_, Error>(vec![batch.clone(); 4])), Vec::new());
-    let note_end = |report: baton_runtime::UpdateReport| {
-        assert!(report.loss.is_finite() && !report.skipped);
-        ends.push(Instant::now());
-    };
-    pipeline.train(frozen::TRAIN, &Optimizer::adamw(3e-5), updates, note_end).unwrap();
-    (5 * 4 * rows) as f64 / (ends[6] - ends[1]).as_secs_f64()
-}
-
-fn loopback() -> (TcpListener, u16) {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let port = listener.local_addr().unwrap().port();
-    (listener, port)
 }

@@ -1,38 +1,58 @@
-//! `make test-gpu`: one program, with its fixtures inside, that checks Baton on the GPU it finds.
+//! The bundle's checks of the library, as one program with its fixtures inside.
 
 mod checks;
 #[path = "../golden_model.rs"]
 mod golden_model;
 
-use std::panic::catch_unwind;
 use std::process::ExitCode;
+use std::sync::atomic::Ordering;
 
-use baton_stages::frozen::Config;
-use tch::Device;
+use anyhow::{Context, Result, anyhow, bail};
+use baton_data::shapes;
+use baton_runtime::Rendezvous;
+use tch::{Device, Kind, Tensor};
 
-fn main() -> ExitCode {
-    let found = baton_torch_ext::device::load_cuda().map(|()| tch::Cuda::device_count());
-    let Ok(gpus @ 1..) = found else {
-        eprintln!("There is no GPU to check: {}", found.err().unwrap_or("CUDA finds none".into()));
-        return ExitCode::FAILURE;
-    };
-    let (gpu, mut failed) = (Device::Cuda(0), 0);
-    let mut report = |name: &str, check: &dyn Fn()| {
-        let passed = catch_unwind(std::panic::AssertUnwindSafe(check)).is_ok();
-        println!("{}  {name}", if passed { "ok    " } else { "FAILED" });
-        failed += usize::from(!passed);
-    };
-    for (name, check) in checks::ALL {
-        report(name, &|| check(gpu));
+const USAGE: &str = "usage, where a DEVICE is a GPU's number or `cpu`:
+  gpu-check list                  names the checks
+  gpu-check check NAME DEVICE     runs one
+  gpu-check pair DEVICE DEVICE    runs a pipeline over two devices
+  gpu-check rank DEVICE DEVICE    the same as rank $RANK of two, which meet on loopback at $MASTER_PORT
+  gpu-check clips FOLDER SIDE     writes mp4 files of moving shapes";
+
+/// The exit status when all has run, but on a dry GPU, which gives no numbers to compare.
+const WITHOUT_NUMBERS: u8 = 3;
+
+fn main() -> Result<ExitCode> {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["list"] => checks::ALL.iter().for_each(|(name, _)| println!("{name}")),
+        ["check", name, on] => {
+            let check = checks::ALL.iter().find(|check| check.0 == name);
+            check.context("no check has that name")?.1(device(on)?)
+        }
+        ["pair", first, second] => checks::two_devices([device(first)?, device(second)?]),
+        ["rank", first, second] => {
+            let number = |name| std::env::var(name).with_context(|| format!("{name} is not set"));
+            let (rank, port) = (number("RANK")?.parse()?, number("MASTER_PORT")?.parse()?);
+            let rendezvous = Rendezvous::new(rank, 2, "127.0.0.1", port);
+            checks::as_rank(rendezvous, [device(first)?, device(second)?])
+        }
+        ["clips", folder, side] => {
+            shapes::write(folder.as_ref(), &shapes::Options::new(side.parse()?, 1))?
+        }
+        _ => bail!(USAGE),
     }
-    let two_gpus = "two GPUs, in one process and in two ranks over NCCL";
-    match gpus {
-        1 => println!("NOT RUN  {two_gpus}: there is only one"),
-        _ => report(two_gpus, &|| checks::two_devices([gpu, Device::Cuda(1)])),
+    Ok(ExitCode::from(if golden_model::has_numbers() { 0 } else { WITHOUT_NUMBERS }))
+}
+
+fn device(name: &str) -> Result<Device> {
+    if name == "cpu" {
+        return Ok(Device::Cpu);
     }
-    report("the benchmark", &|| {
-        let speed = checks::samples_per_second(gpu, &Config::default(), 64);
-        println!("        the full model trains at {speed:.0} samples a second in bf16");
-    });
-    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    let gpu = Device::Cuda(name.parse().context(USAGE)?);
+    baton_torch_ext::device::load_cuda().map_err(|cause| anyhow!("CUDA is unusable: {cause}"))?;
+    if Tensor::f_ones([1], (Kind::Float, gpu))?.f_double_value(&[0])? == 0.0 {
+        golden_model::IS_DRY.store(true, Ordering::Relaxed);
+    }
+    Ok(gpu)
 }

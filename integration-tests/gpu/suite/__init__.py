@@ -1,0 +1,1 @@
+"""The steps of the GPU bundle, a module for each section, and what runs them."""

@@ -1,0 +1,86 @@
+"""Every model with CUDA graphs, against the same without."""
+
+import re
+from functools import partial
+
+from . import configs
+from .configs import GRAPHS, MODELS, NO_GRAPHS, RECOMPUTED, UNSPLIT
+from .endings import require_same_ending, same_file
+from .machine import Machine
+from .runner import Section, Step
+from .scratch import Scratch, require
+
+LEG = 12
+
+
+def plain_layers(scratch: Scratch) -> str:
+    """What the step's commands said of the layers that they did not replay."""
+    printed = "".join(process.printed("err") for process in scratch.processes)
+    lines = list(dict.fromkeys(re.findall(".*runs without a CUDA graph.*", printed)))
+    scratch.figures["not_replayed"] = lines
+    return f"; {len(lines)} warnings such as: {lines[0]}" if lines else ""
+
+
+def trains_alike(scratch: Scratch, model: str) -> str:
+    """The second leg is resumed on four logical devices, and recomputes every pass."""
+    configs.prepare(scratch, model)
+    plain = scratch.on_device(
+        f"train {model} {NO_GRAPHS} {UNSPLIT} --out plain --max-updates {2 * LEG}"
+    )
+    require(plain["replayed_passes"] == 0, "passes were replayed with graphs off")
+    train = f"train {model} {GRAPHS} --out replayed --resume"
+    first = scratch.on_device(f"{train} {UNSPLIT} --max-updates {LEG}")
+    second = scratch.on_device(f"{train} {RECOMPUTED} --max-updates {2 * LEG}")
+    require_same_ending(scratch, plain, second, 2 * LEG)
+    passes = [first["replayed_passes"], second["replayed_passes"]]
+    require(all(passes), f"the legs replayed {passes} passes{plain_layers(scratch)}")
+    return f"{sum(passes)} passes replayed{plain_layers(scratch)}"
+
+
+def infers_alike(scratch: Scratch, model: str, command: str) -> str:
+    """`command` writes to `{out}`, or else prints scores."""
+    configs.prepare(scratch, model)
+    scratch.on_device(f"train {model} {NO_GRAPHS} {UNSPLIT} --out run --max-updates {LEG}")
+    plain = scratch.on_device(f"{command.format(out='plain')} {NO_GRAPHS}")
+    replayed = scratch.on_device(f"{command.format(out='replayed')} {GRAPHS}")
+    if "{out}" in command:
+        files = [command.split()[-1].format(out=name) for name in ("plain", "replayed")]
+        scratch.require_of_numbers(same_file(scratch, *files), "the outputs differ")
+    else:
+        fault = f"the scores are {replayed['metrics']}, and without graphs {plain['metrics']}"
+        scratch.require_of_numbers(replayed["metrics"] == plain["metrics"], fault)
+    # Of the commands that only infer, this alone counts its replays.
+    passes = scratch.on_device(f"bench {model} {GRAPHS} --inference --updates 4")["replayed_passes"]
+    require(passes, f"`bench --inference` replayed no pass{plain_layers(scratch)}")
+    return f"`bench --inference` replayed {passes} passes{plain_layers(scratch)}"
+
+
+EMBED = (
+    "embed run"
+    + configs.settings("data_loader.inference.", subsample=1, batch_size=3)
+    + " --out {out}.safetensors"
+)
+INFERENCE = {
+    "FrozenInTime in f32": EMBED,
+    "FrozenInTime on large clips in bf16": EMBED,
+    "BERT in bf16 with LAMB": "eval run",
+    "GNMT in f32": "eval run",
+    "the auto-encoder in bf16": "eval run",
+    "the diffusion transformer in bf16": "sample run --out {out}.safetensors",
+}
+
+
+def steps(_: Machine) -> dict[str, Step]:
+    training: dict[str, Step] = {
+        f"training gives the same bytes: {name}": partial(trains_alike, model=model)
+        for name, model in MODELS.items()
+    }
+    return training | {
+        f"inference gives the same bytes: {name}": partial(
+            infers_alike, model=MODELS[name], command=command
+        )
+        for name, command in INFERENCE.items()
+    }
+
+
+SECTION = Section("graphs", "CUDA graphs change no byte of any model", steps, 12, 300)

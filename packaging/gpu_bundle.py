@@ -1,0 +1,66 @@
+"""Lays out the GPU bundle, and fails if it is too large.
+
+Usage: gpu_bundle.py BUILD FOLDER, where BUILD has `baton` and `examples/gpu-check`
+"""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from pack import REPOSITORY, output_of
+
+MOST_MIB = 55
+# These keep their places, so that the scripts find them as they do in a checkout.
+FILES = [
+    "configs/*-tiny.json",
+    "configs/bench-*.json",
+    "benchmarks/*.py",
+    "benchmarks/text/*/*",
+    "integration-tests/fixtures/tiny.json",
+    "integration-tests/fixtures/golden/text/*",
+]
+# These go to the top, which makes the folder a program for Python.
+SUITE = REPOSITORY / "integration-tests/gpu"
+
+
+def copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(source, target)
+
+
+def version() -> str:
+    describe = ["git", "-C", str(REPOSITORY), "describe", "--always", "--dirty"]
+    commit = subprocess.run(describe, capture_output=True, text=True, check=False).stdout.strip()
+    return commit or "of no known commit"
+
+
+def lay_out(folder: Path, build: Path) -> None:
+    shutil.copytree(output_of(REPOSITORY / "packaging/ffmpeg.sh").strip(), folder)
+    copy(REPOSITORY / "LICENSE", folder / "licenses/Baton.txt")
+    copy(REPOSITORY / "docs/gpu-bundle.md", folder / "README.md")
+    (folder / "VERSION").write_text(version() + "\n")
+    for file in (file for pattern in FILES for file in REPOSITORY.glob(pattern)):
+        copy(file, folder / file.relative_to(REPOSITORY))
+    for file in SUITE.rglob("*.py"):
+        copy(file, folder / file.relative_to(SUITE))
+    (folder / "bin").mkdir()
+    for program in (build / "baton", build / "examples/gpu-check"):
+        output_of("strip", "-o", folder / "bin" / program.name, program)
+        # The build's own libtorch must not stand in for that of the Python that runs the bundle.
+        output_of("patchelf", "--set-rpath", "$ORIGIN/../lib", folder / "bin" / program.name)
+
+
+def main() -> None:
+    build, folder = map(Path, sys.argv[1:])
+    if (folder / "licenses").exists():
+        shutil.rmtree(folder)
+    lay_out(folder, build)
+    mib = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()) / 2**20
+    if mib > MOST_MIB:
+        sys.exit(f"error: {folder} takes {mib:.1f} MiB, and may take {MOST_MIB}")
+    print(f"{folder} takes {mib:.1f} MiB. To run it: python3 {folder} --help")
+
+
+if __name__ == "__main__":
+    main()
