@@ -8,6 +8,8 @@ use baton_runtime::{
     Group, Options, Pipeline, Placement, Plan, Profiler, Recompute, Rendezvous, Split,
 };
 use baton_stages::frozen::{self, Negatives};
+use baton_torch_ext::device::counts_launches;
+use baton_torch_ext::kernels::vetted;
 use tch::{Device, Kind, Tensor};
 
 use crate::golden_model::{self as golden, assert_close, expected, micro_batches, tiny, train};
@@ -15,10 +17,12 @@ use crate::golden_model::{self as golden, assert_close, expected, micro_batches,
 /// What it checks, and the check.
 pub type Check = (&'static str, fn(Device));
 
-pub const ALL: [Check; 10] = [
+pub const ALL: [Check; 12] = [
     ("the golden numbers in f32", golden_numbers),
     ("the golden gradients in f16", |device| half_precision(device, Kind::Half, 2e-2)),
     ("the golden gradients in bf16", |device| half_precision(device, Kind::BFloat16, 1e-1)),
+    ("the golden numbers with CUDA graphs", with_graphs),
+    ("CUDA's own operations agree with their plain paths", vetted_operations),
     ("eight logical devices on one", eight_logical_devices),
     ("a pipeline with the CPU", |device| two_devices([Device::Cpu, device])),
     ("a pipeline with the CPU, in two ranks", two_ranks_with_the_cpu),
@@ -36,8 +40,9 @@ fn split(logical: usize, devices: &[Device]) -> Split {
     Split::new(Placement::balanced(&model, logical).unwrap(), devices.to_vec())
 }
 
-/// Both losses: the first gradients, and the losses of six updates.
-fn check_training(split: &Split, group: &Group) {
+/// Both losses: the first gradients, and the losses of six updates. Returns the passes replayed.
+fn check_training(split: &Split, group: &Group) -> u64 {
+    let mut replayed = 0;
     for (negatives, key) in LOSSES {
         let mut pipeline = golden::pipeline(&tiny(negatives), split.clone(), Kind::Float, group);
         let first = train(&mut pipeline, 1, 3);
@@ -48,7 +53,9 @@ fn check_training(split: &Split, group: &Group) {
         }
         let losses = Tensor::cat(&[first.view([1]), train(&mut pipeline, 5, 3)], 0);
         assert_close(&losses, &expected(&format!("{key}/adamw_losses")), key);
+        replayed += pipeline.replayed_passes();
     }
+    replayed
 }
 
 fn golden_numbers(device: Device) {
@@ -66,6 +73,20 @@ fn half_precision(device: Device, compute: Kind, share: f64) {
     let pipeline =
         golden::pipeline(&tiny(Negatives::Batch), split(1, &[device]), compute, &Group::default());
     golden::check_half_precision(pipeline, share);
+}
+
+fn with_graphs(device: Device) {
+    for (logical, recompute) in [(1, Recompute::Never), (4, Recompute::Always)] {
+        let mut split = split(logical, &[device]);
+        (split.cuda_graphs, split.recompute) = (true, recompute);
+        let replayed = check_training(&split, &Group::default());
+        assert_eq!(replayed > 0, counts_launches(device), "{replayed} passes were replayed");
+    }
+}
+
+fn vetted_operations(device: Device) {
+    let wrong = vetted::disagreements(device);
+    assert!(wrong.is_empty(), "these disagree: {wrong:?}");
 }
 
 fn eight_logical_devices(device: Device) {

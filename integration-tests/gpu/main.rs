@@ -23,6 +23,8 @@ const USAGE: &str = "usage, where a DEVICE is a GPU's number or `cpu`:
 const WITHOUT_NUMBERS: u8 = 3;
 
 fn main() -> Result<ExitCode> {
+    // The bundle reads the runtime's warnings.
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["list"] => checks::ALL.iter().for_each(|(name, _)| println!("{name}")),

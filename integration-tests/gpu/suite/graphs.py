@@ -11,14 +11,28 @@ from .runner import Section, Step
 from .scratch import Scratch, require
 
 LEG = 12
+# These follow from a model or a budget. Any other reason is a capture that has gone wrong.
+EXPECTED_REASONS = ("a field on the host", "keeps tensors between calls", "new shapes", "no room")
+
+
+def warnings(scratch: Scratch) -> list[str]:
+    """What the step's commands said of the layers that they did not replay."""
+    printed = "".join(process.printed("err") for process in scratch.processes)
+    return list(dict.fromkeys(re.findall("warning: (.*runs without a CUDA graph.*)", printed)))
 
 
 def plain_layers(scratch: Scratch) -> str:
-    """What the step's commands said of the layers that they did not replay."""
-    printed = "".join(process.printed("err") for process in scratch.processes)
-    lines = list(dict.fromkeys(re.findall(".*runs without a CUDA graph.*", printed)))
-    scratch.figures["not_replayed"] = lines
-    return f"; {len(lines)} warnings such as: {lines[0]}" if lines else ""
+    lines = warnings(scratch)
+    return f"; {len(lines)} not replayed, as in: {lines[0]}" if lines else ""
+
+
+def require_replays(scratch: Scratch, passes: list[int]) -> str:
+    """`passes` has a count for each command that ran with graphs."""
+    scratch.figures |= {"replayed_passes": passes, "not_replayed": warnings(scratch)}
+    for line in warnings(scratch):
+        require(any(reason in line for reason in EXPECTED_REASONS), line)
+    require(all(passes), f"the commands replayed {passes} passes{plain_layers(scratch)}")
+    return f"{sum(passes):,} passes replayed{plain_layers(scratch)}"
 
 
 def trains_alike(scratch: Scratch, model: str) -> str:
@@ -32,9 +46,7 @@ def trains_alike(scratch: Scratch, model: str) -> str:
     first = scratch.on_device(f"{train} {UNSPLIT} --max-updates {LEG}")
     second = scratch.on_device(f"{train} {RECOMPUTED} --max-updates {2 * LEG}")
     require_same_ending(scratch, plain, second, 2 * LEG)
-    passes = [first["replayed_passes"], second["replayed_passes"]]
-    require(all(passes), f"the legs replayed {passes} passes{plain_layers(scratch)}")
-    return f"{sum(passes)} passes replayed{plain_layers(scratch)}"
+    return require_replays(scratch, [first["replayed_passes"], second["replayed_passes"]])
 
 
 def infers_alike(scratch: Scratch, model: str, command: str) -> str:
@@ -51,8 +63,7 @@ def infers_alike(scratch: Scratch, model: str, command: str) -> str:
         scratch.require_of_numbers(replayed["metrics"] == plain["metrics"], fault)
     # Of the commands that only infer, this alone counts its replays.
     passes = scratch.on_device(f"bench {model} {GRAPHS} --inference --updates 4")["replayed_passes"]
-    require(passes, f"`bench --inference` replayed no pass{plain_layers(scratch)}")
-    return f"`bench --inference` replayed {passes} passes{plain_layers(scratch)}"
+    return f"in `bench --inference`, {require_replays(scratch, [passes])}"
 
 
 EMBED = (

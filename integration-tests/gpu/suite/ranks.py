@@ -5,6 +5,7 @@ from functools import partial
 from . import configs
 from .configs import FROZEN, GRAPHS, MODELS, NO_GRAPHS, UNSPLIT, settings
 from .endings import logged_updates, require_same_ending, updates_of
+from .graphs import require_replays
 from .launch import rank_environments, require_all_fail, require_nccl, run_ranks, start_ranks
 from .library import device, require_passed
 from .machine import Machine
@@ -49,7 +50,8 @@ def same_bytes(
     split = stages(2 * size if model.startswith(FROZEN) else 4)
     spread = run_ranks(scratch, f"{train} {graphs} {split} --out spread", size, own_gpus)
     require_same_ending(scratch, alone, spread, UPDATES)
-    require(bool(spread["replayed_passes"]) == (graphs == GRAPHS), "graphs were not as asked")
+    if graphs == GRAPHS:
+        require_replays(scratch, [spread["replayed_passes"]])
 
 
 def replicas(scratch: Scratch) -> None:

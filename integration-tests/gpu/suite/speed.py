@@ -89,7 +89,8 @@ def share_of_ceiling(scratch: Scratch) -> str:
 
 
 def cost_of_determinism(scratch: Scratch, cases: Sequence[Baton]) -> str:
-    case, usual = fastest(scratch, cases)
+    """Without graphs: a layer whose bytes change from run to run is never replayed."""
+    case, usual = fastest(scratch, [case for case in cases if not case.graphs])
     assert isinstance(case, Baton)
     free = timing(scratch, replace(case, deterministic=False))
     cost = free.samples_per_second / usual.samples_per_second - 1

@@ -8,10 +8,11 @@ from runs import write_dataset
 from . import configs
 from .configs import GRAPHS, NO_GRAPHS, settings
 from .endings import require_same_ending, updates_of
+from .graphs import require_replays
 from .machine import Kind, Machine
 from .models import whole_run
 from .runner import Section, Step
-from .scratch import BATON, Scratch, require
+from .scratch import BATON, Scratch
 
 UPDATES = 8
 SENTENCE = "a red square moves left"
@@ -46,11 +47,11 @@ def full_model_trains(scratch: Scratch) -> str:
         statistics.median(line["samples_per_second"] for line in updates_of(scratch, run)[3:])
         for run in (plain, replayed)
     ]
-    scratch.figures |= {"samples_per_second": speeds, "passes": replayed["replayed_passes"]}
+    scratch.figures["samples_per_second"] = speeds
     require_same_ending(scratch, plain, replayed, UPDATES)
-    require(replayed["replayed_passes"], "no pass was replayed")
+    replays = require_replays(scratch, [replayed["replayed_passes"]])
     place = "" if scratch.machine.kind is Kind.CARD else f" {scratch.machine.kind.value}"
-    return f"{speeds[0]:,.0f} samples a second without graphs{place}, and {speeds[1]:,.0f} with"
+    return f"{speeds[0]:,.0f} samples/s{place}, and with graphs {speeds[1]:,.0f}; {replays}"
 
 
 def steps(_: Machine) -> dict[str, Step]:
