@@ -3,7 +3,7 @@
 
 CHECK_PROFILE := release
 CARGO_FLAGS := --release --workspace --locked
-test test-samples test-storage lint: CARGO_FLAGS := --profile $(CHECK_PROFILE) --workspace --locked
+test test-samples test-storage test-dry-gpus nccl-binary lint: CARGO_FLAGS := --profile $(CHECK_PROFILE) --workspace --locked
 SETUP := >/dev/null scripts/setup.sh
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/baton
 PYTHON_TOOLS := $(CACHE)/python-tools
@@ -14,7 +14,7 @@ WITH_SAMPLES := PYTHONDONTWRITEBYTECODE= BATON_SAMPLES="$(abspath $(BATON_SAMPLE
 NCCL = $(shell test -d "$$(sed -n "s/^LIBTORCH = '\(.*\)'/\1/p" .cargo/config.toml)/../nvidia/cu13/include/crt" && echo --features nccl)
 WITH_NCCL_HEADERS = BATON_NVIDIA="$(shell echo "$(PYTHON_TOOLS)"/lib/python3*/site-packages/nvidia)"
 
-.PHONY: gpu-bundle test-gpu build demo dist test test-install test-samples test-storage test-full bench bench-full bench-loader lint setup test-setup python-tools samples
+.PHONY: gpu-bundle test-gpu build demo dist test test-install test-samples test-storage test-dry-gpus nccl-binary test-full bench bench-full bench-loader lint setup test-setup python-tools samples
 
 build: setup
 	cargo build $(CARGO_FLAGS) $(NCCL)
@@ -36,13 +36,23 @@ test: test-setup
 	cargo test $(CARGO_FLAGS)
 
 # Checks against published configs, real clips, and other programs.
-test-samples: samples test-setup python-tools
+test-samples: samples test-setup nccl-binary
 	@$(SETUP) chromium
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --skip full_size
 
 # The part of those that needs no samples: runs with their data and checkpoints on a local S3 server.
 test-storage: test-setup python-tools
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored storage::
+
+# Another part that needs none: the CUDA path, on GPUs that compute nothing.
+test-dry-gpus: test-setup nccl-binary
+	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --test integration -- --ignored dry_gpus:: --skip full_size
+
+# For ranks on dry GPUs. Only Baton's own crates are compiled again, and without optimisation.
+nccl-binary: setup python-tools
+	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --features nccl --bin baton \
+		$(foreach crate,torch-ext runtime stages cli,--config profile.$(CHECK_PROFILE).package.baton-$(crate).opt-level=0)
+	cp target/$(CHECK_PROFILE)/baton target/$(CHECK_PROFILE)/baton-nccl
 
 test-full: test test-samples test-install
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1 --nocapture full_size

@@ -8,6 +8,7 @@ mod bad_input;
 mod bert;
 mod check;
 mod diffusion;
+mod dry_gpus;
 mod full_size;
 mod gnmt;
 mod golden;

@@ -1,0 +1,43 @@
+//! A GPU that runs out of memory, and a graph that replays wrongly.
+
+use super::{GRAPHS, Machine};
+use crate::support::Finished;
+
+/// A video block is estimated to need about 200 MiB, and takes more than 250.
+const LARGE_CLIPS: &str = "TINY --set arch.args.video_params.img_size=128 \
+    --set arch.args.video_params.embed_dim=192 --set data_loader.training.batch_size=14 \
+    --set data_loader.inference=null --set trainer.monitor=off";
+
+/// cuBLAS takes 66 MiB of each GPU first.
+#[test]
+#[ignore = "needs BATON_ORACLE_PYTHON"]
+fn a_gpu_that_is_too_small_is_refused_or_runs_out_of_memory_with_one_error() {
+    for (mebibytes, expected, cause) in [(256, 2, "alone needs"), (300, 1, "out of memory")] {
+        let machine = Machine::new(2).with("DRY_GPU_MIB", mebibytes);
+        let (Finished { status, stdout, stderr }, _) =
+            machine.run(&format!("train {LARGE_CLIPS} --out run"));
+        assert_eq!((status, stdout.as_str()), (Some(expected), ""), "{stderr}");
+        let errors: Vec<_> = stderr.lines().filter(|line| line.starts_with("error: ")).collect();
+        let [error] = errors[..] else { panic!("{stderr}") };
+        assert!(error.contains("vid_blocks[0]") && error.contains(cause), "{stderr}");
+        assert!(!stderr.contains("panicked") && !stderr.contains("frame #"), "{stderr}");
+    }
+}
+
+#[test]
+#[ignore = "needs BATON_ORACLE_PYTHON"]
+fn a_layer_whose_first_replay_differs_runs_plainly_and_one_line_says_so() {
+    let bench = |machine: Machine| {
+        let outcome = machine.succeeds(&format!("bench TINY {GRAPHS} --updates 2"));
+        let warnings = outcome.stderr.lines().filter(|line| line.contains("without a CUDA graph"));
+        (
+            outcome.json["replayed_passes"].as_u64().unwrap(),
+            Vec::from_iter(warnings.map(String::from)),
+        )
+    };
+    let (all, warnings) = bench(Machine::new(1));
+    assert!(warnings.is_empty(), "{warnings:?}");
+    let (fewer, warnings) = bench(Machine::new(1).with("DRY_GPU_WRONG_REPLAY", 1));
+    assert!(warnings.len() == 1 && warnings[0].contains("first replay differs"), "{warnings:?}");
+    assert!(0 < fewer && fewer < all, "{fewer} of {all}");
+}

@@ -1,0 +1,130 @@
+//! The CUDA path, on the GPUs of `integration-tests/dry-gpu`, which count and compute nothing.
+
+mod counts;
+mod failures;
+mod full_size;
+mod runs;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::{BATON, Finished, Scratch, fixture, repository};
+
+/// Each model's tiny config, which has layers for at least two logical devices.
+const MODELS: [(&str, &str); 5] = [
+    ("frozen", "TINY"),
+    ("bert", "configs/bert-tiny.json --set validation.max_samples=16"),
+    ("gnmt", "configs/gnmt-tiny.json --set eval_params.data_layer_params.pairs=8"),
+    ("auto-encoder", "diffusion.json --model diffusion_auto_encoder"),
+    ("transformer", "diffusion.json --model transformer_ardm"),
+];
+
+const GRAPHS: &str = "--set pipeline.cuda_graphs=true";
+const NO_GRAPHS: &str = "--set pipeline.cuda_graphs=false";
+
+/// A machine with dry GPUs, and a working directory on it.
+struct Machine {
+    scratch: Scratch,
+    binary: PathBuf,
+    /// For the library.
+    variables: Vec<(&'static str, u64)>,
+}
+
+/// The rows of the reports of all of a command's processes, added up.
+struct Counts(BTreeMap<String, i64>);
+
+/// Of a command that succeeded without a fault.
+struct Outcome {
+    json: Value,
+    stderr: String,
+    counts: Counts,
+}
+
+impl Machine {
+    fn new(gpus: u64) -> Self {
+        let scratch = Scratch::new();
+        scratch.link("configs", &repository("configs"));
+        scratch.link("benchmarks", &repository("benchmarks"));
+        scratch.link("diffusion.json", &fixture("diffusion/small.json"));
+        Self { scratch, binary: BATON.into(), variables: vec![("DRY_GPUS", gpus)] }
+    }
+
+    fn with_nccl(self) -> Self {
+        let binary = Path::new(BATON).with_file_name("baton-nccl");
+        assert!(binary.exists(), "{binary:?} is missing; `make test-dry-gpus` builds it");
+        Self { binary, ..self }
+    }
+
+    fn with(mut self, variable: &'static str, value: u64) -> Self {
+        self.variables.push((variable, value));
+        self
+    }
+
+    /// Runs a command on the GPUs, which must see no fault however it ends.
+    fn run(&self, command: &str) -> (Finished, Counts) {
+        let python = std::env::var_os("BATON_ORACLE_PYTHON");
+        let reports = tempfile::tempdir_in(self.scratch.path("")).unwrap();
+        let mut program = Command::new(repository("integration-tests/dry-gpu/run"));
+        // The library is compiled once for all tests, and each keeps its own measured costs.
+        program.args(["env", "XDG_CACHE_HOME=cache"]).arg(&self.binary);
+        let output = self
+            .scratch
+            .prepared(program, &format!("{command} --accelerator cuda --json"))
+            .env_remove("CUDA_VISIBLE_DEVICES")
+            .env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"))
+            .env("PYTHON", python.expect("BATON_ORACLE_PYTHON is not set"))
+            .env("DRY_GPU_REPORT", reports.path().join("report"))
+            .envs(self.variables.iter().map(|(name, value)| (name, value.to_string())))
+            .output();
+        let (finished, counts) = (Finished::from(output.unwrap()), Counts::read(reports.path()));
+        let faults: Vec<_> = counts.0.keys().filter(|row| row.starts_with("fault:")).collect();
+        assert!(faults.is_empty(), "{command}\n{faults:#?}\n{}", finished.stderr);
+        (finished, counts)
+    }
+
+    fn succeeds(&self, command: &str) -> Outcome {
+        let (Finished { status, stdout, stderr }, counts) = self.run(command);
+        assert_eq!(status, Some(0), "{command}\n{stderr}");
+        assert!(counts.launches() > 0, "{command} reports no launches");
+        Outcome { json: serde_json::from_str(&stdout).unwrap(), stderr, counts }
+    }
+
+    /// What one more update takes, once costs are measured and graphs recorded. `command` makes one
+    /// for a number of updates.
+    fn per_update(&self, command: impl Fn(usize) -> String) -> Counts {
+        let [_, few, more] = [1, 2, 3].map(|updates| self.succeeds(&command(updates)).counts);
+        Counts(more.0.iter().map(|(row, count)| (row.clone(), count - few.of(row))).collect())
+    }
+
+    fn per_update_of_bench(&self, arguments: &str) -> Counts {
+        self.per_update(|updates| format!("bench {arguments} --updates {updates}"))
+    }
+}
+
+impl Counts {
+    fn read(folder: &Path) -> Self {
+        let mut sums = BTreeMap::new();
+        for report in fs::read_dir(folder).unwrap() {
+            for line in fs::read_to_string(report.unwrap().path()).unwrap().lines() {
+                let (row, count) = line.rsplit_once('\t').unwrap();
+                *sums.entry(row.to_owned()).or_default() += count.parse::<i64>().unwrap();
+            }
+        }
+        Self(sums)
+    }
+
+    fn of(&self, row: &str) -> i64 {
+        self.0.get(row).copied().unwrap_or(0)
+    }
+
+    /// All that the host queues but transfers, as `count.py` has it.
+    fn launches(&self) -> i64 {
+        let kernels = self.0.iter().filter(|(row, _)| row.starts_with("kernel "));
+        let others = ["products", "memsets", "copies_within_gpu", "graph_launches"];
+        kernels.map(|(_, count)| *count).chain(others.map(|row| self.of(row))).sum()
+    }
+}

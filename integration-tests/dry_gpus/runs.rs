@@ -1,0 +1,104 @@
+//! Every model trains, validates and saves, in one process and as ranks.
+
+use super::{GRAPHS, MODELS, Machine, NO_GRAPHS, Outcome};
+use crate::memory::check_devices;
+
+/// The options that give each of that many GPUs some of a model's layers.
+fn spread(model: &str, gpus: u64) -> String {
+    let most_stages = match model {
+        "frozen" => 8,
+        "auto-encoder" => 2,
+        _ => 4,
+    };
+    let stages = gpus.clamp(2, most_stages);
+    format!(
+        "--set pipeline.pipelined_layers=null --set pipeline.num_devices={stages} --replicas {}",
+        gpus.div_ceil(stages)
+    )
+}
+
+/// GNMT loops over its steps on the host, and generating keeps a state on the device.
+fn reasons_for_no_graph(model: &str) -> &'static [&'static str] {
+    match model {
+        "gnmt" => &["it reads a field on the host", "it keeps tensors between calls"],
+        "transformer" => &["it keeps tensors between calls"],
+        _ => &[],
+    }
+}
+
+/// Trains every model, and checks what holds however the GPUs are driven.
+fn train_all(machine: &Machine, gpus: u64, graphs: bool, options: &str) -> Vec<Outcome> {
+    let train = |(model, config): (&str, &str)| {
+        let command = format!(
+            "train {config} {} {} {options} --max-updates 3 --out {model}-{graphs}",
+            spread(model, gpus),
+            if graphs { GRAPHS } else { NO_GRAPHS }
+        );
+        println!("{command}");
+        let outcome = machine.succeeds(&command);
+        let Outcome { json, stderr, counts } = &outcome;
+        assert_eq!(json["updates"], 3);
+        assert!(json["metrics"].is_object() && json["checkpoint"].is_string(), "{json}");
+        check_devices(json);
+        assert!(!stderr.contains("disagrees with the plain path"), "{stderr}");
+        assert!((0..gpus).all(|gpu| counts.of(&format!("peak_reserved_bytes_{gpu}")) > 0));
+        assert_eq!(json["replayed_passes"].as_u64().unwrap() > 0, graphs, "{stderr}");
+        assert_eq!(counts.of("graph_launches") > 0, graphs);
+        for line in stderr.lines().filter(|line| line.contains("runs without a CUDA graph")) {
+            assert!(reasons_for_no_graph(model).iter().any(|why| line.ends_with(why)), "{line}");
+        }
+        outcome
+    };
+    MODELS.map(train).into()
+}
+
+fn in_one_process(gpus: u64) {
+    let machine = Machine::new(gpus);
+    for graphs in [false, true] {
+        for Outcome { counts, .. } in train_all(&machine, gpus, graphs, "") {
+            assert_eq!(counts.of("copies_between_gpus") > 0, gpus > 1);
+            assert_eq!(counts.of("communicators"), 0);
+        }
+    }
+}
+
+fn as_ranks(gpus: u64, graphs: bool) {
+    let machine = Machine::new(gpus).with_nccl();
+    for Outcome { counts, .. } in train_all(&machine, gpus, graphs, &format!("--processes {gpus}"))
+    {
+        assert!(counts.of("nccl_sends") > 0);
+        assert_eq!(counts.of("nccl_sends"), counts.of("nccl_receives"));
+        assert_eq!(counts.of("nccl_elements_sent"), counts.of("nccl_elements_received"));
+        assert_eq!(counts.of("copies_between_gpus"), 0);
+    }
+}
+
+#[test]
+#[ignore = "needs BATON_ORACLE_PYTHON"]
+fn every_model_trains_on_one_gpu() {
+    in_one_process(1);
+}
+
+#[test]
+#[ignore = "needs BATON_ORACLE_PYTHON"]
+fn every_model_trains_on_two_gpus() {
+    in_one_process(2);
+}
+
+#[test]
+#[ignore = "needs BATON_ORACLE_PYTHON"]
+fn every_model_trains_on_eight_gpus() {
+    in_one_process(8);
+}
+
+#[test]
+#[ignore = "needs BATON_ORACLE_PYTHON"]
+fn every_model_trains_as_two_ranks_over_nccl() {
+    as_ranks(2, false);
+}
+
+#[test]
+#[ignore = "needs BATON_ORACLE_PYTHON"]
+fn every_model_trains_as_eight_ranks_over_nccl_with_graphs() {
+    as_ranks(8, true);
+}
