@@ -2,8 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-const FILES: [&str; 9] =
-    ["shim", "memory", "gpu_memory", "kernels", "lists", "c10d", "stream", "graph", "graph_watch"];
+const FILES: [&str; 10] = [
+    "shim",
+    "memory",
+    "gpu_memory",
+    "kernels",
+    "lists",
+    "lstm",
+    "c10d",
+    "stream",
+    "graph",
+    "graph_watch",
+];
 
 fn main() {
     let libraries = std::env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names its libtorch");

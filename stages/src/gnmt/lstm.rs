@@ -2,6 +2,7 @@
 //! share one bias. The state is f32 in any compute precision.
 
 use baton_runtime::{Context, Init, LayerCost, Parameter, Scope};
+use baton_torch_ext::kernels;
 use tch::{Kind, Tensor};
 
 use super::Stack;
@@ -71,20 +72,14 @@ impl Lstm {
     }
 
     /// `before` may have more rows than `gates`: those of sentences that have ended.
-    pub fn step(&self, context: &mut Context, mut gates: Tensor, before: Option<State>) -> State {
+    pub fn step(&self, context: &mut Context, gates: Tensor, before: Option<State>) -> State {
         let rows = gates.size()[0];
-        if let Some(State { hidden, .. }) = &before {
-            gates = context.linear(&first_rows(hidden, rows), self.recurrent_weight, None) + gates;
-        }
-        let gates = gates.chunk(4, 1);
-        let (admitted, candidate) = (gates[0].sigmoid(), gates[2].tanh());
-        let cell = match before {
-            Some(State { cell, .. }) => {
-                (gates[1].sigmoid() * first_rows(&cell, rows)).addcmul(&admitted, &candidate)
-            }
-            None => admitted * candidate,
-        };
-        State { hidden: gates[3].sigmoid() * cell.tanh(), cell }
+        let before = before.map(|State { hidden, cell }| {
+            let hidden = first_rows(&hidden, rows);
+            [context.linear(&hidden, self.recurrent_weight, None), first_rows(&cell, rows)]
+        });
+        let [hidden, cell] = kernels::lstm_cell(&gates, before.as_ref().map(<[_; 2]>::each_ref));
+        State { hidden, cell }
     }
 
     /// With `more_inputs` that reach the gates through another weight.

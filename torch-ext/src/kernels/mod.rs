@@ -10,6 +10,7 @@
 mod attention;
 mod backward;
 mod groups;
+mod lstm;
 mod products;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ mod x86;
 
 pub use attention::attention_can_drop;
 pub use groups::{Group, Projections, Rows};
+pub use lstm::lstm_cell;
 pub use products::linear_of_cast;
 use tch::{Device, Kind, Tensor};
 

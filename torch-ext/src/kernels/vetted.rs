@@ -7,10 +7,10 @@ use std::sync::{Mutex, PoisonError};
 
 use tch::{Device, Kind, TchError, Tensor};
 
-use super::{attention, products};
+use super::{attention, lstm, products};
 use crate::memory::uncharged;
 
-static ALL: [&Vetted; 2] = [&products::F32_RESULTS, &attention::FUSED_DROPOUT];
+static ALL: [&Vetted; 3] = [&products::F32_RESULTS, &attention::FUSED_DROPOUT, &lstm::FUSED_CELL];
 
 /// One such operation.
 pub(super) struct Vetted {
