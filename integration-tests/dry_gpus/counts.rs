@@ -92,3 +92,14 @@ fn time_attention_over_patches_of_16_takes_little_memory() {
     println!("{mebibytes} MiB");
     assert!(mebibytes <= 800, "{mebibytes} MiB");
 }
+
+#[test]
+#[ignore = "needs BATON_ORACLE_PYTHON"]
+fn training_and_validation_keep_their_graphs_from_epoch_to_epoch() {
+    let machine = Machine::new(1);
+    let [few, more] = [4, 8].map(|epochs| {
+        let train = format!("train TINY {GRAPHS} --set trainer.epochs={epochs} --out {epochs}");
+        machine.succeeds(&train).counts.of("captures")
+    });
+    assert!(few > 0 && more == few, "{few} captures, and then {more}");
+}

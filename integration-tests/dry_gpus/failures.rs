@@ -1,4 +1,4 @@
-//! A GPU that runs out of memory, and a graph that replays wrongly.
+//! A GPU that runs out of memory, and a graph that replays wrongly or is refused.
 
 use super::{GRAPHS, Machine};
 use crate::support::Finished;
@@ -8,11 +8,11 @@ const LARGE_CLIPS: &str = "TINY --set arch.args.video_params.img_size=128 \
     --set arch.args.video_params.embed_dim=192 --set data_loader.training.batch_size=14 \
     --set data_loader.inference=null --set trainer.monitor=off";
 
-/// cuBLAS takes 66 MiB of each GPU first.
+/// cuBLAS takes some of each GPU first.
 #[test]
 #[ignore = "needs BATON_ORACLE_PYTHON"]
 fn a_gpu_that_is_too_small_is_refused_or_runs_out_of_memory_with_one_error() {
-    for (mebibytes, expected, cause) in [(256, 2, "alone needs"), (300, 1, "out of memory")] {
+    for (mebibytes, expected, cause) in [(200, 2, "alone needs"), (256, 1, "out of memory")] {
         let machine = Machine::new(2).with("DRY_GPU_MIB", mebibytes);
         let (Finished { status, stdout, stderr }, _) =
             machine.run(&format!("train {LARGE_CLIPS} --out run"));
@@ -26,7 +26,8 @@ fn a_gpu_that_is_too_small_is_refused_or_runs_out_of_memory_with_one_error() {
 
 #[test]
 #[ignore = "needs BATON_ORACLE_PYTHON"]
-fn a_layer_whose_first_replay_differs_runs_plainly_and_one_line_says_so() {
+fn a_layer_whose_first_replay_differs_or_whose_capture_is_refused_runs_plainly_and_one_line_says_so()
+ {
     let bench = |machine: Machine| {
         let outcome = machine.succeeds(&format!("bench TINY {GRAPHS} --updates 2"));
         let warnings = outcome.stderr.lines().filter(|line| line.contains("without a CUDA graph"));
@@ -37,7 +38,14 @@ fn a_layer_whose_first_replay_differs_runs_plainly_and_one_line_says_so() {
     };
     let (all, warnings) = bench(Machine::new(1));
     assert!(warnings.is_empty(), "{warnings:?}");
-    let (fewer, warnings) = bench(Machine::new(1).with("DRY_GPU_WRONG_REPLAY", 1));
-    assert!(warnings.len() == 1 && warnings[0].contains("first replay differs"), "{warnings:?}");
-    assert!(0 < fewer && fewer < all, "{fewer} of {all}");
+    // The first layer has dropout, which fails if a refused capture keeps hold of the generator.
+    for (planted, number, reason) in [
+        ("DRY_GPU_WRONG_REPLAY", 1, "first replay differs"),
+        ("DRY_GPU_REFUSED_CAPTURE", 1, "CUDA error"),
+        ("DRY_GPU_REFUSED_CAPTURE", 3, "CUDA error"),
+    ] {
+        let (fewer, warnings) = bench(Machine::new(1).with(planted, number));
+        assert!(warnings.len() == 1 && warnings[0].contains(reason), "{warnings:?}");
+        assert!(0 < fewer && fewer < all, "{fewer} of {all}");
+    }
 }

@@ -85,7 +85,7 @@ fn with_graphs(device: Device) {
 }
 
 fn vetted_operations(device: Device) {
-    let wrong = vetted::disagreements(device);
+    let wrong = vetted::disagreements(device).unwrap();
     assert!(wrong.is_empty(), "these disagree: {wrong:?}");
 }
 

@@ -46,6 +46,11 @@ impl Batch {
         Ok(Self { rows: self.rows, fields: names.iter().map(field).collect::<Result<_>>()? })
     }
 
+    /// The same for all of its fields.
+    pub(crate) fn compacted(self) -> Result<Self> {
+        self.with_only(&Vec::from_iter(self.fields.keys().cloned()))
+    }
+
     /// Moves the CPU's fields to memory from which a GPU copies without the host.
     pub(crate) fn pin(&mut self) -> Result<()> {
         for field in self.fields.values_mut().filter(|field| !field.device().is_cuda()) {

@@ -47,7 +47,7 @@ pub fn pack(batch: Batch, sequences: &[Vec<u32>]) -> Batch {
 /// For [`Graph::padded_by`](baton_runtime::Graph::padded_by). The grid gains empty cells, and the list
 /// gains tokens that are in no cell, so nothing reads them and their gradients are zero.
 pub fn pad(batch: Batch) -> Batch {
-    let batch = ID_FIELDS.into_iter().fold(batch, pad_tokens);
+    let batch = ID_FIELDS.into_iter().fold(batch, |batch, name| pad_list(batch, name, 0));
     let [Some(token_of_cell), Some(cell_is_token), Some(cell_of_token)] =
         GRID_FIELDS.map(|name| batch.field(name))
     else {
@@ -59,14 +59,14 @@ pub fn pad(batch: Batch) -> Batch {
         [token_of_cell, cell_is_token].map(|grid| grid.constant_pad_nd([0, more]));
     let cell_of_token = cell_of_token + cell_of_token.floor_divide_scalar(longest) * more;
     let batch = batch.with(GRID_FIELDS[0], token_of_cell).with(GRID_FIELDS[1], cell_is_token);
-    pad_tokens(batch.with(GRID_FIELDS[2], cell_of_token), GRID_FIELDS[2])
+    pad_list(batch.with(GRID_FIELDS[2], cell_of_token), GRID_FIELDS[2], 0)
 }
 
-/// Adds zeros for the tokens that [`pad`] adds, if the batch has this field `[tokens]`.
-pub fn pad_tokens(batch: Batch, name: &str) -> Batch {
+/// Pads a list as [`pad`] does that of the tokens, if the batch has this field.
+pub fn pad_list(batch: Batch, name: &str, filler: i64) -> Batch {
     let Some(field) = batch.field(name) else { return batch };
-    let tokens = field.size()[0];
-    let padded = field.constant_pad_nd([0, round_up(tokens, 64, 8) - tokens]);
+    let length = field.size()[0];
+    let padded = field.pad([0, round_up(length, 64, 8) - length], "constant", filler as f64);
     batch.with(name, padded)
 }
 
@@ -118,7 +118,7 @@ impl<'a> Grid<'a> {
         let (Projections::Joined(like) | Projections::Apart([like, ..])) = projections;
         let (kind, device) = (like.kind(), like.device());
         let dropout = if context.is_training() { dropout } else { 0.0 };
-        let dropout = if dropout == 0.0 || attention_can_drop(device) {
+        let dropout = if dropout == 0.0 || attention_can_drop(device, kind) {
             Dropout::Share(dropout)
         } else {
             let one = Tensor::ones([], (Kind::Float, device));

@@ -77,13 +77,11 @@ void recharge_on_gpu(const at::Tensor& tensor, Account* account) {
   ledger(tensor.device().index()).charge(address, storage.nbytes(), account);
 }
 
+// Once for the process.
 extern "C" const char* baton_count_gpu_memory() {
   return guarded([] {
-    static std::once_flag attached;
-    std::call_once(attached, [] {
-      at::globalContext().lazyInitDevice(at::kCUDA);
-      static_cast<CudaAllocator*>(c10::getDeviceAllocator(at::kCUDA))
-          ->attachAllocatorTraceTracker(hear);
-    });
+    at::globalContext().lazyInitDevice(at::kCUDA);
+    auto* allocator = static_cast<CudaAllocator*>(c10::getDeviceAllocator(at::kCUDA));
+    allocator->attachAllocatorTraceTracker(hear);
   });
 }

@@ -21,7 +21,9 @@ namespace {
 template <typename Function>
 Function* in_libtorch_cuda(const char* name) {
   static void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
-  void* function = library ? dlsym(library, name) : nullptr;
+  // As libtorch itself would find it: in a preloaded library first.
+  void* function = dlsym(RTLD_DEFAULT, name);
+  if (!function && library) function = dlsym(library, name);
   TORCH_CHECK(function, "this libtorch has no ", name);
   return reinterpret_cast<Function*>(function);
 }
@@ -53,9 +55,8 @@ class CudaGraph {
     } catch (...) {
       // After a capture that CUDA refused, libtorch's allocator and generator still take it to be
       // under way. Only the end of a sound one resets them, so they get an empty one.
-      in_libtorch_cuda<int(void*, int)>("cudaStreamBeginCapture")(stream.native_handle(),
-                                                                  kThisThreadOnly);
-      guarded([&] { end(object_); });
+      auto* begin = in_libtorch_cuda<int(void*, int)>("cudaStreamBeginCapture");
+      if (begin(stream.native_handle(), kThisThreadOnly) == 0) guarded([&] { end(object_); });
       throw;
     }
   }
@@ -106,6 +107,10 @@ const char* baton_pool_new(int64_t gpu, PoolHandle** out) {
 }
 
 void baton_pool_free(PoolHandle* pool) { delete pool; }
+
+const char* baton_empty_gpu_cache() {
+  return guarded([] { c10::getDeviceAllocator(at::kCUDA)->emptyCache(); });
+}
 
 int64_t baton_reserved_by_thread() { return reserved_by_thread; }
 

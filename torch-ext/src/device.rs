@@ -1,12 +1,11 @@
 //! Finding and preparing devices.
 
 use std::ffi::CStr;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{LazyLock, Once, OnceLock};
 
 use tch::{Device, Kind, TchError, Tensor};
 
 use crate::ffi;
-use crate::kernels::vetted;
 
 /// The version of the libtorch that this program was compiled against.
 pub fn libtorch_version() -> &'static str {
@@ -67,11 +66,18 @@ pub fn allow_tf32(allowed: bool) -> Result<(), TchError> {
 /// Prepares a GPU for the calling thread and its stream. A matrix product with a bias and one without
 /// show that the GPU has kernels, and make cuBLAS take its lasting workspaces before anything is counted.
 pub fn warm_up(device: Device) -> Result<(), TchError> {
-    if let Device::Cuda(index) = device {
+    if device.is_cuda() {
         let matrix = Tensor::f_ones([16, 16], (Kind::Float, device))?;
         let _ = matrix.f_select(0, 0)?.f_addmm(&matrix, &matrix)?.f_mm(&matrix)?;
-        ffi::baton_count_gpu_memory().check()?;
-        vetted::settle(index);
+        static COUNTING: Once = Once::new();
+        COUNTING.call_once(|| {
+            if ffi::baton_count_gpu_memory().check().is_err() {
+                tracing::warn!(
+                    "the allocator that PYTORCH_CUDA_ALLOC_CONF chooses cannot be counted, so no \
+                     budget holds on a GPU. Leave out its `backend`"
+                );
+            }
+        });
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use std::ptr;
 use tch::{Device, TchError, Tensor};
 use torch_sys::C_tensor;
 
-use crate::device::warm_up;
+use crate::device::{cuda_free_bytes, warm_up};
 use crate::ffi::Status;
 use crate::memory::{Account, uncharged};
 use crate::stream::{Lane, Ready};
@@ -20,6 +20,7 @@ struct Opaque([u8; 0]);
 unsafe extern "C" {
     fn baton_pool_new(gpu: i64, out: *mut *mut Opaque) -> Status;
     fn baton_pool_free(pool: *mut Opaque);
+    safe fn baton_empty_gpu_cache() -> Status;
     safe fn baton_reserved_by_thread() -> i64;
     fn baton_capture_begin(pool: *const Opaque, out: *mut *mut Opaque) -> Status;
     fn baton_capture_end(graph: *const Opaque) -> Status;
@@ -81,6 +82,15 @@ impl Recorder {
         // cuBLAS has workspaces for each stream, which must not land in a pool.
         uncharged(|| lane.on(device, |_| warm_up(device)))?;
         Ok(Self { device, lane })
+    }
+
+    /// For captures that may take that many bytes. During one, the allocator cannot give back what it
+    /// has cached, so it does that now if the GPU has too little free.
+    pub fn make_room(&self, bytes: u64) -> Result<(), TchError> {
+        match self.device {
+            Device::Cuda(gpu) if cuda_free_bytes(gpu)? < bytes => baton_empty_gpu_cache().check(),
+            _ => Ok(()),
+        }
     }
 
     /// Captures what `body` launches. It fails if `body` reads values from the device, or copies to

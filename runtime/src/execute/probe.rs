@@ -98,7 +98,7 @@ impl Probe {
         let mut batch = batch.with_only(&graph.fields)?;
         let (device, options) = (profiler.device, profiler.options.clone());
         if counts_launches(device) {
-            batch = graph.padded(batch);
+            batch = graph.padded(batch)?;
         }
         if device.is_cuda() {
             batch.pin()?;
@@ -119,6 +119,7 @@ impl Probe {
             optimizer: graph.loss.as_ref().map(|_| Optimizer::adamw(0.0)),
             term_weights: vec![1.0; graph.nodes.last().map_or(0, |node| node.output_count)],
             is_traced: false,
+            limits: None,
         };
         let worker = Worker {
             index: 0,

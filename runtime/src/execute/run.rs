@@ -31,6 +31,8 @@ pub struct Job {
     /// Per term of the loss, one over its denominator.
     pub term_weights: Vec<f64>,
     pub is_traced: bool,
+    /// Under budgets, each logical device's predicted peak, which CUDA graphs must keep to.
+    pub limits: Option<Vec<u64>>,
 }
 
 #[derive(Default)]
@@ -73,7 +75,7 @@ impl<'a> Run<'a> {
         let actions = &job.plan.lists[worker.index];
         worker.store.renew_casts()?;
         if let Some(graphs) = &mut worker.graphs {
-            graphs.begin(&job.plan, &mut worker.store);
+            graphs.begin(job, &mut worker.store);
         }
         let (mut run, mut peaks) = (Self::new(worker, job), Peaks::default());
         for &action in actions {

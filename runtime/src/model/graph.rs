@@ -195,10 +195,10 @@ pub(crate) struct Edge {
 }
 
 impl Wiring {
-    pub fn padded(&self, batch: Batch) -> Batch {
+    pub fn padded(&self, batch: Batch) -> Result<Batch> {
         match self.pad {
-            Some(pad) => pad(batch),
-            None => batch,
+            Some(pad) => pad(batch).compacted(),
+            None => Ok(batch),
         }
     }
 

@@ -77,8 +77,9 @@ impl Pipeline {
         let model = model.into();
         let ranks = ranks_of_devices(&model, &split, options, group, own_devices)?;
         let own = split.devices.iter().zip(&ranks).filter(|(_, rank)| **rank == group.rank());
-        let workers = options
-            .prepare(&own.map(|(&device, _)| device).collect::<Vec<_>>())
+        let own: Vec<_> = own.map(|(&device, _)| device).collect();
+        let workers = check_graphs(&split, &own)
+            .and_then(|()| options.prepare(&own))
             .and_then(|()| Workers::spawn(&model, &split, options, group, &ranks));
         // Also so that no vote comes before its receiver listens.
         let started =
@@ -173,10 +174,17 @@ impl Pipeline {
         &self.peak_bytes
     }
 
-    /// Per logical device, the most temporary memory in the plan of anything that has run.
+    /// Per logical device, the most temporary memory in the plan of anything that has run. The CUDA
+    /// graphs of all the model's graphs stay beside that, as far as the budget allows.
     pub fn predicted_bytes(&self) -> Vec<u64> {
         let most = |device: usize| {
-            self.plans.values().map(|plan| plan.peak_bytes()[device]).max().unwrap_or(0)
+            let (mut plain, mut for_graphs) = (0, HashMap::new());
+            for ((graph, ..), plan) in &self.plans {
+                plain = plan.plain_peak_bytes()[device].max(plain);
+                let wanted = for_graphs.entry(graph).or_insert(0);
+                *wanted = plan.graph_room.wanted.get(device).map_or(0, |&it| it.max(*wanted));
+            }
+            self.budget(device).min(plain + for_graphs.values().sum::<u64>())
         };
         (0..self.peak_bytes.len()).map(most).collect()
     }
@@ -185,6 +193,10 @@ impl Pipeline {
     /// [CUDA graph](Split::cuda_graphs).
     pub fn replayed_passes(&self) -> u64 {
         self.replayed_passes
+    }
+
+    fn budget(&self, device: usize) -> u64 {
+        self.split.budgets.as_ref().and_then(|all| all.get(device)).map_or(u64::MAX, |&it| it)
     }
 
     fn submit(
@@ -222,7 +234,8 @@ impl Pipeline {
             .map(|(batch, fields)| batch.with_only(fields));
         let mut batches = only_read.collect::<Result<Vec<_>>>()?;
         if self.split.counts_launches() {
-            batches = batches.into_iter().map(|batch| graph.padded(batch)).collect();
+            batches =
+                batches.into_iter().map(|batch| graph.padded(batch)).collect::<Result<_>>()?;
         }
         if self.workers.has_a_gpu() {
             batches.iter_mut().try_for_each(Batch::pin)?;
@@ -230,6 +243,8 @@ impl Pipeline {
         self.jobs += 1;
         let is_traced = optimizer.is_some() && self.updates_to_trace > 0;
         self.updates_to_trace -= u64::from(is_traced);
+        let is_limited = self.split.cuda_graphs && self.split.budgets.is_some();
+        let limits = is_limited.then(|| self.predicted_bytes());
         Ok(self.workers.ask(|| {
             let job = Job {
                 number: self.jobs,
@@ -238,6 +253,7 @@ impl Pipeline {
                 optimizer: optimizer.cloned(),
                 term_weights: term_weights.clone(),
                 is_traced,
+                limits: limits.clone(),
             };
             move |worker| worker.run(&job)
         }))
@@ -248,7 +264,7 @@ impl Pipeline {
         for (device, &bytes) in
             results.iter().flat_map(|result| result.peak_bytes.iter().enumerate())
         {
-            let budget = self.split.budgets.as_ref().map_or(u64::MAX, |budgets| budgets[device]);
+            let budget = self.budget(device);
             if (self.peak_bytes[device]..bytes).contains(&budget) {
                 tracing::warn!(
                     "logical device {device} took {bytes} bytes of temporary memory, {} more than its \
@@ -276,6 +292,18 @@ impl Pipeline {
             skipped: outcome.step.is_none(),
             timeline: results.into_iter().flat_map(|result| result.spans).collect(),
         })
+    }
+}
+
+/// During a capture, no other thread may wait for that GPU or draw from its generator.
+fn check_graphs(split: &Split, own: &[Device]) -> Result<()> {
+    let is_repeated = |index: &usize| own[*index].is_cuda() && own[..*index].contains(&own[*index]);
+    match (0..own.len()).find(is_repeated).filter(|_| split.cuda_graphs) {
+        Some(index) => Err(Error::Invalid(format!(
+            "{:?} is listed twice, and CUDA graphs need it to themselves. List it once",
+            own[index]
+        ))),
+        None => Ok(()),
     }
 }
 

@@ -68,7 +68,7 @@ fn needs(model: &Model, costs: &Costs, node: usize) -> GraphNeeds {
     GraphNeeds {
         // What a pool has freed seldom fits the next block exactly.
         slot: passes + passes / 2 + segments,
-        check: passes + 2 * ends + 3 * sums,
+        check: passes + 3 * ends + 3 * sums,
         sums: if layout.nodes[node].shares_gradients() { sums } else { 0 },
     }
 }

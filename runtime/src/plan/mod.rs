@@ -72,7 +72,8 @@ pub struct Split {
     /// send waits for its receive.
     pub queue_depth: usize,
     /// Whether GPUs capture each layer's passes and replay them, in the memory that the budgets leave.
-    /// A layer that cannot be replayed runs plainly, with a warning through `tracing`.
+    /// A layer that cannot be replayed runs plainly, with a warning through `tracing`. No other pipeline
+    /// of the process may be at work on those GPUs meanwhile.
     pub cuda_graphs: bool,
 }
 
@@ -154,7 +155,6 @@ pub struct Plan {
     pub(crate) layout: Layout,
     pub(crate) lists: Vec<Vec<Action>>,
     pub(crate) graph_room: GraphRoom,
-    pub(crate) has_budgets: bool,
     simulation: Simulation,
     peak_bytes: Vec<u64>,
 }
@@ -216,14 +216,13 @@ impl Plan {
                 *peak = budget.min(*peak + wanted);
             }
         }
-        let has_budgets = split.budgets.is_some();
-        Ok(Self { layout, lists, graph_room, has_budgets, simulation, peak_bytes })
+        Ok(Self { layout, lists, graph_room, simulation, peak_bytes })
     }
 
     /// A layout with no actions, for whoever runs them one by one.
     pub(crate) fn unscheduled(layout: Layout) -> Self {
-        let (lists, graph_room, has_budgets, simulation, peak_bytes) = Default::default();
-        Self { layout, lists, graph_room, has_budgets, simulation, peak_bytes }
+        let (lists, graph_room, simulation, peak_bytes) = Default::default();
+        Self { layout, lists, graph_room, simulation, peak_bytes }
     }
 
     /// The graph's layers, producers before consumers.

@@ -9,6 +9,7 @@ use crate::encoder::{Design, Embeddings};
 use crate::nn::{LayerNorm, Linear, LinearInit, linear_cost};
 
 pub const TOKEN_BIAS: &str = "cls.predictions.bias";
+pub const IGNORED_LABEL: i64 = -100;
 
 /// `[tokens, width]` and the rows to read, to logits for just those.
 pub struct Heads {
@@ -104,5 +105,5 @@ impl Layer for Scores {
 }
 
 fn cross_entropy(logits: &Tensor, labels: &Tensor, reduction: Reduction) -> Tensor {
-    logits.log_softmax(1, Kind::Float).g_nll_loss::<Tensor>(labels, None, reduction, -100)
+    logits.log_softmax(1, Kind::Float).g_nll_loss::<Tensor>(labels, None, reduction, IGNORED_LABEL)
 }

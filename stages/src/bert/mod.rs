@@ -138,7 +138,6 @@ pub fn model(config: &Config) -> Result<Model> {
         ([&ID_FIELDS[..], &[SEGMENTS]].concat(), [logits, LABEL_FIELDS].concat());
     let fields = [&indices[..], &GRID_FIELDS, &ROW_FIELDS, &LABEL_FIELDS].concat();
     let to_logits = |name: &str| {
-        let pad = |batch| tokens::pad_tokens(tokens::pad(batch), SEGMENTS);
         let graph = Graph::new(name, &fields).padded_by(pad).then(embeddings, &indices, &["state"]);
         let inputs = [&["state"], &GRID_FIELDS[..]].concat();
         let graph =
@@ -151,7 +150,7 @@ pub fn model(config: &Config) -> Result<Model> {
     ];
     model.graph(to_logits(PREDICT).outputs(&logits))?;
     for &length in &config.lengths {
-        model.graph(to_logits(&training_graph(length)).summed_loss(
+        model.graph(to_logits(&training_graph(length)).padded_by(pad_for_training).summed_loss(
             loss,
             &labelled,
             &denominators,
@@ -161,6 +160,16 @@ pub fn model(config: &Config) -> Result<Model> {
         )?;
     }
     Ok(model)
+}
+
+fn pad(batch: Batch) -> Batch {
+    tokens::pad_list(tokens::pad(batch), SEGMENTS, 0)
+}
+
+/// Also the masked rows, with labels that the loss ignores. Other graphs give a result for each.
+fn pad_for_training(batch: Batch) -> Batch {
+    let batch = tokens::pad_list(pad(batch), ROW_FIELDS[0], 0);
+    tokens::pad_list(batch, LABEL_FIELDS[0], heads::IGNORED_LABEL)
 }
 
 /// Whether the parameter of this name has weight decay: biases and LayerNorms have none.

@@ -5,7 +5,7 @@ use std::ptr;
 use tch::{Device, Kind, TchError, Tensor};
 use torch_sys::C_tensor;
 
-use super::vetted::{Vetted, is_close, wave};
+use super::vetted::{Vetted, gradients, is_close, wave};
 use crate::ffi::Status;
 
 pub(super) static FUSED_CELL: Vetted = Vetted::new("the fused LSTM cell", agrees);
@@ -25,7 +25,7 @@ unsafe extern "C" {
 /// `before` has the last hidden state's share, in any precision, and the last cell. Without it both
 /// count as zeros.
 pub fn lstm_cell(gates: &Tensor, before: Option<[&Tensor; 2]>) -> [Tensor; 2] {
-    let path = if FUSED_CELL.serves(gates.device()) { fused } else { plain };
+    let path = if FUSED_CELL.serves(gates.device(), Kind::Float) { fused } else { plain };
     path(gates, before).unwrap_or_else(|error| panic!("{error}"))
 }
 
@@ -62,8 +62,8 @@ fn fused(gates: &Tensor, before: Option<[&Tensor; 2]>) -> Result<[Tensor; 2], Tc
 
 type Path = fn(&Tensor, Option<[&Tensor; 2]>) -> Result<[Tensor; 2], TchError>;
 
-fn agrees(device: Device) -> Result<bool, TchError> {
-    gives_the_plain_results(fused, device)
+fn agrees(device: Device, kind: Kind) -> Result<bool, TchError> {
+    Ok(kind != Kind::Float || gives_the_plain_results(fused, device)?)
 }
 
 fn gives_the_plain_results(path: Path, device: Device) -> Result<bool, TchError> {
@@ -83,7 +83,7 @@ fn two_steps(path: Path, device: Device) -> Result<Vec<Tensor>, TchError> {
     let [first, cell] = path(&inputs[0], None)?;
     let [second, cell] = path(&inputs[1], Some([&inputs[2], &cell.f_narrow(0, 0, 3)?]))?;
     let loss = Tensor::f_cat(&[&first, &second], 0)?.f_square()?.f_sum(None)?;
-    let mut results = Tensor::f_run_backward(&[loss], &inputs, false, false)?;
+    let mut results = gradients(&loss, &inputs)?;
     results.extend([second.f_detach()?, cell.f_detach()?]);
     Ok(results)
 }

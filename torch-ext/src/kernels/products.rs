@@ -5,6 +5,7 @@ use tch::{Device, Kind, TchError, Tensor};
 
 use super::vetted::{Vetted, is_close, wave};
 use super::{Sum, accumulate, as_rows, backward, with_last};
+use crate::device::counts_launches;
 
 pub(super) static F32_RESULTS: Vetted = Vetted::new("a product with an f32 result", agrees);
 
@@ -44,16 +45,22 @@ pub(super) fn add_product(sum: &mut Tensor, mode: Sum, left: &Tensor, right: &Te
     match (left.kind(), mode) {
         (Kind::Float, Sum::Start) => drop(left.mm_out(&sum, right)),
         (Kind::Float, Sum::Continue) => drop(sum.addmm_(left, right)),
-        _ if !F32_RESULTS.serves(sum.device()) => accumulate(&mut sum, mode, &left.mm(right)),
+        _ if !counts_launches(sum.device()) => accumulate(&mut sum, mode, &left.mm(right)),
+        (kind, _) if !F32_RESULTS.serves(sum.device(), kind) => {
+            add_product(&mut sum, mode, &left.to_kind(Kind::Float), &right.to_kind(Kind::Float));
+        }
         (_, Sum::Start) => drop(left.mm_dtype_out(&sum, right, Kind::Float)),
         (_, Sum::Continue) => drop(sum.addmm_dtype_out(&sum, left, right, Kind::Float)),
     }
 }
 
-fn agrees(device: Device) -> Result<bool, TchError> {
+fn agrees(device: Device, kind: Kind) -> Result<bool, TchError> {
+    if kind == Kind::Float {
+        return Ok(true);
+    }
     let mut agrees = true;
     // A weight's gradient, and a bias's.
-    for (kind, rows) in [Kind::Half, Kind::BFloat16].into_iter().flat_map(|k| [(k, 24), (k, 1)]) {
+    for rows in [24, 1] {
         let (left, right) =
             (wave(&[40, rows], kind, device)?.f_tr()?, wave(&[40, 32], kind, device)?);
         let expected = left.f_unsqueeze(2)?.f_mul(&right)?.f_sum_dim_intlist(1, false, None)?;

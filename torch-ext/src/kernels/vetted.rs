@@ -1,70 +1,98 @@
 //! Operations that only CUDA has. No test on a CPU can check their numbers, so each is compared with
 //! the plain path when a GPU is first used, and serves only if the two agree.
 
-use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use tch::{Device, Kind, TchError, Tensor};
 
 use super::{attention, lstm, products};
+use crate::autograd::{GradientEdge, backward};
 use crate::memory::uncharged;
 
 static ALL: [&Vetted; 3] = [&products::F32_RESULTS, &attention::FUSED_DROPOUT, &lstm::FUSED_CELL];
 
+/// The precisions that layers compute in.
+const KINDS: [Kind; 3] = [Kind::Float, Kind::Half, Kind::BFloat16];
+/// libtorch numbers its devices in a signed byte.
+const MOST_GPUS: usize = i8::MAX as usize;
+
+const UNCHECKED: u8 = 0;
+const SERVES: u8 = 1;
+const REFUSED: u8 = 2;
+
 /// One such operation.
 pub(super) struct Vetted {
     name: &'static str,
-    agrees: fn(Device) -> Result<bool, TchError>,
-    /// A bit for each GPU on which it has agreed.
-    serves: AtomicU64,
+    /// For layers that compute in that precision.
+    agrees: fn(Device, Kind) -> Result<bool, TchError>,
+    verdicts: [[AtomicU8; KINDS.len()]; MOST_GPUS],
 }
 
 impl Vetted {
-    pub const fn new(name: &'static str, agrees: fn(Device) -> Result<bool, TchError>) -> Self {
-        Self { name, agrees, serves: AtomicU64::new(0) }
+    pub const fn new(
+        name: &'static str,
+        agrees: fn(Device, Kind) -> Result<bool, TchError>,
+    ) -> Self {
+        let verdicts = [const { [const { AtomicU8::new(UNCHECKED) }; KINDS.len()] }; MOST_GPUS];
+        Self { name, agrees, verdicts }
     }
 
-    pub fn serves(&self, device: Device) -> bool {
-        self.serves.load(Ordering::Relaxed) & bit(device) != 0
+    pub fn serves(&self, device: Device, kind: Kind) -> bool {
+        self.verdict(device, kind).is_some_and(|verdict| verdict.load(Relaxed) == SERVES)
     }
 
-    /// An operation that fails does not agree.
-    fn check(&self, device: Device) -> bool {
-        uncharged(|| (self.agrees)(device)).unwrap_or(false)
+    fn verdict(&self, device: Device, kind: Kind) -> Option<&AtomicU8> {
+        let Device::Cuda(gpu) = device else { return None };
+        Some(&self.verdicts.get(gpu)?[KINDS.iter().position(|&known| known == kind)?])
     }
-}
 
-/// Compares each operation with its plain path on this GPU, and names those that disagree.
-pub fn disagreements(device: Device) -> Vec<&'static str> {
-    let on_gpu = ALL.iter().filter(|_| device.is_cuda());
-    on_gpu.filter(|one| !one.check(device)).map(|one| one.name).collect()
-}
-
-/// Settles which operations serve on this GPU, once for the process.
-pub(crate) fn settle(gpu: usize) {
-    static SETTLED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
-    let mut settled = SETTLED.lock().unwrap_or_else(PoisonError::into_inner);
-    if !settled.insert(gpu) {
-        return;
-    }
-    for one in ALL {
-        if one.check(Device::Cuda(gpu)) {
-            one.serves.fetch_or(bit(Device::Cuda(gpu)), Ordering::Relaxed);
-        } else {
-            let name = one.name;
-            tracing::warn!(
-                "on GPU {gpu}, {name} disagrees with the plain path, which runs instead"
-            );
+    /// Why it cannot serve, if it cannot. A lack of memory says nothing of it, and is an error: taking
+    /// the plain path for that would change one GPU's bits.
+    fn fault(&self, device: Device, kind: Kind) -> Result<Option<String>, TchError> {
+        let fault = format!("{} in {kind:?} disagrees with the plain path", self.name);
+        match uncharged(|| (self.agrees)(device, kind)) {
+            Ok(agrees) => Ok((!agrees).then_some(fault)),
+            Err(error) if error.to_string().contains("out of memory") => Err(error),
+            Err(error) => Ok(Some(format!(
+                "{fault} ({})",
+                error.to_string().lines().next().unwrap_or_default()
+            ))),
         }
     }
 }
 
-fn bit(device: Device) -> u64 {
-    match device {
-        Device::Cuda(index) => 1_u64.checked_shl(index as u32).unwrap_or(0),
-        _ => 0,
+/// Compares each operation with its plain path on this GPU in every precision, and says which disagree.
+pub fn disagreements(device: Device) -> Result<Vec<String>, TchError> {
+    let on_gpu = ALL.iter().filter(|_| device.is_cuda());
+    let faults = on_gpu.flat_map(|one| KINDS.map(|kind| one.fault(device, kind)));
+    faults.filter_map(Result::transpose).collect()
+}
+
+/// Settles which operations serve layers that compute in `kind` on this device, unless that is done.
+pub fn settle(device: Device, kind: Kind) -> Result<(), TchError> {
+    // Some of any layer's work is in f32.
+    for (one, kind) in ALL.iter().flat_map(|one| [(one, Kind::Float), (one, kind)]) {
+        let Some(verdict) = one.verdict(device, kind) else { continue };
+        if verdict.load(Relaxed) == UNCHECKED {
+            let fault = one.fault(device, kind)?;
+            verdict.store(if fault.is_none() { SERVES } else { REFUSED }, Relaxed);
+            if let (Some(fault), Device::Cuda(gpu)) = (fault, device) {
+                tracing::warn!(
+                    "on GPU {gpu}, {fault}. The plain path runs instead, with other bits"
+                );
+            }
+        }
     }
+    Ok(())
+}
+
+/// The gradient of a scalar at each of `inputs`, computed on this thread.
+pub(super) fn gradients(loss: &Tensor, inputs: &[Tensor]) -> Result<Vec<Tensor>, TchError> {
+    let missing = || TchError::Torch("it gives no gradient".to_owned());
+    let edge = |tensor| GradientEdge::of(tensor)?.ok_or_else(missing);
+    let edges = inputs.iter().map(edge).collect::<Result<Vec<_>, _>>()?;
+    let found = backward(&[(&edge(loss)?, loss.f_ones_like()?)], &Vec::from_iter(&edges))?;
+    found.into_iter().map(|gradient| gradient.ok_or_else(missing)).collect()
 }
 
 /// Whether no element is further from the expected one than this share of the largest.

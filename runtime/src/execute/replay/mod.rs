@@ -19,6 +19,7 @@ use tracing::warn;
 use trial::Trial;
 
 use super::call::Call;
+use super::run::Job;
 use super::store::Store;
 use crate::model::Input;
 use crate::plan::Layout;
@@ -37,8 +38,8 @@ pub struct Graphs {
     /// By the number of the model's graph, and the node.
     nodes: FxHashMap<(usize, usize), NodeGraphs>,
     recorder: Recorder,
-    /// Per logical device, the highest peak that any plan so far has predicted.
-    promised: Vec<u64>,
+    /// The current job's [`Job::limits`].
+    limits: Option<Vec<u64>>,
     /// Per logical device, of the fixed sums that count as graphs' memory.
     sum_bytes: Vec<u64>,
     /// What has been said, so that nothing is said twice.
@@ -79,18 +80,17 @@ impl Graphs {
         Ok(Self {
             nodes: FxHashMap::default(),
             recorder: Recorder::new(store.device())?,
-            promised: vec![0; logical_count],
+            limits: None,
             sum_bytes: vec![0; logical_count],
             warnings: BTreeSet::new(),
         })
     }
 
     /// Before each job. Drops all graphs if they leave its plan too little memory.
-    pub fn begin(&mut self, plan: &Plan, store: &mut Store) {
-        for (promised, &peak) in self.promised.iter_mut().zip(plan.peak_bytes()) {
-            *promised = peak.max(*promised);
-        }
-        if (0..self.promised.len()).any(|logical| !self.fits(plan, logical, 0)) {
+    pub fn begin(&mut self, job: &Job, store: &mut Store) {
+        self.limits.clone_from(&job.limits);
+        self.nodes.values_mut().filter(|node| node.is_refused).for_each(|node| node.slots.clear());
+        if (0..self.sum_bytes.len()).any(|logical| !self.fits(&job.plan, logical, 0)) {
             self.nodes.values_mut().for_each(|node| node.slots.clear());
             self.sum_bytes.fill(0);
             store.release_sums();
@@ -152,7 +152,7 @@ impl Graphs {
             return Found::Vacancy(Vacancy { slot, form });
         }
         self.say(format!(
-            "some of logical device {logical}'s work runs without a CUDA graph: its budget has no room for more"
+            "some of logical device {logical}'s work runs without a CUDA graph: the plan has no room for more"
         ));
         Found::Nothing
     }
@@ -179,7 +179,9 @@ impl Graphs {
             entry.slots.push(Slot { recordings: FxHashMap::default(), pool });
         }
         let Slot { recordings, pool } = &mut entry.slots[slot];
-        let trial = Trial { call: *call, inputs, gets_gradient: &layout.gets_gradient(node) };
+        let (gets_gradient, bytes) =
+            (&layout.gets_gradient(node), plan.graph_room.of_node[node].slot);
+        let trial = Trial { call: *call, inputs, gets_gradient, bytes };
         match trial.run(store, &sums, (&mut self.recorder, pool))? {
             Ok(recording) => Ok(Some(recordings.entry(form).or_insert(recording.into()).clone())),
             Err(reason) => {
@@ -208,7 +210,7 @@ impl Graphs {
         let here = self.nodes.values().filter(|node| node.logical == logical);
         let pools: u64 = here.flat_map(|node| &node.slots).map(|slot| slot.pool.bytes()).sum();
         let all = plan.plain_peak_bytes()[logical] + pools + self.sum_bytes[logical] + more;
-        !plan.has_budgets || all <= self.promised[logical]
+        self.limits.as_ref().is_none_or(|limits| all <= limits[logical])
     }
 
     fn say(&mut self, warning: String) {

@@ -2,7 +2,7 @@
 
 use baton_torch_ext::autograd::compact;
 use baton_torch_ext::graph::{Pool, Recorder};
-use baton_torch_ext::lists;
+use baton_torch_ext::{lists, random};
 use tch::{Kind, Tensor};
 
 use super::recording::{Gradients, Recording, copy, each};
@@ -18,12 +18,14 @@ pub struct Trial<'a> {
     pub inputs: &'a [Tensor],
     /// For each output, whether a gradient comes back for it if it can have one.
     pub gets_gradient: &'a [bool],
+    /// The most that the recording may take.
+    pub bytes: u64,
 }
 
 /// What the plain passes gave.
 struct Expected {
     outputs: Vec<Tensor>,
-    /// The real ones are yet to come, so each output serves as its own.
+    /// Noise, since the real ones are yet to come.
     output_gradients: Gradients,
     input_gradients: Gradients,
     sums: Vec<Tensor>,
@@ -41,21 +43,23 @@ impl Trial<'_> {
         let Ok(before) = copies(sums) else {
             return Ok(Err("the device lacks the memory to check one".to_owned()));
         };
-        let restore = || lists::copy(sums.iter().zip(&before));
         let outcome = catching(|| {
+            // From zero, since large sums or infinite ones would hide a difference.
+            lists::zero(sums)?;
             let expected = self.run_plainly(store, sums)?;
+            recorder.make_room(self.bytes)?;
             // Under another seed, so that a graph that holds on to its first masks is found out.
             let call = Call { seed: self.call.seed.other(), ..self.call };
             let gradients = &expected.output_gradients;
             let recording =
                 Recording::capture(&call, store, (recorder, pool), self.inputs, gradients)?;
-            restore()?;
+            lists::zero(sums)?;
             match self.differs(&recording, sums, &expected)? {
                 true => Err(Error::Failed("its first replay differs from the plain pass".into())),
                 false => Ok(recording),
             }
         });
-        restore()?;
+        lists::copy(sums.iter().zip(&before))?;
         Ok(outcome.map_err(|error| first_line(&error)))
     }
 
@@ -67,9 +71,10 @@ impl Trial<'_> {
             self.call.seeded(store.device(), || self.call.run(store, None, &inputs))?;
         let outputs = made.iter().map(compact).collect::<Result<Vec<_>, _>>()?;
         let gradient = |slot: usize| {
-            (self.gets_gradient[slot] && made[slot].requires_grad()).then(|| outputs[slot].detach())
+            let noise = || random::uniform(outputs[slot].f_empty_like()?, slot as u64, -1.0, 1.0);
+            (self.gets_gradient[slot] && made[slot].requires_grad()).then(noise).transpose()
         };
-        let output_gradients: Gradients = (0..made.len()).map(gradient).collect();
+        let output_gradients = (0..made.len()).map(gradient).collect::<Result<Gradients, _>>()?;
         drop(made);
         let mut input_gradients = Vec::new();
         if self.call.backward {

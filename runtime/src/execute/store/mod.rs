@@ -64,6 +64,7 @@ impl Store {
         seed: u64,
     ) -> Result<Self> {
         baton_torch_ext::device::warm_up(device)?;
+        baton_torch_ext::kernels::vetted::settle(device, compute_kind)?;
         let mut entries = BTreeMap::new();
         for (index, spec) in model.parameters.iter().enumerate() {
             if !spec.users.iter().any(|&user| here(user)) {
