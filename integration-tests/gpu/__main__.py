@@ -5,6 +5,7 @@ run, and 3 if the only fault is a speed target that was missed.
 """
 
 import argparse
+import os
 import signal
 import sys
 import tempfile
@@ -64,6 +65,10 @@ def main() -> int:
     if not (BUNDLE / "bin").is_dir():
         parser.error("this is the bundle's source. `make gpu-bundle` builds target/gpu-bundle")
     try:
+        # Some ways of copying a folder lose this.
+        for program in (BUNDLE / "bin").iterdir():
+            if not os.access(program, os.X_OK):
+                program.chmod(0o755)
         machine = Machine.find(options.cpu, options.small)
         results = Results(options.out, machine)
     except (Unusable, OSError) as fault:

@@ -9,7 +9,6 @@ use baton_runtime::{
 };
 use baton_stages::frozen::{self, Negatives};
 use baton_torch_ext::device::counts_launches;
-use baton_torch_ext::kernels::vetted;
 use tch::{Device, Kind, Tensor};
 
 use crate::golden_model::{self as golden, assert_close, expected, micro_batches, tiny, train};
@@ -17,12 +16,11 @@ use crate::golden_model::{self as golden, assert_close, expected, micro_batches,
 /// What it checks, and the check.
 pub type Check = (&'static str, fn(Device));
 
-pub const ALL: [Check; 12] = [
+pub const ALL: [Check; 11] = [
     ("the golden numbers in f32", golden_numbers),
     ("the golden gradients in f16", |device| half_precision(device, Kind::Half, 2e-2)),
     ("the golden gradients in bf16", |device| half_precision(device, Kind::BFloat16, 1e-1)),
     ("the golden numbers with CUDA graphs", with_graphs),
-    ("CUDA's own operations agree with their plain paths", vetted_operations),
     ("eight logical devices on one", eight_logical_devices),
     ("a pipeline with the CPU", |device| two_devices([Device::Cpu, device])),
     ("a pipeline with the CPU, in two ranks", two_ranks_with_the_cpu),
@@ -82,11 +80,6 @@ fn with_graphs(device: Device) {
         let replayed = check_training(&split, &Group::default());
         assert_eq!(replayed > 0, counts_launches(device), "{replayed} passes were replayed");
     }
-}
-
-fn vetted_operations(device: Device) {
-    let wrong = vetted::disagreements(device).unwrap();
-    assert!(wrong.is_empty(), "these disagree: {wrong:?}");
 }
 
 fn eight_logical_devices(device: Device) {

@@ -7,14 +7,16 @@ mod golden_model;
 use std::process::ExitCode;
 use std::sync::atomic::Ordering;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use baton_data::shapes;
 use baton_runtime::Rendezvous;
+use baton_torch_ext::kernels::vetted;
 use tch::{Device, Kind, Tensor};
 
 const USAGE: &str = "usage, where a DEVICE is a GPU's number or `cpu`:
   gpu-check list                  names the checks
   gpu-check check NAME DEVICE     runs one
+  gpu-check operations GPU        compares those that only CUDA has with their plain paths
   gpu-check pair DEVICE DEVICE    runs a pipeline over two devices
   gpu-check rank DEVICE DEVICE    the same as rank $RANK of two, which meet on loopback at $MASTER_PORT
   gpu-check clips FOLDER SIDE     writes mp4 files of moving shapes";
@@ -31,6 +33,10 @@ fn main() -> Result<ExitCode> {
         ["check", name, on] => {
             let check = checks::ALL.iter().find(|check| check.0 == name);
             check.context("no check has that name")?.1(device(on)?)
+        }
+        ["operations", gpu] if gpu != "cpu" => {
+            let wrong = vetted::disagreements(device(gpu)?)?;
+            ensure!(wrong.is_empty(), "these disagree: {}", wrong.join("; "));
         }
         ["pair", first, second] => checks::two_devices([device(first)?, device(second)?]),
         ["rank", first, second] => {

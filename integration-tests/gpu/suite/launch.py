@@ -27,6 +27,7 @@ def rank_environments(size: int, own_gpus: bool = False) -> list[dict[str, str]]
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(port),
             "NCCL_DEBUG": "INFO",
+            "NCCL_DEBUG_SUBSYS": "INIT,ENV,NET",
             "NCCL_SOCKET_IFNAME": "lo",
             "NCCL_IB_DISABLE": "1",
             "NCCL_MNNVL_ENABLE": "0",

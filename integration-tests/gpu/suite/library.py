@@ -5,7 +5,7 @@ from functools import partial
 
 from .machine import BUNDLE, Machine
 from .runner import Section, Step
-from .scratch import GPU_CHECK, NotHere, Process, Scratch, require
+from .scratch import GPU_CHECK, Process, Scratch, require
 
 # The exit status of `gpu-check` on a device that computes nothing.
 WITHOUT_NUMBERS = 3
@@ -33,9 +33,13 @@ def named(scratch: Scratch, name: str) -> None:
     require_passed(scratch, scratch.start([GPU_CHECK, "check", name, device(scratch.machine)]))
 
 
+def operations(scratch: Scratch) -> None:
+    scratch.need_gpus(1)
+    require_passed(scratch, scratch.start([GPU_CHECK, "operations", "0"]))
+
+
 def two_gpus(scratch: Scratch) -> None:
-    if scratch.machine.gpus < 2:
-        raise NotHere("it needs two GPUs")
+    scratch.need_gpus(2)
     require_passed(scratch, scratch.start([GPU_CHECK, "pair", "0", "1"]))
 
 
@@ -46,6 +50,7 @@ def steps(machine: Machine) -> dict[str, Step]:
     )
     return {
         "the programs start, with the bundle's FFmpeg": programs_start,
+        "CUDA's own operations agree with their plain paths": operations,
         **{name: partial(named, name=name) for name in listing.stdout.splitlines()},
         "the golden numbers on two GPUs in one process": two_gpus,
     }

@@ -48,7 +48,12 @@ def runs_out(scratch: Scratch, graphs: str) -> None:
 def one_rank_runs_out(scratch: Scratch) -> str:
     limit = limited(scratch)
     configs.write_clips(scratch)
-    train = f"{TRAIN} --device-memory 4GiB --out run" + settings("pipeline.", num_devices=2)
+    train = (
+        f"{TRAIN} --device-memory 4GiB --out run"
+        + settings("pipeline.", num_devices=2)
+        + settings("pipeline.pipelined_layers.", txt_embeddings=0, txt_transformer=0, txt_proj=0)
+        + settings("pipeline.pipelined_layers.", vid_patch_embed=0, vid_blocks=1, vid_proj=1)
+    )
     first, second = rank_environments(2)
     ranks = [scratch.start_on_device(train, **own) for own in (first, second | limit)]
     scratch.wait_until(lambda: any(rank.status is not None for rank in ranks), "a rank to end")

@@ -10,7 +10,7 @@ from .launch import rank_environments, require_all_fail, require_nccl, run_ranks
 from .library import device, require_passed
 from .machine import Machine
 from .runner import Section, Step
-from .scratch import GPU_CHECK, NotHere, Scratch, require
+from .scratch import GPU_CHECK, Scratch, require
 
 UPDATES = 12
 
@@ -19,14 +19,9 @@ def stages(count: int) -> str:
     return settings("pipeline.", num_devices=count)
 
 
-def need_two_gpus(scratch: Scratch) -> None:
-    if scratch.machine.gpus < 2:
-        raise NotHere("it needs two GPUs")
-
-
 def golden_numbers(scratch: Scratch, own_gpus: bool = False) -> None:
     if own_gpus:
-        need_two_gpus(scratch)
+        scratch.need_gpus(2)
     command = [
         str(GPU_CHECK),
         "rank",
@@ -43,7 +38,7 @@ def same_bytes(
 ) -> None:
     """Each rank has two stages where the model has the layers, so tensors cross both ways."""
     if own_gpus:
-        need_two_gpus(scratch)
+        scratch.need_gpus(2)
     configs.prepare(scratch, model)
     train = f"train {model} --max-updates {UPDATES}"
     alone = scratch.on_device(f"{train} {NO_GRAPHS} {UNSPLIT} --out alone")

@@ -1,6 +1,7 @@
 """One step's folder and processes, and the faults that any of its commands can show."""
 
 import json
+import re
 import subprocess
 import threading
 import time
@@ -98,7 +99,7 @@ class Process:
     def ending(self) -> str:
         """Its last words come first, since a table shows only the start."""
         lines = self.printed("err").strip().splitlines()
-        starts = [n for n, line in enumerate(lines) if "error:" in line or "panicked" in line]
+        starts = [n for n, line in enumerate(lines) if re.search("[Ee]rror:|panicked", line)]
         words = "\n".join(lines[starts[0] :] if starts else lines[-3:])[:1500]
         return f"status {self.status}: {words}\n(from {self.line})"
 
@@ -162,6 +163,10 @@ class Scratch:
             require(holds, fault)
         else:
             self.outcome = Outcome.NOT_CHECKED
+
+    def need_gpus(self, count: int) -> None:
+        if self.machine.gpus < count:
+            raise NotHere("it needs a GPU" if count == 1 else f"it needs {count} GPUs")
 
     def start(self, command: Sequence[str | Path], **environment: str) -> Process:
         self.check_time("it never started")
