@@ -105,6 +105,9 @@ class Machine:
         own = {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, folders)), "HF_HUB_OFFLINE": "1"}
         if self.kind is Kind.CPU:
             own |= {"BATON_REHEARSE_GPU": "1", "CUDA_VISIBLE_DEVICES": ""}
+        elif self.kind is Kind.DRY:
+            # They have no cuDNN, which attention prefers once it need not be deterministic.
+            own["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"
         return {**os.environ, **own}
 
     def describe(self) -> str:

@@ -61,4 +61,4 @@ def steps(_: Machine) -> dict[str, Step]:
     }
 
 
-SECTION = Section("video", "the full model and the demo train from mp4 files", steps, 1, 300)
+SECTION = Section("video", "the full model and the demo train from mp4 files", steps, 1, 400)
