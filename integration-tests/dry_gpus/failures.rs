@@ -21,6 +21,19 @@ fn a_gpu_that_is_too_small_is_refused_or_runs_out_of_memory_with_one_error() {
         let [error] = errors[..] else { panic!("{stderr}") };
         assert!(error.contains("vid_blocks[0]") && error.contains(cause), "{stderr}");
         assert!(!stderr.contains("panicked") && !stderr.contains("frame #"), "{stderr}");
+        assert!(error.ends_with("Make the layer or the micro-batch smaller"), "{stderr}");
+    }
+}
+
+#[test]
+#[ignore = "needs BATON_ORACLE_PYTHON"]
+fn running_out_of_memory_at_the_start_is_one_line_and_blames_no_operation() {
+    for mebibytes in [50, 80, 100] {
+        let machine = Machine::new(2).with("DRY_GPU_MIB", mebibytes);
+        let (Finished { status, stderr, .. }, _) =
+            machine.run(&format!("train TINY {GRAPHS} --out run"));
+        assert!(status != Some(0) && stderr.contains("out of memory"), "{stderr}");
+        assert!(!stderr.contains("frame #") && !stderr.contains("disagrees"), "{stderr}");
     }
 }
 

@@ -77,19 +77,20 @@ pub(crate) fn first_line(error: &impl ToString) -> String {
     text.trim_start_matches("Internal torch error: ").lines().next().unwrap_or_default().to_owned()
 }
 
+/// The error in one line, if memory has run out.
+pub(crate) fn out_of_memory(error: &Error) -> Option<String> {
+    let line = Some(first_line(error)).filter(|line| line.contains("out of memory"))?;
+    // CUDA's message goes on about its allocator's settings.
+    Some(line.split(". ").take(3).collect::<Vec<_>>().join(". ").trim_end_matches('.').to_owned())
+}
+
 /// An error of `device`. If that ran out of memory, it says so in one line, with what to change.
 pub(crate) fn with_memory_advice(error: Error, device: &str) -> Error {
-    let line = first_line(&error);
-    if !line.contains("out of memory") {
-        return error;
-    }
-    // CUDA's message goes on about its allocator's settings.
-    let facts = line.split(". ").take(3).collect::<Vec<_>>().join(". ");
+    let Some(facts) = out_of_memory(&error) else { return error };
     let place =
         if facts.contains(&format!("on {device}")) { String::new() } else { format!("{device}: ") };
     Error::Failed(format!(
-        "{place}{}. Give the pipeline less memory to plan with (`device_memory`, or that device's \
-  `available_memory_proportion`), make the micro-batches smaller, or use more devices",
-        facts.trim_end_matches('.')
+        "{place}{facts}. Give the pipeline less memory to plan with (`device_memory`, or that device's \
+  `available_memory_proportion`), make the micro-batches smaller, or use more devices"
     ))
 }

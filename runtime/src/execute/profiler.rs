@@ -9,6 +9,7 @@ use tch::Device;
 use super::cost_cache::CostCache;
 use super::panics::catching;
 use super::probe::{Probe, Value};
+use crate::error::out_of_memory;
 use crate::{Batch, Error, LayerCost, MeasuredCosts, Model, Options, Result};
 
 /// Measures layers by running them as the executor does, on weights of its own and one layer at
@@ -58,8 +59,13 @@ impl Profiler {
             })
         };
         // The number of kernel threads is a setting of the calling thread.
-        std::thread::scope(|scope| scope.spawn(|| catching(measure)).join())
-            .expect("its panics are caught")
+        let measured = std::thread::scope(|scope| scope.spawn(|| catching(measure)).join());
+        measured.expect("its panics are caught").map_err(|error| match out_of_memory(&error) {
+            Some(facts) => {
+                Error::Failed(format!("{facts}. Make the layer or the micro-batch smaller"))
+            }
+            None => error,
+        })
     }
 
     fn walk(

@@ -194,6 +194,9 @@ impl<'a> Run<'a> {
 
     /// `vid_blocks[3] on logical device 5 (micro-batch 2 of update 7)`, counting both from 1.
     pub fn place(&self, node: usize, micro_batch: Option<usize>) -> String {
+        if self.job.plan.lists.is_empty() {
+            return format!("{}, while its cost was measured,", self.label(node));
+        }
         let logical = self.job.plan.layout.nodes[node].logical;
         let micro_batch = micro_batch.map(|index| format!("micro-batch {} of ", index + 1));
         let job = match self.job.optimizer {

@@ -17,6 +17,7 @@ use super::panics::catching;
 use super::replay::Graphs;
 use super::run::{Job, JobResult, Run};
 use super::store::Store;
+use crate::error::with_memory_advice;
 use crate::plan::Shard;
 use crate::{Error, Group, LayerId, Model, Options, Progress, Result, Split};
 
@@ -141,7 +142,11 @@ impl Workers {
                 };
                 let (mut store, graphs) = match prepare() {
                     Ok(prepared) => prepared,
-                    Err(error) => return drop(ready.send(Err(error))),
+                    Err(error) => {
+                        return drop(
+                            ready.send(Err(with_memory_advice(error, &board.name(index)))),
+                        );
+                    }
                 };
                 store.own_only(Shard { replica: index / used, replicas: split.replicas });
                 let mut worker = Worker {
