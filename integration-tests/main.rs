@@ -18,6 +18,7 @@ mod gpu_checks;
 mod inference;
 mod init;
 mod memory;
+mod nothing_lost;
 mod pairs;
 mod planning;
 mod pretrained;

@@ -226,3 +226,46 @@ fn a_resume_under_another_monitor_forgets_the_best_score() {
     }
     assert!(scratch.export("run --best") == scratch.export("run"));
 }
+
+#[test]
+fn a_pair_without_negatives_gets_a_warning_that_names_the_fix() {
+    let scratch = Scratch::new();
+    let alone = "train TINY --max-updates 0 --set data_loader.training.batch_size=1";
+    let said = |negatives: &str| {
+        let run = scratch
+            .run(&format!("{alone} --set loss.args.negatives={negatives} --out {negatives}"));
+        assert_eq!(run.status, Some(0), "{}", run.stderr);
+        run.stderr.contains("nothing is learned. Raise `batch_size`, or set `loss.args.negatives`")
+    };
+    assert!(said("micro_batch") && !said("batch"));
+}
+
+#[test]
+fn names_lose_the_prefix_of_torch_compile_and_only_frozen_in_time_loses_others() {
+    let scratch = Scratch::new();
+    scratch.json("train TINY --max-updates 0 --out run");
+    let plain = scratch.export("run");
+    let file = TensorFile::open(&scratch.path("exported.safetensors")).unwrap();
+    let compiled = |name: String| {
+        (
+            format!("module._orig_mod.{}", name.replace(".mlp.", "._orig_mod.mlp.")),
+            file.read(&name).unwrap(),
+        )
+    };
+    let tensors = file.shapes().into_keys().map(compiled).collect();
+    TensorFile::write(&scratch.path("compiled.safetensors"), &tensors).unwrap();
+    scratch.json("eval TINY --checkpoint compiled.safetensors");
+    assert!(scratch.export("compiled.safetensors") == plain);
+
+    let names = ["loss.scale", "model.weight"];
+    let tensors = names.map(|name| (name.to_owned(), tch::Tensor::from(1.0_f32))).into();
+    TensorFile::write(&scratch.path("other.safetensors"), &tensors).unwrap();
+    scratch.json("export other.safetensors --out again.safetensors");
+    assert!(
+        TensorFile::open(&scratch.path("again.safetensors"))
+            .unwrap()
+            .shapes()
+            .into_keys()
+            .eq(names)
+    );
+}

@@ -1,85 +1,15 @@
-//! Replacing a file in one step, in a folder or a bucket, and keeping other writers out.
+//! Asking about files, in a folder or a bucket, and keeping other writers out.
 
-use std::fs::{self, File, Permissions, TryLockError};
-use std::io::{self, Read};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{File, TryLockError};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use baton_data::storage::{self, OnDisk};
+use baton_data::storage;
 use baton_runtime::TensorFile;
-use tempfile::TempPath;
 use tracing::warn;
 
 use crate::fault::{OrBadInput, bad_input};
-
-const DRAFT_ENDING: &str = ".baton-partial";
-
-/// A local file, which goes when it is dropped unless it has taken the target's place.
-pub struct Draft {
-    file: DraftFile,
-    target: PathBuf,
-}
-
-enum DraftFile {
-    BesideTarget(TempPath),
-    ForBucket(OnDisk),
-}
-
-impl Draft {
-    /// Creates the folders on the way.
-    pub fn of(target: &Path) -> Result<Self> {
-        if storage::is_remote(target) {
-            let file = OnDisk::temporary().with_context(|| cannot_write(target))?;
-            return Ok(Self { file: DraftFile::ForBucket(file), target: target.to_owned() });
-        }
-        let folder = target.parent().unwrap_or(target);
-        let mut draft = tempfile::Builder::new();
-        draft.suffix(DRAFT_ENDING).permissions(Permissions::from_mode(0o666));
-        let created = fs::create_dir_all(folder).and_then(|()| draft.tempfile_in(folder));
-        let file = created.with_context(|| cannot_write(target))?.into_temp_path();
-        Ok(Self { file: DraftFile::BesideTarget(file), target: target.to_owned() })
-    }
-
-    pub fn path(&self) -> &Path {
-        match &self.file {
-            DraftFile::BesideTarget(file) => file,
-            DraftFile::ForBucket(file) => file,
-        }
-    }
-
-    /// A kill or a loss of power leaves the old target or the new.
-    pub fn finish(self) -> Result<()> {
-        let (written, target) = (File::open(self.path()), self.target);
-        let finished = written.and_then(|mut written| match self.file {
-            DraftFile::BesideTarget(file) => {
-                written.sync_all().and_then(|()| Ok(file.persist(&target)?))
-            }
-            DraftFile::ForBucket(_) => {
-                storage::write_with(&target, |object| io::copy(&mut written, object).map(drop))
-            }
-        });
-        finished.with_context(|| cannot_write(&target))
-    }
-}
-
-/// Replaces `target` in one step with what `write` puts at the path that it is given.
-pub fn replace(target: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let draft = Draft::of(target)?;
-    write(draft.path()).with_context(|| cannot_write(target))?;
-    draft.finish()
-}
-
-/// Removes what killed writers left in a folder whose lock this process holds.
-pub fn remove_drafts(folder: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        if entry.file_name().as_encoded_bytes().ends_with(DRAFT_ENDING.as_bytes()) {
-            fs::remove_file(entry.path())?;
-        }
-    }
-    Ok(())
-}
 
 /// Whether writing there loses nothing.
 pub fn is_vacant(path: &Path) -> bool {

@@ -6,6 +6,7 @@ mod commands;
 mod config;
 mod console;
 mod diffusion;
+mod draft;
 mod fault;
 mod files;
 mod forward;
@@ -14,6 +15,7 @@ mod gnmt;
 mod help;
 mod inference;
 mod init;
+mod outputs;
 mod ranks;
 mod report;
 mod run_folder;
@@ -83,6 +85,9 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<Outcome> {
     command.launch().map_or(Ok(()), ranks::prepare)?;
+    if !matches!(command, Command::Demo { .. } | Command::Train { .. }) {
+        signals::end_without_drafts()?;
+    }
     match command {
         Command::Demo { run } => demo::run(run),
         Command::Train { config, resume, run, .. } => {

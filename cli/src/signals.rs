@@ -1,11 +1,11 @@
-//! SIGTERM, SIGINT and SIGUSR1 ask a run to stop with a checkpoint.
+//! SIGTERM, SIGINT, SIGHUP and SIGUSR1 ask a run to stop with a checkpoint, and end any other command.
 
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
-use signal_hook::low_level::{exit, signal_name};
+use signal_hook::low_level::{emulate_default_handler, exit, signal_name};
 use tracing::warn;
 
 use crate::{Outcome, ranks};
@@ -44,7 +44,8 @@ impl StartUp {
 
 /// Starts listening. `during_start_up` gives what to print if the process ends that early.
 pub fn watch(during_start_up: impl Fn(Signal) -> Outcome + Send + 'static) -> Result<StartUp> {
-    let mut signals = Signals::new([SIGTERM, SIGINT, SIGUSR1])?;
+    let mut signals =
+        Signals::new([SIGTERM, SIGINT, SIGUSR1].into_iter().chain(not_ignored([SIGHUP])))?;
     // A rank that left at once would look lost to the others.
     let starting = Arc::new(Mutex::new(ranks::is_alone()));
     let start_up = StartUp(starting.clone());
@@ -68,6 +69,25 @@ pub fn watch(during_start_up: impl Fn(Signal) -> Outcome + Send + 'static) -> Re
         }
     })?;
     Ok(start_up)
+}
+
+/// For a command that has nothing to save: a signal ends it as ever, once its drafts are gone.
+pub fn end_without_drafts() -> Result<()> {
+    let mut signals = Signals::new(not_ignored([SIGTERM, SIGINT, SIGHUP]))?;
+    std::thread::Builder::new().name("signals".to_owned()).spawn(move || {
+        for signal in signals.forever() {
+            crate::draft::give_up_all(|| _ = emulate_default_handler(signal));
+        }
+    })?;
+    Ok(())
+}
+
+/// Without those that the process was started to ignore, as by `nohup`.
+fn not_ignored<const N: usize>(signals: [i32; N]) -> impl Iterator<Item = i32> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).unwrap_or(0);
+    signals.into_iter().filter(move |signal| ignored >> (signal - 1) & 1 == 0)
 }
 
 /// The first signal, if there was one. Among several ranks, only [`share`] changes the answer, so

@@ -318,7 +318,7 @@ fn bad_inputs_are_named_and_nothing_is_overwritten() {
         ),
         ("eval TINY --set data_loader.inference=null", &["`data_loader.inference`", "missing"]),
         ("eval TINY --set arch.args.load_checkpoint=gone", &["load_checkpoint", "does not exist"]),
-        ("embed TINY --checkpoint weights.pth --out weights.pth", &["holds no embeddings"]),
+        ("embed TINY --checkpoint weights.pth --out weights.pth", &["is no file of `baton embed`"]),
         ("index empty --checkpoint weights.pth --out index", &["empty holds no video or image"]),
         ("index clips --checkpoint weights.pth --out index", &["width 24", "--config"]),
         (

@@ -55,7 +55,15 @@ pub enum Error {
     },
 }
 
+/// Every error about an infinity or a NaN says this.
+pub(crate) const NOT_FINITE: &str = "not finite";
+
 impl Error {
+    /// Whether values or gradients were not finite, so that the weights may have diverged.
+    pub fn is_not_finite(&self) -> bool {
+        matches!(self, Self::Failed(reason) if reason.contains(NOT_FINITE))
+    }
+
     pub(crate) fn file(path: &Path, reason: impl ToString) -> Self {
         Self::File { path: path.to_owned(), reason: reason.to_string() }
     }

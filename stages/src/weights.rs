@@ -13,7 +13,9 @@ const MISMATCHES_SHOWN: usize = 6;
 
 /// Every weight of the model, from a file that has just these names and shapes.
 pub fn exactly(model: &Model, file: &TensorFile) -> Result<Weights> {
-    let (mut stored, mut faults) = (file.shapes(), Vec::new());
+    let sources = BTreeMap::from_iter(file.shapes().into_keys().map(|it| (uncompiled(&it), it)));
+    let stored = file.shapes().into_iter().map(|(name, shape)| (uncompiled(&name), shape));
+    let (mut stored, mut faults) = (BTreeMap::from_iter(stored), Vec::new());
     for (name, shape) in model.parameter_shapes() {
         let size = stored.remove(name);
         faults.extend(
@@ -23,7 +25,15 @@ pub fn exactly(model: &Model, file: &TensorFile) -> Result<Weights> {
     faults
         .extend(stored.iter().map(|(name, size)| format!("`{name}` {size:?} is not in the model")));
     refuse(file, &faults)?;
-    model.parameter_shapes().map(|(name, _)| Ok((name.to_owned(), file.read(name)?))).collect()
+    model
+        .parameter_shapes()
+        .map(|(name, _)| Ok((name.to_owned(), file.read(&sources[name])?)))
+        .collect()
+}
+
+/// Without what `torch.compile` adds to the name, at any depth.
+pub(crate) fn uncompiled(name: &str) -> String {
+    name.replace("_orig_mod.", "")
 }
 
 pub(crate) fn mismatch(name: &str, shape: &[i64], stored: Option<&[i64]>) -> String {

@@ -28,6 +28,31 @@ impl Drop for GradientEdge {
     }
 }
 
+/// A tensor that a backward pass will read, and that autograd does not know of.
+pub struct Saved {
+    tensor: Tensor,
+    version: i64,
+}
+
+impl Saved {
+    /// It shares the tensor's data, and its count of changes.
+    pub fn new(tensor: &Tensor) -> Self {
+        Self { tensor: tensor.detach(), version: tensor.internal_version() }
+    }
+
+    /// Fails, as autograd would, if the tensor has been changed in place since.
+    pub fn get(&self) -> Result<&Tensor, TchError> {
+        if self.tensor.internal_version() == self.version {
+            return Ok(&self.tensor);
+        }
+        Err(TchError::Torch(format!(
+            "a tensor of {:?} that the backward pass needs was changed in place after it was read. \
+             Change a copy",
+            self.tensor.size()
+        )))
+    }
+}
+
 /// The gradient at each target, or `None` for one that no root depends on.
 ///
 /// The graph's saved tensors are freed on the way, and no tensor's `grad` is touched.

@@ -2,7 +2,7 @@
 //! GPU here, unless it needs the data in the host's memory.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr;
 
 use tch::{Device, TchError, Tensor};
@@ -93,6 +93,21 @@ pub struct Lane {
 
 struct Stream(*mut Opaque);
 
+impl Stream {
+    fn new(gpu: usize, priority: i32) -> Result<Self, TchError> {
+        let mut stream = ptr::null_mut();
+        // SAFETY: the shim writes one pointer that we then own.
+        unsafe { baton_stream_new(gpu as i64, priority, &mut stream) }.check()?;
+        Ok(Self(stream))
+    }
+
+    /// Makes this the thread's stream, and stands for the previous one from then on.
+    fn swap(&self) -> Result<(), TchError> {
+        // SAFETY: we own the handle, and no other thread has it.
+        unsafe { baton_stream_swap(self.0) }.check()
+    }
+}
+
 impl Drop for Stream {
     fn drop(&mut self) {
         // SAFETY: nothing else owns the handle. The stream itself stays in libtorch's pool.
@@ -107,27 +122,21 @@ impl Lane {
         Self { priority: -1, ..Self::default() }
     }
 
-    /// Runs `body` with this lane's stream as the thread's stream on `device`.
+    /// Runs `body` with this lane's stream as the thread's stream on `device`. The previous one is back
+    /// afterwards, even if `body` panics.
     pub fn on<T>(
         &mut self,
         device: Device,
         body: impl FnOnce(&mut Self) -> Result<T, TchError>,
     ) -> Result<T, TchError> {
         let Device::Cuda(index) = device else { return body(self) };
-        let stream = match self.streams.entry(index) {
-            Entry::Occupied(known) => known.get().0,
-            Entry::Vacant(place) => {
-                let mut stream = ptr::null_mut();
-                // SAFETY: the shim writes one pointer that we then own.
-                unsafe { baton_stream_new(index as i64, self.priority, &mut stream) }.check()?;
-                place.insert(Stream(stream)).0
-            }
-        };
-        // SAFETY: the lane keeps its streams for as long as it lives.
-        let swap = || unsafe { baton_stream_swap(stream) }.check();
-        swap()?;
-        let result = body(self);
-        swap().and(result)
+        // Taken out meanwhile, since `body` may do anything to the lane.
+        let stream =
+            self.streams.remove(&index).map_or_else(|| Stream::new(index, self.priority), Ok)?;
+        stream.swap()?;
+        let result = catch_unwind(AssertUnwindSafe(|| body(self)));
+        let restored = stream.swap().map(|()| drop(self.streams.insert(index, stream)));
+        restored.and(result.unwrap_or_else(|panic| resume_unwind(panic)))
     }
 
     /// Starts a copy of `tensor`, which is there at `ready`, to another device. The host's side of

@@ -17,7 +17,7 @@ use crate::{Outcome, report};
 
 pub fn run(arguments: &PlanArguments, html: Option<&Path>) -> Result<Outcome> {
     let config = arguments.load()?;
-    html.map_or(Ok(()), report::check_target)?;
+    html.map_or(Ok(()), |file| report::check_target(file, "--html"))?;
     let setup = set_up(&config, arguments, Purpose::Plan)?;
     let plans = setup.checked_plans()?;
     let mut outcome = describe(&setup, &plans)?;

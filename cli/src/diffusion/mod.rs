@@ -55,7 +55,7 @@ fn unwritten(error: baton_data::Error) -> anyhow::Error {
 
 /// What these commands write bears no mark by which it could be told from the user's own files.
 fn refuse_unless_new(out: &std::path::Path) -> Result<()> {
-    crate::run_folder::refuse_among_checkpoints(out)?;
+    crate::run_folder::refuse_its_files(out, "--out")?;
     if let Some(file) = out.ancestors().skip(1).find(|place| place.is_file()) {
         return Err(bad_input!("--out leads through {}, which is a file", file.display()));
     }

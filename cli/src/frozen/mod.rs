@@ -16,6 +16,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use baton_data::{Dataset, Skipped};
 use baton_runtime::{Model, Pipeline, TensorFile};
+use baton_stages::frozen::Negatives;
 use baton_stages::weights::Weights;
 use baton_stages::{frozen, retrieval};
 pub use blueprint::Blueprint;
@@ -39,6 +40,28 @@ pub fn fetch_model_files(config: &Config) -> Result<()> {
     first_weights::read(config, &blueprint.model()?).map(drop)
 }
 
+/// A pair that is contrasted with no other has a loss of zero, and no gradient.
+fn warn_of_no_negatives(config: &Config) -> Result<()> {
+    let FrozenConfig { model, training, .. } = config.frozen()?;
+    let in_update = training.batch_size * config.pipeline.micro_batches;
+    let pairs = match model.negatives {
+        Negatives::MicroBatch => training.batch_size,
+        Negatives::RunInMicroBatch(run) | Negatives::RunInBatch(run) => {
+            in_update.min(run.get() as usize)
+        }
+        _ => in_update,
+    };
+    if pairs == 1 {
+        let other_way =
+            if in_update > 1 { ", or set `loss.args.negatives` to \"batch\"" } else { "" };
+        tracing::warn!(
+            "each pair is contrasted with no other, so the loss is 0 and nothing is learned. Raise \
+             `batch_size`{other_way}"
+        );
+    }
+    Ok(())
+}
+
 pub struct FrozenTask<'a> {
     config: &'a Config,
     frozen: &'a FrozenConfig,
@@ -52,6 +75,7 @@ pub struct FrozenTask<'a> {
 impl<'a> FrozenTask<'a> {
     /// Fetches the text model's config and tokenizer, and opens the datasets.
     pub fn open(config: &'a Config) -> Result<Self> {
+        warn_of_no_negatives(config)?;
         Self::with_sets(config, true, usize::MAX)
     }
 

@@ -7,9 +7,10 @@ use std::sync::atomic::Ordering;
 
 use anyhow::{Context, Result};
 
-use crate::fault::{OrBadInput, bad_input};
-use crate::files::{self, Draft, cannot_write};
-use crate::{PRINTS_JSON, console, run_folder};
+use crate::draft::Draft;
+use crate::fault::OrBadInput;
+use crate::files::cannot_write;
+use crate::{PRINTS_JSON, console, outputs};
 
 pub enum Output {
     Standard,
@@ -19,16 +20,12 @@ pub enum Output {
 }
 
 impl Output {
-    /// A translation bears no mark by which it could be told from the user's own text, so none is replaced.
     pub fn open(out: Option<&Path>) -> Result<Self> {
         let Some(out) = out else {
             let as_json = PRINTS_JSON.load(Ordering::Relaxed);
             return Ok(if as_json { Self::Kept(Vec::new()) } else { Self::Standard });
         };
-        run_folder::refuse_among_checkpoints(out)?;
-        if !files::is_vacant(out) {
-            return Err(bad_input!("{} exists. Give a new file with --out", out.display()));
-        }
+        outputs::guard_new(out, "--out")?;
         let draft = Draft::of(out).or_bad_input()?;
         let file = File::create(draft.path()).with_context(|| cannot_write(out))?;
         Ok(Self::File(BufWriter::new(file), draft, out.to_owned()))

@@ -15,10 +15,11 @@ use crate::Outcome;
 use crate::args::InferenceArguments;
 use crate::config::Inference;
 use crate::console::counted;
-use crate::fault::{OrBadInput, bad_input};
-use crate::files::{self, Draft};
+use crate::draft::Draft;
+use crate::fault::OrBadInput;
+use crate::files;
 use crate::frozen::FrozenTask;
-use crate::run_folder;
+use crate::outputs;
 
 /// How a list of items begins. A manifest has the other keys too.
 const LIST_START: &str = r#"{"row":0,"path":"#;
@@ -76,17 +77,9 @@ pub fn run(arguments: &InferenceArguments, videos: Option<&Path>, out: &Path) ->
 /// Earlier embeddings and their list may be replaced. Weights and manifests, which have the same
 /// endings, may not.
 fn check_outputs(out: &Path, list: &Path) -> Result<()> {
-    run_folder::refuse_among_checkpoints(out)?;
     let is_embeddings =
         |file: TensorFile| file.is_from_baton() && file.shapes().into_keys().eq(["text", "video"]);
-    let refusal = |file: &Path, why| {
-        Err(bad_input!("{} exists and {why}. Give a new file with --out", file.display()))
-    };
-    if !files::is_vacant(out) && !files::tensors(out).is_ok_and(is_embeddings) {
-        return refusal(out, "holds no embeddings of `baton embed`");
-    }
-    if !files::is_vacant(list) && !files::starts_with(list, LIST_START) {
-        return refusal(list, "is no list of `baton embed`");
-    }
-    Ok(())
+    let (file, items) = ("file of `baton embed`", "list of `baton embed`");
+    outputs::guard(out, "--out", file, || files::tensors(out).is_ok_and(is_embeddings))?;
+    outputs::guard(list, "--out", items, || files::starts_with(list, LIST_START))
 }

@@ -181,7 +181,7 @@ impl IndexFolder {
             ("paths", TensorView::new(Dtype::U8, vec![paths.len()], &paths)?),
             ("folder", TensorView::new(Dtype::U8, vec![folder.len()], folder)?),
         ];
-        files::replace(&self.path.join(VIDEOS), |draft| {
+        crate::draft::replace(&self.path.join(VIDEOS), |draft| {
             Ok(safetensors::serialize_to_file(tensors, None, draft)?)
         })
     }
@@ -194,7 +194,7 @@ fn lock(index: &Path) -> Result<File> {
     if !files::lock(&file, index) {
         return Err(bad_input!("another process is writing {}", index.display()));
     }
-    files::remove_drafts(index).with_context(unwritable).or_bad_input()?;
+    crate::draft::remove_abandoned(index);
     Ok(file)
 }
 
@@ -210,7 +210,7 @@ mod tests {
     fn the_lock_is_one_that_nfs_takes_and_its_holder_tidies_up() {
         let index = tempfile::tempdir().unwrap();
         fs::write(index.path().join(DESCRIPTION), "{}").unwrap();
-        std::mem::forget(files::Draft::of(&index.path().join(VIDEOS)).unwrap());
+        fs::write(index.path().join("killed.baton-partial"), "").unwrap();
         let held = lock(index.path()).unwrap();
         assert_eq!(fs::read_dir(index.path()).unwrap().count(), 1);
         assert_eq!(fs::read(index.path().join(DESCRIPTION)).unwrap(), b"{}");

@@ -92,7 +92,9 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
         info!("That does not fit, so micro-batches of {rows} are tried");
     };
     sets.write()?;
-    files::replace(out, |draft| Ok(std::fs::write(draft, format!("{:#}\n", config.document))?))?;
+    crate::draft::replace(out, |draft| {
+        Ok(std::fs::write(draft, format!("{:#}\n", config.document))?)
+    })?;
 
     let (file, run) = (out.to_string_lossy(), config.run_dir.to_string_lossy());
     let index = out.with_extension("index");

@@ -10,7 +10,6 @@ use tracing::warn;
 
 use crate::console::{counted, printable};
 use crate::fault::{OrBadInput, bad_input};
-use crate::files;
 
 const ENDINGS: [&str; 3] = ["csv", "tsv", "jsonl"];
 const TRAINING_NAMES: [&str; 2] = ["train", "training"];
@@ -97,7 +96,7 @@ impl Sets {
                 };
                 lines.extend(captions.iter().map(line));
             }
-            files::replace(file, |draft| Ok(std::fs::write(draft, lines)?))?;
+            crate::draft::replace(file, |draft| Ok(std::fs::write(draft, lines)?))?;
         }
         Ok(())
     }

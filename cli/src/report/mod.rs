@@ -43,7 +43,7 @@ pub fn run(folders: &[PathBuf], out: Option<PathBuf>, overrides: &[Override]) ->
         _ => DEFAULT_FILE.into(),
     });
     let runs = folders.iter().map(|folder| read(folder, overrides)).collect::<Result<Vec<_>>>()?;
-    check_target(&out)?;
+    check_target(&out, "--out")?;
     let bytes = write(&out, page::of_runs(&runs)?)?;
     let updates = Vec::from_iter(runs.iter().map(|run| run.history.updates));
     Ok(Outcome {
@@ -57,19 +57,14 @@ pub fn write_plan(file: &Path, name: &str, split: &SplitView) -> Result<()> {
 }
 
 /// Only an earlier page is replaced.
-pub fn check_target(file: &Path) -> Result<()> {
-    run_folder::refuse_among_checkpoints(file)?;
-    match files::is_vacant(file) || files::starts_with(file, page::OPENING) {
-        true => Ok(()),
-        false => Err(bad_input!(
-            "{} exists, and is no report of Baton's. Name another file",
-            file.display()
-        )),
-    }
+pub fn check_target(file: &Path, flag: &str) -> Result<()> {
+    crate::outputs::guard(file, flag, "report of Baton's", || {
+        files::starts_with(file, page::OPENING)
+    })
 }
 
 fn write(file: &Path, page: String) -> Result<usize> {
-    files::replace(file, |draft| Ok(std::fs::write(draft, &page)?)).map(|()| page.len())
+    crate::draft::replace(file, |draft| Ok(std::fs::write(draft, &page)?)).map(|()| page.len())
 }
 
 fn read(folder: &Path, overrides: &[Override]) -> Result<Run> {

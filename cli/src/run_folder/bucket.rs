@@ -97,7 +97,7 @@ pub fn copy_of_text(run: &Path) -> Result<PathBuf> {
     let cache = files::cache().ok_or_else(|| bad_input!("set HOME or XDG_CACHE_HOME"))?;
     let copy = cache.join("runs").join(&hasher.finalize().to_hex()[..32]);
     for (name, contents) in found {
-        files::replace(&copy.join(name), |draft| Ok(std::fs::write(draft, contents)?))?;
+        crate::draft::replace(&copy.join(name), |draft| Ok(std::fs::write(draft, contents)?))?;
     }
     Ok(copy)
 }

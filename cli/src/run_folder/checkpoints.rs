@@ -14,6 +14,7 @@ use crate::fault::{OrBadInput, bad_input};
 use crate::files;
 
 pub(super) const STATE: &str = "state.json";
+const WEIGHTS: &str = "weights.safetensors";
 /// Ends the name of a checkpoint that follows one of the same weights, saved before their validation.
 pub const SCORED: &str = "-scored";
 
@@ -53,7 +54,14 @@ pub fn newest_state(run: &Path) -> Result<Option<RunState>> {
 pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
     let of_checkpoint = |folder: &Path| open_checkpoint(folder)?.weights();
     if !files::is_folder(path)? {
-        return files::tensors(path);
+        // A checkpoint's state has the checksum. Without a whole one, the file is all there is.
+        let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        let folder = real.parent().filter(|_| real.ends_with(WEIGHTS));
+        let checkpoint = folder.and_then(|folder| open_checkpoint(folder).ok());
+        let Some(checkpoint) = checkpoint else { return files::tensors(path) };
+        let verified = checkpoint.weights().or_bad_input()?;
+        // Under the name that it was given.
+        return if real == path { Ok(verified) } else { files::tensors(path) };
     }
     if newest(path)?.is_none() {
         return match files::exists(&path.join(STATE))? {
@@ -83,8 +91,8 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
     Ok(newest_whole(path, |checkpoint| checkpoint.weights())?.0)
 }
 
-/// Fails if writing `file` would change a run's checkpoints, or a copy of one.
-pub fn refuse_among_checkpoints(file: &Path) -> Result<()> {
+/// Fails if writing `file`, which `flag` named, would change a run's checkpoints, or a copy of one.
+pub(super) fn refuse_among_checkpoints(file: &Path, flag: &str) -> Result<()> {
     // Finds a bucket that cannot be used before any work is done.
     files::exists(file)?;
     let is_checkpoint = |folder: &Path| {
@@ -106,7 +114,7 @@ pub fn refuse_among_checkpoints(file: &Path) -> Result<()> {
         real.ancestors().take_while(is_alike).any(|it| is_checkpoint(it) || is_of_a_run(it))
     }) {
         return Err(bad_input!(
-            "{} is among a run's checkpoints. Give another place with --out",
+            "{} is among a run's checkpoints. Give another place with {flag}",
             file.display()
         ));
     }
@@ -114,14 +122,14 @@ pub fn refuse_among_checkpoints(file: &Path) -> Result<()> {
 }
 
 /// Removes all but the newest `keep_last`, and the best as each of those knows it. So a run that
-/// has to go back to any of them still has its best.
-pub fn prune(run: &Path, keep_last: usize) {
-    if let Err(error) = try_to_prune(run, keep_last) {
+/// has to go back to any of them still has its best. `check_owner` comes before each removal.
+pub(super) fn prune(run: &Path, keep_last: usize, check_owner: impl Fn() -> Result<()>) {
+    if let Err(error) = try_to_prune(run, keep_last, check_owner) {
         warn!("old checkpoints are not removed: {error:#}");
     }
 }
 
-fn try_to_prune(run: &Path, keep_last: usize) -> Result<()> {
+fn try_to_prune(run: &Path, keep_last: usize, check_owner: impl Fn() -> Result<()>) -> Result<()> {
     let (mut kept, mut bests) = (0, Vec::new());
     for folder in newest_first(run)? {
         if kept < keep_last {
@@ -135,10 +143,11 @@ fn try_to_prune(run: &Path, keep_last: usize) -> Result<()> {
                 // Any older one may be its best.
                 Err(fault) => return Err(fault.into()),
             }
-        } else if !bests.contains(&folder)
-            && let Err(error) = remove(&folder)
-        {
-            warn!("cannot remove {}: {error}", folder.display());
+        } else if !bests.contains(&folder) {
+            check_owner()?;
+            if let Err(error) = remove(&folder) {
+                warn!("cannot remove {}: {error}", folder.display());
+            }
         }
     }
     Ok(())

@@ -11,10 +11,11 @@ use tracing::{info, warn};
 
 use super::bucket::{self, WRITER, Writer};
 use super::checkpoints::{self, newest, open_checkpoint};
-use super::exhibits::{Exhibit, Matches, SplitView};
 use super::log::Log;
+use super::tenancy::Tenancy;
 use super::{
-    CHECKPOINTS, CONFIG, METRICS, RunFolder, RunState, SKIPPED, TEXT_FILES, TEXT_MODEL, events,
+    CHECKPOINTS, CONFIG, FILES, METRICS, RunFolder, RunState, SKIPPED, TEXT_FILES, TEXT_MODEL,
+    events,
 };
 use crate::fault::{OrBadInput, bad_input};
 use crate::files;
@@ -114,8 +115,9 @@ impl Claim {
         }
         let for_tensorboard = Log::open(self.path.join(events::new_file_name()))?;
         for_tensorboard.add(&events::opening(updates));
+        let tenancy = is_local.then(|| Tenancy::of(&self.path, &metrics.file)).transpose()?;
         let logs = Some([metrics, skipped, for_tensorboard]);
-        let folder = RunFolder { path: self.path, logs, writer };
+        let folder = RunFolder { path: self.path, logs, writer, tenancy };
         // The user may have resumed with this very file, and have comments in it.
         if crate::config::read_document(&folder.path.join(CONFIG)).ok().as_ref() != Some(config) {
             folder.write(CONFIG, format!("{config:#}\n").as_bytes())?;
@@ -174,10 +176,7 @@ fn file_of_no_run(folder: &Path) -> Result<Option<PathBuf>> {
         return Ok(None);
     }
     let text = TEXT_FILES.map(|name| Path::new(TEXT_MODEL).join(name));
-    let mut names = [CONFIG, METRICS, SKIPPED, SplitView::FILE, Matches::FILE]
-        .map(PathBuf::from)
-        .into_iter()
-        .chain(text);
+    let mut names = FILES.map(PathBuf::from).into_iter().chain(text);
     Ok(names.find(|name| !files::is_vacant(&folder.join(name))))
 }
 

@@ -8,6 +8,7 @@ pub mod exhibits;
 mod history;
 mod log;
 mod state;
+mod tenancy;
 
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
@@ -19,14 +20,15 @@ use baton_runtime::Snapshot;
 use bucket::Writer;
 use bytesize::ByteSize;
 pub use checkpoints::{
-    Pick, SCORED, checkpoint_name, newest, newest_state, open_checkpoint, prune,
-    refuse_among_checkpoints, weights,
+    Pick, SCORED, checkpoint_name, newest, newest_state, open_checkpoint, weights,
 };
 pub use claim::Claim;
+use exhibits::{Exhibit, Matches, SplitView};
 pub use history::{History, Score, Series};
 use log::{Log, Written};
 use serde_json::Value;
 pub use state::{PhaseStart, Recipe, RunState};
+use tenancy::Tenancy;
 
 use crate::fault::bad_input;
 use crate::files::{self, cannot_write};
@@ -39,6 +41,8 @@ const TEXT_MODEL: &str = "text";
 const TEXT_FILES: [&str; 4] = ["config.json", "tokenizer.json", "source.vocab", "target.vocab"];
 pub const METRICS: &str = "metrics.jsonl";
 pub const SKIPPED: &str = "skipped.jsonl";
+/// What a run writes at the top of its folder, under a fixed name.
+const FILES: [&str; 5] = [CONFIG, METRICS, SKIPPED, SplitView::FILE, Matches::FILE];
 
 /// An open run. No other process can open it until this one ends, or in a bucket, without ending it.
 pub struct RunFolder {
@@ -48,13 +52,19 @@ pub struct RunFolder {
     logs: Option<[Log; 3]>,
     /// For the leader of a run in a bucket.
     writer: Option<Writer>,
+    /// For the leader of any other.
+    tenancy: Option<Tenancy>,
 }
 
 impl RunFolder {
     /// Every rank's view of the folder that the leader has `opened`. Fails unless all see the same one.
     pub fn share(path: &Path, opened: Option<Self>) -> Result<Self> {
-        let folder =
-            opened.unwrap_or_else(|| Self { path: path.to_owned(), logs: None, writer: None });
+        let folder = opened.unwrap_or_else(|| Self {
+            path: path.to_owned(),
+            logs: None,
+            writer: None,
+            tenancy: None,
+        });
         if ranks::is_alone() {
             return Ok(folder);
         }
@@ -92,11 +102,12 @@ impl RunFolder {
 
     /// Replaces a file in one step, so that a kill leaves the old one or the new.
     pub fn write(&self, name: &str, contents: &[u8]) -> Result<()> {
+        self.tenancy.iter().try_for_each(Tenancy::check)?;
         let path = self.path.join(name);
         if storage::read(&path).is_ok_and(|old| old == contents) {
             return Ok(());
         }
-        files::replace(&path, |draft| Ok(fs::write(draft, contents)?))
+        crate::draft::replace(&path, |draft| Ok(fs::write(draft, contents)?))
     }
 
     pub fn log_metrics(&self, line: &Value) {
@@ -113,31 +124,46 @@ impl RunFolder {
     /// Writes the lines logged so far, and returns [`RunState::log_bytes`].
     pub fn flush_logs(&self) -> Result<[u64; 2]> {
         let Some([metrics, skipped, events]) = &self.logs else { return Ok([0; 2]) };
+        self.tenancy.iter().try_for_each(Tenancy::check)?;
         let lengths = [metrics.flush()?, skipped.flush()?];
         events.flush().map(|_| lengths)
     }
 
     /// A save that another thread may do. The logs come first, as far as they are flushed now, so
-    /// that no checkpoint is ahead of them.
-    pub fn saving(&self, target: PathBuf) -> Result<impl FnOnce(Snapshot) -> Result<()> + use<>> {
+    /// that no checkpoint is ahead of them. With `keep_last`, older checkpoints go last.
+    pub fn saving(
+        &self,
+        target: PathBuf,
+        keep_last: Option<usize>,
+    ) -> Result<impl FnOnce(Snapshot) -> Result<()> + use<>> {
         let (logs, writer) = (self.written_logs()?, self.writer.clone());
+        let (run, tenancy) = (self.path.clone(), self.tenancy.clone());
         Ok(move |snapshot: Snapshot| {
+            let check_tenancy = || tenancy.iter().try_for_each(Tenancy::check);
+            check_tenancy()?;
             let size = ByteSize(snapshot.bytes());
             let write = || -> Result<()> {
                 let Some(writer) = &writer else {
                     logs.iter().try_for_each(|log| log.file.sync_data())?;
-                    return Ok(snapshot.write(&target)?);
+                    return tenancy.as_ref().expect("a local run has one").save(snapshot, &target);
                 };
                 let saved = upload(writer, &logs).and_then(|()| writer.save(snapshot, &target));
                 saved.with_context(|| target.display().to_string())
             };
             let fix = if writer.is_some() { "Mend that" } else { "Make room or mend the disk" };
-            write().map_err(|error| {
+            let written = write();
+            check_tenancy()?;
+            written.map_err(|error| {
                 anyhow!(
                     "cannot save a checkpoint of {size}: {error:#}. The earlier ones are whole. \
                      {fix}, then add --resume"
                 )
-            })
+            })?;
+            tracing::debug!("Saved {}", target.display());
+            keep_last
+                .into_iter()
+                .for_each(|keep_last| checkpoints::prune(&run, keep_last, check_tenancy));
+            Ok(())
         })
     }
 
@@ -155,6 +181,26 @@ impl RunFolder {
 
 fn upload(writer: &Writer, logs: &[Written]) -> std::io::Result<()> {
     logs.iter().try_for_each(|log| writer.write(&log.path, |object| log.copy_to(object)))
+}
+
+/// Fails if writing `file`, which `flag` named, would change what any run keeps.
+pub fn refuse_its_files(file: &Path, flag: &str) -> Result<()> {
+    checkpoints::refuse_among_checkpoints(file, flag)?;
+    let folder = file.parent().unwrap_or(file);
+    match FILES.iter().any(|name| file.ends_with(name)) && newest(folder)?.is_some() {
+        true => refuse_files_of(folder, file, flag),
+        false => Ok(()),
+    }
+}
+
+/// The same for one run, which may not have begun.
+pub fn refuse_files_of(run: &Path, file: &Path, flag: &str) -> Result<()> {
+    let place = |path: &Path| std::path::absolute(path).ok();
+    if FILES.iter().any(|name| place(&run.join(name)) == place(file)) {
+        let file = file.display();
+        return Err(bad_input!("{file} is one of a run's own files. Give another with {flag}"));
+    }
+    Ok(())
 }
 
 /// A local folder that has the run's tokenizer or vocabulary: its own, or a copy from its bucket.

@@ -42,8 +42,10 @@ impl<'a> Trainer<'a> {
         let first_update = self.updates();
         let saved = signals::or_stopped(self.run_phases(max_updates))
             .and_then(|()| self.saver.save(&self.pipeline, &self.state, Write::Now));
-        if saved.is_err() && self.updates() > first_update {
-            self.saver.rescue(&self.pipeline, &self.state);
+        if let Err(failure) = &saved
+            && self.updates() > first_update
+        {
+            self.saver.rescue(&self.pipeline, &self.state, failure);
         }
         let checkpoint = saved?;
         // Scores the weights of a run that stopped within an epoch. This comes after the save and

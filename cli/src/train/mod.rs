@@ -46,6 +46,11 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
     let asked =
         json!({"the command": "train", "--resume": resume, "--max-updates": arguments.max_updates});
     ranks::join(&config, &arguments.machine, asked)?;
+    let trace = arguments.trace.as_ref().map(|file| match ranks::rank() {
+        0 => file.clone(),
+        rank => file.with_extension(format!("rank-{rank}.json")),
+    });
+    trace.iter().try_for_each(|file| trace::TraceFile::check_target(file, &path))?;
     let mut claim = ranks::is_leader().then(|| Claim::new(&path, resume)).transpose()?;
     let (checkpoint, mut state) = starting_point(claim.as_mut(), &path)?;
     if checkpoint.is_some() {
@@ -94,10 +99,6 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
         anyhow::Ok(folder)
     };
     let folder = RunFolder::share(&path, claim.map(open).transpose()?)?;
-    let trace = arguments.trace.as_ref().map(|file| match ranks::rank() {
-        0 => file.clone(),
-        rank => file.with_extension(format!("rank-{rank}.json")),
-    });
     let (done, print_every) = (pipeline.progress().updates(), config.trainer.print_every_updates);
     let journal = Journal::new(&folder, trace.as_deref(), done, last_update, print_every)?;
     let mut trainer = Trainer {

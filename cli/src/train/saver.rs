@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use baton_runtime::{Checkpoint, Pipeline, Snapshot};
 use bytesize::ByteSize;
 use tch::Device;
-use tracing::{debug, info, warn};
+use tracing::{info, warn};
 
 use crate::ranks;
 use crate::run_folder::{self, RunFolder, RunState, SCORED};
@@ -71,14 +71,43 @@ impl<'a> Saver<'a> {
     }
 
     /// Saves what it can of a run that has failed.
-    pub fn rescue(&mut self, pipeline: &Pipeline, state: &RunState) {
+    pub fn rescue(&mut self, pipeline: &Pipeline, state: &RunState, failure: &anyhow::Error) {
         if let Err(earlier) = self.settle(true) {
             warn!("{earlier:#}");
         }
-        match self.save(pipeline, state, Write::Now) {
-            Ok(folder) => info!("The updates so far are kept in {}", folder.display()),
-            Err(unsaved) => warn!("the updates since the last checkpoint are lost: {unsaved:#}"),
+        let saved = match failure.downcast_ref().is_some_and(baton_runtime::Error::is_not_finite) {
+            true => self.set_aside(pipeline, state),
+            false => self.save(pipeline, state, Write::Now).map(|folder| {
+                info!("The updates so far are kept in {}", folder.display());
+            }),
+        };
+        if let Err(unsaved) = saved {
+            warn!("the updates since the last checkpoint are lost: {unsaved:#}");
         }
+    }
+
+    /// Weights that may have diverged must not take the place of good ones, so they get a name that is
+    /// no checkpoint's.
+    fn set_aside(&mut self, pipeline: &Pipeline, state: &RunState) -> Result<()> {
+        let log_bytes = ranks::agree("the logs", self.folder.flush_logs())?;
+        let snapshot = Snapshot::take(pipeline, &RunState { log_bytes, ..state.clone() })?;
+        ranks::from_leader("the save", || {
+            let mut target = self.folder.checkpoint(&run_folder::checkpoint_name(pipeline, state));
+            target.add_extension("diverged");
+            while crate::files::exists(&target)? {
+                target.add_extension("diverged");
+            }
+            self.folder.saving(target.clone(), None)?(snapshot)?;
+            let resume = match run_folder::newest(self.folder.path())? {
+                Some(good) => format!("goes on from {}", good.display()),
+                None => "starts again".to_owned(),
+            };
+            warn!(
+                "the weights may have diverged, so they are set aside in {}, and --resume {resume}",
+                target.display()
+            );
+            Ok(())
+        })
     }
 
     pub fn is_writing(&self) -> bool {
@@ -98,7 +127,7 @@ impl<'a> Saver<'a> {
     }
 
     fn write(&mut self, snapshot: Snapshot, target: PathBuf, when: Write) -> Result<()> {
-        let write = self.writer(target)?;
+        let write = self.folder.saving(target, Some(self.keep_last))?;
         if when == Write::Now || !self.has_room_for(snapshot.bytes())? {
             return write(snapshot);
         }
@@ -110,18 +139,6 @@ impl<'a> Saver<'a> {
     fn wait(&mut self) -> Result<()> {
         let Some(thread) = self.writing.take() else { return Ok(()) };
         thread.join().unwrap_or_else(|_| Err(anyhow!("saving has panicked")))
-    }
-
-    /// All of a save that touches the disk or the bucket, in the order that keeps a run whole at any moment.
-    fn writer(&self, target: PathBuf) -> Result<impl FnOnce(Snapshot) -> Result<()> + use<>> {
-        let (write, run, keep_last) =
-            (self.folder.saving(target.clone())?, self.folder.path().to_owned(), self.keep_last);
-        Ok(move |snapshot: Snapshot| {
-            write(snapshot)?;
-            debug!("Saved {}", target.display());
-            run_folder::prune(&run, keep_last);
-            Ok(())
-        })
     }
 
     fn has_room_for(&mut self, bytes: u64) -> Result<bool> {

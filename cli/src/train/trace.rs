@@ -10,9 +10,14 @@ use baton_runtime::UpdateReport;
 use serde_json::json;
 
 use crate::fault::OrBadInput;
+use crate::{files, outputs, run_folder};
 
 /// About 200 MB, which is as much as a browser opens with ease.
 const MOST_EVENTS: usize = 1_000_000;
+const OPENING: &str = concat!(
+    "{\"traceEvents\": [\n",
+    r#"{"ph":"M","name":"process_name","pid":1,"args":{"name":"baton"}}"#
+);
 const ENDING: &str = "\n]}\n";
 
 /// The file is whole JSON after every update: the next one writes over its ending.
@@ -25,6 +30,13 @@ pub struct TraceFile {
 }
 
 impl TraceFile {
+    /// Before any work: only an earlier trace is replaced, and no file that the `run` will write.
+    pub fn check_target(path: &Path, run: &Path) -> Result<()> {
+        files::refuse_remote(path, "a trace")?;
+        run_folder::refuse_files_of(run, path, "--trace")?;
+        outputs::guard(path, "--trace", "trace of Baton's", || files::starts_with(path, OPENING))
+    }
+
     pub fn create(path: &Path) -> Result<Self> {
         let file = File::create(path)
             .with_context(|| format!("--trace {}", path.display()))
@@ -36,9 +48,7 @@ impl TraceFile {
             events: 0,
             named_devices: BTreeSet::new(),
         };
-        let process =
-            json!({"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "baton"}});
-        trace.append(format!("{{\"traceEvents\": [\n{process}"))?;
+        trace.append(OPENING.to_owned())?;
         Ok(trace)
     }
 

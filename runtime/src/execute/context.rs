@@ -1,4 +1,4 @@
-use baton_torch_ext::autograd::GradientEdge;
+use baton_torch_ext::autograd::{GradientEdge, Saved};
 use baton_torch_ext::device::counts_launches;
 use baton_torch_ext::{kernels, random};
 use smallvec::SmallVec;
@@ -69,7 +69,7 @@ impl Context<'_> {
             let width = self.store.model().parameters[weight.0].shape[0];
             let columns = (weights.len() > 1).then_some((start, width));
             start += width;
-            let weight = self.trains(weight).then(|| (weight, cast.detach()));
+            let weight = self.trains(weight).then(|| (weight, Saved::new(&cast)));
             let bias = biases.get(index).copied().filter(|&bias| self.trains(bias));
             if weight.is_some() || bias.is_some() {
                 uses.push(Use::Linear { weight, bias, columns });
@@ -85,7 +85,7 @@ impl Context<'_> {
         let flat = indices.reshape([-1]);
         let rows = self.store.weight(self.checked(table)).index_select(0, &flat);
         if self.trains(table) {
-            self.record(&rows, Use::Rows { table, indices: flat });
+            self.record(&rows, Use::Rows { table, indices: Saved::new(&flat) });
         }
         reshaped(&rows, &[indices.size(), vec![rows.size()[1]]].concat())
     }

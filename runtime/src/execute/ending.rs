@@ -4,6 +4,7 @@ use super::link::Payload;
 use super::packing::unpack;
 use super::run::Run;
 use super::worker::Worker;
+use crate::error::NOT_FINITE;
 use crate::plan::{Action, Message};
 use crate::update::{TrustRatios, Verdict, Vote, trust_ratios};
 use crate::{Error, LossScaling, Optimizer, Result};
@@ -50,7 +51,7 @@ impl Run<'_> {
         if let Some((micro_batch, node)) = verdict.non_finite {
             let place =
                 self.place(node, (self.graph.barrier() != Some(node)).then_some(micro_batch));
-            return Err(Error::Failed(format!("{place} gave a value that is not finite")));
+            return Err(Error::Failed(format!("{place} gave a value that is {NOT_FINITE}")));
         }
         if let Some(optimizer) = optimizer {
             self.result.update =

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use baton_torch_ext::autograd::{self, GradientEdge};
+use baton_torch_ext::autograd::{self, GradientEdge, Saved};
 use tch::Tensor;
 
 use super::store::Store;
@@ -21,14 +21,14 @@ pub enum Use {
     Whole(Parameter),
     /// Only the parts that train. The weight comes with the product's input, `[.., in]`.
     Linear {
-        weight: Option<(Parameter, Tensor)>,
+        weight: Option<(Parameter, Saved)>,
         bias: Option<Parameter>,
         /// The start and the width of its part of a joined product.
         columns: Option<(i64, i64)>,
     },
     Rows {
         table: Parameter,
-        indices: Tensor,
+        indices: Saved,
     },
 }
 
@@ -88,7 +88,7 @@ impl WeightWork {
             match usage {
                 Use::Whole(parameter) => terms.push((parameter, gradient)),
                 Use::Rows { table, indices } => {
-                    store.accumulator(table, node).add_rows(&indices, &gradient)?;
+                    store.accumulator(table, node).add_rows(indices.get()?, &gradient)?;
                 }
                 Use::Linear { weight, bias, columns } => {
                     if let Some((start, width)) = columns {
@@ -96,7 +96,10 @@ impl WeightWork {
                     }
                     biases.extend(bias.map(|bias| (bias, gradient.shallow_clone())));
                     if let Some((weight, input)) = weight {
-                        products.entry(weight).or_default().push([gradient, input]);
+                        products
+                            .entry(weight)
+                            .or_default()
+                            .push([gradient, input.get()?.shallow_clone()]);
                     }
                 }
             }

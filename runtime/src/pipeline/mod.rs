@@ -3,7 +3,7 @@
 mod options;
 mod parameters;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
@@ -52,6 +52,8 @@ pub struct Pipeline {
     peak_bytes: Vec<u64>,
     replayed_passes: u64,
     progress: Progress,
+    /// By name, the steps that the run took before a parameter began to train, if any.
+    pub(crate) missed_steps: BTreeMap<String, u64>,
 }
 
 impl Pipeline {
@@ -96,6 +98,7 @@ impl Pipeline {
             updates_to_trace: options.traced_updates,
             replayed_passes: 0,
             progress: Progress::default(),
+            missed_steps: BTreeMap::new(),
         })
     }
 

@@ -69,12 +69,17 @@ impl Pipeline {
         shards.into_iter().map(joined).collect()
     }
 
-    pub(crate) fn set_progress(&mut self, progress: &Progress) -> Result<()> {
-        self.progress = progress.clone();
+    pub(crate) fn set_progress(
+        &mut self,
+        progress: &Progress,
+        missed_steps: BTreeMap<String, u64>,
+    ) -> Result<()> {
+        (self.progress, self.missed_steps) = (progress.clone(), missed_steps);
         let set = self.workers.ask(|| {
-            let progress = progress.clone();
+            let (progress, missed_steps) = (progress.clone(), self.missed_steps.clone());
             move |worker| {
                 worker.progress = progress;
+                worker.store.set_missed_steps(&missed_steps);
                 Ok(())
             }
         });

@@ -13,7 +13,7 @@ use super::{Snapshot, TensorFile};
 use crate::execute::Slot;
 use crate::{Error, Pipeline, Progress, Result};
 
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 const MISMATCH: &str = "damaged: it does not match its checksum";
 const WEIGHTS: &str = "weights.safetensors";
 const OPTIMIZER: &str = "optimizer.safetensors";
@@ -42,6 +42,9 @@ pub(super) struct State {
     /// The CRC-32 of each tensor file.
     pub files: BTreeMap<String, u32>,
     pub progress: Progress,
+    /// Format 1 lacks it, so there every weight with moments takes the run's count of steps.
+    #[serde(default)]
+    pub missed_steps: BTreeMap<String, u64>,
     pub caller: Value,
 }
 
@@ -127,7 +130,15 @@ impl Checkpoint {
         for (file, key, name, slot) in entries {
             pipeline.write(&name, slot, &file.read(&key)?)?;
         }
-        pipeline.set_progress(&self.state.progress)
+        let (State { progress, missed_steps, .. }, with_moments) = (&self.state, moments.shapes());
+        let missed =
+            |name: &String| match with_moments.contains_key(&format!("{}{name}", MOMENTS[0].0)) {
+                true => missed_steps.get(name).map_or(0, |&missed| missed.min(progress.applied())),
+                false => progress.applied(),
+            };
+        let trained = pipeline.model.parameters.iter().filter(|spec| !spec.frozen);
+        let all = trained.map(|spec| (spec.name.clone(), missed(&spec.name)));
+        pipeline.set_progress(progress, all.filter(|&(_, missed)| missed > 0).collect())
     }
 
     fn tensors(&self, name: &'static str) -> Result<TensorFile> {
@@ -171,7 +182,7 @@ impl State {
         let file: Value = serde_json::from_slice(text)
             .map_err(|error| Error::damaged(path, format!("damaged: {error}")))?;
         match file["format_version"].as_u64() {
-            Some(FORMAT_VERSION) if file["checksum"] == checksum(&file["state"]) => {
+            Some(1..=FORMAT_VERSION) if file["checksum"] == checksum(&file["state"]) => {
                 Self::deserialize(&file["state"]).map_err(|error| foreign(path, &error))
             }
             Some(newer) if newer > FORMAT_VERSION => {

@@ -38,7 +38,8 @@ impl<'pipeline> Snapshot<'pipeline> {
         }
         let caller = serde_json::to_value(caller_state)
             .map_err(|error| Error::Invalid(format!("the state to save is not JSON: {error}")))?;
-        let state = State { progress: pipeline.progress().clone(), caller, files: BTreeMap::new() };
+        let (progress, missed_steps) = (pipeline.progress().clone(), pipeline.missed_steps.clone());
+        let state = State { progress, missed_steps, caller, files: BTreeMap::new() };
         Ok(Self { tensors: [weights, moments], state, pipeline: PhantomData })
     }
 

@@ -15,8 +15,8 @@ use super::tensor_file::{Entry, Fault};
 
 const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
 const OLD_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
-/// Where trainers keep the weights, if those are not all that they saved.
-const NESTS: [&str; 3] = ["state_dict", "model_state_dict", "model"];
+/// Where trainers keep the weights, if those are not all that they saved. The last is DeepSpeed's.
+const NESTS: [&str; 4] = ["state_dict", "model_state_dict", "model", "module"];
 const MAX_DIMENSIONS: usize = 16;
 /// A stride of zero lets a few bytes stand for any number of elements.
 const MAX_REPEATED_ELEMENTS: u64 = 1 << 24;

@@ -6,6 +6,7 @@ mod verdict;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use baton_torch_ext::adamw::Step;
 pub use loss_scale::LossScaling;
 use loss_scale::ScaleState;
 use serde::{Deserialize, Serialize};
@@ -79,6 +80,19 @@ impl Optimizer {
             max_gradient_norm: None,
             loss_scaling: LossScaling::Static(1.0),
         }
+    }
+
+    /// An update's step, for a parameter whose moments missed that many of the earlier ones.
+    pub(crate) fn corrected(&self, step: &Step, missed: u64) -> Step {
+        let number = step.number - missed;
+        let [first, second] =
+            [self.betas.0, self.betas.1].map(|beta| 1.0 - beta.powf(number as f64));
+        let (number, correction) = match self.bias_correction {
+            BiasCorrection::Moments => (number, 1.0),
+            BiasCorrection::LearningRate => (u64::MAX, second.sqrt() / first),
+            BiasCorrection::Off => (u64::MAX, 1.0),
+        };
+        Step { number, learning_rate: step.learning_rate * correction, ..*step }
     }
 }
 

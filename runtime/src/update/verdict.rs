@@ -7,7 +7,8 @@ use std::ops::RangeInclusive;
 use baton_torch_ext::adamw;
 use serde::{Deserialize, Serialize};
 
-use super::{BiasCorrection, Optimizer, Progress};
+use super::{Optimizer, Progress};
+use crate::error::NOT_FINITE;
 use crate::group::wire::bits;
 use crate::{Error, Model, Parameter, Result};
 
@@ -84,7 +85,7 @@ pub struct Verdict {
 
 /// What a verdict means for the weights.
 pub struct Outcome {
-    /// `None` if the update is skipped.
+    /// Before [bias correction](Optimizer::corrected). `None` if the update is skipped.
     pub step: Option<adamw::Step>,
     pub learning_rate: f64,
     pub loss_scale: f64,
@@ -120,24 +121,16 @@ impl Verdict {
         next.loss_scale.observe(optimizer.loss_scaling, largest);
         if next.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW {
             return Err(Error::Failed(format!(
-                "the gradients were not finite in {MAX_SKIPS_IN_A_ROW} updates in a row, up to \
+                "the gradients were {NOT_FINITE} in {MAX_SKIPS_IN_A_ROW} updates in a row, up to \
                  update {} (loss {}, loss scale {loss_scale}). Lower the loss scale or the \
                  learning rate",
                 next.updates, self.loss
             )));
         }
         let excess = optimizer.max_gradient_norm.map_or(1.0, |limit| gradient_norm / limit);
-        let bias = |beta: f64| 1.0 - beta.powf(next.applied as f64);
-        let (number, correction) = match (optimizer.bias_correction, optimizer.betas) {
-            (BiasCorrection::Moments, _) => (next.applied, 1.0),
-            (BiasCorrection::LearningRate, (beta1, beta2)) => {
-                (u64::MAX, bias(beta2).sqrt() / bias(beta1))
-            }
-            (BiasCorrection::Off, _) => (u64::MAX, 1.0),
-        };
         let step = finite.then_some(adamw::Step {
-            number,
-            learning_rate: learning_rate * correction,
+            number: next.applied,
+            learning_rate,
             betas: optimizer.betas,
             weight_decay: optimizer.weight_decay,
             epsilon: optimizer.epsilon,

@@ -168,8 +168,8 @@ fn an_owned_snapshot_is_not_changed_by_later_updates() {
 fn a_newer_format_asks_for_a_newer_baton() {
     let net = chain(2, 0.0);
     let (_parent, folder) = saved_after_an_update(&net);
-    fs::write(folder.join("state.json"), r#"{"format_version": 2, "progress": []}"#).unwrap();
-    assert_eq!(refusal(&folder, &net).1, "format 2 needs a newer Baton");
+    fs::write(folder.join("state.json"), r#"{"format_version": 3, "progress": []}"#).unwrap();
+    assert_eq!(refusal(&folder, &net).1, "format 3 needs a newer Baton");
     assert!(!is_damaged(&folder));
 }
 
@@ -186,4 +186,29 @@ fn a_checkpoint_of_another_model_names_the_parameter_that_differs() {
         assert_eq!(file, "weights.safetensors");
         assert_mentions(&reason, &["another model", name]);
     }
+}
+
+#[test]
+fn an_unfrozen_weight_counts_its_own_steps_also_across_a_resume() {
+    let net = chain(2, 0.0);
+    let frozen = changed(net.clone(), |net| net.layers[0].frozen = true);
+    let mut first = Rig::new(&frozen, frozen.unsplit());
+    first.train(updates(0..50)).unwrap();
+    let resumed = |from: &Rig| {
+        let mut rig = Rig::new(&net, net.split(&[0, 1]));
+        rig.optimizer.weight_decay = 0.0;
+        restore(&saved(from).1, &mut rig).unwrap();
+        rig
+    };
+    let mut unbroken = resumed(&first);
+    unbroken.train(updates(50..51)).unwrap();
+    let step = (&unbroken.weights()["layer0.weight"] - &first.weights()["layer0.weight"]).abs();
+    // As in PyTorch, a first step is as large as the learning rate.
+    assert_near("the first step", &step, &step.full_like(0.01), 1e-3);
+
+    let mut again = resumed(&unbroken);
+    for rig in [&mut unbroken, &mut again] {
+        rig.train(updates(51..53)).unwrap();
+    }
+    assert_eq!(bits(&again.weights()), bits(&unbroken.weights()));
 }

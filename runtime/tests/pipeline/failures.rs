@@ -171,3 +171,24 @@ fn running_out_of_memory_names_the_device_and_what_to_change() {
     let failure = failure(&net, &Options::default());
     assert_mentions(&failure, &[PLACE, "on CPU device 1", "out of memory", "`device_memory`"]);
 }
+
+#[test]
+fn changing_what_a_product_or_an_embedding_has_read_is_refused() {
+    let product = Node::new("odd", "x -> x", |ops, inputs| {
+        let mut hidden = &inputs[0] * 2.0;
+        let output = ops.linear(&hidden, "weight", None);
+        hidden += 1.0;
+        vec![output]
+    });
+    let embedding = Node::new("odd", "ids -> x", |ops, inputs| {
+        let mut ids = inputs[0].copy();
+        let output = ops.embedding("weight", &ids);
+        let _ = ids.zero_();
+        vec![output]
+    });
+    for (odd, rows) in [(product, WIDTH), (embedding, VOCABULARY)] {
+        let net = Net::summed(vec![odd.with("weight", &[rows, WIDTH])], squared_error("x y"));
+        let error = message(Rig::new(&net, net.unsplit()).update(&batches(0, &[2])));
+        assert_mentions(&error, &["odd[0]", "changed in place"]);
+    }
+}

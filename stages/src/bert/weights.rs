@@ -4,7 +4,7 @@ use baton_runtime::{Model, Result, TensorFile};
 use tch::Kind;
 
 use super::heads::TOKEN_BIAS;
-use crate::weights::{Weights, mismatch, refuse};
+use crate::weights::{Weights, mismatch, refuse, uncompiled};
 
 const WORDS: &str = "bert.embeddings.word_embeddings.weight";
 /// Some files repeat the tied weights, or keep a constant.
@@ -21,10 +21,12 @@ const NEVER: f64 = -1e4;
 pub fn read(model: &Model, file: &TensorFile) -> Result<Weights> {
     // Google's conversion kept TensorFlow's names for a LayerNorm's two parameters.
     let modern = |name: &str| {
-        name.replace("LayerNorm.gamma", "LayerNorm.weight")
+        uncompiled(name)
+            .replace("LayerNorm.gamma", "LayerNorm.weight")
             .replace("LayerNorm.beta", "LayerNorm.bias")
     };
-    let stored = file.shapes().into_iter().filter(|(name, _)| !REDUNDANT.contains(&name.as_str()));
+    let stored =
+        file.shapes().into_iter().filter(|(name, _)| !REDUNDANT.contains(&&*uncompiled(name)));
     let mut stored: std::collections::BTreeMap<_, _> =
         stored.map(|(name, shape)| (modern(&name), (name, shape))).collect();
     let (mut sources, mut faults) = (Vec::new(), Vec::new());

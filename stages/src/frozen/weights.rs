@@ -7,7 +7,7 @@ use tch::{Kind, Tensor};
 
 use super::loss::LOGIT_SCALE;
 use super::video::TEMPORAL_EMBEDDING;
-use crate::weights::{Weights, mismatch, refuse};
+use crate::weights::{Weights, mismatch, refuse, uncompiled};
 
 /// What `DataParallel` and Graphcore's model-with-loss put before the names.
 const WRAPPERS: [&str; 3] = ["module.", "model.", "loss."];
@@ -43,7 +43,8 @@ pub fn vit(model: &Model, file: &TensorFile) -> Result<Weights> {
 pub fn published_names(file: &TensorFile) -> Result<BTreeMap<String, String>> {
     let mut names = BTreeMap::new();
     for stored in file.shapes().into_keys() {
-        let mut name = stored.as_str();
+        let plain = uncompiled(&stored);
+        let mut name = plain.as_str();
         while let Some(rest) = WRAPPERS.iter().find_map(|prefix| name.strip_prefix(prefix)) {
             name = rest;
         }

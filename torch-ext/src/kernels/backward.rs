@@ -4,11 +4,12 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_void};
 use std::mem::ManuallyDrop;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use tch::Tensor;
 use torch_sys::C_tensor;
 
+use crate::autograd::Saved;
 use crate::ffi;
 
 /// From the output's gradient, which is contiguous, to one for each input.
@@ -21,11 +22,20 @@ pub fn is_wanted(inputs: &[&Tensor]) -> bool {
 }
 
 /// What `rule` holds is freed as soon as it has run, like the tensors that autograd saves itself.
+/// `reads` are those among them that the caller has too: the pass fails if one has been changed.
 pub fn set(
     output: &Tensor,
     inputs: &[&Tensor],
+    reads: &[&Tensor],
     rule: impl Fn(&Tensor) -> Vec<Tensor> + Send + 'static,
 ) {
+    let reads: Vec<_> = reads.iter().copied().map(Saved::new).collect();
+    let rule = move |gradient: &Tensor| {
+        if let Some(change) = reads.iter().find_map(|saved| saved.get().err()) {
+            resume_unwind(Box::new(change.to_string()));
+        }
+        rule(gradient)
+    };
     let inputs = ffi::pointers(inputs.iter().copied());
     let rule = Box::into_raw(Box::<Rule>::new(Box::new(rule))).cast();
     // SAFETY: the tensors are live. The shim owns the rule, and gives it only to `run` and `free`.
@@ -67,10 +77,28 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_kernel_refuses_a_change_in_place_to_what_its_backward_pass_reads() {
+        use crate::kernels::{Group, Projections, Rows, grouped_attention, layer_norm};
+        let ones = |shape: &[i64]| Tensor::ones(shape, tch::kind::FLOAT_CPU);
+        let all = || vec![Group { queries: Rows::run(0, 2), keys: Rows::run(0, 2) }];
+        let kernels: [&dyn Fn(&Tensor) -> Option<Tensor>; 2] =
+            [&|input| Some(layer_norm(input, &ones(&[24]), &ones(&[24]), 1e-6)), &|input| {
+                grouped_attention(Projections::Joined(input), 1, None, all)
+            }];
+        for kernel in kernels {
+            let mut input = ones(&[2, 24]).set_requires_grad(true) * 2.0;
+            let output = kernel(&input).expect("this test needs a CPU with AVX2 and FMA");
+            input += 1.0;
+            let error = output.sum(None).f_backward().unwrap_err();
+            assert!(error.to_string().contains("changed in place"), "{error}");
+        }
+    }
+
+    #[test]
     fn a_panic_in_a_rule_becomes_the_error_of_the_backward_pass() {
         let input = Tensor::from(1.0_f32).set_requires_grad(true);
         let output = Tensor::from(2.0_f32);
-        set(&output, &[&input], |gradient| panic!("no room for {} more", gradient.numel()));
+        set(&output, &[&input], &[], |gradient| panic!("no room for {} more", gradient.numel()));
         let error = output.f_backward().unwrap_err();
         assert!(error.to_string().contains("no room for 1 more"), "{error}");
     }

@@ -4,8 +4,8 @@
 //! libtorch. The choice depends on shapes, dtypes and the CPU's type, and the results on those and
 //! on the number of kernel threads. All memory is allocated as tensors, so all of it is counted.
 //!
-//! Like tch's plain methods, these functions panic on a wrong shape. A backward pass may read a
-//! function's inputs, so they must not be changed in place before it.
+//! Like tch's plain methods, these functions panic on a wrong shape. A backward pass fails if an
+//! input that it reads has been changed in place.
 
 mod attention;
 mod backward;

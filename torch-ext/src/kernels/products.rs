@@ -29,7 +29,7 @@ pub fn linear_of_cast(
     let output = linear(&cast.detach(), weight, bias);
     if backward::is_wanted(&[input]) {
         let (shape, weight) = (input.size(), weight.detach());
-        backward::set(&output, &[input], move |gradient| {
+        backward::set(&output, &[input], &[], move |gradient| {
             let rows = as_rows(gradient);
             let mut result = Tensor::empty(&shape, (Kind::Float, rows.device()));
             add_product(&mut result, Sum::Start, &rows, &weight);

@@ -43,6 +43,8 @@ struct Entry {
     gradient: Option<Tensor>,
     /// Made by the first update, so that inference holds none.
     moments: Option<[Tensor; 2]>,
+    /// The steps that the run had taken when those began.
+    missed_steps: u64,
 }
 
 /// One of the tensors that a parameter has.
@@ -83,6 +85,7 @@ impl Store {
                 owned: here(spec.users[0]),
                 gradient: None,
                 moments: None,
+                missed_steps: 0,
             };
             entries.insert(Parameter(index), entry);
         }
@@ -185,6 +188,14 @@ impl Store {
             _ => return Ok(()),
         };
         Ok(target.f_copy_(&shard.of(value)?)?)
+    }
+
+    /// By name. A parameter that is absent has missed none.
+    pub fn set_missed_steps(&mut self, missed: &BTreeMap<String, u64>) {
+        for (parameter, entry) in &mut self.entries {
+            let name = &self.model.parameters[parameter.0].name;
+            entry.missed_steps = missed.get(name).copied().unwrap_or(0);
+        }
     }
 
     /// Copies in one shard of a weight that this device holds.

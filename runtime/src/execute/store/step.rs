@@ -49,7 +49,7 @@ impl Store {
             let Stepped { weight, gradient, moments: [first_moment, second_moment], .. } = one;
             let mut step = one.step;
             step.learning_rate *= ratios.get(&one.parameter).unwrap_or(&1.0);
-            let numbers = [step.learning_rate, step.weight_decay].map(f64::to_bits);
+            let numbers = [step.learning_rate.to_bits(), step.weight_decay.to_bits(), step.number];
             let (_, slots) = calls.entry(numbers).or_insert((step, Vec::new()));
             slots.push(adamw::Slot { weight, gradient, first_moment, second_moment });
         }
@@ -63,7 +63,8 @@ impl Store {
                 continue;
             };
             let decays = (optimizer.decays)(&self.model.parameters[parameter.0].name);
-            let step = Step { weight_decay: if decays { step.weight_decay } else { 0.0 }, ..*step };
+            let mut step = optimizer.corrected(step, entry.missed_steps);
+            step.weight_decay = if decays { step.weight_decay } else { 0.0 };
             let weight = self.shard.of(&entry.weight)?;
             stepped.push(Stepped { parameter, weight, gradient, moments, step });
         }

@@ -23,7 +23,7 @@ pub fn gelu(input: &Tensor) -> Option<Tensor> {
     Parts::new(rows * width / LANES, 30 * LANES)
         .run(|_, part| unsafe { forward(from, to, slopes, part) });
     if let Some(slope) = slope {
-        backward::set(&output, &[&input], move |gradient| vec![gradient * &slope]);
+        backward::set(&output, &[&input], &[], move |gradient| vec![gradient * &slope]);
     }
     Some(output)
 }

@@ -27,7 +27,7 @@ pub fn layer_norm(input: &Tensor, weight: &Tensor, bias: &Tensor, epsilon: f64) 
     let inputs = [&input, &weight, &bias];
     if backward::is_wanted(&inputs) {
         let saved = [input.detach(), weight.detach(), moments];
-        backward::set(&output, &inputs, move |gradient| {
+        backward::set(&output, &inputs, &[&input, &weight], move |gradient| {
             // Each part has its own sums for the weight and the bias.
             let sums = || empty(&[parts.count as i64, width as i64]);
             let results = [empty(&shape), sums(), sums()];

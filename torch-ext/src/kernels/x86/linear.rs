@@ -33,7 +33,7 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Option<
     unsafe { product.run() };
 
     if backward::is_wanted(&[&input]) {
-        backward::set(&output, &[&input], move |gradient| {
+        backward::set(&output, &[&input], &[&weight.detach()], move |gradient| {
             let result = empty(&shape);
             let product = Product {
                 rows,

@@ -42,7 +42,8 @@ pub fn attention(
 
     let inputs: Vec<_> = inputs.iter().collect();
     if backward::is_wanted(&inputs) {
-        backward::set(&output, &inputs, move |gradient| {
+        let reads: Vec<_> = inputs.iter().copied().chain(factors).collect();
+        backward::set(&output, &inputs, &reads, move |gradient| {
             let results: Vec<_> = job.inputs.iter().map(Tensor::zeros_like).collect();
             let (from, to) = (Matrix::of(gradient, job.width()), job.operands(&results));
             // SAFETY: the results are shaped as the inputs, and the gradient as the output.

@@ -9,10 +9,13 @@ mod pack;
 mod tests;
 mod tile;
 
+use std::sync::LazyLock;
+
 use tile::{Avx2, Avx512, Kernel, Lookahead, ROWS};
 
 use super::parts::Parts;
 use super::{Matrix, empty};
+use crate::memory::uncharged;
 
 /// A packed block of the right operand is at most this deep and wide, to stay in the L2 cache.
 const DEPTH: usize = 768;
@@ -36,7 +39,11 @@ pub struct Product {
 impl Product {
     /// No size is zero. The result has the same bits for any number of threads.
     pub unsafe fn run(self) {
-        match is_x86_feature_detected!("avx512f") {
+        static USES_AVX512: LazyLock<bool> = LazyLock::new(|| {
+            // SAFETY: the CPU has the instructions.
+            is_x86_feature_detected!("avx512f") && unsafe { agrees_with_avx2::<Avx512>() }
+        });
+        match *USES_AVX512 {
             true => self.run_with::<Avx512>(),
             false => self.run_with::<Avx2>(),
         }
@@ -124,4 +131,29 @@ impl Product {
             }
         }
     }
+}
+
+/// Whether the kernel gives the bits of AVX2's, on whole and ragged tiles, for both layouts of the
+/// left operand, and with and without an addend. If not, it says so.
+unsafe fn agrees_with_avx2<K: Kernel>() -> bool {
+    let (rows, depth, columns) = (2 * ROWS + 1, 37, WIDTH + 19);
+    let wave = |count: usize| Vec::from_iter((0..count).map(|index| (1.7 * index as f32).sin()));
+    let [mut left, mut right, mut addend] =
+        [rows * depth, depth * columns, rows * columns].map(wave);
+    let (left, right) = (left.as_mut_ptr(), Matrix::dense(right.as_mut_ptr(), columns));
+    let addend = Matrix::dense(addend.as_mut_ptr(), columns);
+    let layouts = [Matrix::dense(left, depth), Matrix::dense(left, rows).transposed()];
+    let agrees = layouts.into_iter().zip([None, Some(addend)]).all(|(left, addend)| {
+        let [expected, got] = [Product::run_with::<Avx2>, Product::run_with::<K>].map(|run| {
+            let mut result = vec![0.0; rows * columns];
+            let output = Matrix::dense(result.as_mut_ptr(), columns);
+            uncharged(|| run(Product { rows, depth, columns, left, right, addend, output }));
+            result
+        });
+        got == expected
+    });
+    if !agrees {
+        tracing::warn!("the AVX-512 product disagrees with the AVX2 one, which runs instead");
+    }
+    agrees
 }

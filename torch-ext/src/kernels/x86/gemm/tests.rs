@@ -53,3 +53,21 @@ fn every_tile_layout_and_thread_count_gives_the_same_product() {
         assert_close(&first.unwrap(), &start.addmm(&left, &right).constant_pad_nd([0, 3, 0, 1]));
     }
 }
+
+/// Forgets the last step of every sum.
+struct Faulty;
+
+impl Kernel for Faulty {
+    const COLUMNS: usize = Avx2::COLUMNS;
+
+    unsafe fn multiply(block: &Product, next: Lookahead) {
+        Avx2::multiply(&Product { depth: block.depth - 1, ..*block }, next);
+    }
+}
+
+#[test]
+fn the_first_use_admits_a_sound_kernel_and_not_a_faulty_one() {
+    assert!(serves([]), "this test needs a CPU with AVX2 and FMA");
+    // SAFETY: the CPU has the instructions.
+    assert!(unsafe { agrees_with_avx2::<Wide>() && !agrees_with_avx2::<Faulty>() });
+}

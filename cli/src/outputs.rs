@@ -1,0 +1,25 @@
+//! The one guard on the files that commands are told to write. It runs before any work.
+
+use std::path::Path;
+
+use anyhow::Result;
+use baton_data::storage;
+
+use crate::fault::bad_input;
+use crate::{files, run_folder};
+
+/// Fails unless `file`, which `flag` named, is vacant or an earlier output of the same `kind`.
+pub fn guard(file: &Path, flag: &str, kind: &str, is_of_kind: impl FnOnce() -> bool) -> Result<()> {
+    run_folder::refuse_its_files(file, flag)?;
+    // Reading a pipe or a terminal would wait for ever.
+    let is_readable = storage::is_remote(file) || file.is_file();
+    if files::is_vacant(file) || (is_readable && is_of_kind()) {
+        return Ok(());
+    }
+    Err(bad_input!("{} exists, and is no {kind}. Give a new file with {flag}", file.display()))
+}
+
+/// For an output that bears no mark by which it could be told from the user's own files.
+pub fn guard_new(file: &Path, flag: &str) -> Result<()> {
+    guard(file, flag, "empty file", || false)
+}
