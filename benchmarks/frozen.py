@@ -72,10 +72,15 @@ class TextLayer(nn.Module):
 class DividedAttention(nn.Module):
     """Patches see the class token and their own frame (space) or own position (time)."""
 
+    sees: Tensor
+
     def __init__(self, s: Sizes, over_time: bool) -> None:
         super().__init__()
-        self.heads, self.over_time = s.heads, over_time
-        self.patches = (s.image // s.patch) ** 2
+        self.heads, patches = s.heads, (s.image // s.patch) ** 2
+        token = torch.arange(s.max_frames * patches)
+        group = token % patches if over_time else token // patches
+        sees = F.pad(group[:, None] == group, (1, 0, 1, 0), value=True)
+        self.register_buffer("sees", sees, persistent=False)
         self.qkv = nn.Linear(s.width, 3 * s.width)
         self.proj = nn.Linear(s.width, s.width)
 
@@ -83,10 +88,7 @@ class DividedAttention(nn.Module):
         batch, length, width = x.shape
         qkv = self.qkv(x).view(batch, length, 3, self.heads, -1)
         q, k, v = (t.transpose(1, 2) for t in qkv.unbind(2))  # [batch, heads, length, head]
-        token = torch.arange(length - 1, device=x.device)
-        group = token % self.patches if self.over_time else token // self.patches
-        sees = F.pad(group[:, None] == group, (1, 0, 1, 0), value=True)
-        mixed = F.scaled_dot_product_attention(q, k, v, sees)
+        mixed = F.scaled_dot_product_attention(q, k, v, self.sees[:length, :length])
         return self.proj(mixed.transpose(1, 2).reshape(batch, length, width))
 
 

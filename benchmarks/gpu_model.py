@@ -41,7 +41,7 @@ class PatchProduct(nn.Linear):
 
 
 class OnBytes(FrozenInTime):
-    """It normalises the frames itself, and its loss is over each run of `pairs`."""
+    """It normalises frames that are bytes, and its loss is over each run of `pairs`."""
 
     scale: Tensor
     shift: Tensor
@@ -56,6 +56,8 @@ class OnBytes(FrozenInTime):
             self.video_model.patch_embed["proj"] = PatchProduct(sizes)
 
     def encode_video(self, video: Tensor) -> Tensor:
+        if video.dtype != torch.uint8:
+            return super().encode_video(video.to(self.scale.dtype))
         return super().encode_video(torch.addcmul(self.shift, video, self.scale))
 
     def loss(self, text: Tensor, video: Tensor) -> Tensor:
@@ -72,9 +74,16 @@ class Feed(Sequence[Batch]):
     it to the device, while the kernels that were queued before it run."""
 
     def __init__(
-        self, sizes: Sizes, frames: int, rows: int, device: torch.device, one_shape: bool
+        self,
+        sizes: Sizes,
+        frames: int,
+        rows: int,
+        device: torch.device,
+        one_shape: bool,
+        as_bytes: bool,
     ) -> None:
-        """Captions are padded to each micro-batch's longest, or with `one_shape` to the batch's."""
+        """Captions are padded to each micro-batch's longest, or with `one_shape` to the batch's.
+        Frames are bytes for training, and exact f32 for inference, as Baton's are."""
         self.parts: list[tuple[Tensor, Tensor]] = []
         self.stream = torch.cuda.Stream() if device.type == "cuda" else None
         shortest, longest = CAPTION_TOKENS[0], CAPTION_TOKENS[-1]
@@ -82,7 +91,7 @@ class Feed(Sequence[Batch]):
             mask = torch.arange(longest if one_shape else int(lengths.max())) < lengths
             text = torch.stack([torch.randint(1000, sizes.vocab, mask.shape) * mask, mask])
             shape = (rows, frames, 3, sizes.image, sizes.image)
-            video = torch.randint(256, shape, dtype=torch.uint8)
+            video = torch.randint(256, shape, dtype=torch.uint8) if as_bytes else torch.randn(shape)
             self.parts.append((text, video))
         if self.stream is not None:
             self.parts = [(text.pin_memory(), video.pin_memory()) for text, video in self.parts]

@@ -62,7 +62,9 @@ def prepare(options: argparse.Namespace, device: torch.device) -> tuple[OnBytes,
     with device:
         pairs = BATCH if task is Task.WHOLE_BATCH else PUBLISHED_ROWS
         model = OnBytes(sizes, pairs, cudnn=not options.no_cudnn)
-    parts = Feed(sizes, frames, options.rows, device, one_shape=bool(options.compile))
+    parts = Feed(
+        sizes, frames, options.rows, device, bool(options.compile), task is not Task.INFERENCE
+    )
     if task is Task.INFERENCE:
         return model, infer(model, parts)
     if task is Task.WHOLE_BATCH and len(parts) > 1:

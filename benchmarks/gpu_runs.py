@@ -56,9 +56,11 @@ class Baton:
     task: Task = Task.PUBLISHED
     graphs: bool = False
     deterministic: bool = True
+    recomputes: bool = False
 
     def __str__(self) -> str:
-        return f"Baton, {self.task.describe(self.rows)}, graphs {'on' if self.graphs else 'off'}"
+        name = f"Baton, {self.task.describe(self.rows)}" + ", recomputed" * self.recomputes
+        return f"{name}, graphs {'on' if self.graphs else 'off'}"
 
     def environment(self) -> dict[str, str]:
         return {} if self.deterministic else {"BATON_DETERMINISTIC": "0"}
@@ -71,6 +73,7 @@ class Baton:
             "data_loader.training.batch_size": self.rows,
             "pipeline.training.gradientAccumulation": BATCH // self.rows,
             "pipeline.inference.batches_per_step": BATCH // self.rows,
+            "pipeline.recompute": "always" if self.recomputes else "auto",
             "pipeline.cuda_graphs": json.dumps(self.graphs),
         }
         return [

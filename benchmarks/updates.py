@@ -81,8 +81,11 @@ def infer(model: FrozenInTime, parts: Sequence[Batch]) -> Update:
 
     @torch.inference_mode()
     def update() -> None:
-        for ids, mask, video in parts:
-            model.encode_text(ids, mask)
-            model.encode_video(video)
+        results = [
+            (model.encode_text(ids, mask), model.encode_video(video)) for ids, mask, video in parts
+        ]
+        for text, video in results:
+            text.cpu()
+            video.cpu()
 
     return update

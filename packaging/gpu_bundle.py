@@ -3,6 +3,7 @@
 Usage: gpu_bundle.py BUILD FOLDER, where BUILD has `baton` and `examples/gpu-check`
 """
 
+import re
 import shutil
 import subprocess
 import sys
@@ -38,7 +39,9 @@ def version() -> str:
 def lay_out(folder: Path, build: Path) -> None:
     shutil.copytree(output_of(REPOSITORY / "packaging/ffmpeg.sh").strip(), folder)
     copy(REPOSITORY / "LICENSE", folder / "licenses/Baton.txt")
-    copy(REPOSITORY / "docs/gpu-bundle.md", folder / "README.md")
+    # Without its links to the other pages, which stay behind.
+    manual = (REPOSITORY / "docs/gpu-bundle.md").read_text()
+    (folder / "README.md").write_text(re.sub(r"\[([^]]+)\]\([^)]+\)", r"\1", manual))
     (folder / "VERSION").write_text(version() + "\n")
     for file in (file for pattern in FILES for file in REPOSITORY.glob(pattern)):
         copy(file, folder / file.relative_to(REPOSITORY))

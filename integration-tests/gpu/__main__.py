@@ -19,15 +19,17 @@ from suite.machine import BUNDLE, Machine, Unusable
 from suite.results import Results
 from suite.runner import SECTION_SECONDS, Runner, Section
 
+# By how much hangs on them, since a limit of time cuts off the last.
 SECTIONS: list[Section] = [
     library.SECTION,
-    models.SECTION,
-    graphs.SECTION,
-    video.SECTION,
-    ranks.SECTION,
-    memory.SECTION,
     speed.EAGER_SECTION,
+    graphs.SECTION,
+    ranks.SECTION,
     speed.COMPILED_SECTION,
+    models.SECTION,
+    video.SECTION,
+    memory.SECTION,
+    speed.BEST_COMPILED_SECTION,
 ]
 
 

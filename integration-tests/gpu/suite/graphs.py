@@ -6,9 +6,9 @@ from functools import partial
 from . import configs
 from .configs import GRAPHS, MODELS, NO_GRAPHS, RECOMPUTED, UNSPLIT
 from .endings import require_same_ending, same_file
-from .machine import Machine
+from .machine import Kind, Machine
 from .runner import Section, Step
-from .scratch import Scratch, require
+from .scratch import Failure, NotHere, Scratch, require
 
 LEG = 12
 # These follow from a model or a budget. Any other reason is a capture that has gone wrong.
@@ -26,11 +26,13 @@ def plain_layers(scratch: Scratch) -> str:
     return f"; {len(lines)} not replayed, as in: {lines[0]}" if lines else ""
 
 
-def require_replays(scratch: Scratch, passes: list[int]) -> str:
+def require_replays(
+    scratch: Scratch, passes: list[int], reasons: tuple[str, ...] = EXPECTED_REASONS
+) -> str:
     """`passes` has a count for each command that ran with graphs."""
     scratch.figures |= {"replayed_passes": passes, "not_replayed": warnings(scratch)}
     for line in warnings(scratch):
-        require(any(reason in line for reason in EXPECTED_REASONS), line)
+        require(any(reason in line for reason in reasons), line)
     require(all(passes), f"the commands replayed {passes} passes{plain_layers(scratch)}")
     return f"{sum(passes):,} passes replayed{plain_layers(scratch)}"
 
@@ -61,9 +63,25 @@ def infers_alike(scratch: Scratch, model: str, command: str) -> str:
     else:
         fault = f"the scores are {replayed['metrics']}, and without graphs {plain['metrics']}"
         scratch.require_of_numbers(replayed["metrics"] == plain["metrics"], fault)
-    # Of the commands that only infer, this alone counts its replays.
+    if replayed.get("replayed_passes") or command == EMBED:
+        return require_replays(scratch, [replayed["replayed_passes"]])
+    # Generation and unpadded sets replay little, and so the bytes above may say little of graphs.
     passes = scratch.on_device(f"bench {model} {GRAPHS} --inference --updates 4")["replayed_passes"]
     return f"in `bench --inference`, {require_replays(scratch, [passes])}"
+
+
+def notices_a_wrong_replay(scratch: Scratch) -> None:
+    """Of the bundle itself, which knows such a fault only by the warning's words."""
+    if scratch.machine.kind is not Kind.DRY:
+        raise NotHere("only dry GPUs can plant one")
+    model = MODELS["FrozenInTime in f32"]
+    configs.prepare(scratch, model)
+    try:
+        scratch.on_device(f"bench {model} {GRAPHS} --updates 1", DRY_GPU_WRONG_REPLAY="1")
+    except Failure as fault:
+        require("differs" in str(fault), str(fault))
+    else:
+        raise Failure("it went unnoticed")
 
 
 EMBED = (
@@ -86,6 +104,7 @@ def steps(_: Machine) -> dict[str, Step]:
         f"training gives the same bytes: {name}": partial(trains_alike, model=model)
         for name, model in MODELS.items()
     }
+    training["a planted wrong replay fails a step"] = notices_a_wrong_replay
     return training | {
         f"inference gives the same bytes: {name}": partial(
             infers_alike, model=MODELS[name], command=command

@@ -140,6 +140,8 @@ class Scratch:
             "FIXTURES": str(BUNDLE / "integration-tests/fixtures"),
             # Layer costs that one step measured on a busy card stay out of another's plans.
             "XDG_CACHE_HOME": str(folder),
+            "TORCHINDUCTOR_CACHE_DIR": str(folder.with_name("inductor")),
+            "TRITON_CACHE_DIR": str(folder.with_name("triton")),
         }
 
     def close(self) -> None:

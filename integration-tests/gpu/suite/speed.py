@@ -26,9 +26,9 @@ def baton(sizes: Sequence[int], task: Task = Task.PUBLISHED) -> list[Baton]:
 
 
 BATON_PUBLISHED, BATON_ANY = baton([PUBLISHED_ROWS]), baton(SIZES)
-EAGER_PUBLISHED = [Peer(PUBLISHED_ROWS)]
 # cuDNN is PyTorch's default, but need not be its fastest way to embed patches or to attend.
-EAGER_ANY = [*map(Peer, SIZES), Peer(BATCH, cudnn=False)]
+EAGER_PUBLISHED = [Peer(PUBLISHED_ROWS), Peer(PUBLISHED_ROWS, cudnn=False)]
+EAGER_ANY = [*EAGER_PUBLISHED, *map(Peer, SIZES[1:]), Peer(BATCH, cudnn=False)]
 COMPILED_PUBLISHED = [Peer(PUBLISHED_ROWS, compiled=True)]
 COMPILED_ANY = [*COMPILED_PUBLISHED, Peer(BATCH, compiled=True)]
 
@@ -120,6 +120,11 @@ def eager_steps(_: Machine) -> dict[str, Step]:
         "deterministic kernels at the best": partial(cost_of_determinism, cases=BATON_ANY),
         **compare("against GradCache at 15 x 14", baton([small], whole), [Peer(small, whole)]),
         **compare(
+            "against GradCache at 15 x 14, with two forward passes as it has",
+            [replace(case, recomputes=True) for case in baton([small], whole)],
+            [Peer(small, whole)],
+        ),
+        **compare(
             "with whole-batch negatives, each at its best",
             baton([small, BATCH], whole),
             [Peer(rows, whole) for rows in (small, BATCH // 2, BATCH)],
@@ -129,12 +134,12 @@ def eager_steps(_: Machine) -> dict[str, Step]:
 
 
 def compiled_steps(_: Machine) -> dict[str, Step]:
-    return {
-        **compare(
-            "against compiled at 15 x 14", BATON_PUBLISHED, COMPILED_PUBLISHED, TIMES_COMPILED
-        ),
-        **compare("against compiled, each at its best", BATON_ANY, COMPILED_ANY),
-    }
+    name = "against compiled at 15 x 14"
+    return compare(name, BATON_PUBLISHED, COMPILED_PUBLISHED, TIMES_COMPILED)
+
+
+def best_compiled_steps(_: Machine) -> dict[str, Step]:
+    return compare("against compiled, each at its best", BATON_ANY, COMPILED_ANY)
 
 
 EAGER_SECTION = Section(
@@ -142,4 +147,11 @@ EAGER_SECTION = Section(
 )
 COMPILED_SECTION = Section(
     "compiled", "beside torch.compile with CUDA graphs", compiled_steps, 1, 400
+)
+BEST_COMPILED_SECTION = Section(
+    "best",
+    "the same at each side's best micro-batch, which has no target",
+    best_compiled_steps,
+    1,
+    400,
 )

@@ -49,7 +49,7 @@ def full_model_trains(scratch: Scratch) -> str:
     ]
     scratch.figures["samples_per_second"] = speeds
     require_same_ending(scratch, plain, replayed, UPDATES)
-    replays = require_replays(scratch, [replayed["replayed_passes"]])
+    replays = require_replays(scratch, [replayed["replayed_passes"]], reasons=())
     place = "" if scratch.machine.kind is Kind.CARD else f" {scratch.machine.kind.value}"
     return f"{speeds[0]:,.0f} samples/s{place}, and with graphs {speeds[1]:,.0f}; {replays}"
 
