@@ -44,6 +44,7 @@ fn every_output_replaces_only_its_own_kind_and_is_checked_before_any_work() {
         assert_eq!(scratch.path("other").exists(), index > 0);
         (0..2).for_each(|_| _ = scratch.json(&format!("{command} output-{index}")));
     }
+    commands[..2].iter().for_each(|command| _ = scratch.json(&format!("{command} /dev/null")));
     let own_log = "train TINY --max-updates 1 --out new --trace new/metrics.jsonl";
     scratch.fails(own_log, 2, &["new/metrics.jsonl", "--trace"]);
 }
@@ -149,4 +150,16 @@ fn a_damaged_checkpoint_is_refused_by_the_name_of_its_weights_too() {
     ] {
         scratch.fails(&command, 2, &["does not match its checksum"]);
     }
+}
+
+#[test]
+fn a_run_whose_checkpoints_alone_are_moved_away_goes_on_saving_in_its_folder() {
+    let scratch = Scratch::new();
+    let mut run = scratch
+        .spawn(&format!("{ENDLESS} --set trainer.save_period=100000 --set trainer.monitor=off"));
+    wait_until(&mut run, || logged_lines(&scratch) >= 1);
+    fs::rename(scratch.path("run/checkpoints"), scratch.path("old")).unwrap();
+    send(&run, "TERM");
+    assert_eq!(run.wait().unwrap().code(), Some(143));
+    assert_eq!(checkpoints(&scratch, "run").len(), 1);
 }

@@ -1,5 +1,6 @@
 //! The one guard on the files that commands are told to write. It runs before any work.
 
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use anyhow::Result;
@@ -17,6 +18,19 @@ pub fn guard(file: &Path, flag: &str, kind: &str, is_of_kind: impl FnOnce() -> b
         return Ok(());
     }
     Err(bad_input!("{} exists, and is no {kind}. Give a new file with {flag}", file.display()))
+}
+
+/// As [`guard`], for a local file that is written in place, and so may be a device or a pipe.
+pub fn guard_in_place(
+    file: &Path,
+    flag: &str,
+    kind: &str,
+    is_of_kind: impl FnOnce() -> bool,
+) -> Result<()> {
+    files::refuse_remote(file, &format!("the file of {flag}"))?;
+    let holds_nothing =
+        file.metadata().is_ok_and(|it| it.file_type().is_char_device() || it.file_type().is_fifo());
+    if holds_nothing { Ok(()) } else { guard(file, flag, kind, is_of_kind) }
 }
 
 /// For an output that bears no mark by which it could be told from the user's own files.

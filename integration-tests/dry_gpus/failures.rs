@@ -32,7 +32,7 @@ fn running_out_of_memory_at_the_start_is_one_line_and_blames_no_operation() {
         let machine = Machine::new(2).with("DRY_GPU_MIB", mebibytes);
         let (Finished { status, stderr, .. }, _) =
             machine.run(&format!("train TINY {GRAPHS} --out run"));
-        assert!(status != Some(0) && stderr.contains("out of memory"), "{stderr}");
+        assert!(matches!(status, Some(1 | 2)) && stderr.contains("out of memory"), "{stderr}");
         assert!(!stderr.contains("frame #") && !stderr.contains("disagrees"), "{stderr}");
     }
 }

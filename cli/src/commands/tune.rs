@@ -4,7 +4,6 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use baton_data::storage;
 use baton_runtime::{Placement, Plan, Split};
 use serde_json::{Map, Value, json};
 use tracing::info;
@@ -14,7 +13,6 @@ use crate::Outcome;
 use crate::args::PlanArguments;
 use crate::config::{Config, remove_key};
 use crate::console;
-use crate::draft::Draft;
 use crate::fault::{OrBadInput, bad_input};
 use crate::files::{self, cannot_write};
 use crate::setup::{Purpose, Setup, physical_devices, predicted_bytes};
@@ -49,8 +47,10 @@ impl Described {
 pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outcome> {
     let config = arguments.load()?;
     let purpose = Purpose::Search;
-    crate::outputs::guard(out, "--out", "config as `baton tune` writes it", || is_tuned(out))?;
-    let draft = Draft::of(out).or_bad_input()?;
+    let kind = "config of this name as `baton tune` writes it";
+    crate::outputs::guard_in_place(out, "--out", kind, || is_tuned(out, &config))?;
+    let unwritable = || cannot_write(out);
+    fs::create_dir_all(out.parent().unwrap_or(out)).with_context(unwritable).or_bad_input()?;
     if measure {
         physical_devices(&arguments.machine, arguments.machine.threads_or_default(), Purpose::Run)?;
     }
@@ -116,20 +116,21 @@ pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outco
         tighten_proportions(&mut setup, &best.plans)?;
     }
     let document = tuned_document(documents.swap_remove(best.size), &config, arguments, &setup);
-    let written = fs::write(draft.path(), format!("{document:#}\n"));
-    written.with_context(|| cannot_write(out)).and_then(|()| draft.finish()).or_bad_input()?;
+    fs::write(out, format!("{document:#}\n")).with_context(unwritable).or_bad_input()?;
     let after = Described::new(&setup, &setup.plans(&setup.split)?)?;
     Ok(report(before, after, out, measure.then_some(best.seconds)))
 }
 
-/// Whether a program wrote this config with a placement, so that it has no comment or layout to lose.
-fn is_tuned(file: &Path) -> bool {
-    let text = || storage::read(file).ok().and_then(|bytes| String::from_utf8(bytes).ok());
-    let Some(text) = files::starts_with(file, "{\n").then(text).flatten() else { return false };
-    serde_json::from_str::<Value>(&text).is_ok_and(|document| {
-        let is_placed = |block: &Value| block["pipelined_layers"].is_object();
-        text == format!("{document:#}\n")
-            && document.as_object().is_some_and(|blocks| blocks.values().any(is_placed))
+/// Whether a program wrote the file, as a config of the same name with a placement. It then has no
+/// comment or layout to lose.
+fn is_tuned(file: &Path, config: &Config) -> bool {
+    let text = files::starts_with(file, "{\n").then(|| fs::read_to_string(file).ok()).flatten();
+    text.is_some_and(|text| {
+        serde_json::from_str::<Value>(&text).is_ok_and(|document| {
+            text == format!("{document:#}\n")
+                && document.get("name") == config.document.get("name")
+                && document[config.pipeline.block]["pipelined_layers"].is_object()
+        })
     })
 }
 

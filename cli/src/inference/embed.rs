@@ -20,6 +20,7 @@ use crate::fault::OrBadInput;
 use crate::files;
 use crate::frozen::FrozenTask;
 use crate::outputs;
+use crate::setup::replayed_passes;
 
 /// How a list of items begins. A manifest has the other keys too.
 const LIST_START: &str = r#"{"row":0,"path":"#;
@@ -31,7 +32,9 @@ pub fn run(arguments: &InferenceArguments, videos: Option<&Path>, out: &Path) ->
     }
     let task = FrozenTask::for_inference(&trained.config, 1)?;
     if !crate::ranks::is_leader() {
-        task.embed(&mut trained.pipeline(&task, &arguments.machine)?, |_| Ok(()))?;
+        let mut pipeline = trained.pipeline(&task, &arguments.machine)?;
+        task.embed(&mut pipeline, |_| Ok(()))?;
+        replayed_passes(&pipeline)?;
         return Ok(Outcome::default());
     }
     let list_path = out.with_added_extension("items.jsonl");
@@ -55,6 +58,7 @@ pub fn run(arguments: &InferenceArguments, videos: Option<&Path>, out: &Path) ->
         rows += 1;
         writeln!(lines, "{line}").with_context(unwritable)
     })?;
+    let replayed_passes = replayed_passes(&pipeline)?;
     drop(pipeline);
 
     let filled = |(name, tensor): (&str, Tensor)| (name.to_owned(), tensor.narrow(0, 0, rows));
@@ -70,7 +74,7 @@ pub fn run(arguments: &InferenceArguments, videos: Option<&Path>, out: &Path) ->
             "Wrote `text` and `video` for {} to {out}, and their paths to {list}",
             counted(rows, "item")
         ),
-        json: json!({"checkpoint": trained.checkpoint(), "items": rows, "out": out, "list": list, "skipped": super::list_skipped(&skipped)}),
+        json: json!({"checkpoint": trained.checkpoint(), "items": rows, "out": out, "list": list, "replayed_passes": replayed_passes, "skipped": super::list_skipped(&skipped)}),
     })
 }
 

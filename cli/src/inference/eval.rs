@@ -16,6 +16,7 @@ pub fn run(arguments: &InferenceArguments) -> Result<Outcome> {
     let mut pipeline = trained.pipeline(&*task, &arguments.machine)?;
     let Validation { metrics, items, skipped, .. } =
         task.validate(None, &mut pipeline)?.context("the task has no inference set")?;
+    let replayed_passes = crate::setup::replayed_passes(&pipeline)?;
     let checkpoint = trained.checkpoint();
     let scored = checkpoint.as_deref().unwrap_or("The untrained model");
     let mut text = format!("{scored} on {}", counted(items, "item"));
@@ -24,6 +25,6 @@ pub fn run(arguments: &InferenceArguments) -> Result<Outcome> {
     }
     Ok(Outcome {
         text: format!("{text}\n{}", metrics_table(&metrics)),
-        json: json!({"checkpoint": checkpoint, "items": items, "metrics": metrics, "skipped": super::list_skipped(&skipped)}),
+        json: json!({"checkpoint": checkpoint, "items": items, "metrics": metrics, "replayed_passes": replayed_passes, "skipped": super::list_skipped(&skipped)}),
     })
 }

@@ -57,8 +57,10 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
         // A checkpoint's state has the checksum. Without a whole one, the file is all there is.
         let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let folder = real.parent().filter(|_| real.ends_with(WEIGHTS));
-        let checkpoint = folder.and_then(|folder| open_checkpoint(folder).ok());
-        let Some(checkpoint) = checkpoint else { return files::tensors(path) };
+        let checkpoint = match folder.map(open_checkpoint) {
+            Some(opened) if !opened.as_ref().is_err_and(is_damage) => opened.or_bad_input()?,
+            _ => return files::tensors(path),
+        };
         let verified = checkpoint.weights().or_bad_input()?;
         // Under the name that it was given.
         return if real == path { Ok(verified) } else { files::tensors(path) };

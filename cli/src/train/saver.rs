@@ -103,7 +103,7 @@ impl<'a> Saver<'a> {
                 None => "starts again".to_owned(),
             };
             warn!(
-                "the weights may have diverged, so they are set aside in {}, and --resume {resume}",
+                "the weights may have diverged, so they are set aside in {}, and --resume {resume}. To go on from them instead, remove the ending of that name",
                 target.display()
             );
             Ok(())

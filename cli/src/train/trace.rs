@@ -32,9 +32,10 @@ pub struct TraceFile {
 impl TraceFile {
     /// Before any work: only an earlier trace is replaced, and no file that the `run` will write.
     pub fn check_target(path: &Path, run: &Path) -> Result<()> {
-        files::refuse_remote(path, "a trace")?;
         run_folder::refuse_files_of(run, path, "--trace")?;
-        outputs::guard(path, "--trace", "trace of Baton's", || files::starts_with(path, OPENING))
+        outputs::guard_in_place(path, "--trace", "trace of Baton's", || {
+            files::starts_with(path, OPENING)
+        })
     }
 
     pub fn create(path: &Path) -> Result<Self> {

@@ -44,8 +44,10 @@ impl Trial<'_> {
             return Ok(Err("the device lacks the memory to check one".to_owned()));
         };
         let outcome = catching(|| {
-            // From zero, since large sums or infinite ones would hide a difference.
-            lists::zero(sums)?;
+            // Large sums would hide a difference, and zeros a graph that overwrites them.
+            let start =
+                || sums.iter().try_for_each(|sum| sum.shallow_clone().f_fill_(1e-3).map(drop));
+            start()?;
             let expected = self.run_plainly(store, sums)?;
             recorder.make_room(self.bytes)?;
             // Under another seed, so that a graph that holds on to its first masks is found out.
@@ -53,7 +55,7 @@ impl Trial<'_> {
             let gradients = &expected.output_gradients;
             let recording =
                 Recording::capture(&call, store, (recorder, pool), self.inputs, gradients)?;
-            lists::zero(sums)?;
+            start()?;
             match self.differs(&recording, sums, &expected)? {
                 true => Err(Error::Failed("its first replay differs from the plain pass".into())),
                 false => Ok(recording),
