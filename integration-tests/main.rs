@@ -19,6 +19,7 @@ mod inference;
 mod init;
 mod memory;
 mod nothing_lost;
+mod nothing_misread;
 mod pairs;
 mod planning;
 mod pretrained;

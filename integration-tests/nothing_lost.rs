@@ -78,11 +78,32 @@ fn a_run_whose_folder_has_gone_stops_and_leaves_the_next_run_there_alone() {
 
 #[test]
 fn a_run_that_diverges_keeps_its_last_good_checkpoint_and_resumes_from_it() {
+    // With a save after each update, one comes while the diverged weights are still finite.
+    for (every, stop) in [(1000, ""), (1, ""), (1000, "--max-updates 2")] {
+        let train = format!(
+            "train TINY --out run --resume --set trainer.keep_last=1 --set trainer.monitor=off \
+             --set trainer.save_every_updates={every}"
+        );
+        diverge_and_resume(&train, stop);
+    }
+}
+
+#[test]
+fn one_update_that_nothing_has_scored_removes_no_checkpoint() {
     let scratch = Scratch::new();
-    let train = "train TINY --out run --resume --set trainer.keep_last=1 --set trainer.monitor=off";
+    let train =
+        "train TINY --out run --resume --set trainer.keep_last=1 --set data_loader.inference=null";
+    for (updates, kept) in [(1, 1), (2, 2), (4, 1)] {
+        scratch.json(&format!("{train} --max-updates {updates}"));
+        assert_eq!(checkpoints(&scratch, "run").len(), kept);
+    }
+}
+
+fn diverge_and_resume(train: &str, stop: &str) {
+    let scratch = Scratch::new();
     let good = scratch.json(&format!("{train} --max-updates 1"))["checkpoint"].clone();
     let Finished { status, stderr, .. } =
-        scratch.run(&format!("{train} --set optimizer.args.lr=1e30"));
+        scratch.run(&format!("{train} {stop} --set optimizer.args.lr=1e30"));
     assert_eq!(status, Some(1), "{stderr}");
     assert!(
         stderr.contains(&format!("--resume goes on from {}", good.as_str().unwrap())),

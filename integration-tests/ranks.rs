@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use baton_runtime::TensorFile;
 use serde_json::Value;
 
+use crate::nothing_misread::write_table;
 use crate::runs::{logged_lines, send, wait_until};
-use crate::support::{BATON, CLIPS, Finished, Scratch, assert_within, column};
+use crate::support::{BATON, CLIPS, Finished, Scratch, assert_within, column, fixture};
 
 /// Twenty updates with dropout and clipping, of which every fourth is short.
 const TRAIN: &str = "train TINY --threads 1 --set trainer.epochs=5";
@@ -269,6 +270,35 @@ fn ranks_that_are_absent_or_differ_or_do_not_share_the_folder_refuse_to_start() 
         &["2 replicas cannot share 3 devices"],
     );
     scratch.fails("train TINY --processes 5", 2, &["rank 4 would have no layer"]);
+}
+
+#[test]
+fn ranks_whose_tables_or_tokenizers_differ_only_in_their_contents_refuse_to_start() {
+    let command = format!(
+        "{TRAIN} --out run --set data_loader.training.data_dir=. --set arch.args.text_params.model=text"
+    );
+    for (differing, words) in [
+        ("train.csv", "the contents of the training set"),
+        ("tokenizer.json", "the contents of text/tokenizer.json"),
+        ("config.json", "the contents of text/config.json"),
+    ] {
+        let (launcher, folders) = (Launcher::new(2), [Scratch::new(), Scratch::new()]);
+        let ranks = folders.iter().enumerate().map(|(rank, scratch)| {
+            let differs = |file| rank == 1 && file == differing;
+            write_table(scratch, "train", |rows| rows.rotate_left(differs("train.csv").into()));
+            for (file, old, new) in
+                [("tokenizer.json", "[UNK]", "[LOST]"), ("config.json", "{", r#"{"more": 1,"#)]
+            {
+                let text = fs::read_to_string(fixture("golden/text").join(file)).unwrap();
+                scratch.write(
+                    &format!("text/{file}"),
+                    if differs(file) { text.replace(old, new) } else { text },
+                );
+            }
+            launcher.start(scratch, rank, &command)
+        });
+        all_end(Vec::from_iter(ranks), 2, words);
+    }
 }
 
 #[test]

@@ -119,3 +119,18 @@ fn the_index_is_searched_as_it_was_and_takes_a_changed_file() {
     assert_eq!(["embedded", "unchanged", "removed"].map(|key| &summary[key]), [1, 3, 0]);
     assert_same_search();
 }
+
+#[test]
+fn an_index_without_checksums_is_still_refused_for_what_no_index_can_hold() {
+    let scratch = copy_of_the_release();
+    let description = fs::read_to_string(scratch.path("index/index.json")).unwrap();
+    scratch
+        .write("index/index.json", description.replace("\"layers\": ", "\"layers\": 99999999999"));
+    scratch.fails("search index a red ball rolls", 2, &["index.json is damaged", "`text.layers`"]);
+    scratch.json("index clips --checkpoint frozen --out index");
+    assert_agrees(
+        &scratch.json("search index a red ball rolls"),
+        &answers("search.json")[0],
+        "search",
+    );
+}

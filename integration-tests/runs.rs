@@ -333,7 +333,8 @@ fn a_resume_reports_the_changes_that_alter_the_run_and_needs_no_text_model() {
         json!([
             "gradientAccumulation x replication_factor",
             "optimizer.args.lr",
-            "the size of the training set"
+            "the size of the training set",
+            "the contents of the training set"
         ])
     );
     assert!(

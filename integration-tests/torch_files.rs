@@ -114,7 +114,8 @@ fn every_way_that_pytorch_saves_gives_the_same_tensors() {
     let expected = tensors(&scratch.path("expected.safetensors"));
     let by_protocol =
         (2..=5).flat_map(|number| ["zip", "old"].map(|form| format!("{form}-{number}")));
-    for file in by_protocol.chain(["bare", "cuda", "no-checksums"].map(str::to_owned)) {
+    for file in by_protocol.chain(["bare", "deepspeed", "cuda", "no-checksums"].map(str::to_owned))
+    {
         let read = tensors(&scratch.path(&format!("{file}.pth")));
         assert!(read.keys().eq(expected.keys()), "{file}");
         for (name, tensor) in read {

@@ -8,10 +8,10 @@ set -euo pipefail
 
 # As `FORMATS` in data/src/video/container.rs, under the names that `configure` has for them.
 DEMUXERS=(mov matroska avi mpegts mpegps flv asf ogg mxf dv nut ivf yuv4mpegpipe h264 hevc m4v
-  mpegvideo mjpeg gif apng image_{jpeg,png,webp,bmp,tiff,ppm,pgm,gif}_pipe)
+  mpegvideo mjpeg gif apng image_{jpeg,png,webp,bmp,ppm,pgm,pbm,gif}_pipe)
 DECODERS=(h264 hevc vp8 vp9 libdav1d mpeg1video mpeg2video mpeg4 h263 flv vp6f theora msmpeg4v{2,3}
   wmv{1,2,3} vc1 dvvideo prores dnxhd ffv1 huffyuv qtrle rawvideo mjpeg png apng gif webp bmp tiff
-  ppm pgm)
+  ppm pgm pbm)
 # Sound is never decoded, but probing a file is quicker when its packets can be told apart.
 PARSERS=(h264 hevc vp8 vp9 av1 mpegvideo mpeg4video h263 vp3 vc1 dnxhd mjpeg png gif webp bmp pnm
   aac aac_latm ac3 mpegaudio opus vorbis)

@@ -129,6 +129,9 @@ pub enum Command {
         /// Run the best few splits, and keep the fastest
         #[arg(long)]
         measure: bool,
+        /// Try no other size of micro-batch, so that the tuned config gives the same bits
+        #[arg(long)]
+        same_bits: bool,
     },
     /// Measure throughput on generated tensors
     Bench {

@@ -120,6 +120,12 @@ pub fn printable(text: impl Display) -> String {
     text.to_string().chars().map(escaped).collect()
 }
 
+/// The same, but with its line ends and tabs.
+pub fn printable_lines(text: &str) -> String {
+    let line = |line: &str| Vec::from_iter(line.split('\t').map(printable)).join("\t");
+    Vec::from_iter(text.split('\n').map(line)).join("\n")
+}
+
 /// A command that a shell gives back as these words.
 pub fn shell_line(words: &[&str]) -> String {
     let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "/._-:".contains(letter);

@@ -9,6 +9,7 @@ mod diffusion;
 mod draft;
 mod fault;
 mod files;
+mod fingerprints;
 mod forward;
 mod frozen;
 mod gnmt;
@@ -49,8 +50,10 @@ impl Outcome {
         if !ranks::is_leader() {
             return Ok(());
         }
-        let text =
-            if PRINTS_JSON.load(Ordering::Relaxed) { self.json.to_string() } else { self.text };
+        let text = match PRINTS_JSON.load(Ordering::Relaxed) {
+            true => self.json.to_string(),
+            false => console::printable_lines(&self.text),
+        };
         if !text.is_empty() {
             console::print(&(text + "\n"))?;
         }
@@ -105,7 +108,9 @@ fn run(command: Command) -> Result<Outcome> {
         Command::Search { index, text, top } => search::run(&index, &text.join(" "), top.get()),
         Command::Export { run, best, out } => export::run(&run, best, &out),
         Command::Plan { plan, html } => plan::run(&plan, html.as_deref()),
-        Command::Tune { plan, out, measure } => tune::run(&plan, &out, measure),
+        Command::Tune { plan, out, measure, same_bits } => {
+            tune::run(&plan, &out, measure, same_bits)
+        }
         Command::Bench { plan, inference, updates, .. } => {
             bench::run(&plan, inference, updates.get().into())
         }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
+use baton_data::storage::drafts;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, exit, signal_name};
@@ -76,7 +77,7 @@ pub fn end_without_drafts() -> Result<()> {
     let mut signals = Signals::new(not_ignored([SIGTERM, SIGINT, SIGHUP]))?;
     std::thread::Builder::new().name("signals".to_owned()).spawn(move || {
         for signal in signals.forever() {
-            crate::draft::give_up_all(|| _ = emulate_default_handler(signal));
+            drafts::give_up_all(|| _ = emulate_default_handler(signal));
         }
     })?;
     Ok(())

@@ -6,13 +6,16 @@
 //!
 //! This crate knows no tensor library, device, schedule or model.
 
+mod binary;
 mod check;
 pub mod corpus;
 mod dataset;
 mod error;
+mod fingerprint;
 pub mod generative;
 mod hub;
 mod image;
+mod jitter;
 mod loader;
 pub mod media;
 pub mod parallel;
@@ -27,12 +30,15 @@ mod tokenizer;
 mod transform;
 #[cfg(feature = "video")]
 mod video;
+mod word_list;
 
 pub use check::check_file;
-pub use dataset::{Dataset, DroppedRow, Source, Split};
+pub use dataset::{Dataset, DroppedRow, Source, Split, is_json_list};
 pub use error::{Error, Result};
+pub use fingerprint::Fingerprint;
 pub use hub::model_file;
+pub use jitter::ColourJitter;
 pub use loader::{Draw, Epoch, Loaded, Loader, LoaderOptions, Loading, Sample, Skipped, Stream};
 pub use pixels::Pixels;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Tokenizer, TokenizerFile};
 pub use transform::Transform;

@@ -5,17 +5,24 @@ use std::path::Path;
 use crate::Result;
 use crate::generative::frames::{self, Size};
 
-/// Separated by spaces.
-pub(crate) const ENDINGS: &str = "mp4 m4v mov mkv webm avi mpg mpeg ts mts m2ts wmv flv ogv 3gp gif jpg jpeg png webp bmp tif tiff ppm pgm";
+/// Of what can be decoded, separated by spaces.
+pub(crate) const ENDINGS: &str = "mp4 m4v mov qt 3gp 3gpp 3g2 f4v mkv webm avi divx mpg mpeg mpe \
+    m1v m2v vob mod tod ts mts m2t m2ts wmv asf flv ogv ogm mxf dv dif nut ivf y4m h264 264 h265 \
+    265 hevc mjpeg mjpg gif apng jpg jpeg jpe jfif jif mpo png webp heic heif hif heics heifs avif \
+    avifs bmp tif tiff ppm pgm pbm pnm";
 
-/// The endings of videos and images, in lower case and without their dot.
+/// Of media that the reader refuses, with their form and the fix.
+const REFUSED_ENDINGS: &str = "jxl jp2 j2k psd exr rm rmvb dng cr2 cr3 nef arw raf orf rw2";
+
+/// The endings of the videos and images that can be decoded, in lower case and without their dot.
 pub fn endings() -> impl Iterator<Item = &'static str> {
     ENDINGS.split(' ')
 }
 
-/// Whether a file's name is that of a video or an image.
+/// Whether a file's name is that of a video or an image, even of one that reading refuses.
 pub fn is_media(path: &Path) -> bool {
-    path.extension().is_some_and(|end| endings().any(|known| end.eq_ignore_ascii_case(known)))
+    let mut known = endings().chain(REFUSED_ENDINGS.split(' '));
+    path.extension().is_some_and(|end| known.any(|known| end.eq_ignore_ascii_case(known)))
 }
 
 /// The centre of a video's middle frame, or of an image, as the contents of a PNG file.

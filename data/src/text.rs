@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use crate::{Error, Result, storage};
+use crate::{Error, Result, binary, storage};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
@@ -72,7 +72,10 @@ impl Lines {
             return Ok(None);
         }
         self.place = Place { lines: self.place.lines + 1, bytes: self.place.bytes + length };
-        let refuse = |problem: &str| Err(Error::at_line(&self.path, self.place.lines, problem));
+        let refuse = |problem: &str| match binary::refusal(&self.path, "plain text") {
+            Some(of_its_kind) => Err(Error::in_file(&self.path, of_its_kind)),
+            None => Err(Error::at_line(&self.path, self.place.lines, problem)),
+        };
         if self.place.lines == 1 && self.line.trim_ascii().contains(&b'\r') {
             return refuse("its lines end in CR alone; save the file with LF or CRLF line ends");
         }
@@ -129,7 +132,9 @@ mod tests {
     #[test]
     fn what_is_no_text_is_refused_at_its_line() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let cases: [(&[u8], _); 4] = [
+        let cases: [(&[u8], _); 6] = [
+            (b"\x89HDF\r\n\x1a\n", "this is an HDF5 file"),
+            (b"\x1f\x8b\x08\r\0\n", "this is a gzip file, which Baton does not read; unpack it"),
             (b"a\ncaf\xe9\n", "line 2: this is not UTF-8"),
             (b"a\0b\0", "line 1: this is not UTF-8"),
             (b"a\rb\r\n", "CR alone"),

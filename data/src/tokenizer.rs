@@ -2,7 +2,42 @@ use std::path::{Path, PathBuf};
 
 use tokenizers::{PostProcessor, TruncationParams};
 
-use crate::{Error, Result};
+use crate::{Error, Result, model_file, storage, word_list};
+
+/// A Hugging Face `tokenizer.json`.
+pub struct TokenizerFile {
+    /// Its contents.
+    pub json: Vec<u8>,
+    /// The file that it was read or made from.
+    pub path: PathBuf,
+}
+
+impl TokenizerFile {
+    /// That of a folder or a hub model. Where there is none, it is made from the `vocab.txt`.
+    pub fn of_model(model: &str) -> Result<Self> {
+        let path = model_file(model, "tokenizer.json").or_else(|absent| {
+            let list = model_file(model, "vocab.txt")
+                .map_err(|_| Error::new(format!("{absent}\nA vocab.txt would serve too")))?;
+            // This puts it beside the list, if the model has one.
+            let _ = model_file(model, word_list::SETTINGS);
+            Ok(list)
+        });
+        Self::read(&path?)
+    }
+
+    /// A file of any other ending than `.json` is a list of WordPiece tokens.
+    pub fn read(path: &Path) -> Result<Self> {
+        let json = match path.extension().is_some_and(|end| end == "json") {
+            true => storage::read(path).map_err(|error| unreadable(path, error))?,
+            false => word_list::read(path)?.to_string().into_bytes(),
+        };
+        Ok(Self { json, path: path.to_owned() })
+    }
+}
+
+fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::in_file(path, format!("cannot read the tokenizer: {cause}"))
+}
 
 /// Turns captions into token ids, as a Hugging Face `tokenizer.json` describes.
 #[derive(Clone)]
@@ -12,11 +47,15 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// Reads a `tokenizer.json`, replacing its own truncation and padding settings.
-    /// `max_length` counts the special tokens.
+    /// Reads a file as [`TokenizerFile::read`] does.
     pub fn open(path: &Path, max_length: usize) -> Result<Self> {
-        let mut inner = tokenizers::Tokenizer::from_file(path)
-            .map_err(|error| Error::in_file(path, format!("cannot read the tokenizer: {error}")))?;
+        Self::new(&TokenizerFile::read(path)?, max_length)
+    }
+
+    /// Replaces the file's own truncation and padding settings. `max_length` counts the special tokens.
+    pub fn new(TokenizerFile { json, path }: &TokenizerFile, max_length: usize) -> Result<Self> {
+        let mut inner =
+            tokenizers::Tokenizer::from_bytes(json).map_err(|error| unreadable(path, error))?;
         let special = inner.get_post_processor().map_or(0, |post| post.added_tokens(false));
         if max_length <= special {
             return Err(Error::new(format!(

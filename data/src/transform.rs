@@ -7,7 +7,7 @@
 use rand::Rng;
 
 use crate::image::Image;
-use crate::{Error, Pixels, Result, Split};
+use crate::{ColourJitter, Error, Pixels, Result, Split};
 
 const MAX_SIDE: usize = 4096;
 const CROP_TRIES: usize = 10;
@@ -29,6 +29,8 @@ pub struct Transform {
     pub randcrop_scale: (f64, f64),
     /// Whether training mirrors half of the clips from left to right.
     pub flip: bool,
+    /// Acts in training, after the crop, with one draw per clip.
+    pub jitter: ColourJitter,
     /// Subtracted from red, green and blue, on a scale of 0 to 1.
     pub norm_mean: [f32; 3],
     /// Divides each channel after that.
@@ -54,6 +56,7 @@ impl Transform {
             center_crop: 256,
             randcrop_scale: (0.5, 1.0),
             flip: true,
+            jitter: ColourJitter::default(),
             norm_mean: [0.485, 0.456, 0.406],
             norm_std: [0.229, 0.224, 0.225],
         }
@@ -90,7 +93,7 @@ impl Transform {
         values
     }
 
-    /// One frame. Equal generators give equal crops and flips.
+    /// One frame. Equal generators give equal crops, flips and colours.
     pub(crate) fn apply(&self, image: &Image, random: &mut impl Rng) -> Pixels {
         match self.split {
             Split::Training => {
@@ -100,7 +103,9 @@ impl Transform {
                 if self.flip && random.random() {
                     columns.reverse();
                 }
-                Pixels::Bytes(self.resample(image, &rows, &columns, |_, value| (value + 0.5) as u8))
+                let mut bytes = self.resample(image, &rows, &columns, |_, it| (it + 0.5) as u8);
+                self.jitter.apply(&mut bytes, random);
+                Pixels::Bytes(bytes)
             }
             Split::Inference => {
                 let short_side = image.width.min(image.height);
@@ -218,6 +223,7 @@ mod tests {
             center_crop,
             randcrop_scale: (0.5, 1.0),
             flip: true,
+            jitter: ColourJitter::default(),
             norm_mean: [0.0; 3],
             norm_std: [1.0 / 255.0; 3],
         }

@@ -65,7 +65,7 @@ fn a_table_that_cannot_be_trusted_names_the_cause() {
         (b"path,caption\na,\"b\nc,\"d\" e\n", "line 2: a cell starts with a quote"),
         (b"path,caption\na,b\nc,caf\xe9\n", "line 3: the text is not UTF-8"),
         (b"p\0a\0t\0h\0,\0c\0a\0p\0t\0i\0o\0n\0\n\0", "not UTF-8"),
-        (b"[{\"path\":\"a\",\"caption\":\"b\"}]", "looks like a JSON list"),
+        (b"[[\"a\",\"b\"]]", "looks like a JSON list"),
         (b"{\"path\":\"a\",\"caption\":\"b\"}\n{\"path\":", "line 2: invalid JSON"),
         (b"{\"path\":\"a\",\"caption\":[\"b\"]}", "line 1: `caption` is not a string"),
     ];

@@ -96,6 +96,42 @@ fn what_is_ambiguous_or_past_a_limit_is_refused_with_its_line() {
     assert_eq!(read(format!("path,caption\na,{}", &long_cell[1..])).unwrap().len(), 1);
 }
 
+#[test]
+fn a_json_list_is_read_as_its_rows_and_a_fault_in_one_has_its_line() {
+    let rows = r#"{"path": "a", "caption": "b", "more": [{}]}, {"Caption": "c", "path": 7}"#;
+    for table in [
+        format!("[{rows}]"),
+        format!("\u{feff}\r\n[\r\n  {}\r\n]\r\n", rows.replace(", ", ",\r\n")),
+    ] {
+        assert_eq!(read(table).unwrap(), ["a=b", "7=c"]);
+    }
+    for (table, cause) in [
+        (format!("[{rows},\n\n{{\"path\": []}}]"), "line 3: `path` is not a string"),
+        (format!("[{rows}"), "invalid JSON"),
+        (format!("[{rows}] [{rows}]"), "invalid JSON"),
+        (format!("[{{\"n\": \"{}\"}}]", "x".repeat(1 << 20)), "over the limit of 1 MiB"),
+        ("[]".to_owned(), "no row has all"),
+    ] {
+        let message = read(table).unwrap_err().to_string();
+        assert!(message.contains(cause), "{cause}: {message}");
+    }
+}
+
+#[test]
+fn a_file_that_is_no_text_is_called_what_it_is() {
+    let folder = tempdir().unwrap();
+    write(folder.path(), "rows.csv", "path,caption\na,b\n");
+    for (flags, kind) in [("-cf", "a tar archive"), ("-czf", "a gzip file")] {
+        let mut tar = std::process::Command::new("tar");
+        common::output_of(tar.current_dir(folder.path()).args([flags, "packed", "rows.csv"]));
+        let message = open_manifest(folder.path(), "packed").err().unwrap().to_string();
+        assert!(message.contains(kind) && !message.contains("UTF-8"), "{message}");
+    }
+    let corpus = write(folder.path(), "corpus/part.hdf5", b"\x89HDF\r\n\x1a\n\0\0\0\0");
+    let message = baton_data::corpus::Corpus::open(&corpus).err().unwrap().to_string();
+    assert!(message.contains("an HDF5 file") && !message.contains("UTF-8"), "{message}");
+}
+
 /// Prints the times. The rows have the columns of the published table, and captions of its length.
 #[test]
 #[ignore = "writes 2 GB"]

@@ -29,3 +29,23 @@ fn a_missing_file_or_a_length_without_room_is_refused() {
     assert!(message("none.json", 8).starts_with("none.json: cannot read the tokenizer"));
     assert!(message(TOKENIZER, 1).starts_with("`max_length` is 1"));
 }
+
+#[test]
+fn a_model_with_only_a_word_list_gives_the_ids_of_its_tokenizer() {
+    let folder = tempfile::tempdir().unwrap();
+    common::write(
+        folder.path(),
+        "vocab.txt",
+        "[PAD] [UNK] [CLS] [SEP] a b c [ ] sep ".replace(' ', "\r\n"),
+    );
+    let of_list = || {
+        let file = baton_data::TokenizerFile::of_model(folder.path().to_str().unwrap()).unwrap();
+        Tokenizer::new(&file, 6).unwrap()
+    };
+    let whole = Tokenizer::open(Path::new(TOKENIZER), 6).unwrap();
+    for caption in ["A b", "", "a zebra", "a b c a b c", "a [SEP]"] {
+        assert_eq!(of_list().encode(caption), whole.encode(caption), "{caption}");
+    }
+    common::write(folder.path(), "tokenizer_config.json", r#"{"do_lower_case": false}"#);
+    assert_eq!(of_list().encode("A a"), Ok(vec![2, 1, 4, 3]));
+}

@@ -101,6 +101,9 @@ fn images() {
         ("still.png", "-frames:v 1"),
         ("deep.png", "-frames:v 1 -pix_fmt rgba64be"),
         ("one-pixel.png", "-frames:v 1 -vf scale=1:1"),
+        ("still.tif", "-frames:v 1 -pix_fmt rgb24"),
+        ("deep.tif", "-frames:v 1 -pix_fmt gray16le -compression_algo lzw"),
+        ("still.avif", "-frames:v 1 -cpu-used 8"),
         ("still.webp", "-frames:v 1"),
         ("alpha.webp", "-frames:v 1 -pix_fmt bgra -lossless 1"),
     ]);
@@ -280,8 +283,11 @@ fn a_check_finds_damage_away_from_the_middle() {
 fn random_damage_never_panics_and_always_gives_the_same_result() {
     let folder = tempdir().unwrap();
     let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(0);
-    for name in ["a.mp4", "a.mkv", "a.avi", "a.ts", "a.gif", "a.jpg", "a.png", "a.webp"] {
-        let frames = if ["a.jpg", "a.png", "a.webp"].contains(&name) { 1 } else { 12 };
+    let stills = ["a.jpg", "a.png", "a.webp", "a.tif", "a.avif"];
+    for name in
+        ["a.mp4", "a.mkv", "a.avi", "a.ts", "a.gif", "animated.webp"].into_iter().chain(stills)
+    {
+        let frames = if stills.contains(&name) { 1 } else { 12 };
         let file = ffmpeg(folder.path(), &format!("{PATTERN} -frames:v {frames}"), name);
         let whole = fs::read(&file).unwrap();
         for _ in 0..20 {

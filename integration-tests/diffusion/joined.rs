@@ -7,6 +7,7 @@ use baton_data::generative::{Latents, tokens};
 use baton_data::storage;
 
 use super::{AUTO_ENCODER, TRANSFORMER, scratch, set};
+use crate::runs::wait_until;
 use crate::support::Scratch;
 
 fn ffmpeg(scratch: &Scratch, arguments: &[&str]) -> Vec<u8> {
@@ -143,4 +144,30 @@ fn generated_clips_are_embedded_when_no_videos_are_given() {
             .all(|file| file.shape == [3, 2, 4, 2] && file.prompt.starts_with(&tokens("a")))
     );
     assert_ne!(files[0].values, files[1].values);
+}
+
+#[test]
+fn an_embed_that_was_cut_short_goes_on_only_with_the_same_videos() {
+    let scratch = scratch();
+    scratch.json(&format!("train small.json --model {AUTO_ENCODER} --out coder --max-updates 0"));
+    scratch.write("first/notes", "");
+    film(&scratch, "first/a.mp4", "3", "a clip");
+    (0..200).for_each(|number| {
+        scratch.link(&format!("videos/{number:03}.mp4"), &scratch.path("first/a.mp4"))
+    });
+    let embed = "embed coder --videos videos --out latents";
+    let files = || storage::files(&scratch.path("latents")).map_or(0, |files| files.len());
+    let mut killed = scratch.spawn(embed);
+    wait_until(&mut killed, || files() >= 3);
+    killed.kill().unwrap();
+    assert_eq!(killed.wait().unwrap().code(), None, "it should be cut short");
+    let (before, [old, new]) =
+        (files(), ["000", "last"].map(|it| scratch.path(&format!("videos/{it}.mp4"))));
+    fs::rename(&old, &new).unwrap();
+    scratch.fails(embed, 2, &["the videos have changed", "delete that folder"]);
+    assert_eq!(files(), before);
+    fs::rename(new, old).unwrap();
+    let stderr = scratch.run(embed).stderr;
+    assert!(stderr.contains(&format!("Going on from {before} ")), "{stderr}");
+    assert_eq!(fs::read_dir(scratch.path("latents")).unwrap().count(), 200);
 }

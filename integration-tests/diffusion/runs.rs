@@ -179,3 +179,24 @@ fn the_published_configs_load_and_train() {
     assert_eq!(sampled["prompt"], Value::from_iter(0..8));
     assert_eq!(sampled["shape"], Value::from_iter([20, 8]));
 }
+
+#[test]
+fn tune_says_when_it_cuts_the_batch_anew_and_can_be_told_not_to() {
+    let scratch = scratch();
+    let config = format!(
+        "small.json --model {TRANSFORMER} --devices 1 {}",
+        set(TRANSFORMER, "dist_manager.mesh_shape=[1,1,1] data_loader.batch_size=64")
+    );
+    // Only a smaller micro-batch fits in this.
+    let refusal = scratch.run(&format!("plan {config} --device-memory 1KiB")).stderr;
+    let enough = refusal.split("--device-memory ").nth(1).unwrap().split("KiB").next().unwrap();
+    let tight = format!("--device-memory {}KiB", enough.parse::<u64>().unwrap() * 3 / 4);
+    let tuned = scratch.run(&format!("tune {config} {tight} --out recut.json --json"));
+    assert!(tuned.stderr.contains("into 2 micro-batches of 32"), "{}", tuned.stderr);
+    assert!(tuned.stdout.contains(r#""same_bits":false"#), "{}", tuned.stdout);
+    scratch.fails(&format!("tune {config} {tight} --same-bits --out kept.json"), 2, &["fits"]);
+    assert_eq!(
+        scratch.json(&format!("tune {config} --same-bits --out kept.json"))["same_bits"],
+        true
+    );
+}

@@ -49,7 +49,7 @@ fn translate_replaces_nothing_that_it_needs_and_refuses_another_model() {
     scratch.json("train small.json --max-updates 0");
     for out in ["data/test.en", "data/vocab.de", "run/text/source.vocab", "run/split.json"] {
         let before = read(&scratch, out);
-        scratch.fails(&format!("translate run --out {out}"), 2, &["Give a new file with --out"]);
+        scratch.fails(&format!("translate run --out {out}"), 2, &[out, "with --out"]);
         assert_eq!(read(&scratch, out), before);
     }
     scratch.fails("translate run --out data", 2, &["data exists"]);

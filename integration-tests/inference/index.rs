@@ -54,7 +54,7 @@ fn an_index_follows_its_folder_and_a_search_gives_the_cosines() {
     scratch.fails(&INDEX.replace("clips", "clips/deep"), 2, &["is the index of"]);
     scratch.write("index/videos.safetensors", "cut");
     scratch.fails("search index a dog", 2, &["videos.safetensors is damaged"]);
-    scratch.write("index/index.json", r#"{"format_version": 2}"#);
+    scratch.write("index/index.json", r#"{"format_version": 3}"#);
     scratch.fails("search index a dog", 2, &["newer Baton"]);
 }
 
@@ -74,4 +74,68 @@ fn an_index_keeps_the_rows_of_a_disk_that_is_away() {
     assert_eq!(counts(), [2, 0, 0]);
     fs::remove_file(scratch.path("clips/more")).unwrap();
     assert_eq!(counts(), [1, 0, 1]);
+}
+
+#[test]
+fn damage_to_any_file_of_an_index_is_refused_and_index_repairs_it() {
+    let scratch = Scratch::new();
+    lay_out(&scratch, 3);
+    scratch.json(INDEX);
+    let search = format!("search index {}", caption(0));
+    let found = scratch.json(&search);
+    let replacing = |old: &'static str, new: &'static str| {
+        move |bytes: &mut Vec<u8>| *bytes = str::from_utf8(bytes).unwrap().replace(old, new).into()
+    };
+    let zeroed = |bytes: &mut Vec<u8>| bytes.iter_mut().rev().take(999).for_each(|byte| *byte = 0);
+    // After the header and three stamps.
+    let with_nan = |bytes: &mut Vec<u8>| {
+        let values = 8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize + 72;
+        bytes[values..][..4].copy_from_slice(&f32::NAN.to_le_bytes());
+    };
+    type Harm<'a> = &'a dyn Fn(&mut Vec<u8>);
+    let cases: [(&str, Harm, u8); 6] = [
+        ("videos.safetensors", &with_nan, 3),
+        ("text.safetensors", &zeroed, 0),
+        ("tokenizer.json", &replacing("[UNK]", "[LOST]"), 0),
+        ("index.json", &replacing("\"layers\": ", "\"layers\": 99999999999"), 0),
+        ("index.json", &|bytes| bytes.truncate(50), 0),
+        ("index.json", &Vec::clear, 0),
+    ];
+    for (name, harm, embedded) in cases {
+        let file = format!("index/{name}");
+        let mut bytes = fs::read(scratch.path(&file)).unwrap();
+        harm(&mut bytes);
+        scratch.write(&file, bytes);
+        scratch.fails(&search, 2, &[&format!("{name} is damaged"), "`baton index` again"]);
+        assert_eq!(scratch.json(INDEX)["embedded"], embedded, "{name}");
+        assert_eq!(scratch.json(&search), found, "{name}");
+    }
+    for name in ["index.json", "tokenizer.json"] {
+        scratch.write(&format!("{name}-folder/{name}"), "{}");
+        scratch.fails(&format!("{INDEX}/../{name}-folder"), 2, &["is not an index"]);
+    }
+}
+
+#[test]
+fn index_takes_every_form_that_can_be_decoded_and_counts_the_rest() {
+    let scratch = Scratch::new();
+    lay_out(&scratch, 1);
+    let forms = "clips/a.dv clips/a.mxf clips/a.vob -frames:v 1 -f mjpeg clips/a.jfif \
+        -frames:v 1 -cpu-used 8 -s 64x64 clips/a.avif";
+    let mut ffmpeg = Command::new("ffmpeg");
+    ffmpeg.args("-v error -f lavfi -i testsrc2=s=720x576:d=0.1".split(' '));
+    assert!(
+        ffmpeg.args(forms.split(' ')).current_dir(scratch.path("")).status().unwrap().success()
+    );
+    for name in ["a.txt", "b.TXT", "README"] {
+        scratch.write(&format!("clips/{name}"), "words");
+    }
+    scratch.write("clips/a.jxl", b"\xff\x0a");
+    let summary = scratch.json(INDEX);
+    assert_eq!(
+        (&summary["items"], &summary["passed_over"]),
+        (&json!(6), &json!({"": 1, ".txt": 2}))
+    );
+    assert!(summary["skipped"][0]["reason"].as_str().unwrap().contains("JPEG XL"), "{summary}");
+    assert!(scratch.run(INDEX).stdout.contains("3 of other kinds passed over (2 .txt, 1 without"));
 }

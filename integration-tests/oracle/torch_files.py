@@ -52,6 +52,9 @@ def main(folder: Path) -> None:
         torch.save(checkpoint, folder / f"zip-{protocol}.pth", pickle_protocol=protocol)
         old = folder / f"old-{protocol}.pth"
         torch.save(checkpoint, old, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+    # The keys of DeepSpeed's mp_rank_00_model_states.pt.
+    engine = {"module": state, "buffer_names": [], "optimizer": None, "ds_config": {"fp16": {}}}
+    torch.save(engine | {"param_shapes": [{"whole": shared.shape}]}, folder / "deepspeed.pth")
     torch.save(layer, folder / "module.pt")
     # From here on, every storage is tagged as a GPU's.
     torch.serialization.register_package(0, lambda _: "cuda:1", lambda storage, _: storage)

@@ -59,6 +59,13 @@ pub enum Error {
 pub(crate) const NOT_FINITE: &str = "not finite";
 
 impl Error {
+    pub(crate) fn no_thread(owner: &str, cause: &std::io::Error) -> Self {
+        Self::Failed(format!(
+            "the system refused a thread for {owner} ({cause}). Use fewer devices, or raise the \
+             limit on threads (`ulimit -u`, or a container's limit on processes)"
+        ))
+    }
+
     /// Whether values or gradients were not finite, so that the weights may have diverged.
     pub fn is_not_finite(&self) -> bool {
         matches!(self, Self::Failed(reason) if reason.contains(NOT_FINITE))

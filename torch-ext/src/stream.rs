@@ -133,10 +133,9 @@ impl Lane {
         // Taken out meanwhile, since `body` may do anything to the lane.
         let stream =
             self.streams.remove(&index).map_or_else(|| Stream::new(index, self.priority), Ok)?;
-        stream.swap()?;
-        let result = catch_unwind(AssertUnwindSafe(|| body(self)));
-        let restored = stream.swap().map(|()| drop(self.streams.insert(index, stream)));
-        restored.and(result.unwrap_or_else(|panic| resume_unwind(panic)))
+        let result = between_swaps(|| stream.swap(), || body(self))?;
+        self.streams.insert(index, stream);
+        result
     }
 
     /// Starts a copy of `tensor`, which is there at `ready`, to another device. The host's side of
@@ -158,6 +157,17 @@ impl Lane {
     }
 }
 
+/// Swaps before `body` and after it, even if it panics.
+fn between_swaps<T>(
+    swap: impl Fn() -> Result<(), TchError>,
+    body: impl FnOnce() -> T,
+) -> Result<T, TchError> {
+    swap()?;
+    let result = catch_unwind(AssertUnwindSafe(body));
+    let restored = swap();
+    restored.and(Ok(result.unwrap_or_else(|panic| resume_unwind(panic))))
+}
+
 /// A CPU tensor in memory that a GPU can read without the host's help: itself, if it is there.
 pub fn pinned(tensor: &Tensor) -> Result<Tensor, TchError> {
     let mut pinned = ptr::null_mut();
@@ -165,5 +175,24 @@ pub fn pinned(tensor: &Tensor) -> Result<Tensor, TchError> {
     unsafe {
         baton_pinned(tensor.as_ptr(), &mut pinned).check()?;
         Ok(Tensor::from_ptr(pinned))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn the_previous_stream_is_back_after_a_panic() {
+        let swaps = Cell::new(0);
+        let swap = || {
+            swaps.update(|count| count + 1);
+            Ok(())
+        };
+        let panicking = || between_swaps(swap, || panic!("after {} swap", swaps.get()));
+        let panic = catch_unwind(AssertUnwindSafe(panicking)).unwrap_err();
+        assert_eq!((panic.downcast_ref(), swaps.get()), (Some(&"after 1 swap".to_owned()), 2));
     }
 }

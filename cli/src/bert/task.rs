@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use baton_data::corpus::{Corpus, Masked, Mix, WordPieces, held_out};
-use baton_data::model_file;
+use baton_data::{Fingerprint, model_file};
 use baton_runtime::{Model, Pipeline, TensorFile};
 use baton_stages::bert::{self, weights};
 use baton_stages::weights::Weights;
@@ -20,6 +20,7 @@ use super::validation;
 use crate::config::{Config, Use};
 use crate::console;
 use crate::fault::OrBadInput;
+use crate::fingerprints::VALIDATION_SET;
 use crate::run_folder::{self, Pick};
 use crate::setup::Workload;
 use crate::train::{Epoch, Inputs, Phase, Task, Validation};
@@ -32,6 +33,7 @@ pub struct BertTask<'a> {
     corpora: Vec<Vec<Arc<Corpus>>>,
     /// For each phase. Empty without a validation set.
     held_out: Vec<Vec<Masked>>,
+    held_out_text: Option<Fingerprint>,
     open_epoch: RefCell<Option<(Epoch, Arc<Mix>)>>,
 }
 
@@ -58,7 +60,7 @@ impl<'a> BertTask<'a> {
             }
             Ok(known[path].clone())
         };
-        let (mut corpora, mut scored) = (Vec::new(), Vec::new());
+        let (mut corpora, mut scored, mut held_out_text) = (Vec::new(), Vec::new(), None);
         for phase in &bert.phases {
             if purpose != Use::Evaluation {
                 let sources = phase.corpora.iter().zip(1..);
@@ -67,6 +69,7 @@ impl<'a> BertTask<'a> {
             }
             if let Some(source) = &bert.validation {
                 let corpus = open(source, 0)?;
+                held_out_text = Some(corpus.fingerprint());
                 scored.push(held_out(
                     &corpus,
                     &pieces,
@@ -83,7 +86,15 @@ impl<'a> BertTask<'a> {
             let stand_in = if engine.optimizer.trust_ratio.is_some() { "LAMB" } else { "AdamW" };
             info!("{name} runs as uncompressed {stand_in}");
         }
-        Ok(Self { config, bert, pieces, corpora, held_out: scored, open_epoch: RefCell::default() })
+        Ok(Self {
+            config,
+            bert,
+            pieces,
+            corpora,
+            held_out: scored,
+            held_out_text,
+            open_epoch: RefCell::default(),
+        })
     }
 
     fn mix(&self, epoch: Epoch) -> Result<Arc<Mix>> {
@@ -137,6 +148,18 @@ impl Task for BertTask<'_> {
             None => (format!("the shards of {key}"), corpus.shards().into()),
         };
         sources.zip(self.corpora.iter().flatten()).map(size).collect()
+    }
+
+    fn fingerprints(&self) -> Result<Vec<(String, Fingerprint)>> {
+        let sources = self.bert.phases.iter().flat_map(|phase| &phase.corpora);
+        let training = sources.zip(self.corpora.iter().flatten());
+        let training = training.map(|(source, corpus)| {
+            (format!("the contents of {}", source.key), corpus.fingerprint())
+        });
+        let held_out = self.held_out_text.clone().map(|text| {
+            (VALIDATION_SET.to_owned(), text.with(self.bert.validation_samples.to_string()))
+        });
+        Ok(training.chain(held_out).collect())
     }
 
     fn check(&self) -> Result<()> {

@@ -40,14 +40,13 @@ fn check_output(out: &Path, source: &Path, tensors: &Weights) -> Result<()> {
         let is_model = has("text_model.") && has("video_model.");
         file.is_from_baton() && (is_model || shapes.keys().eq(tensors.keys()))
     };
-    outputs::guard(out, "--out", "earlier export", || files::tensors(out).is_ok_and(is_export))?;
     if out == source || identity(out).is_some_and(|out| Some(out) == identity(source)) {
         let out = out.display();
         return Err(bad_input!(
             "{out} is the file that is being exported. Give a new file with --out"
         ));
     }
-    Ok(())
+    outputs::guard(out, "--out", "earlier export", || files::tensors(out).is_ok_and(is_export))
 }
 
 /// Each stored tensor by its name in the export. Only FrozenInTime's trainers wrap it in prefixes.

@@ -6,13 +6,14 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use baton_runtime::{Placement, Plan, Split};
 use serde_json::{Map, Value, json};
-use tracing::info;
+use tracing::{info, warn};
 
 use super::{bench, plan};
 use crate::Outcome;
 use crate::args::PlanArguments;
 use crate::config::{Config, remove_key};
 use crate::console;
+use crate::draft::Draft;
 use crate::fault::{OrBadInput, bad_input};
 use crate::files::{self, cannot_write};
 use crate::setup::{Purpose, Setup, physical_devices, predicted_bytes};
@@ -44,13 +45,19 @@ impl Described {
     }
 }
 
-pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outcome> {
+pub fn run(
+    arguments: &PlanArguments,
+    out: &Path,
+    measure: bool,
+    same_bits: bool,
+) -> Result<Outcome> {
     let config = arguments.load()?;
     let purpose = Purpose::Search;
     let kind = "config of this name as `baton tune` writes it";
     crate::outputs::guard_in_place(out, "--out", kind, || is_tuned(out, &config))?;
-    let unwritable = || cannot_write(out);
-    fs::create_dir_all(out.parent().unwrap_or(out)).with_context(unwritable).or_bad_input()?;
+    // A device or a pipe is written in place.
+    let is_replaced = out.symlink_metadata().map_or(true, |file| file.is_file());
+    let draft = is_replaced.then(|| Draft::of(out)).transpose().or_bad_input()?;
     if measure {
         physical_devices(&arguments.machine, arguments.machine.threads_or_default(), Purpose::Run)?;
     }
@@ -60,7 +67,7 @@ pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outco
     let before = original.checked_plans().and_then(|plans| Described::new(&original, &plans));
 
     let (mut setups, mut documents) = (vec![original], vec![config.document.clone()]);
-    for document in config.family.recuts(&config) {
+    for document in if same_bits { Vec::new() } else { config.family.recuts(&config) } {
         let recut = Config::from_document(document, &config.file, &[])?;
         match plan::set_up(&recut, arguments, purpose) {
             Ok(setup) => {
@@ -110,15 +117,29 @@ pub fn run(arguments: &PlanArguments, out: &Path, measure: bool) -> Result<Outco
         bad_input!("no placement that was tried fits. Give more --devices or more --device-memory, or lower `batch_size`")
     })?;
 
+    let is_recut = best.size != 0;
+    if is_recut {
+        let [before, after] = [0, best.size].map(|size| &setups[size].workloads[0]).map(|work| {
+            format!("{} of {}", console::counted(work.micro_batches, "micro-batch"), work.rows)
+        });
+        warn!(
+            "the tuned config cuts an update into {after}, where yours has {before}. The batch is \
+             the same, but rounding and dropout differ, and so do the weights. --same-bits keeps yours"
+        );
+    }
     let mut setup = setups.swap_remove(best.size);
     setup.split = best.split;
     if bounds_the_inputs {
         tighten_proportions(&mut setup, &best.plans)?;
     }
     let document = tuned_document(documents.swap_remove(best.size), &config, arguments, &setup);
-    fs::write(out, format!("{document:#}\n")).with_context(unwritable).or_bad_input()?;
+    let written = fs::write(draft.as_ref().map_or(out, Draft::path), format!("{document:#}\n"));
+    written.with_context(|| cannot_write(out)).or_bad_input()?;
+    draft.map_or(Ok(()), Draft::finish)?;
     let after = Described::new(&setup, &setup.plans(&setup.split)?)?;
-    Ok(report(before, after, out, measure.then_some(best.seconds)))
+    let mut outcome = report(before, after, out, measure.then_some(best.seconds));
+    outcome.json["same_bits"] = (!is_recut).into();
+    Ok(outcome)
 }
 
 /// Whether a program wrote the file, as a config of the same name with a placement. It then has no

@@ -14,7 +14,7 @@ pub enum Dialect {
 
 impl Dialect {
     pub fn of(document: &Value) -> Self {
-        let loader = &document["data_loader"];
+        let loader = document["data_loader"].get(0).unwrap_or(&document["data_loader"]);
         let original = !(loader["args"].is_null() && document["n_gpu"].is_null());
         if original && loader["training"].is_null() { Self::Original } else { Self::Graphcore }
     }

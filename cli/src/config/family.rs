@@ -121,7 +121,7 @@ pub trait Family: Any + std::fmt::Debug {
     }
 
     /// The config's JSON with the same batch cut into micro-batches of other sizes, where that
-    /// cannot change the result.
+    /// changes only rounding and dropout.
     fn recuts(&self, _config: &Config) -> Vec<Value> {
         Vec::new()
     }

@@ -41,8 +41,9 @@ fn fit_for(document: &mut Value, inference: Inference) {
         Inference::Files => &["training", "inference", "args"],
         _ => &["training"],
     };
+    let block = if document["data_loader"].is_array() { "data_loader/0" } else { "data_loader" };
     for loader in unused {
-        if let Some(Value::Object(keys)) = document.pointer_mut(&format!("/data_loader/{loader}")) {
+        if let Some(Value::Object(keys)) = document.pointer_mut(&format!("/{block}/{loader}")) {
             keys.retain(|key, _| !matches!(key.as_str(), "data_dir" | "metadata_dir" | "manifest"));
             keys.insert("dataset_name".to_owned(), "synthetic".into());
         }
@@ -58,7 +59,7 @@ pub const METRIC_GROUPS: [&str; 2] = ["t2v_metrics", "v2t_metrics"];
 pub const VALIDATION_LOSS: [&str; 2] = ["validation", "loss"];
 
 const MAX_WIDTH: usize = 65536;
-const MAX_LAYERS: usize = 512;
+pub const MAX_LAYERS: usize = 512;
 const MAX_TOKENS: usize = 65536;
 
 /// Each `arch_config`, with its patch size and the ViT that `pretrained` loads by default.
@@ -103,7 +104,7 @@ pub struct TextParams {
 }
 
 fn read(Blocks { document, root, pipeline, .. }: Blocks) -> Result<Reading, String> {
-    if let Some(loaders) = document["data_loader"].as_array() {
+    if let Some(loaders) = document["data_loader"].as_array().filter(|list| list.len() != 1) {
         return Err(format!(
             "`data_loader` is a list of {}, and Baton takes one loader. Keep one of them, or list their files in one `Manifest`",
             loaders.len()
@@ -172,12 +173,14 @@ impl FrozenConfig {
                 as_list(list, group).filter(|groups| !groups.is_empty())
             });
         let has_loss = original && model.loss == LossKind::NormSoftmax;
+        let own_validation = inference.as_ref().filter(|loader| loader.key == training.key);
         let precision = if original { Kind::Float } else { Kind::Half };
         let ties = [("averaged", Ties::Averaged), ("published", Ties::Published)];
         trainer.require(&["epochs"]);
         Self {
             dialect,
-            validation_loss_pairs: has_loss.then_some(training.batch_size),
+            validation_loss_pairs: has_loss
+                .then_some(own_validation.unwrap_or(&training).batch_size),
             model,
             text: TextParams::read(&args.section("text_params")),
             vit,

@@ -3,11 +3,11 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use baton_data::{Dataset, Loading, Source, Split, Transform};
+use baton_data::{ColourJitter, Dataset, Loading, Source, Split, Transform};
 use baton_stages::frozen::VideoConfig;
 
 use super::Dialect;
-use super::section::{POSITIVE, SHARE, Section, as_count};
+use super::section::{NOT_NEGATIVE, POSITIVE, SHARE, Section, as_count};
 
 const MAX_BATCH_SIZE: usize = 65536;
 pub const MAX_FRAME_SIDE: usize = 4096;
@@ -67,26 +67,32 @@ impl LoaderConfig {
         dialect: Dialect,
         model: &VideoConfig,
     ) -> (Self, Option<Self>) {
-        let loaders = root.section("data_loader");
+        let loaders = root.section_or_list_of_one("data_loader");
         loaders.choice("type", &[("TextVideoDataLoader", ())]);
-        let read =
-            |name, role| Self::read(&loaders.section(name), &loaders.path_of(name), role, model);
-        let mut training =
-            read(if dialect == Dialect::Original { "args" } else { "training" }, Split::Training);
+        let name = if dialect == Dialect::Original { "args" } else { "training" };
+        let block = loaders.section(name);
+        let mut training = Self::read(&block, &loaders.path_of(name), Split::Training, model);
+        let validation_batch = block.count("val_batch_size", 1..=MAX_BATCH_SIZE);
         // The original validates on another split of its training set, which a manifest lacks.
         let has_splits = !matches!(training.source, Source::Manifest { .. });
         let inference = match loaders.value("inference") {
-            Some(_) => Some(read("inference", Split::Inference)),
+            Some(_) => {
+                let (block, key) = (loaders.section("inference"), loaders.path_of("inference"));
+                Some(Self::read(&block, &key, Split::Inference, model))
+            }
             None if dialect == Dialect::Original && has_splits => {
                 let mut loader = training.clone();
                 [loader.split, loader.sampling, loader.transform.split] = [Split::Inference; 3];
+                loader.batch_size = validation_batch.unwrap_or(loader.batch_size);
                 Some(loader)
             }
             None => None,
         };
-        if training.window_stride.take().is_some()
-            && inference.as_ref().is_none_or(|it| it.key != training.key)
-        {
+        let validates_too = inference.as_ref().is_some_and(|it| it.key == training.key);
+        if !validates_too {
+            block.without_effect(&["val_batch_size"]);
+        }
+        if training.window_stride.take().is_some() && !validates_too {
             root.fault(
                 &format!("{}.sliding_window_stride", training.key),
                 "must be -1: only inference has windows",
@@ -98,7 +104,7 @@ impl LoaderConfig {
     /// `role` is what the loader is used for, which is also its `split` unless it names another.
     fn read(block: &Section, key: &str, role: Split, model: &VideoConfig) -> Self {
         block.require(&["dataset_name", "batch_size"]);
-        block.without_effect(&["reader"]);
+        block.without_effect(&["reader", "prefetch_factor"]);
         block.section("text_params").without_effect(&["model", "input", "caption_sample"]);
         let window_stride = block.parsed(
             "sliding_window_stride",
@@ -200,6 +206,13 @@ fn read_transform(block: &Section, split: Split, model: &VideoConfig) -> Transfo
     let channels = |key, range| Some(block.numbers(key, range)?.map(|value| value as f32));
     transform.center_crop =
         block.count("center_crop", 1..=MAX_FRAME_SIDE).unwrap_or(transform.center_crop);
+    if let Some([brightness, saturation, hue]) = channels("color_jitter", NOT_NEGATIVE) {
+        if hue > 0.5 {
+            block
+                .fault("color_jitter", "is brightness, saturation and hue, and hue is at most 0.5");
+        }
+        transform.jitter = ColourJitter { brightness, saturation, hue };
+    }
     transform.flip = block.flag("flip").unwrap_or(transform.flip);
     transform.norm_mean = channels("norm_mean", f64::MIN..=f64::MAX).unwrap_or(transform.norm_mean);
     transform.norm_std = channels("norm_std", POSITIVE).unwrap_or(transform.norm_std);

@@ -49,6 +49,19 @@ impl<'a> Section<'a> {
         Self { path: self.path_of(key), map, asked: RefCell::default(), notes: self.notes }
     }
 
+    /// The same for an object that may also be the only entry of a list.
+    pub fn section_or_list_of_one(&self, key: &'a str) -> Self {
+        let Some([Value::Object(only)]) =
+            self.value(key).and_then(Value::as_array).map(Vec::as_slice)
+        else {
+            let section = self.section(key);
+            self.describe(key, || json!({"type": ["object", "array"]}));
+            return section;
+        };
+        let path = format!("{}.0", self.path_of(key));
+        Self { path, map: Some(only), asked: RefCell::default(), notes: self.notes }
+    }
+
     pub fn is_present(&self) -> bool {
         self.map.is_some()
     }
@@ -230,14 +243,24 @@ impl Drop for Section<'_> {
     fn drop(&mut self) {
         let asked = self.asked.take();
         for key in self.keys().into_iter().filter(|key| !asked.contains(key)) {
-            let distance = |known: &&&str| {
-                strsim::damerau_levenshtein(&known.to_lowercase(), &key.to_lowercase())
-            };
-            let hint =
-                asked.iter().min_by_key(distance).map(|known| format!(" The nearest is `{known}`"));
+            let hint = nearest(key, &asked).map(|known| format!(" The nearest is `{known}`"));
             self.fault(key, format!("is not a known key.{}", hint.unwrap_or_default()));
         }
     }
+}
+
+/// A known key that `key` may be a slip for: one that differs in up to half of its letters, or that
+/// holds it as a word or is held by it.
+fn nearest<'a>(key: &str, known: &BTreeSet<&'a str>) -> Option<&'a str> {
+    let key = key.to_lowercase();
+    let likeness = |known: &str| {
+        let known = known.to_lowercase();
+        let holds = |whole: &str, word: &str| whole.split('_').any(|part| part == word);
+        let least = if holds(&key, &known) || holds(&known, &key) { 0.5 } else { 0.0 };
+        strsim::normalized_damerau_levenshtein(&known, &key).max(least)
+    };
+    let near = known.iter().map(|&known| (likeness(known), known)).filter(|near| near.0 >= 0.5);
+    near.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known)
 }
 
 /// A number counts as its digits, since `--set name=2024` and `--set arch.precision=16.16` give one.

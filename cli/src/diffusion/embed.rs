@@ -8,7 +8,7 @@ use baton_data::generative::{self, Clip, Latents, Videos};
 use baton_data::{Skipped, storage};
 use baton_runtime::Pipeline;
 use baton_stages::diffusion::auto_encoder::{self, ENCODE, LATENT, image_batch};
-use serde_json::json;
+use serde_json::{Value, json};
 use tch::Tensor;
 use tracing::{info, warn};
 
@@ -51,10 +51,12 @@ pub fn run(
         }
     };
     videos.dropped_rows().iter().for_each(|row| warn!("{}", printable(row)));
+    let contents = videos.fingerprint().to_string();
     ranks::same(json!({"the number of videos": videos.len()}))?;
+    ranks::same(json!({"the contents of the videos' list": contents}))?;
     let (frames, shape) = (diffusion.embedded_frames, sizes.image_shape());
-    let job = json!({"checkpoint": trained.checkpoint(), "videos": source, "count": videos.len(), "frames": frames});
-    let (job, mark) = (job.to_string(), out.join(Latents::UNFINISHED));
+    let job = json!({"checkpoint": trained.checkpoint(), "videos": source, "frames": frames, "contents": contents});
+    let mark = out.join(Latents::UNFINISHED);
     let written = ranks::from_leader("the output", || written_before(out, &job))?;
 
     let rows = diffusion.rows(config).min(frames);
@@ -64,7 +66,8 @@ pub fn run(
         forward_workload(ENCODE, frames.div_ceil(rows), rows, rows * values(&shape), stand_in);
     let mut pipeline = diffusion.pipeline(trained, machine, work)?;
 
-    let leave_mark = || storage::write(&mark, job.as_bytes()).with_context(|| cannot_write(out));
+    let leave_mark =
+        || storage::write(&mark, job.to_string().as_bytes()).with_context(|| cannot_write(out));
     ranks::from_leader("the mark", leave_mark)?;
 
     let (mut skipped, mut longest) = (Vec::new(), [0; 2]);
@@ -121,13 +124,25 @@ pub fn run(
 }
 
 /// The files that the same `job` wrote before it was cut short. Any other folder must be new.
-fn written_before(out: &Path, job: &str) -> Result<HashSet<String>> {
-    if !storage::read(&out.join(Latents::UNFINISHED)).is_ok_and(|mark| mark == job.as_bytes()) {
+fn written_before(out: &Path, job: &Value) -> Result<HashSet<String>> {
+    let mark = storage::read(&out.join(Latents::UNFINISHED)).unwrap_or_default();
+    let earlier: Value = serde_json::from_slice(&mark).unwrap_or_default();
+    if ["checkpoint", "videos", "frames"].iter().any(|key| earlier.get(key) != job.get(key)) {
         return refuse_unless_new(out).map(|()| HashSet::new());
     }
+    // A name holds its video's place in the list, so each old file could stay beside a new one.
+    if earlier["contents"] != job["contents"] {
+        return Err(bad_input!(
+            "the videos have changed, or cannot be reached, since {} was begun. Put them back as they \
+             were to go on, or delete that folder to start again",
+            out.display()
+        ));
+    }
     let files = storage::files(out).with_context(|| out.display().to_string())?;
-    info!("Going on from {}", counted(files.len(), "latent file"));
-    Ok(files.iter().filter_map(|file| Some(file.file_name()?.to_str()?.to_owned())).collect())
+    let names = files.iter().filter_map(|file| file.strip_prefix(out).ok()?.to_str());
+    let names: HashSet<_> = names.map(str::to_owned).collect();
+    info!("Going on from {}", counted(names.len(), "latent file"));
+    Ok(names)
 }
 
 fn encode(

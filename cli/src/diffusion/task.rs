@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result};
+use baton_data::Fingerprint;
 use baton_data::generative::{Example, Examples};
 use baton_runtime::{Model, Pipeline};
 use baton_stages::diffusion::{PREDICT, ScalingBaseline, TRAIN, loss_terms};
@@ -16,6 +17,7 @@ use super::config::{DiffusionConfig, HeldOut, Loader, METRIC_GROUP, METRICS, Sou
 use super::network::Prepared;
 use crate::config::{Config, Family, Use};
 use crate::console::{self, counted, printable};
+use crate::fingerprints::{TRAINING_SET, VALIDATION_SET};
 use crate::setup::Workload;
 use crate::train::{Epoch, Inputs, Phase, Task, Validation};
 use crate::{forward, ranks, signals};
@@ -74,6 +76,12 @@ impl Task for DiffusionTask<'_> {
             Some((format!("the size of the {name} set"), set.as_ref()?.len().into()))
         };
         sets.into_iter().filter_map(size).collect()
+    }
+
+    fn fingerprints(&self) -> Result<Vec<(String, Fingerprint)>> {
+        let sets = [(TRAINING_SET, &self.training), (VALIDATION_SET, &self.held_out)];
+        let sets = sets.into_iter().filter_map(|(name, set)| Some((name, set.as_ref()?)));
+        sets.map(|(name, set)| Ok((name.to_owned(), set.fingerprint()?))).collect()
     }
 
     fn check(&self) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use baton_data::{Dataset, Source, Split, Tokenizer, model_file};
+use baton_data::{Dataset, Source, Split, Tokenizer, TokenizerFile, model_file};
 use baton_runtime::Model;
 use baton_stages::frozen;
 use baton_torch_ext::random;
@@ -24,8 +24,9 @@ pub struct Blueprint<'a> {
 
 impl<'a> Blueprint<'a> {
     pub fn open(config: &'a Config) -> Result<Self> {
-        let text_config = text_file(config, "config.json")?;
         let frozen = config.frozen()?;
+        let text_config = model_file(&frozen.text.model, "config.json")
+            .map_err(|error| config.fault(TEXT_MODEL, error))?;
         let mut sizes = frozen.model.clone();
         frozen.text.size(&mut sizes.text, &text_config)?;
         Ok(Self { config, frozen, sizes, text_config })
@@ -44,13 +45,14 @@ impl<'a> Blueprint<'a> {
         frozen::tower(&self.sizes, tower).map_err(|error| self.config.fault(TEXT_MODEL, error))
     }
 
-    pub fn tokenizer_file(&self) -> Result<PathBuf> {
-        text_file(self.config, "tokenizer.json")
+    pub fn tokenizer_file(&self) -> Result<TokenizerFile> {
+        TokenizerFile::of_model(&self.frozen.text.model)
+            .map_err(|error| self.config.fault(TEXT_MODEL, error))
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         let text = &self.sizes.text;
-        let tokenizer = Tokenizer::open(&self.tokenizer_file()?, text.max_tokens as usize)?;
+        let tokenizer = Tokenizer::new(&self.tokenizer_file()?, text.max_tokens as usize)?;
         let (tokens, rows) = (tokenizer.vocabulary_size(), text.vocabulary);
         if tokens as i64 > rows {
             let fault =
@@ -163,8 +165,4 @@ fn captions_per_clip(frozen: &FrozenConfig) -> Option<usize> {
 
 pub fn most_captions(dataset: &Dataset) -> usize {
     (0..dataset.len()).map(|item| dataset.captions(item).len()).max().unwrap_or(1)
-}
-
-fn text_file(config: &Config, name: &str) -> Result<PathBuf> {
-    model_file(&config.frozen()?.text.model, name).map_err(|error| config.fault(TEXT_MODEL, error))
 }

@@ -11,14 +11,14 @@ use tracing::warn;
 
 use super::{Blueprint, FrozenTask};
 use crate::config::frozen::{FrozenConfig, LOAD_CHECKPOINT, TEXT_MODEL};
-use crate::config::{Config, Dialect, Family, Outline, Tokens, Use, remove_key};
+use crate::config::{Config, Dialect, Family, Outline, Override, Tokens, Use, remove_key};
 use crate::fault::bad_input;
 use crate::train::Task;
 
 /// How many micro-batch sizes are tried on each side of the config's.
 const NEIGHBOURING_SIZES: usize = 2;
 
-/// Data may move; its size is compared instead.
+/// Data may move; its fingerprint is compared instead.
 const HARMLESS: [&str; 11] = [
     "arch.precision",
     LOAD_CHECKPOINT,
@@ -27,7 +27,7 @@ const HARMLESS: [&str; 11] = [
     "arch.args.video_params.weights",
     "arch.args.text_params.pretrained",
     TEXT_MODEL,
-    "data_loader.inference.batch_size",
+    "val_batch_size",
     "num_workers",
     "data_dir",
     "metadata_dir",
@@ -73,7 +73,9 @@ impl Family for FrozenConfig {
 
     fn harmless_keys(&self) -> Vec<String> {
         let epochs = (!self.optimizer.spans_the_run()).then_some("trainer.epochs");
-        HARMLESS.into_iter().chain(epochs).map(String::from).collect()
+        let own_block = self.inference.iter().filter(|loader| loader.key != self.training.key);
+        let batch = own_block.map(|loader| format!("{}.batch_size", loader.key));
+        HARMLESS.into_iter().chain(epochs).map(String::from).chain(batch).collect()
     }
 
     fn first_checkpoint(&self) -> Option<(&str, &Path)> {
@@ -97,13 +99,14 @@ impl Family for FrozenConfig {
         let larger = (rows + 1..=4 * rows).filter(divides).take(NEIGHBOURING_SIZES);
         let with_rows = |rows: usize| {
             let mut document = config.document.clone();
-            document["data_loader"]["training"]["batch_size"] = rows.into();
+            let key = format!("{}.batch_size", self.training.key);
+            Override::new(&key, rows.into()).apply(&mut document).ok()?;
             let block = &mut document[config.pipeline.block];
             remove_key(block, "replication_factor");
             remove_key(&mut block["training"], "replication_factor");
             block["training"]["gradientAccumulation"] = (batch / rows).into();
-            document
+            Some(document)
         };
-        smaller.chain(larger).map(with_rows).collect()
+        smaller.chain(larger).filter_map(with_rows).collect()
     }
 }

@@ -11,10 +11,9 @@ mod matches;
 pub mod published_sizes;
 
 use std::ops::Range;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use baton_data::{Dataset, Skipped};
+use baton_data::{Dataset, Fingerprint, Skipped};
 use baton_runtime::{Model, Pipeline, TensorFile};
 use baton_stages::frozen::Negatives;
 use baton_stages::weights::Weights;
@@ -29,7 +28,7 @@ use tch::Tensor;
 use crate::config::frozen::{FrozenConfig, METRIC_GROUPS, VALIDATION_LOSS};
 use crate::config::{Config, Dialect, Use};
 use crate::fault::{OrBadInput, bad_input};
-use crate::ranks;
+use crate::fingerprints::{TRAINING_SET, VALIDATION_SET};
 use crate::setup::Workload;
 use crate::train::{Epoch, Inputs, Phase, Task, Validation};
 
@@ -120,11 +119,6 @@ impl<'a> FrozenTask<'a> {
         let open = |loader| Batches::open(loader, tokenizer.clone(), config.seed);
         let training = trains.then(|| open(&frozen.training)).transpose()?;
         let inference = frozen.inference.as_ref().map(open).transpose()?;
-        let [training_size, inference_size] =
-            [&training, &inference].map(|set| set.as_ref().map(Batches::len));
-        ranks::same(
-            json!({"the size of the training set": training_size, "the size of the inference set": inference_size}),
-        )?;
         Ok(Self { config, frozen, blueprint, training, inference, most_captions })
     }
 
@@ -172,21 +166,34 @@ impl Task for FrozenTask<'_> {
     }
 
     fn files(&self) -> Result<Vec<(String, Vec<u8>)>> {
-        let read = |(name, path): (&str, &PathBuf)| {
-            let contents = std::fs::read(path).with_context(|| path.display().to_string())?;
-            Ok((format!("text/{name}"), contents))
-        };
-        [
-            ("config.json", &self.blueprint.text_config),
-            ("tokenizer.json", &self.blueprint.tokenizer_file()?),
-        ]
-        .into_iter()
-        .map(read)
-        .collect()
+        let path = &self.blueprint.text_config;
+        let sizes = std::fs::read(path).with_context(|| path.display().to_string())?;
+        Ok(vec![
+            ("text/config.json".to_owned(), sizes),
+            ("text/tokenizer.json".to_owned(), self.blueprint.tokenizer_file()?.json),
+        ])
     }
 
     fn data_sizes(&self) -> Vec<(String, Value)> {
         vec![("the size of the training set".to_owned(), self.samples().into())]
+    }
+
+    fn fingerprints(&self) -> Result<Vec<(String, Fingerprint)>> {
+        let training = self.training.iter().map(|set| (TRAINING_SET, set.dataset().fingerprint()));
+        let inference = self.inference.iter().zip(&self.frozen.inference).map(|(set, loader)| {
+            let (transform, frozen) = (&loader.transform, self.frozen);
+            let monitor = self.config.trainer.monitor.as_ref();
+            let is_by_loss = monitor.is_some_and(|monitor| monitor.group == VALIDATION_LOSS[0]);
+            let scoring = json!([
+                [loader.frames, transform.center_crop],
+                loader.window_stride,
+                [transform.norm_mean, transform.norm_std],
+                frozen.ties == retrieval::Ties::Published,
+                is_by_loss.then_some((frozen.validation_loss_pairs, frozen.model.temperature)),
+            ]);
+            (VALIDATION_SET, set.dataset().fingerprint().with(scoring.to_string()))
+        });
+        Ok(training.chain(inference).map(|(name, it)| (name.to_owned(), it)).collect())
     }
 
     fn epoch_samples(&self, _: Epoch) -> Result<usize> {

@@ -4,8 +4,8 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use anyhow::Result;
-use baton_data::Split;
 use baton_data::parallel::{Corpus, Files, Vocabulary};
+use baton_data::{Fingerprint, Split};
 use baton_runtime::{Model, Pipeline};
 use baton_stages::bleu::{Bleu, merge_pieces};
 use baton_stages::gnmt::{self, Pair};
@@ -18,6 +18,7 @@ use super::translator::{Translator, heed_signals};
 use super::{BLEU, LOSS, RUN_VOCABULARIES};
 use crate::config::{Config, Use};
 use crate::console::{self, count, counted, printable};
+use crate::fingerprints::{TRAINING_SET, VALIDATION_SET};
 use crate::setup::Workload;
 use crate::train::{Epoch, Inputs, Phase, Task, Validation};
 
@@ -150,6 +151,15 @@ impl Task for GnmtTask<'_> {
             ("the size of the target vocabulary", self.vocabularies[1].size()),
         ];
         sizes.map(|(what, size)| (what.to_owned(), size.into())).into()
+    }
+
+    fn fingerprints(&self) -> Result<Vec<(String, Fingerprint)>> {
+        let training = self.training.iter().map(|corpus| (TRAINING_SET, corpus.fingerprint()));
+        let validation = self.validation.iter().map(|(corpus, Mode { beam, .. })| {
+            let search = json!([beam.width, beam.length_penalty]);
+            (VALIDATION_SET, corpus.fingerprint().with(search.to_string()))
+        });
+        Ok(training.chain(validation).map(|(name, it)| (name.to_owned(), it)).collect())
     }
 
     fn phases(&self) -> Vec<Phase> {

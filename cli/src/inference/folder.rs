@@ -1,6 +1,7 @@
 //! Lists the videos and images in a folder and below it.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -9,8 +10,10 @@ use baton_data::Skipped;
 use baton_data::media::{endings, is_media};
 use walkdir::{DirEntry, WalkDir};
 
-use crate::console::counted;
+use crate::console::{count, counted, printable};
 use crate::fault::bad_input;
+
+const ENDINGS_SHOWN: usize = 5;
 
 /// What tells that a file has changed: its length, and the seconds and nanoseconds of its time.
 pub type Stamp = [i64; 3];
@@ -22,7 +25,36 @@ pub struct Listing {
     /// Folders that cannot be listed, and links that lead nowhere.
     pub unreadable: Vec<Skipped>,
     /// Files with other endings.
-    pub others: usize,
+    pub others: Tally,
+}
+
+/// How many files have each ending, in lower case and with its dot.
+#[derive(Default, serde::Serialize)]
+pub struct Tally(BTreeMap<String, usize>);
+
+impl Tally {
+    fn add(&mut self, file: &Path) {
+        let ending = file.extension().map(|it| format!(".{}", it.to_string_lossy().to_lowercase()));
+        *self.0.entry(ending.unwrap_or_default()).or_default() += 1;
+    }
+
+    pub fn total(&self) -> usize {
+        self.0.values().sum()
+    }
+}
+
+impl fmt::Display for Tally {
+    /// The commonest few.
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let mut endings = Vec::from_iter(&self.0);
+        endings.sort_by_key(|(_, files)| std::cmp::Reverse(**files));
+        let shown = endings.iter().take(ENDINGS_SHOWN).map(|(ending, files)| {
+            let ending = if ending.is_empty() { "without an ending" } else { ending };
+            format!("{} {}", count(**files), printable(ending))
+        });
+        let rest = (endings.len() > ENDINGS_SHOWN).then(|| "and others".to_owned());
+        formatter.write_str(&Vec::from_iter(shown.chain(rest)).join(", "))
+    }
 }
 
 impl Listing {
@@ -49,7 +81,7 @@ pub fn list(folder: &Path) -> Result<Listing> {
     {
         match entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path()))) {
             Ok((file, _)) if file.is_dir() => {}
-            Ok((_, path)) if !is_media(&path) => listing.others += 1,
+            Ok((_, path)) if !is_media(&path) => listing.others.add(&path),
             Ok((file, path)) => {
                 let stamp = [file.len() as i64, file.mtime(), file.mtime_nsec()];
                 listing.files.insert(path.strip_prefix(folder)?.to_owned(), stamp);
@@ -65,7 +97,7 @@ pub fn list(folder: &Path) -> Result<Listing> {
         return Err(bad_input!(
             "{} holds no video or image ({}). The known endings are {}",
             folder.display(),
-            match listing.others + listing.unreadable.len() {
+            match listing.others.total() + listing.unreadable.len() {
                 0 => "it is empty".to_owned(),
                 others => format!("only {}", counted(others, "other file")),
             },

@@ -13,8 +13,8 @@ use serde_json::json;
 use tch::Kind;
 use tracing::{info, warn};
 
-use super::folder;
-use super::index_folder::{IndexFolder, IndexModel, TextSizes, Videos};
+use super::folder::{self, Tally};
+use super::index_folder::{IndexFolder, IndexLock, IndexModel, TextSizes, Videos};
 use super::trained::{Trained, on_devices};
 use crate::Outcome;
 use crate::args::IndexArguments;
@@ -33,16 +33,15 @@ pub fn run(arguments: &IndexArguments) -> Result<Outcome> {
     files::refuse_remote(folder, "a folder to index")?;
     files::refuse_remote(out, "an index")?;
     let mut listing = folder::list(folder)?;
-    let existing = (!IndexFolder::is_vacant(out)).then(|| IndexFolder::open(out)).transpose()?;
+    IndexLock::check_place(out)?;
     let (config, file) = Trained::for_files(checkpoint, config.as_deref(), &machine.changes.all())?;
     let (blueprint, loader) = (Blueprint::open(&config)?, loader(config.frozen()?));
     let mut model = blueprint.tower(Tower::Video)?;
     model.skip_initialisation();
     let weights = weights::checkpoint(&model, &file, blueprint.frozen.inflation).or_bad_input()?;
-    let index = index_for(existing, out, &blueprint, &loader, &file, &weights)?;
-    let _lock = index.lock()?;
+    let (_lock, index, mut videos) = index_for(out, &blueprint, &loader, &file, &weights)?;
 
-    let (mut videos, absolute) = (index.videos()?, folder.canonicalize()?);
+    let absolute = folder.canonicalize()?;
     if videos.folder != absolute && videos.folder.exists() {
         let (out, other) = (out.display(), videos.folder.display());
         return Err(bad_input!(
@@ -78,6 +77,10 @@ pub fn run(arguments: &IndexArguments) -> Result<Outcome> {
         let mut next_save = Instant::now() + SAVE_INTERVAL;
         let embedded = embedding::embed(&mut pipeline, &set, per_call, 0, |embedded| {
             let (path, stamp) = new[embedded.item];
+            if !embedded.video.iter().all(|value| value.is_finite()) {
+                let (file, path) = (file.path().display(), path.display());
+                return Err(bad_input!("the embedding of {path} is not finite. Check {file}"));
+            }
             videos.files.insert(path.clone(), (*stamp, embedded.video.clone()));
             let now = Instant::now();
             if now >= next_save {
@@ -107,15 +110,14 @@ fn loader(frozen: &FrozenConfig) -> LoaderConfig {
     loader
 }
 
-/// The existing index if it is of this model, or else a new one.
+/// The existing index, repaired, or a new one. Fails if there is one of another model.
 fn index_for(
-    existing: Option<IndexFolder>,
     out: &Path,
     blueprint: &Blueprint,
     loader: &LoaderConfig,
     file: &TensorFile,
     video_weights: &Weights,
-) -> Result<IndexFolder> {
+) -> Result<(IndexLock, IndexFolder, Videos)> {
     let inflation = blueprint.frozen.inflation;
     let text_weights =
         weights::checkpoint(&blueprint.tower(Tower::Text)?, file, inflation).or_bad_input()?;
@@ -130,7 +132,7 @@ fn index_for(
         ("norm_std", json!(transform.norm_std)),
         ("num_heads", json!(sizes.video.heads)),
         ("n_heads", json!(sizes.text.heads)),
-        ("tokenizer", json!(blake3::hash(&std::fs::read(&tokenizer)?).to_string())),
+        ("tokenizer", json!(blake3::hash(&tokenizer.json).to_string())),
     ];
     let checkpoint = match baton_data::storage::is_remote(file.path()) {
         true => file.path().to_owned(),
@@ -153,10 +155,15 @@ fn index_for(
             embedding_width: sizes.projection_dim as usize,
         },
     };
-    let Some(index) = existing else {
-        return IndexFolder::create(out, model, &text_weights, &tokenizer);
-    };
-    let (out, old, fix) = (out.display(), &index.model, "or make a new index with another --out");
+    let lock = IndexLock::take(out)?;
+    let existing = lock.existing()?;
+    existing.iter().try_for_each(|index| refuse_another(&index.model, &model, out))?;
+    let (index, videos) = lock.make_whole(existing, model, &text_weights, &tokenizer.json)?;
+    Ok((lock, index, videos))
+}
+
+fn refuse_another(old: &IndexModel, model: &IndexModel, out: &Path) -> Result<()> {
+    let (out, fix) = (out.display(), "or make a new index with another --out");
     if old.fingerprint != model.fingerprint {
         return Err(bad_input!(
             "{out} was made with another model, which was in {}. Give that checkpoint, {fix}",
@@ -171,7 +178,7 @@ fn index_for(
             "{out} was made with `{key}` {old}, not {value}. Give the same config, {fix}"
         ));
     }
-    Ok(index)
+    Ok(())
 }
 
 /// Of names, shapes and f32 values, so the same in whichever file and format they are stored.
@@ -192,7 +199,7 @@ struct Summary {
     checkpoint: PathBuf,
     unchanged: usize,
     removed: usize,
-    others: usize,
+    others: Tally,
 }
 
 impl Summary {
@@ -207,7 +214,7 @@ impl Summary {
             (unchanged, "unchanged"),
             (removed, "removed"),
             (unreadable.len(), "unreadable"),
-            (others, "of other kinds passed over"),
+            (others.total(), &format!("of other kinds passed over ({others})")),
         ];
         let counts = counts
             .iter()
@@ -228,6 +235,7 @@ impl Summary {
                 "unchanged": unchanged,
                 "removed": removed,
                 "skipped": skipped,
+                "passed_over": others,
             }),
         })
     }

@@ -32,6 +32,10 @@ pub fn run(path: &Path, sentence: &str, top: usize) -> Result<Outcome> {
         counted(videos.files.len(), "file")
     );
     let query = embed_sentence(&index, sentence)?;
+    if !query.iter().all(|value| value.is_finite()) {
+        let fix = "so its copy of the model is damaged. Make the index anew";
+        return Err(bad_input!("{} gives the sentence no finite embedding, {fix}", path.display()));
+    }
     let cosine = |video: &[f32]| video.iter().zip(&query).map(|(a, b)| a * b).sum::<f32>();
     let mut ranked: Vec<_> =
         videos.files.iter().map(|(file, (_, video))| (cosine(video), file)).collect();
@@ -77,7 +81,7 @@ fn embed_sentence(index: &IndexFolder, sentence: &str) -> Result<Vec<f32>> {
     for (name, weight) in weights {
         pipeline.set_weight(&name, &weight)?;
     }
-    let tokens = Tokenizer::open(&index.tokenizer(), stored.max_tokens)?.encode(sentence)?;
+    let tokens = Tokenizer::open(&index.tokenizer()?, stored.max_tokens)?.encode(sentence)?;
     let outputs = pipeline.forward(frozen::EMBED, &[frozen::caption_batch(&[tokens])?])?;
     Ok(unit_length(&values(&outputs[0], "text")?).collect())
 }

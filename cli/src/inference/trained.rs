@@ -17,7 +17,7 @@ use crate::frozen::published_sizes;
 use crate::run_folder::{self, Pick};
 use crate::setup::{Purpose, Setup, Workload};
 use crate::train::Task;
-use crate::{files, ranks};
+use crate::{files, fingerprints, ranks};
 
 /// Those of `pipeline` that were chosen for training's devices.
 const PLACEMENT_KEYS: [&str; 5] =
@@ -111,6 +111,7 @@ impl Trained {
 
     /// The task's model with these weights, ready to run its inference set.
     pub fn pipeline(&self, task: &dyn Task, machine: &MachineArguments) -> Result<Pipeline> {
+        fingerprints::compare_between_ranks(task)?;
         let mut model = task.model()?;
         let weights = match &self.weights {
             Some(file) => {

@@ -98,7 +98,9 @@ pub fn run(arguments: &Arguments) -> Result<Outcome> {
 
     let (file, run) = (out.to_string_lossy(), config.run_dir.to_string_lossy());
     let index = out.with_extension("index");
-    let (folder, index) = (sets.folder.to_string_lossy(), index.to_string_lossy());
+    let (folder, index) = (sets.clips_folder(), index.to_string_lossy());
+    // Clips from all over the machine have no folder that anyone would want indexed.
+    let folder = if folder.parent().is_some() { folder.to_string_lossy() } else { "FOLDER".into() };
     let steps = [
         own_command(&["train", &file, "--resume"]),
         own_command(&["report", &run]),

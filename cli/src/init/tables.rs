@@ -12,6 +12,8 @@ use crate::console::{counted, printable};
 use crate::fault::{OrBadInput, bad_input};
 
 const ENDINGS: [&str; 3] = ["csv", "tsv", "jsonl"];
+/// Much else has this ending, so such a file counts only in a folder that has none of the others.
+const LIST_ENDING: &str = "json";
 const TRAINING_NAMES: [&str; 2] = ["train", "training"];
 /// Validation picks the best checkpoint, so a set made for that comes before a test set.
 const HELD_OUT_NAMES: [&str; 5] = ["val", "valid", "validation", "dev", "test"];
@@ -65,7 +67,7 @@ impl Sets {
             [only] => only,
             [] => {
                 return Err(bad_input!(
-                    "{place} has no .csv, .tsv or .jsonl file. Write one with the columns `path` and `caption`, \
+                    "{place} has no .csv, .tsv, .jsonl or .json table. Write one with the columns `path` and `caption`, \
                      and a row such as `dog.mp4,a dog runs on a beach`"
                 ));
             }
@@ -81,6 +83,19 @@ impl Sets {
         };
         let items = hold_out(read(&folder, table, LEAST_ITEMS)?.0);
         Ok(Self { folder, tables: new_tables, items, are_new: true })
+    }
+
+    /// The deepest folder that has all the clips, which a table may name outside its own.
+    pub fn clips_folder(&self) -> PathBuf {
+        let folders = self
+            .items
+            .iter()
+            .flatten()
+            .filter_map(|item| self.folder.join(&item.path).parent()?.canonicalize().ok());
+        let shared = |one: PathBuf, other: PathBuf| {
+            one.iter().zip(&other).take_while(|(a, b)| a == b).map(|(part, _)| part).collect()
+        };
+        folders.reduce(shared).unwrap_or_else(|| self.folder.clone())
     }
 
     pub fn new_files(&self) -> impl Iterator<Item = &Path> {
@@ -106,16 +121,24 @@ impl Sets {
 fn tables_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries =
         std::fs::read_dir(folder).map_err(|error| bad_input!("{}: {error}", folder.display()))?;
-    let is_table = |path: &PathBuf| {
+    let may_be_table = |path: &PathBuf| {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         let is_ours = name.ends_with(".train.jsonl") || name.ends_with(".held-out.jsonl");
-        !name.starts_with(['.', '~'])
-            && !is_ours
-            && path
-                .extension()
-                .is_some_and(|end| ENDINGS.iter().any(|known| end.eq_ignore_ascii_case(known)))
+        !name.starts_with(['.', '~']) && !is_ours
     };
-    let mut tables: Vec<_> = entries.flatten().map(|entry| entry.path()).filter(is_table).collect();
+    let has_ending =
+        |path: &Path, known| path.extension().is_some_and(|end| end.eq_ignore_ascii_case(known));
+    let (mut tables, others): (Vec<_>, Vec<_>) = (entries.flatten().map(|entry| entry.path()))
+        .filter(may_be_table)
+        .partition(|path| ENDINGS.iter().any(|known| has_ending(path, known)));
+    if tables.is_empty() {
+        // A config, or a camera's notes on a clip, is an object.
+        tables.extend(
+            others
+                .into_iter()
+                .filter(|it| has_ending(it, &LIST_ENDING) && baton_data::is_json_list(it)),
+        );
+    }
     tables.sort();
     Ok(tables)
 }

@@ -40,8 +40,13 @@ impl Writer {
         path: &Path,
         fill: impl FnOnce(&mut dyn io::Write) -> io::Result<()>,
     ) -> io::Result<()> {
+        self.check().and_then(|()| storage::write_with(path, fill))
+    }
+
+    /// Fails if the run has been taken over.
+    pub fn check(&self) -> io::Result<()> {
         match storage::read(&self.file) {
-            Ok(token) if token == self.token.as_bytes() => storage::write_with(path, fill),
+            Ok(token) if token == self.token.as_bytes() => Ok(()),
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
             _ => Err(io::Error::other("another process has taken over the run, or it was deleted")),
         }

@@ -59,6 +59,10 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
         let folder = real.parent().filter(|_| real.ends_with(WEIGHTS));
         let checkpoint = match folder.map(open_checkpoint) {
             Some(opened) if !opened.as_ref().is_err_and(is_damage) => opened.or_bad_input()?,
+            Some(Err(fault)) if folder.is_some_and(|it| it.join(STATE).exists()) => {
+                warn!("these weights cannot be checked, and may be damaged too: {fault}");
+                return files::tensors(path);
+            }
             _ => return files::tensors(path),
         };
         let verified = checkpoint.weights().or_bad_input()?;
@@ -68,7 +72,11 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
     if newest(path)?.is_none() {
         return match files::exists(&path.join(STATE))? {
             true => of_checkpoint(path).or_bad_input(),
-            false => Err(bad_input!("{} holds no checkpoint", path.display())),
+            false => Err(bad_input!(
+                "{} holds no checkpoint of Baton's. For another program's, give the file with the \
+                 weights, such as DeepSpeed's mp_rank_00_model_states.pt",
+                path.display()
+            )),
         };
     }
     if pick != Pick::Newest {
@@ -153,6 +161,14 @@ fn try_to_prune(run: &Path, keep_last: usize, check_owner: impl Fn() -> Result<(
         }
     }
     Ok(())
+}
+
+pub(super) fn rename(folder: &Path, to: &Path) -> io::Result<()> {
+    if storage::is_remote(folder) {
+        bucket::move_checkpoint(folder, to)
+    } else {
+        fs::rename(folder, to)
+    }
 }
 
 /// A kill leaves nothing that passes for a checkpoint.

@@ -131,8 +131,7 @@ impl Claim {
 
     /// Removes what killed saves left, and frees the names of damaged checkpoints.
     fn tidy(&self) -> std::io::Result<()> {
-        let is_remote = storage::is_remote(&self.path);
-        match is_remote {
+        match storage::is_remote(&self.path) {
             true => bucket::remove_unfinished(&self.path)?,
             false => remove_partial(&self.path.join(CHECKPOINTS))?,
         }
@@ -141,10 +140,7 @@ impl Claim {
             while aside.is_symlink() || storage::exists(&aside)? {
                 aside.add_extension("damaged");
             }
-            match is_remote {
-                true => bucket::move_checkpoint(damaged, &aside)?,
-                false => fs::rename(damaged, &aside)?,
-            }
+            checkpoints::rename(damaged, &aside)?;
             warn!("{} is set aside, and can be deleted", aside.display());
         }
         Ok(())

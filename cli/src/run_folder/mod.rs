@@ -130,14 +130,10 @@ impl RunFolder {
     }
 
     /// A save that another thread may do. The logs come first, as far as they are flushed now, so
-    /// that no checkpoint is ahead of them. With `keep_last`, older checkpoints go last.
-    pub fn saving(
-        &self,
-        target: PathBuf,
-        keep_last: Option<usize>,
-    ) -> Result<impl FnOnce(Snapshot) -> Result<()> + use<>> {
+    /// that no checkpoint is ahead of them.
+    pub fn saving(&self, target: PathBuf) -> Result<impl FnOnce(Snapshot) -> Result<()> + use<>> {
         let (logs, writer) = (self.written_logs()?, self.writer.clone());
-        let (run, tenancy) = (self.path.clone(), self.tenancy.clone());
+        let tenancy = self.tenancy.clone();
         Ok(move |snapshot: Snapshot| {
             let check_tenancy = || tenancy.iter().try_for_each(Tenancy::check);
             check_tenancy()?;
@@ -160,11 +156,23 @@ impl RunFolder {
                 )
             })?;
             tracing::debug!("Saved {}", target.display());
-            keep_last
-                .into_iter()
-                .for_each(|keep_last| checkpoints::prune(&run, keep_last, check_tenancy));
             Ok(())
         })
+    }
+
+    /// Removes all but the newest `keep_last` checkpoints and the best, while the folder is this run's.
+    pub fn prune(&self, keep_last: usize) {
+        checkpoints::prune(&self.path, keep_last, || self.check_owner());
+    }
+
+    pub fn move_checkpoint(&self, folder: &Path, to: &Path) -> Result<()> {
+        self.check_owner()?;
+        checkpoints::rename(folder, to).with_context(|| cannot_write(to))
+    }
+
+    fn check_owner(&self) -> Result<()> {
+        self.tenancy.iter().try_for_each(Tenancy::check)?;
+        Ok(self.writer.iter().try_for_each(Writer::check)?)
     }
 
     /// Gives a bucket the lines that were logged after the last checkpoint.

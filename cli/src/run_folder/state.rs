@@ -7,6 +7,7 @@ use serde_json::Value;
 use tracing::warn;
 
 use crate::config::Monitor;
+use crate::fingerprints::{self, Fingerprints, VALIDATION_SET};
 
 /// The settings that decide a run's result, by key.
 pub type Recipe = BTreeMap<String, Value>;
@@ -32,6 +33,12 @@ pub struct RunState {
     /// The lengths of `metrics.jsonl` and `skipped.jsonl`, to which a resume cuts them back.
     pub log_bytes: [u64; 2],
     pub recipe: Recipe,
+    /// The last known of each. Checkpoint format 1 has none.
+    #[serde(default)]
+    pub fingerprints: Fingerprints,
+    /// The learning rate of this phase's last update. Checkpoint format 1 has none.
+    #[serde(default)]
+    pub last_rate: Option<f64>,
 }
 
 /// The phase that a run is in, and what had been done when that began.
@@ -73,6 +80,23 @@ impl RunState {
         self.best = Some(Best { score, monitor: monitor.to_string(), checkpoint });
         self.epochs_since_best = 0;
         true
+    }
+
+    /// Takes the fingerprints of a run that starts or goes on, and returns the names of those that
+    /// have changed. Scores of another validation set stop counting.
+    pub fn take_fingerprints(&mut self, now: Fingerprints) -> Vec<String> {
+        let changed = fingerprints::changed(&self.fingerprints, &now);
+        if changed.iter().any(|name| name == VALIDATION_SET) {
+            (self.metrics, self.epochs_since_best) = (None, 0);
+            if let Some(Best { checkpoint, .. }) = self.best.take() {
+                warn!(
+                    "the validation set or its scoring has changed, so the best score no longer counts. \
+                     Its checkpoint, {checkpoint}, will be removed like any other; export it to keep it"
+                );
+            }
+        }
+        self.fingerprints.extend(now);
+        changed
     }
 
     pub fn forget_best_unless_of(&mut self, monitor: Option<&Monitor>) {

@@ -23,6 +23,7 @@ use tracing::info;
 use crate::args::MachineArguments;
 use crate::config::Config;
 use crate::console::{self, counted};
+use crate::fault::bad_input;
 use crate::ranks;
 use crate::run_folder::exhibits::{DeviceMemory, SplitView};
 use crate::timetable::{Timetable, drawn_columns};
@@ -33,6 +34,9 @@ const LATENCY_SECONDS: f64 = 50e-6;
 const GPU_LINK_BYTES_PER_SECOND: f64 = 20e9;
 /// Between processes: about what Gloo gives on loopback, which is also about 10 Gbit/s.
 const GLOO_BYTES_PER_SECOND: f64 = 1.4e9;
+
+/// Far more than any machine has cores or GPUs, and below the usual limits on threads.
+const MAX_OWN_DEVICES: usize = 1024;
 
 /// One update or one forward run of a graph, with inputs that stand in for a dataset's.
 pub struct Workload {
@@ -124,6 +128,15 @@ impl Setup {
         let (devices, physical_count) =
             (hardware.devices.clone(), hardware.devices.len() / replicas);
         let mut split = Split::new(estimated(physical_count)?, devices.clone());
+        let used = own_devices.len().min(split.placement.device_count() * replicas);
+        if purpose == Purpose::Run && used > MAX_OWN_DEVICES {
+            return Err(bad_input!(
+                "--devices is {}, and one process runs at most {MAX_OWN_DEVICES}, since each has \
+                 threads of its own. This machine has {}; give about that many",
+                own_devices.len(),
+                counted(cores(), "core")
+            ));
+        }
         split.replicas = replicas;
         split.schedule = arguments.schedule.unwrap_or(pipeline.schedule);
         split.recompute = pipeline.recompute;

@@ -19,7 +19,7 @@ use super::task::{Epoch, Inputs, Task};
 use crate::config::Config;
 use crate::console::counted;
 use crate::ranks;
-use crate::run_folder::{PhaseStart, RunState, checkpoint_name};
+use crate::run_folder::{PhaseStart, RunState};
 use crate::signals::{self, Stopped};
 
 pub struct Trainer<'a> {
@@ -40,22 +40,31 @@ impl<'a> Trainer<'a> {
     /// A run that fails keeps the updates that it finished.
     pub fn run(&mut self, max_updates: u64) -> Result<PathBuf> {
         let first_update = self.updates();
-        let saved = signals::or_stopped(self.run_phases(max_updates))
-            .and_then(|()| self.saver.save(&self.pipeline, &self.state, Write::Now));
+        let saved =
+            signals::or_stopped(self.run_phases(max_updates)).and_then(|()| self.save_and_score());
         if let Err(failure) = &saved
             && self.updates() > first_update
         {
             self.saver.rescue(&self.pipeline, &self.state, failure);
         }
         let checkpoint = saved?;
-        // Scores the weights of a run that stopped within an epoch. This comes after the save and
-        // does not count towards the best, so that a stop and a resume change nothing.
-        if self.state.metrics.is_none() {
-            signals::or_stopped(self.validate())?;
+        // Without a score, only a second update shows that the settings of this start do not diverge.
+        if self.state.metrics.is_some() || self.updates() > first_update + 1 {
+            self.saver.prune();
         }
         self.survey.refresh(&self.pipeline)?;
         self.journal.finish();
         signals::share()?;
+        Ok(checkpoint)
+    }
+
+    /// Scores the weights of a run that stopped within an epoch. That comes after the save and does
+    /// not count towards the best, so that a stop and a resume change nothing.
+    fn save_and_score(&mut self) -> Result<PathBuf> {
+        let checkpoint = self.saver.save(&self.pipeline, &self.state, Write::Now)?;
+        if self.state.metrics.is_none() {
+            signals::or_stopped(self.validate())?;
+        }
         Ok(checkpoint)
     }
 
@@ -117,7 +126,7 @@ impl<'a> Trainer<'a> {
             let next = self.call(&mut updates, last, epoch_samples)?;
             self.survey.refresh(&self.pipeline)?;
             match next {
-                Next::Train | Next::Fail => self.saver.check()?,
+                Next::Train | Next::Fail => self.saver.check(&self.pipeline)?,
                 Next::Save => {
                     self.save_in_background()?;
                     self.journal.start_clock();
@@ -170,7 +179,7 @@ impl<'a> Trainer<'a> {
                 submitted.borrow_mut().pop_front().expect("it was submitted");
             state.position += positions;
             state.last_loss = Some(report.loss).filter(|loss| loss.is_finite());
-            state.metrics = None;
+            (state.metrics, state.last_rate) = (None, Some(report.learning_rate));
             state.skipped_samples += skipped.len() as u64;
             let logged = journal.update(&report, phase, state.epochs_done + 1, &skipped);
             if let Err(error) = logged.and(failures.in_training(report.rows, &skipped)) {
@@ -210,7 +219,7 @@ impl<'a> Trainer<'a> {
             applied: progress.applied(),
         };
         self.state.phase_name.clone_from(&self.phase().name);
-        self.state.epochs_since_best = 0;
+        (self.state.epochs_since_best, self.state.last_rate) = (0, None);
         self.phase().name.iter().for_each(|name| info!("Going on at {name}"));
         Ok(())
     }
@@ -233,7 +242,7 @@ impl<'a> Trainer<'a> {
 
     /// Whether the last validation is the best so far.
     fn judge(&mut self) -> bool {
-        let checkpoint = checkpoint_name(&self.pipeline, &self.state);
+        let checkpoint = self.saver.name_of_weights(&self.pipeline, &self.state);
         let monitor = self.config.trainer.monitor.as_ref();
         monitor.is_some_and(|monitor| self.state.judge(monitor, checkpoint))
     }

@@ -23,7 +23,7 @@ pub use journal::{metrics_table, rounded};
 use pace::Pace;
 pub use phase::{Phase, Rate};
 use saver::Saver;
-use serde_json::{Value, json};
+use serde_json::json;
 use survey::{Survey, TRACED_UPDATES};
 pub use task::{Epoch, Inputs, Task, Validation};
 use tracing::{debug, info, warn};
@@ -32,6 +32,7 @@ use crate::args::RunArguments;
 use crate::config::{Config, TrainerConfig, Use};
 use crate::console;
 use crate::fault::{OrBadInput, bad_input};
+use crate::fingerprints;
 use crate::run_folder::{Claim, RunFolder, RunState, open_checkpoint};
 use crate::setup::{Purpose, Setup};
 use crate::{Outcome, ranks, signals};
@@ -59,7 +60,7 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
     }
     state.threads = threads(arguments, checkpoint.as_ref().map(|_| state.threads));
     let task = config.open(if checkpoint.is_some() { Use::ResumedRun } else { Use::NewRun })?;
-    ranks::same(Value::from_iter(task.data_sizes()))?;
+    let other_contents = state.take_fingerprints(fingerprints::agreed(&*task)?);
     let (task, model, workloads) = (&*task, task.model()?, task.workloads()?);
     let mut setup =
         Setup::new(&config, &arguments.machine, model, workloads, state.threads, Purpose::Run)?;
@@ -88,8 +89,12 @@ pub fn run(mut config: Config, arguments: &RunArguments, resume: bool) -> Result
     let pipeline = build_pipeline(task, &setup, checkpoint.as_ref())?;
 
     let recipe = recipe::of(&config, task.data_sizes(), &setup.options, setup.split.replicas);
-    let changes =
-        checkpoint.as_ref().map_or(Vec::new(), |_| recipe::report(&state.recipe, &recipe));
+    let changes = checkpoint
+        .as_ref()
+        .map_or(Vec::new(), |_| recipe::report(&state.recipe, &recipe, other_contents));
+    if let Some(last) = state.last_rate {
+        phases[state.phase.index].warn_of_another_rate(last, state.phase, pipeline.progress());
+    }
     state.recipe = recipe;
 
     start_up.end();

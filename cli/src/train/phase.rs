@@ -55,6 +55,20 @@ impl Phase {
         self.steps.saturating_sub(steps_done(start, progress, self.counts_skipped))
     }
 
+    /// For a resume. A schedule that spans the run is another one once the run is longer.
+    pub(super) fn warn_of_another_rate(&self, last: f64, start: PhaseStart, progress: &Progress) {
+        let steps = steps_done(start, progress, self.counts_skipped);
+        // The last update may have been skipped, and then be no step.
+        let [before, next] = [steps.saturating_sub(1), steps].map(|step| (self.rate)(step));
+        if [before, next].iter().all(|rate| (rate - last).abs() > 1e-6 * last) {
+            tracing::warn!(
+                "the learning rate was {last:.2e} at the last update, and goes on at {next:.2e}, since \
+                 it or its schedule has changed. A schedule that spans the run stretches with it; to \
+                 stay near the old rate, give a lower one"
+            );
+        }
+    }
+
     /// If none is skipped. `work` is its largest update.
     pub(super) fn most_updates(&self, work: &Workload) -> u64 {
         let by_epochs = self.updates_per_epoch(work).map(|each| each.saturating_mul(self.epochs));

@@ -61,19 +61,21 @@ pub fn of(
     recipe
 }
 
-/// Warns of each difference, and returns their keys.
-pub fn report(before: &Recipe, now: &Recipe) -> Vec<String> {
+/// Warns of each difference and of what has `other_contents`, and returns the names of both.
+pub fn report(before: &Recipe, now: &Recipe, other_contents: Vec<String>) -> Vec<String> {
     let keys: BTreeSet<_> = before.keys().chain(now.keys()).collect();
-    let changed: Vec<_> =
+    let mut changed: Vec<_> =
         keys.into_iter().filter(|&key| !same(before.get(key), now.get(key))).cloned().collect();
-    if !changed.is_empty() {
-        let shown = |value: Option<&Value>| value.map_or("not set".to_owned(), Value::to_string);
-        let line = |key: &String| {
-            format!("\n  {key} was {}, and is {}", shown(before.get(key)), shown(now.get(key)))
-        };
-        let lines: String = changed.iter().map(line).collect();
+    let shown = |value: Option<&Value>| value.map_or("not set".to_owned(), Value::to_string);
+    let line = |key: &String| {
+        format!("\n  {key} was {}, and is {}", shown(before.get(key)), shown(now.get(key)))
+    };
+    let mut lines: String = changed.iter().map(line).collect();
+    lines.extend(other_contents.iter().map(|name| format!("\n  {name} changed")));
+    if !lines.is_empty() {
         warn!("with these changes the run will differ from an unbroken one:{lines}");
     }
+    changed.extend(other_contents);
     changed
 }
 

@@ -1,4 +1,7 @@
 //! Saves checkpoints, one at a time, while training goes on.
+//!
+//! Weights that have diverged may still be finite, and only the next update shows it. So older
+//! checkpoints stay until one has been applied to the newest one's weights, or the run has ended.
 
 use std::path::PathBuf;
 use std::thread::{self, JoinHandle};
@@ -28,6 +31,8 @@ pub struct Saver<'a> {
     newest: Option<PathBuf>,
     /// Whether its state has the validation of its weights.
     is_scored: bool,
+    /// The checkpoints since the last prune, each with the updates that had been applied by then.
+    unproven: Vec<(PathBuf, u64)>,
     writing: Option<JoinHandle<Result<()>>>,
     told_of_memory: bool,
 }
@@ -42,22 +47,23 @@ impl<'a> Saver<'a> {
         // Dropping it frees the local copy of one from a bucket.
         let newest = resumed.map(|checkpoint| checkpoint.folder().to_owned());
         let is_scored = state.metrics.is_some();
-        Self { folder, keep_last, newest, is_scored, writing: None, told_of_memory: false }
+        let (unproven, writing) = Default::default();
+        Self { folder, keep_last, newest, is_scored, unproven, writing, told_of_memory: false }
     }
 
     /// Waits for the last save, then saves this point of the run unless that was it. Every rank
     /// gives its tensors, and the leader writes them. No rank returns before the leader does.
     pub fn save(&mut self, pipeline: &Pipeline, state: &RunState, when: Write) -> Result<PathBuf> {
         self.settle(true)?;
-        let name = run_folder::checkpoint_name(pipeline, state);
-        let [plain, scored] = ["", SCORED].map(|end| self.folder.checkpoint(&(name.clone() + end)));
-        let is_scored = state.metrics.is_some();
-        let target = match self.newest.clone().filter(|newest| [&plain, &scored].contains(&newest))
-        {
-            Some(newest) if self.is_scored || !is_scored => return Ok(newest),
-            Some(_) => scored,
-            None => plain,
-        };
+        self.prune_if_proven(pipeline);
+        let (name, is_scored) = (self.name_of_weights(pipeline, state), state.metrics.is_some());
+        let mut target = self.folder.checkpoint(&name);
+        if self.newest.as_ref() == Some(&target) {
+            if self.is_scored || !is_scored {
+                return Ok(target);
+            }
+            target.set_file_name(name + SCORED);
+        }
         let state = RunState {
             log_bytes: ranks::agree("the logs", self.folder.flush_logs())?,
             ..state.clone()
@@ -67,7 +73,15 @@ impl<'a> Saver<'a> {
             if ranks::is_leader() { self.write(snapshot, target.clone(), when) } else { Ok(()) };
         ranks::agree("the save", written)?;
         (self.newest, self.is_scored) = (Some(target.clone()), is_scored);
+        self.unproven.push((target.clone(), pipeline.progress().applied()));
         Ok(target)
+    }
+
+    /// Names the checkpoint that has the weights of this point of the run, or that will have them.
+    pub fn name_of_weights(&self, pipeline: &Pipeline, state: &RunState) -> String {
+        let plain = run_folder::checkpoint_name(pipeline, state);
+        let newest = self.newest.as_ref().and_then(|folder| folder.file_name()?.to_str());
+        newest.filter(|name| name.trim_end_matches(SCORED) == plain).map_or(plain, str::to_owned)
     }
 
     /// Saves what it can of a run that has failed.
@@ -78,6 +92,7 @@ impl<'a> Saver<'a> {
         let saved = match failure.downcast_ref().is_some_and(baton_runtime::Error::is_not_finite) {
             true => self.set_aside(pipeline, state),
             false => self.save(pipeline, state, Write::Now).map(|folder| {
+                self.prune();
                 info!("The updates so far are kept in {}", folder.display());
             }),
         };
@@ -91,13 +106,21 @@ impl<'a> Saver<'a> {
     fn set_aside(&mut self, pipeline: &Pipeline, state: &RunState) -> Result<()> {
         let log_bytes = ranks::agree("the logs", self.folder.flush_logs())?;
         let snapshot = Snapshot::take(pipeline, &RunState { log_bytes, ..state.clone() })?;
+        let applied = pipeline.progress().applied();
+        let same_weights = self.unproven.iter().filter(|(_, then)| *then == applied);
         ranks::from_leader("the save", || {
-            let mut target = self.folder.checkpoint(&run_folder::checkpoint_name(pipeline, state));
-            target.add_extension("diverged");
-            while crate::files::exists(&target)? {
-                target.add_extension("diverged");
-            }
-            self.folder.saving(target.clone(), None)?(snapshot)?;
+            let moved = same_weights.map(|(saved, _)| {
+                let target = name_aside(saved.clone())?;
+                self.folder.move_checkpoint(saved, &target).map(|()| target)
+            });
+            let target = match moved.collect::<Result<Vec<_>>>()?.pop() {
+                Some(target) => target,
+                None => {
+                    let name = run_folder::checkpoint_name(pipeline, state);
+                    let target = name_aside(self.folder.checkpoint(&name))?;
+                    self.folder.saving(target.clone())?(snapshot).map(|()| target)?
+                }
+            };
             let resume = match run_folder::newest(self.folder.path())? {
                 Some(good) => format!("goes on from {}", good.display()),
                 None => "starts again".to_owned(),
@@ -115,19 +138,39 @@ impl<'a> Saver<'a> {
     }
 
     /// Fails if a save in the background has failed.
-    pub fn check(&mut self) -> Result<()> {
+    pub fn check(&mut self, pipeline: &Pipeline) -> Result<()> {
         let is_over = self.writing.as_ref().is_some_and(JoinHandle::is_finished);
-        self.settle(is_over)
+        self.settle(is_over)?;
+        if self.writing.is_none() {
+            self.prune_if_proven(pipeline);
+        }
+        Ok(())
+    }
+
+    /// Removes the checkpoints that are no longer kept. No save may be under way.
+    pub fn prune(&mut self) {
+        if !std::mem::take(&mut self.unproven).is_empty() && ranks::is_leader() {
+            self.folder.prune(self.keep_last);
+        }
+    }
+
+    fn prune_if_proven(&mut self, pipeline: &Pipeline) {
+        if self.unproven.iter().all(|(_, applied)| *applied < pipeline.progress().applied()) {
+            self.prune();
+        }
     }
 
     /// Waits for this rank's save if asked to. Then all ranks fail if that has failed.
     fn settle(&mut self, waits: bool) -> Result<()> {
         let written = if waits { self.wait() } else { Ok(()) };
-        ranks::agree("the last save", written).inspect_err(|_| self.newest = None)
+        ranks::agree("the last save", written).inspect_err(|_| {
+            self.newest = None;
+            self.unproven.pop();
+        })
     }
 
     fn write(&mut self, snapshot: Snapshot, target: PathBuf, when: Write) -> Result<()> {
-        let write = self.folder.saving(target, Some(self.keep_last))?;
+        let write = self.folder.saving(target)?;
         if when == Write::Now || !self.has_room_for(snapshot.bytes())? {
             return write(snapshot);
         }
@@ -149,6 +192,15 @@ impl<'a> Saver<'a> {
             info!("Training waits for this save: a copy would take {bytes}, and {free} are free");
         }
         Ok(fits)
+    }
+}
+
+fn name_aside(mut checkpoint: PathBuf) -> Result<PathBuf> {
+    loop {
+        checkpoint.add_extension("diverged");
+        if !crate::files::exists(&checkpoint)? {
+            return Ok(checkpoint);
+        }
     }
 }
 

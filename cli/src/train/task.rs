@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use baton_data::Skipped;
+use baton_data::{Fingerprint, Skipped};
 use baton_runtime::{Batch, Model, Pipeline, TensorFile};
 use baton_stages::weights::{self, Weights};
 use serde_json::Value;
@@ -32,8 +32,12 @@ pub trait Task {
         Ok(Vec::new())
     }
 
-    /// Figures by which a resume, or another rank, can tell that the training data is not the same.
+    /// For `baton check`, and to tell how far the data of a resume or of another rank differs.
     fn data_sizes(&self) -> Vec<(String, Value)>;
+
+    /// Of each set that is open, by name. The best score counts for as long as that of
+    /// [`VALIDATION_SET`](crate::fingerprints::VALIDATION_SET) stays the same.
+    fn fingerprints(&self) -> Result<Vec<(String, Fingerprint)>>;
 
     /// Reads whatever opening the task has not, and fails at the first fault. For `baton check`.
     fn check(&self) -> Result<()> {

@@ -8,7 +8,8 @@ use npyz::NpyFile;
 use super::{Pair, WordPieces};
 use crate::{Error, Result, storage};
 
-const NEEDED: [&str; 4] = ["data.npy", "instance_offsets.npy", "tokens_split.npy", "is_next.npy"];
+pub const TOKENS: &str = "data.npy";
+const NEEDED: [&str; 4] = [TOKENS, "instance_offsets.npy", "tokens_split.npy", "is_next.npy"];
 const SEPARATOR: u8 = 0x1f;
 
 pub struct Arrays {
@@ -47,7 +48,7 @@ impl Arrays {
         let has_offsets = storage::exists(&folder.join(unseparated[0]));
         let arrays = Self {
             folder: folder.to_owned(),
-            data: read(&folder.join(NEEDED[0]), NpyFile::into_vec)?,
+            data: read(&folder.join(TOKENS), NpyFile::into_vec)?,
             offsets: numbers(NEEDED[1])?,
             splits: numbers(NEEDED[2])?,
             is_random: numbers(NEEDED[3])?,

@@ -23,7 +23,7 @@ use pairs::{Documents, Pairs};
 use rand_chacha::ChaCha8Rng;
 pub use word_pieces::WordPieces;
 
-use crate::{Error, Result, storage};
+use crate::{Error, Fingerprint, Result, storage};
 
 /// About this much text makes a shard. 500 of them hold English Wikipedia.
 const SHARD_BYTES: u64 = 32 << 20;
@@ -31,6 +31,7 @@ const SHARD_BYTES: u64 = 32 << 20;
 /// A body of text, in shards.
 pub struct Corpus {
     shards: Vec<Shard>,
+    fingerprint: Fingerprint,
     /// The last text that was tokenised, by its shard's number. A small corpus has no other.
     tokenised: Mutex<Option<(usize, Arc<Documents>)>>,
 }
@@ -64,7 +65,13 @@ impl Corpus {
 
     /// Short documents in the words of [`WordPieces::generated`]. Each seed gives others.
     pub fn generated(seed: u64) -> Self {
-        Self { shards: vec![Shard::Generated(seed)], tokenised: Mutex::default() }
+        let fingerprint = Fingerprint::of(seed.to_le_bytes());
+        Self { shards: vec![Shard::Generated(seed)], fingerprint, tokenised: Mutex::default() }
+    }
+
+    /// Of all of its text, or of its published shards' names and a sample of their contents.
+    pub fn fingerprint(&self) -> Fingerprint {
+        self.fingerprint.clone()
     }
 
     /// How many shards it has.
@@ -93,10 +100,17 @@ impl Corpus {
 
     fn in_shards_of(path: &Path, bytes: u64) -> Result<Self> {
         let files = storage::files(path).map_err(|error| Error::in_file(path, error))?;
-        let mut shards: Vec<_> = arrays::folders(&files)?.into_iter().map(Shard::Arrays).collect();
-        if shards.is_empty() {
-            shards.extend(plain::shards(&files, bytes)?.into_iter().map(Shard::Plain));
-        }
+        let folders = arrays::folders(&files)?;
+        let (shards, fingerprint): (Vec<_>, _) = if folders.is_empty() {
+            let (shards, fingerprint) = plain::shards(&files, bytes)?;
+            (shards.into_iter().map(Shard::Plain).collect(), fingerprint)
+        } else {
+            let tokens = Vec::from_iter(folders.iter().map(|folder| folder.join(arrays::TOKENS)));
+            (
+                folders.into_iter().map(Shard::Arrays).collect(),
+                Fingerprint::of_files(path, &tokens)?,
+            )
+        };
         if shards.is_empty() {
             return Err(Error::in_file(
                 path,
@@ -104,7 +118,7 @@ impl Corpus {
                  line, or folders of .npy shards",
             ));
         }
-        Ok(Self { shards, tokenised: Mutex::default() })
+        Ok(Self { shards, fingerprint, tokenised: Mutex::default() })
     }
 
     /// Text is gone through `passes` times, for sequences of up to `length`.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::WordPieces;
 use super::pairs::{Documents, Tokenising};
 use crate::text::{Lines, Place};
-use crate::{Error, Result};
+use crate::{Error, Fingerprint, Result};
 
 /// A run of lines, over one file or several.
 #[derive(Default)]
@@ -24,18 +24,24 @@ struct Part {
     length: u64,
 }
 
-/// Shards of about `bytes`. There are none if no line is a sentence.
-pub fn shards(files: &[PathBuf], bytes: u64) -> Result<Vec<Shard>> {
-    let mut shards = vec![Shard::default()];
+/// Shards of about `bytes`. There are none if no line is a sentence. The fingerprint is of the
+/// sentences and of where documents begin.
+pub fn shards(files: &[PathBuf], bytes: u64) -> Result<(Vec<Shard>, Fingerprint)> {
+    let (mut shards, mut fingerprint) = (vec![Shard::default()], Fingerprint::default());
     for path in files {
         let (mut lines, first_shard) = (Lines::open(path)?, shards.len() - 1);
-        let mut bounds = vec![lines.place()];
+        let (mut bounds, mut begins_document) = (vec![lines.place()], true);
         while let Some(line) = lines.next_line()? {
             let shard = shards.last_mut().expect("there is always one");
             if is_sentence(line) {
                 shard.sentences += 1;
                 shard.bytes += line.trim().len() as u64;
+                if std::mem::take(&mut begins_document) {
+                    fingerprint.add("");
+                }
+                fingerprint.add(line.trim());
             }
+            begins_document |= line.trim().is_empty();
             if shard.bytes >= bytes {
                 bounds.push(lines.place());
                 shards.push(Shard::default());
@@ -60,7 +66,7 @@ pub fn shards(files: &[PathBuf], bytes: u64) -> Result<Vec<Shard>> {
         before.sentences += std::mem::take(&mut rest.sentences);
     }
     shards.retain(|shard| shard.sentences > 0);
-    Ok(shards)
+    Ok((shards, fingerprint))
 }
 
 impl Shard {

@@ -1,11 +1,9 @@
 use std::path::{Path, PathBuf};
 
-use serde_json::{Map, Value, json};
 use tokenizers::Tokenizer;
 
 use super::generated;
-use crate::text::Lines;
-use crate::{Error, Result, model_file};
+use crate::{Error, Result, TokenizerFile, word_list};
 
 const SPECIAL: [&str; 5] = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"];
 
@@ -20,31 +18,23 @@ pub struct WordPieces {
 }
 
 impl WordPieces {
-    /// `name` is a hub model, a `tokenizer.json`, a `vocab.txt`, or a folder with one of those. With a
-    /// bare list of tokens, text is put in lower case.
+    /// `name` is a hub model, a `tokenizer.json`, a `vocab.txt`, or a folder with one of those.
     pub fn open(name: &str) -> Result<Self> {
-        let (given, list) = (Path::new(name), Path::new(name).join("vocab.txt"));
+        let given = Path::new(name);
         let is_file = given.extension().is_some_and(|end| end == "txt" || end == "json");
-        let path = match () {
-            () if is_file || given.is_file() => given.to_owned(),
-            () if list.is_file() && !given.join("tokenizer.json").exists() => list,
-            () => model_file(name, "tokenizer.json")?,
+        let TokenizerFile { json, path } = match is_file || given.is_file() {
+            true => TokenizerFile::read(given)?,
+            false => TokenizerFile::of_model(name)?,
         };
-        if path.extension().is_some_and(|end| end == "json") {
-            let json = crate::storage::read(&path).map_err(|error| Error::in_file(&path, error))?;
-            return Self::new(json, &path);
-        }
-        let (mut lines, mut tokens) = (Lines::open(&path)?, Vec::new());
-        while let Some(line) = lines.next_line()? {
-            tokens.push(line.trim().to_owned());
-        }
-        Self::of_tokens(tokens, &path)
+        Self::new(json, &path)
     }
 
     /// That of [`Corpus::generated`](super::Corpus::generated).
     pub fn generated() -> Self {
         let tokens = SPECIAL.into_iter().chain(generated::words()).map(str::to_owned).collect();
-        Self::of_tokens(tokens, Path::new("the generated vocabulary")).expect("it is sound")
+        let source = Path::new("the generated vocabulary");
+        let description = word_list::describe(tokens, source).expect("it has the special tokens");
+        Self::new(description.to_string(), source).expect("it is sound")
     }
 
     /// One more than the largest id.
@@ -73,43 +63,14 @@ impl WordPieces {
         Ok(encodings.iter().map(|encoding| encoding.get_ids().to_vec()).collect())
     }
 
-    /// A token's id is its place in the list, so blank ones count too. Of two equal ones, the later wins.
-    fn of_tokens(mut tokens: Vec<String>, source: &Path) -> Result<Self> {
-        while tokens.pop_if(|token| token.is_empty()).is_some() {}
-        let mut vocabulary = Map::new();
-        for (id, token) in tokens.into_iter().enumerate().rev() {
-            // The library prints a warning for an id without a token. No word has a space.
-            let is_spare = token.is_empty() || vocabulary.contains_key(&token);
-            vocabulary
-                .insert(if is_spare { format!("[spare {id}]") } else { token }, Value::from(id));
-        }
-        let description = json!({
-            "version": "1.0",
-            "added_tokens": [],
-            "normalizer": {"type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true, "lowercase": true},
-            "pre_tokenizer": {"type": "BertPreTokenizer"},
-            "model": {
-                "type": "WordPiece",
-                "unk_token": "[UNK]",
-                "continuing_subword_prefix": "##",
-                "max_input_chars_per_word": 100,
-                "vocab": vocabulary,
-            },
-        });
-        Self::new(description.to_string(), source)
-    }
-
     fn new(json: impl AsRef<[u8]>, source: &Path) -> Result<Self> {
         let unreadable =
             |error| Error::in_file(source, format!("cannot read the tokenizer: {error}"));
         let mut tokenizer = Tokenizer::from_bytes(json).map_err(unreadable)?;
         tokenizer.set_encode_special_tokens(true);
         tokenizer.with_padding(None).with_truncation(None).map_err(unreadable)?;
-        let id = |token| {
-            let fix = "BERT needs a WordPiece vocabulary with [UNK], [CLS], [SEP] and [MASK]";
-            let absent = || Error::in_file(source, format!("it has no {token}. {fix}"));
-            tokenizer.token_to_id(token).ok_or_else(absent)
-        };
+        let id =
+            |token| tokenizer.token_to_id(token).ok_or_else(|| word_list::lacks(token, source));
         let (_, class, separator, mask) = (id("[UNK]")?, id("[CLS]")?, id("[SEP]")?, id("[MASK]")?);
         let size = tokenizer.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
         Ok(Self { tokenizer, source: source.to_owned(), size, class, separator, mask })

@@ -8,10 +8,11 @@ mod table;
 mod webvid;
 
 use std::path::{Path, PathBuf};
+pub use table::is_json_list;
 
 use crate::random::{Purpose, generator};
 use crate::storage::{self, Lookup};
-use crate::{Error, Result};
+use crate::{Error, Fingerprint, Result};
 pub use dropped::DroppedRow;
 use items::Items;
 
@@ -53,7 +54,7 @@ pub enum Source {
     Manifest {
         /// What `manifest`, and the paths in it, are relative to.
         data_dir: PathBuf,
-        /// A CSV, TSV or JSON Lines file with `path` and `caption`.
+        /// A CSV, TSV, JSON Lines or JSON file with `path` and `caption`.
         manifest: PathBuf,
     },
     /// One random clip and one sentence, repeated: for timing, not for learning.
@@ -139,6 +140,27 @@ impl Dataset {
             Contents::Files { items, .. } => items.caption(number),
             _ => SYNTHETIC_CAPTION,
         })
+    }
+
+    /// Hashes its paths and captions, in order. No video is read. Absolute paths lose the folder that they
+    /// share, so that the data may move.
+    pub fn fingerprint(&self) -> Fingerprint {
+        let mut fingerprint = Fingerprint::of((self.len() as u64).to_le_bytes());
+        if let Contents::Files { items, .. } = &self.contents {
+            let paths = || (0..items.len()).map(|item| Path::new(items.path(item)));
+            let mut shared =
+                paths().next().filter(|first| first.is_absolute()).and_then(Path::parent);
+            for path in paths() {
+                shared =
+                    shared.and_then(|it| it.ancestors().find(|folder| path.starts_with(folder)));
+            }
+            for (item, path) in paths().enumerate() {
+                let path = shared.and_then(|folder| path.strip_prefix(folder).ok()).unwrap_or(path);
+                fingerprint.add(path.as_os_str().as_encoded_bytes());
+                self.captions(item).for_each(|caption| fingerprint.add(caption));
+            }
+        }
+        fingerprint
     }
 
     /// Fails unless every item's file exists, so that a strict run stops before it starts.

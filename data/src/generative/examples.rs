@@ -11,7 +11,7 @@ use super::frames::{self, Size};
 use super::latents::{self, Latents};
 use super::{generated, list, normal};
 use crate::random::{Purpose, generator};
-use crate::{Error, Result, Stream};
+use crate::{Error, Fingerprint, Result, Stream};
 
 /// What an example is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -78,7 +78,8 @@ pub struct Examples {
 
 #[derive(Debug, Clone)]
 enum Items {
-    Files(Arc<[PathBuf]>),
+    /// A folder, and files in it.
+    Files(PathBuf, Arc<[PathBuf]>),
     /// The clips' numbers, and for sequences the map from a frame to its latent.
     Generated(Range<usize>, Arc<[f32]>),
 }
@@ -90,7 +91,7 @@ impl Examples {
             Form::Frames(_) => frames::check_media_support().map(|()| crate::media::ENDINGS)?,
             Form::Sequences(_) => latents::ENDINGS,
         };
-        Ok(Self { items: Items::Files(list(folder, endings)?.0.into()), form })
+        Ok(Self { items: Items::Files(folder.to_owned(), list(folder, endings)?.0.into()), form })
     }
 
     /// Clips of a moving shape, which are the same for every seed. `count` is at least 1.
@@ -103,8 +104,18 @@ impl Examples {
     #[expect(clippy::len_without_is_empty, reason = "a set is never empty")]
     pub fn len(&self) -> usize {
         match &self.items {
-            Items::Files(files) => files.len(),
+            Items::Files(_, files) => files.len(),
             Items::Generated(numbers, _) => numbers.len(),
+        }
+    }
+
+    /// Of its files' names and a sample of their contents.
+    pub fn fingerprint(&self) -> Result<Fingerprint> {
+        match &self.items {
+            Items::Files(folder, files) => Fingerprint::of_files(folder, files),
+            Items::Generated(Range { start, end }, _) => {
+                Ok(Fingerprint::of(format!("{start}..{end}")))
+            }
         }
     }
 
@@ -116,10 +127,10 @@ impl Examples {
             return None;
         }
         let items = match &self.items {
-            Items::Files(files) => [false, true].map(|held| {
+            Items::Files(folder, files) => [false, true].map(|held| {
                 let is_held = |index: usize| index * count / len != (index + 1) * count / len;
                 let indices = (0..len).filter(|&index| is_held(index) == held);
-                Items::Files(indices.map(|index| files[index].clone()).collect())
+                Items::Files(folder.clone(), indices.map(|index| files[index].clone()).collect())
             }),
             Items::Generated(Range { start, end }, map) => [*start..end - count, end - count..*end]
                 .map(|numbers| Items::Generated(numbers, map.clone())),
@@ -164,7 +175,7 @@ impl Examples {
         let (time, share) = (random.random(), random.random::<f64>());
         let pick = |frames: usize| (share * frames as f64) as usize;
         let (prompt, values, cut) = match (&self.items, self.form) {
-            (Items::Files(files), Form::Frames(size)) => {
+            (Items::Files(_, files), Form::Frames(size)) => {
                 let read = frames::read(&files[item], size, &|frames| vec![pick(frames)])?;
                 (Vec::new(), read.map_err(|reason| Error::in_file(&files[item], reason))?, None)
             }
@@ -172,7 +183,7 @@ impl Examples {
                 let (_, images) = generated::clip(numbers.start + item, size);
                 (Vec::new(), frames::fitted(&images[pick(images.len())], size), None)
             }
-            (Items::Files(files), Form::Sequences(sequences)) => {
+            (Items::Files(_, files), Form::Sequences(sequences)) => {
                 sequences.take(Latents::read(&files[item])?, &files[item])?
             }
             (Items::Generated(numbers, map), Form::Sequences(sequences)) => {

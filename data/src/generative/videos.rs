@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::frames::{self, Decoded, Size};
 use super::{Prefetch, generated, has_ending, list};
 use crate::text::Lines;
-use crate::{Dataset, DroppedRow, Result, Skipped, Source, Split, Stream, storage};
+use crate::{Dataset, DroppedRow, Fingerprint, Result, Skipped, Source, Split, Stream, storage};
 
 const NO_CAPTION: &str = "it has no caption. Give it a `description` tag or a .txt file of the \
     same name, or name a table with the columns path and caption";
@@ -43,7 +43,7 @@ impl Videos {
     pub fn open(path: &Path) -> Result<Self> {
         frames::check_media_support()?;
         if let (true, Some(folder), Some(name)) =
-            (has_ending(path, "csv tsv jsonl"), path.parent(), path.file_name())
+            (has_ending(path, "csv tsv jsonl json"), path.parent(), path.file_name())
         {
             let source = Source::Manifest { data_dir: folder.to_owned(), manifest: name.into() };
             return Ok(Self(Items::Table(Dataset::open(&source, Split::Inference)?).into()));
@@ -74,6 +74,25 @@ impl Videos {
             Items::Folder(files) => files.len(),
             Items::Table(dataset) => dataset.len(),
             Items::Generated(count) => *count,
+        }
+    }
+
+    /// Of the videos' names and a table's captions, in order, and of the lengths of local files.
+    pub fn fingerprint(&self) -> Fingerprint {
+        let length = |file: &Path| file.metadata().map_or(0, |file| file.len()).to_le_bytes();
+        match &*self.0 {
+            Items::Folder(files) => {
+                let files = files.iter().flat_map(|(video, text)| [video].into_iter().chain(text));
+                files.fold(Fingerprint::default(), |all, file| {
+                    all.with(file.file_name().unwrap_or_default().as_encoded_bytes())
+                        .with(length(file))
+                })
+            }
+            Items::Table(dataset) => {
+                let files = (0..dataset.len()).filter_map(|item| dataset.path(item));
+                files.fold(dataset.fingerprint(), |all, file| all.with(length(&file)))
+            }
+            Items::Generated(count) => Fingerprint::of(count.to_string()),
         }
     }
 

@@ -7,7 +7,7 @@ use rand::seq::SliceRandom;
 use super::{MARKS, Sentences, Vocabulary, pieces};
 use crate::random::{Purpose, generator};
 use crate::text::Lines;
-use crate::{Error, Result};
+use crate::{Error, Fingerprint, Result};
 
 /// Two files in which the same line has a sentence and its translation.
 #[derive(Debug, Clone)]
@@ -115,6 +115,16 @@ impl Corpus {
     /// the corpus was made with references.
     pub fn reference(&self, pair: usize) -> Option<&str> {
         self.references.get(self.lines[pair]).map(String::as_str)
+    }
+
+    /// Of its pairs' ids and references, in order.
+    pub fn fingerprint(&self) -> Fingerprint {
+        let mut fingerprint = Fingerprint::default();
+        for (pair, &line) in self.lines.iter().enumerate() {
+            self.sides.iter().for_each(|side| fingerprint.add(side.bytes_of(line)));
+            self.reference(pair).iter().for_each(|reference| fingerprint.add(reference));
+        }
+        fingerprint
     }
 
     /// The most pieces of a source, and of a target.

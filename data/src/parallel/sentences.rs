@@ -90,7 +90,7 @@ impl Sentences {
         self.ends.push(self.bytes.len());
     }
 
-    fn bytes_of(&self, line: usize) -> &[u8] {
+    pub(super) fn bytes_of(&self, line: usize) -> &[u8] {
         &self.bytes[line.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[line]]
     }
 }

@@ -8,6 +8,7 @@ mod address;
 mod bucket;
 mod connect;
 mod credentials;
+pub mod drafts;
 mod fault;
 mod lookup;
 mod reader;
@@ -18,7 +19,6 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::ops::Deref;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 pub use bucket::configure;
@@ -127,10 +127,7 @@ pub fn write_with(
     fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> io::Result<()> {
     let Some(place) = Place::of(path)? else {
-        let folder = path.parent().unwrap_or(path);
-        fs::create_dir_all(folder)?;
-        let permissions = fs::Permissions::from_mode(0o666);
-        let mut draft = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
+        let mut draft = drafts::begin_in(path.parent().unwrap_or(path))?;
         return fill(draft.as_file_mut()).and_then(|()| Ok(draft.persist(path).map(drop)?));
     };
     if place.key.as_ref().is_empty() {

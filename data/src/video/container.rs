@@ -1,7 +1,6 @@
-//! Opens a local file and reads the packets of its video stream.
+//! Reads the packets of a local file's video stream.
 
 use std::fs::File;
-use std::io::{ErrorKind, Seek};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -10,14 +9,14 @@ use ffmpeg_next::format::context::{Input, StreamIo};
 use ffmpeg_next::format::stream::Disposition;
 use ffmpeg_next::{Dictionary, Error, Packet, Stream, codec, media, packet};
 
-use super::framing::Framing;
-use super::picture::Orientation;
-use super::{Fault, MAX_PIXELS, Result, decode, exif, ffi};
+use super::picture::{Converter, Orientation};
+use super::source::Source;
+use super::{Fault, Result, check_size, decode, ffi};
 
 /// Formats that hold their own pictures. Playlists, which name other files or URLs, are not here.
 const FORMATS: &str = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,dv,nut,ivf,yuv4mpegpipe,h264,\
-    hevc,m4v,mpegvideo,mjpeg,gif,apng,jpeg_pipe,png_pipe,webp_pipe,bmp_pipe,tiff_pipe,ppm_pipe,\
-    pgm_pipe,gif_pipe";
+    hevc,m4v,mpegvideo,mjpeg,gif,apng,jpeg_pipe,png_pipe,webp_pipe,bmp_pipe,ppm_pipe,\
+    pgm_pipe,pbm_pipe,gif_pipe";
 
 /// What decoding a stream takes, beside its packets.
 #[derive(Clone)]
@@ -25,6 +24,12 @@ pub(super) struct Coding {
     pub parameters: codec::Parameters,
     pub orientation: Orientation,
     pub is_image: bool,
+}
+
+impl Coding {
+    pub fn converter(&self) -> Converter {
+        Converter::new(self.orientation, ffi::signal_of_stream(&self.parameters))
+    }
 }
 
 /// The video stream of one open file.
@@ -38,16 +43,13 @@ pub(super) struct VideoFile<'a> {
 }
 
 impl<'a> VideoFile<'a> {
-    /// FFmpeg gets the open file and never its name, which it might take for a URL or a pattern.
     pub fn open(path: &'a Path, stop: &'a AtomicBool) -> Result<Self> {
-        let mut file = open_regular(path)?;
-        let framing = Framing::of(&file)?;
-        if framing.is_cut_short {
-            return Err(Fault::Truncated);
-        }
-        let exif_orientation = framing.exif.as_deref().and_then(exif::orientation);
-        file.rewind()?;
-        let mut input = read_header(file)?;
+        Self::of(Source::open(path)?, path, stop)
+    }
+
+    /// FFmpeg gets the open file and never its name, which it might take for a URL or a pattern.
+    pub fn of(source: Source, path: &'a Path, stop: &'a AtomicBool) -> Result<Self> {
+        let mut input = read_header(source.file)?;
         let is_mp4 = input.format().name().starts_with("mov");
         let is_image = input.format().name().ends_with("_pipe");
         // Probing decodes the first pictures, which an MP4 header makes needless.
@@ -58,15 +60,14 @@ impl<'a> VideoFile<'a> {
         let stream = video_stream(&input)?;
         let (parameters, index) = (stream.parameters().clone(), stream.index());
         let (width, height) = ffi::frame_size(&parameters);
-        if width * height > MAX_PIXELS {
-            return Err(Fault::FrameTooLarge { width, height });
-        }
+        check_size(width, height)?;
         let matrix =
             stream.side_data().find(|data| data.kind() == packet::side_data::Type::DisplayMatrix);
-        let orientation = matrix.and_then(|data| Orientation::of(data.data())).or(exif_orientation);
-        let coding = Coding { parameters, orientation: orientation.unwrap_or_default(), is_image };
+        let orientation = matrix.and_then(|data| Orientation::of(data.data()));
+        let orientation = orientation.unwrap_or(source.orientation);
+        let coding = Coding { parameters, orientation, is_image };
         ffi::read_only_stream(&mut input, index);
-        let has_sample_table = is_mp4 && !framing.is_fragmented;
+        let has_sample_table = is_mp4 && !source.is_fragmented;
         Ok(Self { path, stop, coding, input, stream: index, has_sample_table })
     }
 
@@ -106,18 +107,6 @@ impl<'a> VideoFile<'a> {
 
 pub(super) fn check_running(stop: &AtomicBool) -> Result<()> {
     if stop.load(Ordering::Relaxed) { Err(Fault::Stopped) } else { Ok(()) }
-}
-
-/// Looks before it opens, because opening a named pipe waits for a writer.
-fn open_regular(path: &Path) -> Result<File> {
-    match path.metadata() {
-        Err(_) if path.to_string_lossy().contains("://") => Err(Fault::Url),
-        Err(error) if error.kind() == ErrorKind::NotFound => Err(Fault::Missing),
-        Err(error) => Err(error.into()),
-        Ok(file) if !file.is_file() => Err(Fault::NotAFile),
-        Ok(file) if file.len() == 0 => Err(Fault::Empty),
-        Ok(_) => Ok(File::open(path)?),
-    }
 }
 
 fn read_header(file: File) -> Result<Input> {

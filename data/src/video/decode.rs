@@ -4,13 +4,13 @@ use std::cell::Cell;
 use std::ops::ControlFlow;
 
 use ffmpeg_next::codec::{self, Id};
-use ffmpeg_next::error::EAGAIN;
+use ffmpeg_next::error::{EAGAIN, ENOSYS};
 use ffmpeg_next::{Dictionary, Discard, Error, Packet, decoder, frame};
 
 use super::clip::Clip;
 use super::index::Index;
 use super::picture::Converter;
-use super::{Fault, Keep, MAX_PIXELS, Result};
+use super::{Fault, Keep, MAX_PIXELS, Result, ffi};
 
 /// The most pictures that H.264 holds back for reordering.
 const REORDER_PACKETS: usize = 16;
@@ -38,7 +38,7 @@ fn decode_runs<T: Clone>(
     overrun: usize,
 ) -> Result<Option<Vec<T>>> {
     let mut wanted = Wanted::new(clip, keep, frames.iter().map(|&frame| index.timestamp(frame)));
-    let mut decoder = Decoder::open(clip, clip.coding.is_image)?;
+    let mut decoder = Decoder::open(&clip.coding.parameters, clip.coding.is_image)?;
     let mut runs = index.runs(frames, overrun).into_iter().peekable();
     // Other codecs let a picture that is marked unreferenced serve a higher temporal layer.
     let may_skip = clip.coding.parameters.id() == Id::H264 && overrun == 0;
@@ -65,10 +65,7 @@ fn decode_runs<T: Clone>(
 
 /// The number of frames in a full decode, which is at least 1.
 pub(super) fn count_frames(clip: &Clip) -> Result<usize> {
-    match decode_in_order(clip, usize::MAX, |_, _| Ok(()))? {
-        0 => Err(Fault::NoFrames),
-        count => Ok(count),
-    }
+    decode_in_order(clip, usize::MAX, |_, _| Ok(()))
 }
 
 /// Decodes everything up to the last of `frames`.
@@ -83,8 +80,9 @@ pub(super) fn from_start<T: Clone>(clip: &Clip, frames: &[usize], keep: Keep<T>)
 pub(super) fn verify(clip: &Clip) -> Result<()> {
     // The H.264 decoder marks what it patches up, and in its strict mode also refuses harmless
     // notes that some encoders add. Others tell of damage only in that mode.
-    let mut decoder = Decoder::open(clip, clip.coding.parameters.id() != Id::H264)?;
-    let mut converter = Converter::new(clip.coding.orientation);
+    let parameters = &clip.coding.parameters;
+    let mut decoder = Decoder::open(parameters, parameters.id() != Id::H264)?;
+    let mut converter = clip.coding.converter();
     let (count, mut converted) = (Cell::new(0), None);
     let mut take = |picture: &frame::Video| {
         count.set(count.get() + 1);
@@ -104,10 +102,30 @@ pub(super) fn verify(clip: &Clip) -> Result<()> {
     })?;
     decoder.drain(&mut take)?;
     match count.get() {
-        0 if clip.coding.is_image || !decoder.met_damage => Err(Fault::NoFrames),
+        0 if clip.coding.is_image || decoder.lacks_feature || !decoder.met_damage => {
+            Err(decoder.why_no_picture())
+        }
         frame if decoder.met_damage => Err(Fault::Damaged { frame }),
         _ => Ok(()),
     }
+}
+
+/// The one picture in `bytes`, which are under 2 GiB and have no container.
+pub(super) fn still(codec: Id, configuration: &[u8], bytes: &[u8]) -> Result<frame::Video> {
+    let mut decoder = Decoder::open(&ffi::parameters(codec, configuration)?, true)?;
+    if bytes.is_empty() {
+        return Err(Fault::NoFrames);
+    }
+    let decoded = decoder
+        .inner
+        .send_packet(&Packet::copy(bytes))
+        .and_then(|()| decoder.inner.send_eof())
+        .and_then(|()| decoder.inner.receive_frame(&mut decoder.picture));
+    decoder.note(decoded);
+    if decoder.met_damage || decoder.picture.has_decode_errors() {
+        return Err(decoder.why_no_picture());
+    }
+    Ok(decoder.picture)
 }
 
 /// For every decoder, so that none allocates a frame past the limit.
@@ -119,13 +137,14 @@ pub(super) fn options() -> Dictionary<'static> {
     options
 }
 
-/// Visits each picture with its number, at least up to `last`, and returns how many there were.
+/// Visits each picture with its number, at least up to `last`, and returns how many there were,
+/// which is at least 1.
 fn decode_in_order(
     clip: &Clip,
     last: usize,
     mut visit: impl FnMut(usize, &frame::Video) -> Result<()>,
 ) -> Result<usize> {
-    let mut decoder = Decoder::open(clip, clip.coding.is_image)?;
+    let mut decoder = Decoder::open(&clip.coding.parameters, clip.coding.is_image)?;
     let count = Cell::new(0);
     let mut take = |picture: &frame::Video| visit(count.replace(count.get() + 1), picture);
     clip.for_each_packet(|_, packet| {
@@ -133,7 +152,7 @@ fn decode_in_order(
         Ok(if count.get() > last { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     })?;
     decoder.drain(&mut take)?;
-    Ok(count.get())
+    if count.get() == 0 { Err(decoder.why_no_picture()) } else { Ok(count.get()) }
 }
 
 /// The pictures asked for, by timestamp or number, filled in as they go by. A key may repeat.
@@ -146,7 +165,7 @@ struct Wanted<'a, T> {
 impl<'a, T: Clone> Wanted<'a, T> {
     fn new(clip: &Clip, keep: Keep<'a, T>, keys: impl Iterator<Item = i64>) -> Self {
         let slots = keys.map(|key| (key, None)).collect();
-        Self { slots, keep, converter: Converter::new(clip.coding.orientation) }
+        Self { slots, keep, converter: clip.coding.converter() }
     }
 
     fn includes(&self, key: Option<i64>) -> bool {
@@ -172,22 +191,34 @@ struct Decoder {
     inner: decoder::Opened,
     picture: frame::Video,
     met_damage: bool,
+    /// Some of that was a part of the codec that FFmpeg does not have.
+    lacks_feature: bool,
 }
 
 impl Decoder {
     /// A strict one patches nothing up: from half of a JPEG file it gives no picture.
     ///
     /// Each clip gets a new one, or what fills a damaged picture could depend on the clip before.
-    fn open(clip: &Clip, is_strict: bool) -> Result<Self> {
+    fn open(parameters: &codec::Parameters, is_strict: bool) -> Result<Self> {
         let mut options = options();
         if is_strict {
             options.set("err_detect", "explode");
         }
-        let context = codec::Context::from_parameters(clip.coding.parameters.clone())?;
-        let id = clip.coding.parameters.id();
+        let context = codec::Context::from_parameters(parameters.clone())?;
+        let id = parameters.id();
         let codec = decoder::find(id).ok_or(Fault::NoDecoder(id))?;
         let inner = context.decoder().open_as_with(codec, options)?;
-        Ok(Self { inner, picture: frame::Video::empty(), met_damage: false })
+        Ok(Self { inner, picture: frame::Video::empty(), met_damage: false, lacks_feature: false })
+    }
+
+    fn note(&mut self, outcome: std::result::Result<(), Error>) {
+        self.met_damage |= outcome.is_err();
+        self.lacks_feature |=
+            matches!(outcome, Err(Error::PatchWelcome | Error::Other { errno: ENOSYS }));
+    }
+
+    fn why_no_picture(&self) -> Fault {
+        if self.lacks_feature { Fault::NoFeature(self.inner.id()) } else { Fault::NoFrames }
     }
 
     fn skip_unreferenced(&mut self, skip: bool) {
@@ -199,13 +230,15 @@ impl Decoder {
         packet: &Packet,
         take: &mut impl FnMut(&frame::Video) -> Result<()>,
     ) -> Result<()> {
-        self.met_damage |= self.inner.send_packet(packet).is_err();
+        let sent = self.inner.send_packet(packet);
+        self.note(sent);
         self.receive(take)
     }
 
     /// Gives the pictures that were held back for reordering, and gets ready for a keyframe.
     fn drain(&mut self, take: &mut impl FnMut(&frame::Video) -> Result<()>) -> Result<()> {
-        self.met_damage |= self.inner.send_eof().is_err();
+        let sent = self.inner.send_eof();
+        self.note(sent);
         self.receive(take)?;
         self.inner.flush();
         Ok(())
@@ -218,9 +251,9 @@ impl Decoder {
                     self.met_damage |= self.picture.has_decode_errors();
                     take(&self.picture)?;
                 }
-                Err(error) => {
-                    self.met_damage |=
-                        !matches!(error, Error::Eof | Error::Other { errno: EAGAIN });
+                Err(Error::Eof | Error::Other { errno: EAGAIN }) => return Ok(()),
+                failure => {
+                    self.note(failure);
                     return Ok(());
                 }
             }

@@ -1,21 +1,70 @@
-//! Finds the orientation in an EXIF block.
+//! Reads the tags of an EXIF block, or of a TIFF file, whose layout that has.
 
 use super::picture::Orientation;
 
-const ORIENTATION_TAG: usize = 0x112;
+const ORIENTATION_TAG: u16 = 0x112;
 const ENTRY_BYTES: usize = 12;
 
 /// `None` when the block states none, or is damaged.
 pub(super) fn orientation(exif: &[u8]) -> Option<Orientation> {
     // Some writers keep the prefix that the block has in a JPEG file.
     let tiff = exif.strip_prefix(b"Exif\0\0").unwrap_or(exif);
-    let number = |at: usize, length: usize| {
-        let bytes = tiff.get(at..at + length)?.iter();
+    Orientation::of_exif(Directory::first(tiff)?.value(ORIENTATION_TAG)?)
+}
+
+/// The tags of one picture.
+pub(super) struct Directory<'a> {
+    tiff: &'a [u8],
+    /// Each is a tag, a type, a count, and the values or their place.
+    entries: &'a [[u8; ENTRY_BYTES]],
+}
+
+impl<'a> Directory<'a> {
+    /// `None` when it goes past the end.
+    pub fn first(tiff: &'a [u8]) -> Option<Self> {
+        let empty = Self { tiff, entries: &[] };
+        let (count, rest) = tiff.get(empty.number(tiff.get(4..8)?)..)?.split_at_checked(2)?;
+        Some(Self { tiff, entries: rest.as_chunks().0.get(..empty.number(count))? })
+    }
+
+    pub fn entry(&self, tag: u16) -> Option<&'a [u8; ENTRY_BYTES]> {
+        self.entries.iter().find(|entry| self.number(&entry[..2]) == usize::from(tag))
+    }
+
+    /// `None` when the tag is absent, holds no whole numbers, or goes past the end.
+    pub fn values(&self, tag: u16) -> Option<impl Iterator<Item = usize>> {
+        let entry = self.entry(tag)?;
+        let width = match self.number(&entry[2..4]) {
+            1 => 1,
+            3 => 2,
+            4 => 4,
+            _ => return None,
+        };
+        let length = width * self.number(&entry[4..8]);
+        let bytes =
+            if length <= 4 { &entry[8..] } else { self.tiff.get(self.number(&entry[8..])..)? };
+        Some(bytes.get(..length)?.chunks(width).map(|value| self.number(value)))
+    }
+
+    pub fn value(&self, tag: u16) -> Option<usize> {
+        self.values(tag)?.next()
+    }
+
+    /// A number's bytes, which are given from the lowest up, in this file's order.
+    pub fn in_order<const N: usize>(&self, mut bytes: [u8; N]) -> [u8; N] {
+        if !self.is_little_endian() {
+            bytes.reverse();
+        }
+        bytes
+    }
+
+    fn number(&self, bytes: &[u8]) -> usize {
         let append = |number: usize, &byte: &u8| number << 8 | usize::from(byte);
-        Some(if tiff.starts_with(b"II") { bytes.rfold(0, append) } else { bytes.fold(0, append) })
-    };
-    let directory = number(4, 4)?;
-    let mut entries = (0..number(directory, 2)?).map(|entry| directory + 2 + ENTRY_BYTES * entry);
-    let entry = entries.find(|&entry| number(entry, 2) == Some(ORIENTATION_TAG))?;
-    Orientation::of_exif(number(entry + 8, 2)?)
+        let bytes = bytes.iter();
+        if self.is_little_endian() { bytes.rfold(0, append) } else { bytes.fold(0, append) }
+    }
+
+    fn is_little_endian(&self) -> bool {
+        self.tiff.starts_with(b"II")
+    }
 }

@@ -8,7 +8,9 @@ use ffmpeg_next::format::Pixel;
 use ffmpeg_next::format::context::{Input, StreamIo};
 use ffmpeg_next::packet::Ref;
 use ffmpeg_next::software::scaling;
-use ffmpeg_next::{Dictionary, Error, Packet, codec, color, ffi, frame};
+use ffmpeg_next::{Dictionary, Error, Packet, codec, color, ffi, frame, media};
+
+use super::hdr::Signal;
 
 /// 1.0 in swscale's 16.16 fixed point.
 const UNCHANGED: c_int = 1 << 16;
@@ -76,6 +78,30 @@ pub(super) fn frame_size(parameters: &codec::Parameters) -> (usize, usize) {
     (stated.width.max(0) as usize, stated.height.max(0) as usize)
 }
 
+/// Of a video stream that no container describes. `configuration` is what FFmpeg calls extradata.
+pub(super) fn parameters(id: codec::Id, configuration: &[u8]) -> Result<codec::Parameters, Error> {
+    let mut parameters = codec::Parameters::new();
+    parameters.set_medium(media::Type::Video);
+    parameters.set_id(id);
+    if configuration.is_empty() {
+        return Ok(parameters);
+    }
+    let length = c_int::try_from(configuration.len()).map_err(|_| Error::InvalidData)?;
+    // SAFETY: the buffer is checked for null, and holds the copy and the zeroed padding that
+    // decoders read. `parameters` had none before, and frees this one with FFmpeg's allocator.
+    unsafe {
+        let padded = configuration.len() + ffi::AV_INPUT_BUFFER_PADDING_SIZE as usize;
+        let buffer = ffi::av_mallocz(padded).cast::<u8>();
+        if buffer.is_null() {
+            return Err(Error::Other { errno: ffmpeg_next::error::ENOMEM });
+        }
+        buffer.copy_from_nonoverlapping(configuration.as_ptr(), configuration.len());
+        let stated = parameters.as_mut_ptr();
+        ((*stated).extradata, (*stated).extradata_size) = (buffer, length);
+    }
+    Ok(parameters)
+}
+
 pub(super) fn sample_table(input: &mut Input, stream: usize) -> Vec<Sample> {
     let Some(mut stream) = input.stream_mut(stream) else { return Vec::new() };
     let samples = (0..).map_while(|place| {
@@ -108,11 +134,47 @@ pub(super) fn is_cut_by_edit_list(packet: &Packet) -> bool {
     flags & ffi::AV_PKT_FLAG_DISCARD != 0
 }
 
-/// Has `scaler` read `picture` by its own colour matrix and range. Untagged video is taken for
-/// limited-range BT.601, and untagged grey and JPEG for full range, as the `ffmpeg` program does.
-pub(super) fn use_colours_of(picture: &frame::Video, scaler: &mut scaling::Context) {
+pub(super) fn signal_of_stream(parameters: &codec::Parameters) -> Signal {
+    // SAFETY: both fields are of the struct inside `parameters`, which is borrowed for this read.
+    unsafe {
+        let stated = parameters.as_ptr();
+        signal(&raw const (*stated).color_trc, &raw const (*stated).color_primaries)
+    }
+}
+
+pub(super) fn signal_of_picture(picture: &frame::Video) -> Signal {
+    // SAFETY: both fields are of the struct inside `picture`, which is borrowed for this read.
+    unsafe {
+        let stated = picture.as_ptr();
+        signal(&raw const (*stated).color_trc, &raw const (*stated).color_primaries)
+    }
+}
+
+/// Reads the two as numbers, since a file may state one that their enums lack.
+///
+/// # Safety
+///
+/// Both pointers are valid for reads.
+unsafe fn signal(
+    transfer: *const ffi::AVColorTransferCharacteristic,
+    primaries: *const ffi::AVColorPrimaries,
+) -> Signal {
+    // SAFETY: the pointers are valid, and a C enum is stored as an `int`.
+    let numbers = unsafe { [*transfer.cast::<c_int>(), *primaries.cast::<c_int>()] };
+    Signal { transfer: numbers[0] as u16, primaries: numbers[1] as u16 }
+}
+
+/// Has `scaler` read `picture` by its own colour matrix, or else by `unstated`, and by its range.
+/// Untagged video is taken for limited range, and untagged grey and JPEG for full range, as the
+/// `ffmpeg` program does.
+pub(super) fn use_colours_of(
+    picture: &frame::Video,
+    unstated: color::Space,
+    scaler: &mut scaling::Context,
+) {
     let matrix = match picture.color_space() {
         color::Space::RGB => color::Space::BT470BG,
+        color::Space::Unspecified => unstated,
         space => space,
     };
     let is_full_range = match picture.color_range() {

@@ -5,12 +5,15 @@
 use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read};
 
+use super::form::Form;
+
 /// The orientation is among the first entries of an EXIF block.
 const EXIF_BYTES: u64 = 64 << 10;
 const TRANSPORT_PACKET: u64 = 188;
 
 #[derive(Default)]
 pub(super) struct Framing {
+    pub form: Form,
     pub is_cut_short: bool,
     /// An MP4 file whose header does not list all of its packets.
     pub is_fragmented: bool,
@@ -43,6 +46,7 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn any_format(&mut self) -> io::Result<()> {
         let head = self.peek(4 * TRANSPORT_PACKET)?;
+        self.found.form = Form::of(&head);
         let starts_packet =
             |packet: u64| head.get((packet * TRANSPORT_PACKET) as usize) == Some(&0x47);
         match &head[..] {
@@ -53,6 +57,7 @@ impl Walk<'_> {
             [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => self.webp(),
             [0x89, b'P', b'N', b'G', ..] => self.png(),
             [b'G', b'I', b'F', b'8', ..] => self.gif(),
+            [0xff, 0xd8, 0xff, ..] => self.jpeg(),
             _ if (0..4).all(starts_packet) => {
                 self.skip(self.left.next_multiple_of(TRANSPORT_PACKET))
             }
@@ -69,7 +74,8 @@ impl Walk<'_> {
             };
             self.found.is_fragmented |= &kind == b"moof";
             // Some cameras append data of their own that is not in boxes.
-            let is_needed = [b"moov", b"moof", b"mdat"].contains(&&kind);
+            let is_needed = [b"moov", b"moof", b"mdat"].contains(&&kind)
+                || &kind == b"meta" && self.found.form == Form::Heif;
             match contents {
                 Some(contents) if is_needed || contents <= self.left => self.skip(contents)?,
                 _ => break,
@@ -133,6 +139,21 @@ impl Walk<'_> {
             // A checksum follows each chunk.
             self.skip(length + 4)?;
         }
+    }
+
+    /// Only up to the frame's header. FFmpeg passes over one that it does not know, without a word.
+    fn jpeg(&mut self) -> io::Result<()> {
+        self.skip(2)?;
+        while let [0xff, marker, high, low] = self.bytes()? {
+            match marker {
+                0xc9..=0xcb => self.found.form = Form::Unsupported("a JPEG with arithmetic coding"),
+                // Tables, comments and the notes of applications.
+                0xc4 | 0xcc | 0xdb | 0xdd | 0xe0..=0xef | 0xfe => {}
+                _ => break,
+            }
+            self.skip(u16::from_be_bytes([high, low]).saturating_sub(2).into())?;
+        }
+        Ok(())
     }
 
     /// Some writers leave out the last byte, which marks the end, so a whole block may be last.

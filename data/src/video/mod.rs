@@ -5,6 +5,8 @@
 //! packets are listed without decoding, and only those from a keyframe up to a chosen frame are
 //! decoded. Where packets do not map to pictures one to one, the whole clip is decoded instead.
 //! Of a long MP4 file, only excerpts are read.
+//!
+//! HEIF, TIFF and animated WebP files have readers of their own, since FFmpeg's fall short.
 
 mod clip;
 mod container;
@@ -13,9 +15,15 @@ mod encode;
 mod excerpt;
 mod exif;
 mod ffi;
+mod form;
 mod framing;
+mod hdr;
+mod heif;
 mod index;
 mod picture;
+mod source;
+mod tiff;
+mod webp;
 
 use std::path::Path;
 use std::sync::Once;
@@ -27,9 +35,13 @@ use clip::Clip;
 use container::VideoFile;
 pub(crate) use encode::{png, write_mp4};
 use excerpt::Excerpts;
+use form::Form;
 use index::Index;
+use source::Source;
+use webp::Animation;
 
 const MAX_PIXELS: usize = 16_384 * 8_192;
+const CONVERT: &str = "convert the file to PNG, JPEG or H.264";
 
 /// What is wrong with one file.
 #[derive(Debug, thiserror::Error)]
@@ -56,8 +68,14 @@ pub(crate) enum Fault {
     Damaged { frame: usize },
     #[error("its frames are {width}x{height}, and the limit is {MAX_PIXELS} pixels")]
     FrameTooLarge { width: usize, height: usize },
-    #[error("this FFmpeg has no decoder for its codec ({})", .0.name())]
+    #[error("the image is damaged ({0})")]
+    DamagedImage(String),
+    #[error("this FFmpeg has no decoder for its codec ({}); {CONVERT}", .0.name())]
     NoDecoder(ffmpeg_next::codec::Id),
+    #[error("this FFmpeg cannot decode its variant of {}; {CONVERT}", .0.name())]
+    NoFeature(ffmpeg_next::codec::Id),
+    #[error("Baton cannot read {0}; {CONVERT}")]
+    Unsupported(String),
     #[error("loading was stopped")]
     Stopped,
     #[error("FFmpeg failed: {0}")]
@@ -81,12 +99,26 @@ pub(crate) fn read_frames<T: Clone>(
     stop: &AtomicBool,
 ) -> Result<Vec<T>> {
     initialise();
-    let mut file = VideoFile::open(path, stop)?;
+    let source = Source::open(path)?;
+    let image = match source.form {
+        Form::Heif => heif::read(source.into_bytes()?, stop)?,
+        Form::Tiff => tiff::read(source.into_bytes()?)?,
+        Form::AnimatedWebp => return Animation::open(source, stop)?.frames(choose, keep),
+        _ => return read_stream(VideoFile::of(source, path, stop)?, choose, keep),
+    };
+    Ok(vec![keep(image); choose(1).len()])
+}
+
+fn read_stream<T: Clone>(
+    mut file: VideoFile,
+    choose: &dyn Fn(usize) -> Vec<usize>,
+    keep: Keep<T>,
+) -> Result<Vec<T>> {
     if let Some(excerpts) = Excerpts::plan(&mut file, choose) {
         if let Some(images) = excerpts.decode(&mut file, keep)? {
             return Ok(images);
         }
-        file = VideoFile::open(path, stop)?;
+        file = VideoFile::open(file.path, file.stop)?;
     }
     let clip = Clip::whole(file)?;
     if let Some(index) = Index::of(&clip)
@@ -101,13 +133,22 @@ pub(crate) fn read_frames<T: Clone>(
 /// Decodes the whole file. Unlike [`read_frames`], it fails on damage that a decoder can pass over.
 pub(crate) fn verify(path: &Path) -> Result<()> {
     initialise();
-    decode::verify(&Clip::whole(VideoFile::open(path, &AtomicBool::new(false))?)?)
+    let (source, stop) = (Source::open(path)?, AtomicBool::new(false));
+    match source.form {
+        Form::Stream => decode::verify(&Clip::whole(VideoFile::of(source, path, &stop)?)?),
+        // The other readers pass over nothing on their way to a frame.
+        _ => read_frames(path, &|count| vec![count - 1], &drop, &stop).map(drop),
+    }
 }
 
 /// The container's `description` tag.
 pub(crate) fn description(path: &Path) -> Result<Option<String>> {
     initialise();
-    Ok(VideoFile::open(path, &AtomicBool::new(false))?.tag("description"))
+    let source = Source::open(path)?;
+    Ok(match source.form {
+        Form::Stream => VideoFile::of(source, path, &AtomicBool::new(false))?.tag("description"),
+        _ => None,
+    })
 }
 
 pub(crate) fn library() -> Ffmpeg {
@@ -124,6 +165,13 @@ pub(crate) fn library() -> Ffmpeg {
     Ffmpeg {
         version: format!("{major}.{minor}.{micro}"),
         decoders: codecs.map(|(name, id)| (name, decoder::find(id).is_some())).into(),
+    }
+}
+
+fn check_size(width: usize, height: usize) -> Result<()> {
+    match width.saturating_mul(height) {
+        ..=MAX_PIXELS => Ok(()),
+        _ => Err(Fault::FrameTooLarge { width, height }),
     }
 }
 

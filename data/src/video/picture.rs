@@ -1,9 +1,11 @@
 //! Turns a decoded picture into upright RGB.
 
+use ffmpeg_next::color::Space;
 use ffmpeg_next::format::Pixel;
 use ffmpeg_next::frame;
 use ffmpeg_next::software::scaling::{self, Flags};
 
+use super::hdr::{Signal, ToneMap};
 use super::{Result, ffi};
 use crate::image::Image;
 
@@ -36,21 +38,19 @@ impl Orientation {
         })
     }
 
-    fn apply(self, stored: &frame::Video) -> Image {
-        let (columns, rows) = (stored.width() as usize, stored.height() as usize);
+    pub fn apply(self, stored: Image) -> Image {
+        if self == Self::default() {
+            return stored;
+        }
+        let (columns, rows) = (stored.width, stored.height);
         let (width, height) = if self.transposed { (rows, columns) } else { (columns, rows) };
-        let (bytes, stride) = (stored.data(0), stored.stride(0));
-        let mut rgb = Vec::with_capacity(width * height * 3);
+        let mut rgb = Vec::with_capacity(stored.rgb.len());
         for row in 0..height {
-            if self == Self::default() {
-                rgb.extend_from_slice(&bytes[row * stride..][..width * 3]);
-                continue;
-            }
             for column in 0..width {
                 let (x, y) = if self.transposed { (row, column) } else { (column, row) };
                 let x = if self.reversed_x { columns - 1 - x } else { x };
                 let y = if self.reversed_y { rows - 1 - y } else { y };
-                rgb.extend_from_slice(&bytes[y * stride + x * 3..][..3]);
+                rgb.extend_from_slice(&stored.rgb[(y * columns + x) * 3..][..3]);
             }
         }
         Image { width, height, rgb }
@@ -61,37 +61,58 @@ impl Orientation {
 pub(super) struct Converter {
     /// The container's word, for pictures that carry none of their own.
     orientation: Orientation,
+    /// Likewise.
+    signal: Signal,
     scaler: Option<scaling::Context>,
 }
 
 impl Converter {
-    pub fn new(orientation: Orientation) -> Self {
-        Self { orientation, scaler: None }
+    pub fn new(orientation: Orientation, signal: Signal) -> Self {
+        Self { orientation, signal, scaler: None }
     }
 
     pub fn convert(&mut self, picture: &frame::Video) -> Result<Image> {
-        let (format, width, height) = (picture.format(), picture.width(), picture.height());
-        let source = scaling::context::Definition { format, width, height };
-        let scaler = match self.scaler.take().filter(|scaler| *scaler.input() == source) {
-            Some(scaler) => scaler,
-            // The `ffmpeg` program's filter. At equal size it acts on the chroma alone.
-            None => scaling::Context::get(
-                format,
-                width,
-                height,
-                Pixel::RGB24,
-                width,
-                height,
-                Flags::BICUBIC,
-            )?,
-        };
-        let scaler = self.scaler.insert(scaler);
-        ffi::use_colours_of(picture, scaler);
-        let mut stored = frame::Video::empty();
-        scaler.run(picture, &mut stored)?;
-
+        let stored = self.unturned(picture, ffi::signal_of_picture(picture).or(self.signal))?;
         let matrix = picture.side_data(frame::side_data::Type::DisplayMatrix);
         let orientation = matrix.and_then(|matrix| Orientation::of(matrix.data()));
-        Ok(orientation.unwrap_or(self.orientation).apply(&stored))
+        Ok(orientation.unwrap_or(self.orientation).apply(stored))
+    }
+
+    /// As it is stored, and by `signal` whatever the picture states.
+    pub fn unturned(&mut self, picture: &frame::Video, signal: Signal) -> Result<Image> {
+        if let Some(tone_map) = ToneMap::of(signal) {
+            let exact = Flags::BICUBIC | Flags::ACCURATE_RND | Flags::BITEXACT;
+            let deep = self.in_format(picture, Pixel::RGB48LE, exact, Space::BT2020NCL)?;
+            return Ok(tone_map.apply(&deep));
+        }
+        // The `ffmpeg` program's filter. At equal size it acts on the chroma alone.
+        let padded = self.in_format(picture, Pixel::RGB24, Flags::BICUBIC, Space::BT470BG)?;
+        let (width, height) = (padded.width() as usize, padded.height() as usize);
+        let rows = padded.data(0).chunks(padded.stride(0)).map(|row| &row[..width * 3]);
+        Ok(Image { width, height, rgb: Vec::from_iter(rows).concat() })
+    }
+
+    /// `matrix` is for a picture that states none.
+    fn in_format(
+        &mut self,
+        picture: &frame::Video,
+        target: Pixel,
+        flags: Flags,
+        matrix: Space,
+    ) -> Result<frame::Video> {
+        let (format, width, height) = (picture.format(), picture.width(), picture.height());
+        let source = scaling::context::Definition { format, width, height };
+        let fits = |scaler: &scaling::Context| {
+            *scaler.input() == source && scaler.output().format == target
+        };
+        let scaler = match self.scaler.take().filter(fits) {
+            Some(scaler) => scaler,
+            None => scaling::Context::get(format, width, height, target, width, height, flags)?,
+        };
+        let scaler = self.scaler.insert(scaler);
+        ffi::use_colours_of(picture, matrix, scaler);
+        let mut converted = frame::Video::empty();
+        scaler.run(picture, &mut converted)?;
+        Ok(converted)
     }
 }

@@ -80,7 +80,7 @@ impl Courier {
             }
         };
         let thread = thread::Builder::new().name(format!("courier-{own}")).spawn(serve);
-        thread.map_err(|error| Error::Failed(format!("no thread: {error}")))?;
+        thread.map_err(|error| Error::no_thread(&format!("device {own}"), &error))?;
         Ok(Self(errands))
     }
 

@@ -167,9 +167,9 @@ impl Workers {
                 inbox.into_iter().for_each(|command| command(&mut worker));
             };
             let thread = thread::Builder::new().name(format!("device-{index}")).spawn(serve);
-            workers
-                .threads
-                .push(thread.map_err(|error| Error::Failed(format!("no thread: {error}")))?);
+            workers.threads.push(
+                thread.map_err(|error| Error::no_thread(&format!("device {index}"), &error))?,
+            );
             workers.commands.push(commands);
             readiness.push(is_ready);
         }

@@ -236,7 +236,7 @@ impl Mesh {
         let mesh = self.clone();
         let thread = thread::Builder::new().name(name).spawn(move || body(&mesh));
         thread.map_err(|error| {
-            let error = Error::Failed(format!("rank {} has no thread: {error}", self.rank));
+            let error = Error::no_thread(&format!("rank {}", self.rank), &error);
             self.end(Err(error.clone())).err().unwrap_or(error)
         })
     }

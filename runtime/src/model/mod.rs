@@ -132,7 +132,9 @@ impl Model {
             return Ok(layers);
         }
         let groups = self.groups();
-        let nearest = groups.iter().min_by_key(|group| strsim::damerau_levenshtein(group, name));
+        let distance = |group: &&_| strsim::damerau_levenshtein(AsRef::<str>::as_ref(*group), name);
+        let is_near = |group: &&_| 2 * distance(group) <= name.len();
+        let nearest = groups.iter().filter(is_near).min_by_key(distance);
         let hint = nearest.map(|group| format!(" Did you mean `{group}`?")).unwrap_or_default();
         let groups = groups.join(", ");
         Err(Error::Invalid(format!("the model has no group `{name}`.{hint} It has {groups}")))

@@ -104,7 +104,7 @@ fn no_header(head: &str, columns: &[&str]) -> String {
     } else if first_line.is_empty() {
         format!("the file is empty; it needs a header with {}, and rows", listed(columns))
     } else if first_line.starts_with('[') {
-        "this looks like a JSON list; write one object a line, without the brackets".to_owned()
+        format!("this looks like a JSON list; its entries must be objects with {}", listed(columns))
     } else {
         format!(
             "found no header with the columns {}, separated by commas, semicolons or tabs, \

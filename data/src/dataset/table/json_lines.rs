@@ -40,7 +40,7 @@ pub(super) fn read<const N: usize>(
     Ok(())
 }
 
-fn cells<'a, const N: usize>(
+pub(super) fn cells<'a, const N: usize>(
     members: &'a [(String, Value)],
     columns: [&str; N],
 ) -> std::result::Result<[Cow<'a, str>; N], String> {
@@ -51,10 +51,12 @@ fn cells<'a, const N: usize>(
             Some((_, Value::String(text))) => *cell = Cow::Borrowed(text),
             Some((_, Value::Number(number))) => *cell = Cow::Owned(number.to_string()),
             Some((_, Value::Null)) | None => {}
-            Some((key, _)) => return Err(format!("`{key}` is not a string; write one a line")),
+            Some((key, _)) => {
+                return Err(format!("`{key}` is not a string; write one in each row"));
+            }
         }
         if named.next().is_some() {
-            return Err(format!("two keys are named `{column}`; write one a line"));
+            return Err(format!("two keys are named `{column}`; write one in each row"));
         }
     }
     Ok(cells)
@@ -69,6 +71,9 @@ fn members(line: &str) -> std::result::Result<Vec<(String, Value)>, String> {
         let rest = &line[line.floor_char_boundary(error.column().saturating_sub(1))..];
         let fix = match rest.starts_with("NaN") || rest.starts_with("Infinity") {
             true => "JSON has no such number, so write null",
+            false if line == "{" => {
+                "this is one object over many lines. Give a list of objects, or one on each line"
+            }
             false => "write one whole object a line, with no comma after its last value",
         };
         let rest: String = rest.chars().take(QUOTED_CHARACTERS).collect();
@@ -76,7 +81,7 @@ fn members(line: &str) -> std::result::Result<Vec<(String, Value)>, String> {
     })
 }
 
-struct Members;
+pub(super) struct Members;
 
 impl<'de> Visitor<'de> for Members {
     type Value = Vec<(String, Value)>;

@@ -1,10 +1,12 @@
-//! The one reader of tables with named columns: CSV with any common delimiter, or JSON Lines.
+//! The one reader of tables with named columns: CSV with any common delimiter, JSON Lines, or a JSON
+//! list of objects.
 //!
 //! Rows stream through, so memory does not grow with the file. Cells stay text, so ids keep their
 //! leading zeros.
 
 mod delimited;
 mod json_lines;
+mod json_list;
 mod rows;
 
 use std::io::{self, Read};
@@ -12,7 +14,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::DroppedRow;
-use crate::{Error, Result, storage};
+use crate::{Error, Result, binary, storage};
 
 pub(super) const NOT_UTF8: &str = "the text is not UTF-8; save the file as UTF-8";
 
@@ -36,6 +38,12 @@ pub(super) fn read<const N: usize>(
 ) -> Result<Vec<DroppedRow>> {
     let (head, rest) = open(path)
         .map_err(|error| Error::in_file(path, format!("cannot read the table: {error}")))?;
+    // An archive may hold a table as it is, which would be read with whatever follows it.
+    if (head.contains(&0) || head.utf8_chunks().nth(1).is_some())
+        && let Some(refusal) = binary::refusal(path, "a CSV or JSON table")
+    {
+        return Err(Error::in_file(path, refusal));
+    }
     let (mut complete, mut dropped) = (0_usize, Vec::new());
     let table = Arc::<Path>::from(path);
     let reasons = columns.map(|column| Arc::<str>::from(format!("`{column}` is empty")));
@@ -56,15 +64,29 @@ pub(super) fn read<const N: usize>(
         complete += 1;
         visit(cells)
     };
-    if trim(&String::from_utf8_lossy(&head)).starts_with('{') {
+    let start = String::from_utf8_lossy(&head);
+    if trim(&start).starts_with('{') {
         json_lines::read(path, head.chain(rest), columns, sort_row)?;
+    } else if json_list::is_start(&start) {
+        json_list::read(path, head.chain(rest), columns, sort_row)?;
     } else {
         delimited::read(path, &head, rest, columns, sort_row)?;
     }
     if complete == 0 {
-        return Err(Error::in_file(path, format!("no row has all of {}", listed(&columns))));
+        return Err(Error::in_file(
+            path,
+            format!(
+                "no row has all of {}. Give those names to the columns or keys",
+                listed(&columns)
+            ),
+        ));
     }
     Ok(dropped)
+}
+
+/// Tells whether a file begins as a JSON list of objects.
+pub fn is_json_list(path: &Path) -> bool {
+    open(path).is_ok_and(|(head, _)| json_list::is_start(&String::from_utf8_lossy(&head)))
 }
 
 /// The first bytes of a text and the rest.
