@@ -83,6 +83,7 @@ gpu-bundle: setup python-tools
 
 lint: setup python-tools
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 examples/*/src/main.rs
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 	$(WITH_NCCL_HEADERS) cargo clippy $(CARGO_FLAGS) --all-targets --no-default-features --features nccl -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc $(CARGO_FLAGS) --no-deps

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::{CLIPS, Scratch, fixture};
+use crate::support::{CLIPS, Scratch, clip_table, fixture, read_json};
 
 #[test]
 fn a_bad_config_is_refused_before_anything_is_written() {
@@ -66,10 +66,11 @@ fn a_bad_config_is_refused_before_anything_is_written() {
     }
 }
 
-/// The first 24 training clips, in order, with one row changed.
+/// Lists the first 24 training clips in order, with one row changed, and returns the command to train
+/// on them.
 fn train_with_a_row(scratch: &Scratch, row: &str) -> &'static str {
     scratch.link("clips/train", &CLIPS.join("train"));
-    let manifest = fs::read_to_string(CLIPS.join("train.csv")).unwrap();
+    let manifest = clip_table("train.csv");
     let mut rows: Vec<_> = manifest.lines().take(25).collect();
     rows[20] = row;
     scratch.write("clips/train.csv", rows.join("\n"));
@@ -92,21 +93,15 @@ fn an_unreadable_video_ends_the_run_and_keeps_the_updates_before_it() {
 
     fs::copy(CLIPS.join("test/a-red-ring-moves-up-0.mp4"), scratch.path("clips/broken.mp4"))
         .unwrap();
-    let resumed = scratch.run(command);
-    assert!(
-        resumed.status == Some(0) && resumed.stderr.contains("update-00000001-epoch-0"),
-        "{}",
-        resumed.stderr
-    );
-    assert_eq!(scratch.lines("run/metrics.jsonl", "loss").len(), 4);
+    scratch.succeeds(command).assert_says("update-00000001-epoch-0");
+    assert_eq!(scratch.updates("run").len(), 4);
 }
 
 #[test]
 fn a_panic_inside_a_stage_names_the_layer_and_its_device() {
     // The tokenizer fits the model's vocabulary by count, but adds an id that the model lacks.
     let scratch = Scratch::new();
-    let tokenizer = fs::read_to_string(fixture("golden/text/tokenizer.json")).unwrap();
-    let mut tokenizer: serde_json::Value = serde_json::from_str(&tokenizer).unwrap();
+    let mut tokenizer = read_json(&fixture("golden/text/tokenizer.json"));
     tokenizer["post_processor"]["sep"][1] = 1000.into();
     scratch.write("text/tokenizer.json", tokenizer.to_string());
     scratch.link("text/config.json", &fixture("golden/text/config.json"));
@@ -122,11 +117,8 @@ fn a_panic_inside_a_stage_names_the_layer_and_its_device() {
 fn a_value_that_is_not_finite_stops_the_run_or_skips_the_update() {
     let scratch = Scratch::new();
     let diverge = "train TINY --set optimizer.args.lr=1e30 --set trainer.epochs=20";
-    scratch.fails(
-        &format!("{diverge} --out stops"),
-        1,
-        &["on logical device", "micro-batch 1 of update 2", "not finite"],
-    );
+    let parts = ["on logical device", "micro-batch 1 of update 2", "not finite"];
+    scratch.fails(&format!("{diverge} --out stops"), 1, &parts);
     let unchecked = "--out skips --set pipeline.enableFloatingPointExceptions=false";
     scratch.fails(&format!("{diverge} {unchecked}"), 1, &["50 updates in a row", "update 51"]);
 }
@@ -135,14 +127,11 @@ fn a_value_that_is_not_finite_stops_the_run_or_skips_the_update() {
 fn a_run_is_neither_overwritten_nor_resumed_as_another_model() {
     let scratch = Scratch::new();
     scratch.json("train TINY --out run --max-updates 1");
-    let config = fs::read(scratch.path("run/config.json")).unwrap();
+    let config = scratch.read("run/config.json");
     scratch.fails("train TINY --out run", 2, &["already holds a run", "--resume"]);
-    scratch.fails(
-        "train TINY --out run --resume --set arch.args.projection_dim=8",
-        2,
-        &["another model", "txt_proj"],
-    );
-    assert_eq!(fs::read(scratch.path("run/config.json")).unwrap(), config);
+    let narrower = "train TINY --out run --resume --set arch.args.projection_dim=8";
+    scratch.fails(narrower, 2, &["another model", "txt_proj"]);
+    assert_eq!(scratch.read("run/config.json"), config);
     scratch.fails("export . --out weights.safetensors", 2, &["no checkpoint"]);
 }
 
@@ -161,7 +150,7 @@ fn neither_a_users_config_nor_a_log_without_a_checkpoint_is_lost() {
     let own = format!("// mine\n{}", fs::read_to_string(fixture("tiny.json")).unwrap());
     scratch.write("own/config.json", &own);
     scratch.fails("train own/config.json --out own", 2, &["config.json", "overwrite"]);
-    assert_eq!(fs::read_to_string(scratch.path("own/config.json")).unwrap(), own);
+    assert_eq!(scratch.text("own/config.json"), own);
 
     scratch.json("train TINY --out run --max-updates 3");
     fs::remove_dir_all(scratch.path("run/checkpoints")).unwrap();

@@ -1,10 +1,10 @@
-//! `baton check`.
+//! Tests `baton check`.
 
 use std::fs;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::support::{CLIPS, Scratch};
+use crate::support::{CLIPS, Scratch, clip_table};
 
 const OWN_SETS: &str = "check TINY --set data_loader.training.data_dir=clips \
     --set data_loader.inference.data_dir=clips --set data_loader.inference.subsample=1";
@@ -12,7 +12,7 @@ const OWN_SETS: &str = "check TINY --set data_loader.training.data_dir=clips \
 #[test]
 fn sound_data_passes() {
     let report = Scratch::new().json("check TINY");
-    let rows = fs::read_to_string(CLIPS.join("train.csv")).unwrap().lines().count() - 1;
+    let rows = clip_table("train.csv").lines().count() - 1;
     assert_eq!(report["ok"], true);
     assert_eq!(report["training"], json!({"items": rows, "bad_files": [], "dropped_rows": []}));
     assert_eq!(report["inference"]["items"], rows / 4);
@@ -21,10 +21,10 @@ fn sound_data_passes() {
 #[test]
 fn every_fault_of_both_sets_is_named_with_its_reason() {
     let scratch = Scratch::new();
-    let table = fs::read_to_string(CLIPS.join("train.csv")).unwrap();
+    let table = clip_table("train.csv");
     let first = table.lines().nth(1).unwrap().split(',').next().unwrap();
     let clip = fs::read(CLIPS.join(first)).unwrap();
-    // Zeros in place of the last frames, which inference would not draw.
+    // Zeros replace the last frames, which inference would not draw.
     let mut damaged = clip.clone();
     let end = clip.windows(4).position(|name| name == b"moov").unwrap() - 4;
     damaged[end - 60..end].fill(0);
@@ -44,7 +44,7 @@ fn every_fault_of_both_sets_is_named_with_its_reason() {
         (scratch.run(OWN_SETS), scratch.run(&format!("{OWN_SETS} --workers 7 --json")));
     assert_eq!((text.status, json.status), (Some(2), Some(2)), "{}", text.stderr);
     assert!(text.stderr.contains("found 7 faults"), "{}\n{}", text.stdout, text.stderr);
-    let report: Value = serde_json::from_str(&json.stdout).unwrap();
+    let report = json.json();
     assert_eq!(report["ok"], false);
     for (set, expected) in [
         (
@@ -70,7 +70,7 @@ fn every_fault_of_both_sets_is_named_with_its_reason() {
 fn a_files_name_cannot_forge_a_line() {
     let scratch = Scratch::new();
     scratch.link("clips/train", &CLIPS.join("train"));
-    let table = fs::read_to_string(CLIPS.join("train.csv")).unwrap();
+    let table = clip_table("train.csv");
     let rows: String = table.split_inclusive('\n').take(3).collect();
     for name in ["clips/train.csv", "clips/test.csv"] {
         scratch.write(name, format!("{rows}\"a\nforged\r\x1b[2K.mp4\",a ball\n"));

@@ -1,6 +1,4 @@
-//! Runs that take minutes each. They download DistilBERT and ViT, and need about 16 GiB of memory.
-
-use baton_runtime::TensorFile;
+//! These runs take minutes each. They download DistilBERT and ViT, and need about 16 GiB of memory.
 
 use crate::memory::check_devices;
 use crate::published::{TARGET, lay_out_datasets};
@@ -18,20 +16,16 @@ fn the_target_config_validates_and_trains_with_only_its_paths_replaced() {
     println!("{summary}\n{} MiB", bytes >> 20);
     check_devices(&summary);
     assert!(bytes < 10 << 30);
-    // The published 182,581,760, and the learned temperature.
-    let weights = TensorFile::open(
-        &scratch.path(summary["checkpoint"].as_str().unwrap()).join("weights.safetensors"),
-    );
-    let shapes = weights.unwrap().shapes();
-    assert_eq!(
-        shapes.values().map(|shape| shape.iter().product::<i64>()).sum::<i64>(),
-        182_581_761
-    );
-    let updates = scratch.lines("run/metrics.jsonl", "loss");
+    // The model has the published 182,581,760 parameters, and the learned temperature.
+    let checkpoint = summary["checkpoint"].as_str().unwrap();
+    let shapes = scratch.tensors(&format!("{checkpoint}/weights.safetensors")).shapes();
+    let parameters = shapes.values().map(|shape| shape.iter().product::<i64>()).sum::<i64>();
+    assert_eq!(parameters, 182_581_761);
+    let updates = scratch.updates("run");
     assert_eq!(column(&updates, "/samples"), [210.0; 2]);
     let losses = column(&updates, "/loss");
     assert!(losses[1] < losses[0], "{losses:?}");
-    assert_eq!(column(&scratch.lines("run/metrics.jsonl", "metrics"), "/items"), [33.0; 2]);
+    assert_eq!(column(&scratch.validations("run"), "/items"), [33.0; 2]);
 }
 
 #[test]
@@ -47,8 +41,8 @@ fn from_pretrained_weights_the_full_model_learns_real_clips() {
         "--set trainer.epochs=30 --set trainer.save_period=30 --set trainer.monitor=off";
     scratch.json(&format!("train finetune.json --out run {every_33_clips} {}", loaders.join(" ")));
 
-    let losses = column(&scratch.lines("run/metrics.jsonl", "loss"), "/loss");
-    let recalls = column(&scratch.lines("run/metrics.jsonl", "metrics"), "/metrics/t2v_metrics/R1");
+    let losses = column(&scratch.updates("run"), "/loss");
+    let recalls = column(&scratch.validations("run"), "/metrics/t2v_metrics/R1");
     println!("loss {losses:.3?}\nR1 {recalls:.1?}");
     assert_eq!(losses.len(), 30);
     assert!(losses[29] < losses[0] / 2.0 && recalls[30] > recalls[0] + 30.0);
@@ -72,7 +66,7 @@ fn the_demo_learns_shape_colour_and_motion() {
 fn under_three_budgets_the_full_model_takes_less_memory_and_gives_the_same_bits() {
     let scratch = Scratch::new();
     scratch.link("webvid.json", &repository("configs/webvid-2f.json"));
-    // One long caption and one clip, so that every micro-batch has the largest shapes.
+    // With one long caption and one clip, every micro-batch has the largest shapes.
     scratch.link("clip.mp4", &sample("clips/mdn/flower.mp4"));
     let rows = (0..56).map(|row| {
         scratch.link(&format!("{row}.mp4"), &scratch.path("clip.mp4"));

@@ -1,27 +1,27 @@
-//! The tiny model through the pipeline, against numbers from the published implementation.
+//! Checks the tiny model in a pipeline against numbers from the published implementation.
 
 use std::num::NonZeroU32;
 
 use baton_runtime::GroupDevices::{All, Each};
-use baton_runtime::{Group, Pipeline, Placement, Recompute, Schedule, Split};
-use baton_stages::frozen::{self, Config, LossKind, Negatives};
+use baton_runtime::{Pipeline, Placement, ProcessGroup, Recompute, Schedule, Split};
+use baton_stages::frozen_in_time;
+use baton_stages::frozen_in_time::{Config, LossKind, Negatives};
 use baton_stages::retrieval::{self, Ties};
-use serde_json::Value;
 use tch::{Device, Kind, Tensor};
 
 use crate::golden_model::{
     self, assert_close, check_embeddings, check_half_precision, expected, tiny, train,
 };
 use crate::gpu_checks;
-use crate::support::fixture;
+use crate::support::{fixture, read_json};
 
 const SCHEDULES: [Schedule; 4] =
     [Schedule::GPipe, Schedule::OneForwardOneBackward, Schedule::ZeroBubble, Schedule::Auto];
 const RETENTIONS: [Recompute; 3] = [Recompute::Never, Recompute::Always, Recompute::Replay];
 
-/// On four devices, with the golden weights.
+/// Builds a pipeline on four devices, with the golden weights.
 fn pipeline(config: &Config, schedule: Schedule, recompute: Recompute, compute: Kind) -> Pipeline {
-    let model = frozen::model(config).unwrap();
+    let model = frozen_in_time::model(config).unwrap();
     let groups = [
         ("txt_embeddings", All(0)),
         ("txt_transformer", Each(vec![0, 1])),
@@ -33,7 +33,7 @@ fn pipeline(config: &Config, schedule: Schedule, recompute: Recompute, compute: 
     let mut split =
         Split::new(Placement::new(&model, &groups, None).unwrap(), vec![Device::Cpu; 4]);
     (split.schedule, split.recompute) = (schedule, recompute);
-    golden_model::pipeline(config, split, compute, &Group::default())
+    golden_model::pipeline(config, split, compute, &ProcessGroup::default())
 }
 
 fn plain_pipeline(config: &Config) -> Pipeline {
@@ -90,20 +90,15 @@ fn six_adamw_updates_match() {
 fn the_norm_softmax_loss_matches() {
     let mut config = tiny(Negatives::Batch);
     (config.loss, config.temperature) = (LossKind::NormSoftmax, 0.05);
-    assert_close(
-        &train(&mut plain_pipeline(&config), 1, 3),
-        &expected("batch/norm_softmax_loss"),
-        "loss",
-    );
+    let loss = train(&mut plain_pipeline(&config), 1, 3);
+    assert_close(&loss, &expected("batch/norm_softmax_loss"), "loss");
 }
 
 #[test]
 fn half_precision_stays_near_the_exact_gradients() {
     for (compute, share) in [(Kind::Half, 2e-2), (Kind::BFloat16, 1e-1)] {
-        check_half_precision(
-            pipeline(&tiny(Negatives::Batch), Schedule::Auto, Recompute::Auto, compute),
-            share,
-        );
+        let pipeline = pipeline(&tiny(Negatives::Batch), Schedule::Auto, Recompute::Auto, compute);
+        check_half_precision(pipeline, share);
     }
 }
 
@@ -114,8 +109,8 @@ fn the_gpu_checks_pass_on_the_cpu() {
 
 #[test]
 fn metrics_match_under_the_published_tie_rule() {
-    let cases: Vec<Value> =
-        serde_json::from_slice(&std::fs::read(fixture("golden/metrics.json")).unwrap()).unwrap();
+    let cases = read_json(&fixture("golden/metrics.json"));
+    let cases = cases.as_array().unwrap();
     assert_eq!(cases.len(), 4);
     for case in cases {
         let similarity: Vec<Vec<f32>> = serde_json::from_value(case["similarity"].clone()).unwrap();
@@ -123,23 +118,15 @@ fn metrics_match_under_the_published_tie_rule() {
         // Against the identity, each caption's embedding is its row of similarities.
         let identity = Tensor::eye(videos as i64, tch::kind::FLOAT_CPU);
         let counts = vec![captions / videos; videos];
-        let scores = retrieval::score(
-            &Tensor::from_slice2(&similarity),
-            &identity,
-            &counts,
-            Ties::Published,
-        )
-        .unwrap();
+        let text = Tensor::from_slice2(&similarity);
+        let scores = retrieval::score(&text, &identity, &counts, Ties::Published).unwrap();
         for (group, metrics) in
             [("t2v_metrics", scores.text_to_video), ("v2t_metrics", scores.video_to_text)]
         {
             for (name, figure) in metrics.iter() {
                 let expected = case[group][name].as_f64().unwrap();
-                assert!(
-                    (figure - expected).abs() < 1e-9,
-                    "{}: {group} {name} is {figure}, not {expected}",
-                    case["name"]
-                );
+                let is_close = (figure - expected).abs() < 1e-9;
+                assert!(is_close, "{}: {group} {name} is {figure}, not {expected}", case["name"]);
             }
         }
     }
@@ -150,7 +137,7 @@ fn the_full_models_have_the_published_number_of_parameters() {
     for (patch_size, published) in [(32, 182_581_760), (16, 180_925_184)] {
         let mut config = Config::default();
         (config.video.patch_size, config.loss) = (patch_size, LossKind::NormSoftmax);
-        let model = frozen::model(&config).unwrap();
+        let model = frozen_in_time::model(&config).unwrap();
         let sizes: Vec<i64> =
             model.parameter_shapes().map(|(_, shape)| shape.iter().product()).collect();
         assert_eq!((sizes.len(), sizes.iter().sum()), (327, published));

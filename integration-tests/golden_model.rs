@@ -1,14 +1,15 @@
-//! The tiny model that has golden numbers, and how results are compared with them. The numbers are
+//! Builds the tiny model that has golden numbers, and compares results with them. The numbers are
 //! compiled in, so that the GPU check needs no other file.
 
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use baton_runtime::{
-    Batch, Error, Group, LossScaling, Optimizer, Options, Pipeline, Split, TensorFile,
+    Batch, Error, LossScaling, Optimizer, Options, Pipeline, ProcessGroup, Split, TensorFile,
 };
-use baton_stages::frozen::weights::{self, Inflation};
-use baton_stages::frozen::{self, Config, Negatives};
+use baton_stages::frozen_in_time;
+use baton_stages::frozen_in_time::weights::Inflation;
+use baton_stages::frozen_in_time::{Config, Negatives, weights};
 use tch::{Kind, Tensor};
 
 thread_local! {
@@ -17,14 +18,14 @@ thread_local! {
     static EXPECTED: TensorFile = opened(include_bytes!("fixtures/golden/expected.safetensors"));
 }
 
-/// Set by `gpu-check` on dry GPUs. Only shapes are then compared, so that each check runs to its end.
+/// `gpu-check` sets this on dry GPUs. Only shapes are then compared, so that each check runs to its end.
 pub static IS_DRY: AtomicBool = AtomicBool::new(false);
 
 pub fn has_numbers() -> bool {
     !IS_DRY.load(Ordering::Relaxed)
 }
 
-/// The file is gone at once, and lives on while it is open.
+/// Opens the bytes as a tensor file, which is deleted at once and lives on while it is open.
 fn opened(bytes: &[u8]) -> TensorFile {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(bytes).unwrap();
@@ -47,9 +48,10 @@ pub fn tiny(negatives: Negatives) -> Config {
     config
 }
 
-/// With the golden weights. The ranks of a group drive equal numbers of devices.
-pub fn pipeline(config: &Config, split: Split, compute: Kind, group: &Group) -> Pipeline {
-    let (model, own_devices) = (frozen::model(config).unwrap(), split.devices.len() / group.size());
+/// Builds a pipeline with the golden weights. The ranks of a group drive equal numbers of devices.
+pub fn pipeline(config: &Config, split: Split, compute: Kind, group: &ProcessGroup) -> Pipeline {
+    let (model, own_devices) =
+        (frozen_in_time::model(config).unwrap(), split.devices.len() / group.size());
     let weights = WEIGHTS.with(|file| weights::checkpoint(&model, file, Inflation::Zeros).unwrap());
     let mut options = Options::default();
     options.compute = compute;
@@ -58,7 +60,7 @@ pub fn pipeline(config: &Config, split: Split, compute: Kind, group: &Group) -> 
     pipeline
 }
 
-/// The twelve pairs, cut as evenly as they can be.
+/// Cuts the twelve pairs into `count` micro-batches, as evenly as it can.
 pub fn micro_batches(count: i64, frames: i64) -> Vec<Batch> {
     let [ids, mask, video] = ["input_ids", "attention_mask", "video"]
         .map(|name| INPUTS.with(|file| file.read(name).unwrap()));
@@ -71,37 +73,37 @@ pub fn micro_batches(count: i64, frames: i64) -> Vec<Batch> {
         let rows = 12 * index / count..12 * (index + 1) / count;
         let clips =
             video.slice(0, rows.start, rows.end, 1).narrow(1, 0, frames).to_kind(Kind::Float);
-        frozen::batch(&rows.map(caption).collect::<Vec<_>>(), clips).unwrap()
+        frozen_in_time::batch(&rows.map(caption).collect::<Vec<_>>(), clips).unwrap()
     };
     (0..count).map(batch).collect()
 }
 
-/// The loss before each update.
+/// Trains, and returns the loss before each update.
 pub fn train(pipeline: &mut Pipeline, updates: usize, micro_batch_count: i64) -> Tensor {
     let mut optimizer = Optimizer::adamw(1e-3);
     (optimizer.betas, optimizer.weight_decay) = ((0.98, 0.9), 0.2);
     optimizer.loss_scaling = LossScaling::Static(1024.0);
     let inputs = (0..updates).map(|_| Ok::<_, Error>(micro_batches(micro_batch_count, 2)));
     let mut losses = Vec::new();
-    pipeline.train(frozen::TRAIN, &optimizer, inputs, |report| losses.push(report.loss)).unwrap();
+    pipeline
+        .train(frozen_in_time::TRAIN, &optimizer, inputs, |report| losses.push(report.loss))
+        .unwrap();
     Tensor::from_slice(&losses).squeeze()
 }
 
 pub fn check_embeddings(mut pipeline: Pipeline) {
     for frames in [1, 2, 4] {
-        let outputs = pipeline.forward(frozen::EMBED, &micro_batches(5, frames)).unwrap();
+        let outputs = pipeline.forward(frozen_in_time::EMBED, &micro_batches(5, frames)).unwrap();
         let joined = |name| {
-            Tensor::cat(
-                &outputs.iter().map(|batch| batch.field(name).unwrap()).collect::<Vec<_>>(),
-                0,
-            )
+            let parts = outputs.iter().map(|batch| batch.field(name).unwrap()).collect::<Vec<_>>();
+            Tensor::cat(&parts, 0)
         };
         assert_close(&joined("text"), &expected("text"), "text");
         assert_close(&joined("video"), &expected(&format!("video_{frames}_frames")), "video");
     }
 }
 
-/// For whole-batch negatives.
+/// Checks the loss and gradients to within `share`. The pipeline must use whole-batch negatives.
 pub fn check_half_precision(mut pipeline: Pipeline, share: f64) {
     let loss = train(&mut pipeline, 1, 3);
     assert_within(share, &loss, &expected("batch/loss"), "loss");
@@ -114,7 +116,7 @@ pub fn check_half_precision(mut pipeline: Pipeline, share: f64) {
     }
 }
 
-/// max|got - expected| <= `share` x max|expected| + 1e-6.
+/// Asserts that max|got - expected| <= `share` x max|expected| + 1e-6.
 #[track_caller]
 pub fn assert_within(share: f64, got: &Tensor, expected: &Tensor, what: &str) {
     assert_eq!(got.size(), expected.size(), "{what}");
@@ -127,7 +129,7 @@ pub fn assert_within(share: f64, got: &Tensor, expected: &Tensor, what: &str) {
     assert!(error <= allowed, "{what}: off by {error:e}, and {allowed:e} is allowed");
 }
 
-/// The tolerance of the golden numbers.
+/// Compares two tensors at the tolerance of the golden numbers.
 #[track_caller]
 pub fn assert_close(got: &Tensor, expected: &Tensor, what: &str) {
     assert_within(1e-4, got, expected, what);

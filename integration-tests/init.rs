@@ -1,17 +1,17 @@
-//! From a folder of clips and a table to a search, with no config edited.
+//! Goes from a folder of clips and a table to a search, with no config edited.
 
 use std::collections::BTreeSet;
-use std::fs;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::support::{CLIPS, Scratch, sample};
+use crate::support::{CLIPS, Scratch, clip_table, sample};
 
-/// `$clips` has 72 clips and no table, and `base` is a run of the tiny model. Returns the rows.
+/// Puts 72 clips and no table in `$clips`, and a run of the tiny model in `base`. It returns the
+/// table's rows.
 fn lay_out(scratch: &Scratch) -> Vec<String> {
     scratch.json("train TINY --max-updates 1 --out base");
     scratch.link("$clips/test", &CLIPS.join("test"));
-    fs::read_to_string(CLIPS.join("test.csv")).unwrap().lines().skip(1).map(String::from).collect()
+    clip_table("test.csv").lines().skip(1).map(String::from).collect()
 }
 
 fn paths(scratch: &Scratch, table: &str) -> BTreeSet<String> {
@@ -22,25 +22,18 @@ fn paths(scratch: &Scratch, table: &str) -> BTreeSet<String> {
 fn init_train_index_and_search_follow_one_another() {
     let scratch = Scratch::new();
     let rows = lay_out(&scratch).join("\r\n").replace(',', ";");
-    scratch.write(
-        "$clips/My.CSV",
-        format!("\u{feff}Summer\r\n\r\nPath;Caption\r\n{rows}\r\ngone.mp4;it is gone"),
-    );
+    let table = format!("\u{feff}Summer\r\n\r\nPath;Caption\r\n{rows}\r\ngone.mp4;it is gone");
+    scratch.write("$clips/My.CSV", table);
     let written =
         scratch.json("init $clips --from base --out new/mine.json --set trainer.epochs=2");
-    assert_eq!(
-        [&written["training_items"], &written["held_out_items"], &written["updates"]],
-        [58, 14, 2]
-    );
+    let counts = ["training_items", "held_out_items", "updates"].map(|key| &written[key]);
+    assert_eq!(counts, [58, 14, 2]);
     assert!(written["expected_seconds"].as_f64() > Some(0.0));
-    assert!(
-        paths(&scratch, "new/mine.train.jsonl")
-            .is_disjoint(&paths(&scratch, "new/mine.held-out.jsonl"))
-    );
+    let held_out = paths(&scratch, "new/mine.held-out.jsonl");
+    assert!(paths(&scratch, "new/mine.train.jsonl").is_disjoint(&held_out));
 
     // It starts from the checkpoint's weights, and prepares frames as that did.
-    let config: Value =
-        serde_json::from_slice(&fs::read(scratch.path("new/mine.json")).unwrap()).unwrap();
+    let config = scratch.document("new/mine.json");
     assert_eq!(config["data_loader"]["inference"]["tsfm_params"], json!({"center_crop": 24}));
     scratch.json("train new/mine.json --max-updates 0 --resume");
     assert!(scratch.export("exps/mine") == scratch.export("base"));
@@ -49,11 +42,8 @@ fn init_train_index_and_search_follow_one_another() {
     assert_eq!(scratch.json("index $clips --checkpoint exps/mine --out index")["items"], 72);
     assert_eq!(scratch.json("search index a red square")["results"].as_array().unwrap().len(), 5);
     scratch.fails("init $clips --from base --out new/mine.json", 2, &["exists"]);
-    scratch.fails(
-        "init $clips --from base --out mine.json",
-        2,
-        &["go on with the run in exps/mine"],
-    );
+    let parts = ["go on with the run in exps/mine"];
+    scratch.fails("init $clips --from base --out mine.json", 2, &parts);
 }
 
 #[test]
@@ -69,10 +59,8 @@ fn a_folders_own_split_is_kept_and_the_micro_batch_shrinks_until_it_fits() {
     assert_eq!(scratch.json(&format!("{init} --out ample.json"))["held_out_items"], 3);
     assert!(!scratch.path("ample.train.jsonl").exists());
 
-    scratch.write(
-        "$clips/val.csv",
-        format!("path,caption\ngone.mp4,gone\n{}", rows[8..11].join("\n")),
-    );
+    let with_a_missing_clip = format!("path,caption\ngone.mp4,gone\n{}", rows[8..11].join("\n"));
+    scratch.write("$clips/val.csv", with_a_missing_clip);
     scratch.json(&format!("{init} --out pruned.json"));
     assert_eq!(paths(&scratch, "pruned.held-out.jsonl").len(), 3);
 
@@ -80,11 +68,9 @@ fn a_folders_own_split_is_kept_and_the_micro_batch_shrinks_until_it_fits() {
     let enough = refusal.split("--device-memory ").nth(1).unwrap().split("KiB").next().unwrap();
     let tight = format!("--device-memory {}KiB", enough.parse::<u64>().unwrap() - 8);
     scratch.json(&format!("{init} {tight} --out tight.json"));
-    assert!(fs::read_to_string(scratch.path("tight.json")).unwrap().contains("\"batch_size\": 2"));
-    assert_eq!(
-        scratch.json(&format!("train tight.json --devices 1 {tight} --max-updates 1"))["updates"],
-        1
-    );
+    assert!(scratch.text("tight.json").contains("\"batch_size\": 2"));
+    let trained = scratch.json(&format!("train tight.json --devices 1 {tight} --max-updates 1"));
+    assert_eq!(trained["updates"], 1);
 }
 
 #[test]
@@ -112,8 +98,7 @@ fn full_size_from_the_pretrained_towers_on_real_clips() {
     let start = std::time::Instant::now();
     scratch.json("train baton.json");
     println!("init expected {expected} s, and train took {:?}", start.elapsed());
-    let losses =
-        crate::support::column(&scratch.lines("exps/baton/metrics.jsonl", "loss"), "/loss");
+    let losses = crate::support::column(&scratch.updates("exps/baton"), "/loss");
     assert!(losses[2] < losses[0], "{losses:?}");
     assert_eq!(scratch.json("index clips --checkpoint exps/baton --out index")["items"], 35);
     assert_eq!(scratch.json("search index a flower opens")["items"], 35);

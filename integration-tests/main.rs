@@ -1,4 +1,4 @@
-//! Whole runs, through the library and through the binary.
+//! Tests whole runs, through the library and through the binary.
 //!
 //! Ignored tests need more than a checkout: `BATON_SAMPLES` names a folder of published configs
 //! and real clips, and `BATON_ORACLE_PYTHON` a Python with `transformers`. `make test-samples` runs
@@ -20,6 +20,7 @@ mod init;
 mod memory;
 mod nothing_lost;
 mod nothing_misread;
+mod own_trainer;
 mod pairs;
 mod planning;
 mod pretrained;

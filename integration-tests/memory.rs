@@ -56,7 +56,7 @@ fn predictions_hold_in_half_precision_with_frozen_groups_and_for_inference() {
         r#"--set arch.args.freeze=["txt_embeddings","vid_patch_embed","vid_blocks"]"#,
         "--set pipeline.recompute=always --caption-tokens 3..16 --schedule gpipe",
         "--threads 2 --devices 1",
-        // Enough for the weights, but not for their training state.
+        // This is enough for the weights, but not for their training state.
         "--inference --device-memory 400KiB",
     ];
     for case in cases {
@@ -70,10 +70,8 @@ fn nothing_builds_up_over_two_hundred_updates() {
     let [(short, short_bytes), (long, long_bytes)] = [20, 200].map(|updates| {
         scratch.json_and_memory(&format!("bench TINY --devices 1 --updates {updates}"))
     });
-    assert_eq!(
-        column(long["devices"].as_array().unwrap(), "/peak_bytes"),
-        column(short["devices"].as_array().unwrap(), "/peak_bytes")
-    );
+    let peaks = |bench: &Value| column(bench["devices"].as_array().unwrap(), "/peak_bytes");
+    assert_eq!(peaks(&long), peaks(&short));
     assert!(long_bytes < short_bytes + (2 << 20), "{short_bytes} and then {long_bytes}");
 }
 
@@ -106,18 +104,13 @@ fn a_proportion_is_a_share_of_the_devices_memory_and_says_how_to_lift_it() {
     let devices = scratch.json(plan)["devices"].clone();
     assert_eq!(devices[3]["budget_bytes"], 512 << 10);
     let bytes = |key: &str| devices[2][key].as_u64().unwrap();
-    assert_eq!(
-        bytes("budget_bytes"),
-        (4 << 20) - bytes("parameter_bytes") - bytes("optimizer_bytes")
-    );
+    let state = bytes("parameter_bytes") + bytes("optimizer_bytes");
+    assert_eq!(bytes("budget_bytes"), (4 << 20) - state);
     assert!(!devices[3]["recomputed_layers"].as_array().unwrap().is_empty());
 
     let lift = "--set pipeline.available_memory_proportion=null";
     assert!(scratch.run(plan).stderr.contains(lift));
     assert_eq!(scratch.json(&format!("{plan} {lift}"))["recomputed_share"], 0.0);
-    scratch.fails(
-        "plan TINY --set pipeline.available_memory_proportion.IPU4=0.5",
-        2,
-        &["device 4", "0 to 3"],
-    );
+    let absent_device = "plan TINY --set pipeline.available_memory_proportion.IPU4=0.5";
+    scratch.fails(absent_device, 2, &["device 4", "0 to 3"]);
 }

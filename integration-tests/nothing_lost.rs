@@ -3,8 +3,6 @@
 use std::fs;
 use std::process::{Command, Stdio};
 
-use serde_json::Value;
-
 use crate::runs::{logged_lines, send, wait_until};
 use crate::support::{BATON, Finished, Scratch};
 use crate::trainer::checkpoints;
@@ -37,9 +35,9 @@ fn every_output_replaces_only_its_own_kind_and_is_checked_before_any_work() {
         let others = others.filter(|file| !(index == 3 && file == "output-2"));
         let mine = ["train.csv", "mine.json", "run/config.json", &weights].map(String::from);
         for file in mine.into_iter().chain(others) {
-            let before = fs::read(scratch.path(&file)).unwrap();
+            let before = scratch.read(&file);
             scratch.fails(&format!("{command} {file}"), 2, &[&file]);
-            assert!(fs::read(scratch.path(&file)).unwrap() == before, "{command} {file}");
+            assert!(scratch.read(&file) == before, "{command} {file}");
         }
         assert_eq!(scratch.path("other").exists(), index > 0);
         (0..2).for_each(|_| _ = scratch.json(&format!("{command} output-{index}")));
@@ -58,9 +56,8 @@ fn a_run_whose_folder_has_gone_stops_and_leaves_the_next_run_there_alone() {
         wait_until(&mut first, || logged_lines(&scratch) >= 6);
         send(&first, "STOP");
         let mut shell = Command::new("sh");
-        assert!(
-            shell.args(["-c", removal]).current_dir(scratch.path("")).status().unwrap().success()
-        );
+        shell.args(["-c", removal]).current_dir(scratch.path(""));
+        assert!(shell.status().unwrap().success());
         scratch.json("train TINY --out run --max-updates 1");
         let state =
             || (checkpoints(&scratch, "run"), logged_lines(&scratch), scratch.export("run"));
@@ -68,10 +65,8 @@ fn a_run_whose_folder_has_gone_stops_and_leaves_the_next_run_there_alone() {
         send(&first, "CONT");
         wait_until(&mut first, || false);
         let Finished { status, stderr, .. } = first.wait_with_output().unwrap().into();
-        assert!(
-            status == Some(1) && stderr.contains("was deleted, moved or taken over"),
-            "{stderr}"
-        );
+        assert_eq!(status, Some(1), "{stderr}");
+        assert!(stderr.contains("was deleted, moved or taken over"), "{stderr}");
         assert!(state() == before, "{removal}: {:?}", checkpoints(&scratch, "run"));
     }
 }
@@ -105,10 +100,8 @@ fn diverge_and_resume(train: &str, stop: &str) {
     let Finished { status, stderr, .. } =
         scratch.run(&format!("{train} {stop} --set optimizer.args.lr=1e30"));
     assert_eq!(status, Some(1), "{stderr}");
-    assert!(
-        stderr.contains(&format!("--resume goes on from {}", good.as_str().unwrap())),
-        "{stderr}"
-    );
+    let advice = format!("--resume goes on from {}", good.as_str().unwrap());
+    assert!(stderr.contains(&advice), "{stderr}");
     assert!(stderr.contains(".diverged") && stderr.contains("not finite"), "{stderr}");
     scratch.json(&format!("{train} --max-updates 3"));
     scratch.json("train TINY --out unbroken --max-updates 3");
@@ -131,7 +124,7 @@ fn sighup_stops_a_run_with_a_checkpoint_unless_it_is_under_nohup() {
         }
         let end = Finished::from(run.wait_with_output().unwrap());
         assert_eq!(end.status, Some(status), "{}", end.stderr);
-        let summary: Value = serde_json::from_str(&end.stdout).unwrap();
+        let summary = end.json();
         assert_eq!(summary["signal"], signal);
         assert!(scratch.path(summary["checkpoint"].as_str().unwrap()).is_dir());
     }
@@ -161,7 +154,7 @@ fn a_damaged_checkpoint_is_refused_by_the_name_of_its_weights_too() {
     let saved = scratch.json("train TINY --max-updates 1 --out run")["checkpoint"].clone();
     let file = format!("{}/weights.safetensors", saved.as_str().unwrap());
     scratch.export(&file);
-    let mut bytes = fs::read(scratch.path(&file)).unwrap();
+    let mut bytes = scratch.read(&file);
     *bytes.last_mut().unwrap() ^= 1;
     scratch.write(&file, bytes);
     for command in [

@@ -1,10 +1,10 @@
-//! What would be a wrong result, or a message about the wrong cause.
+//! Tests cases that could give a wrong result, or a message about the wrong cause.
 
 use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{CLIPS, Finished, Scratch, column, fixture};
+use crate::support::{CLIPS, Finished, Scratch, clip_table, column, fixture, read_json};
 
 const OWN_TABLES: &str = "TINY --set data_loader.training.data_dir=. \
     --set data_loader.inference.data_dir=. --set data_loader.inference.subsample=1";
@@ -14,17 +14,16 @@ pub fn write_table(scratch: &Scratch, set: &str, change: impl FnOnce(&mut Vec<&s
     if !scratch.path(set).exists() {
         scratch.link(set, &CLIPS.join(set));
     }
-    let table = fs::read_to_string(CLIPS.join(format!("{set}.csv"))).unwrap();
+    let table = clip_table(&format!("{set}.csv"));
     let mut rows = Vec::from_iter(table.lines().skip(1));
     change(&mut rows);
     scratch.write(&format!("{set}.csv"), format!("path,caption\n{}", rows.join("\n")));
 }
 
-/// The JSON and the standard error of a command that must succeed.
+/// Returns the JSON and the standard error of a command that must succeed.
 fn told(scratch: &Scratch, command: &str) -> (Value, String) {
-    let Finished { status, stdout, stderr } = scratch.run(&format!("{command} --json"));
-    assert_eq!(status, Some(0), "{command}\n{stderr}");
-    (serde_json::from_str(&stdout).unwrap(), stderr)
+    let end = scratch.succeeds(&format!("{command} --json"));
+    (end.json(), end.stderr)
 }
 
 #[test]
@@ -36,7 +35,7 @@ fn a_resume_tells_of_a_sorted_table_and_not_of_one_that_is_only_saved_in_another
         scratch.json(&command)["changes"].clone()
     };
     changes(1);
-    let table = fs::read_to_string(scratch.path("train.csv")).unwrap();
+    let table = scratch.text("train.csv");
     scratch.write("train.csv", table.replace(',', ";").replace('\n', "\r\n"));
     assert_eq!(changes(2), json!([]));
     write_table(&scratch, "train", |rows| {
@@ -55,8 +54,7 @@ fn the_best_score_of_another_validation_set_neither_counts_nor_stops_the_run() {
     let train = format!("train {OWN_TABLES} --out run --resume --set trainer.early_stop=0");
     let best = |summary: &Value| {
         let state = scratch.path(summary["checkpoint"].as_str().unwrap()).join("state.json");
-        let state: Value = serde_json::from_slice(&fs::read(state).unwrap()).unwrap();
-        state["state"]["caller"]["best"]["score"].as_f64().unwrap()
+        read_json(&state)["state"]["caller"]["best"]["score"].as_f64().unwrap()
     };
     let first = scratch.json(&train);
     assert_eq!(best(&first), 100.0);
@@ -65,10 +63,8 @@ fn the_best_score_of_another_validation_set_neither_counts_nor_stops_the_run() {
         write_table(&scratch, "test", |all| all.truncate(rows));
         let (summary, said) = told(&scratch, &format!("{train} {more}"));
         assert!(said.contains("the best score no longer counts"), "{said}");
-        assert!(
-            best(&summary) < 100.0
-                && best(&summary) >= summary["metrics"]["t2v_metrics"]["R5"].as_f64().unwrap()
-        );
+        let recall = summary["metrics"]["t2v_metrics"]["R5"].as_f64().unwrap();
+        assert!(best(&summary) < 100.0 && best(&summary) >= recall);
         assert_eq!(summary["updates"] == first["updates"], more.is_empty());
         scratch.json("export run --best --out best.safetensors");
     }
@@ -79,12 +75,12 @@ fn clips_with_absolute_paths_may_move() {
     let scratch = Scratch::new();
     write_table(&scratch, "train", |_| ());
     write_table(&scratch, "test", |_| ());
-    let table = fs::read_to_string(scratch.path("test.csv")).unwrap();
+    let table = scratch.text("test.csv");
     for (folder, updates) in [("here", 1), ("there", 2)] {
         scratch.link(folder, &CLIPS.join("test"));
         let absolute = format!("\n{}/", scratch.path(folder).display());
         scratch.write("test.csv", table.replace("\ntest/", &absolute));
-        assert!(fs::read_to_string(scratch.path("test.csv")).unwrap().contains(folder));
+        assert!(scratch.text("test.csv").contains(folder));
         let train = format!("train {OWN_TABLES} --out run --resume --max-updates {updates}");
         assert_eq!(scratch.json(&train)["changes"], json!([]));
     }
@@ -105,7 +101,7 @@ fn extending_a_finished_run_tells_how_the_learning_rate_jumps() {
 #[test]
 fn the_original_loader_may_be_a_list_of_one_and_have_all_of_its_keys() {
     let scratch = Scratch::new();
-    let tiny: Value = serde_json::from_slice(&fs::read(fixture("tiny.json")).unwrap()).unwrap();
+    let tiny = read_json(&fixture("tiny.json"));
     let mut loader =
         json!({"type": "TextVideoDataLoader", "args": tiny["data_loader"]["training"]});
     let trained = |run: &str, loader: &Value| {
@@ -133,8 +129,7 @@ fn the_original_loader_may_be_a_list_of_one_and_have_all_of_its_keys() {
     let synthetic =
         r#"{"dataset_name":"synthetic","batch_size":8,"val_batch_size":4,"subsample":0.016}"#;
     scratch.json(&format!("train config.json --out sized --set data_loader.0.args={synthetic}"));
-    let losses =
-        column(&scratch.lines("sized/metrics.jsonl", "metrics"), "/metrics/validation/loss");
+    let losses = column(&scratch.validations("sized"), "/metrics/validation/loss");
     assert!((losses[0] - 2.0 * 4_f64.ln()).abs() < 1e-3, "{losses:?}");
 }
 

@@ -1,13 +1,14 @@
-//! What FrozenInTime trains on: frames as bytes, and a fixed number of negatives.
+//! Tests what FrozenInTime trains on: frames as bytes, and a fixed number of negatives.
 
-use baton_runtime::{Group, Placement, Split};
-use baton_stages::frozen::{self, Negatives};
+use baton_runtime::{Placement, ProcessGroup, Split};
+use baton_stages::frozen_in_time;
+use baton_stages::frozen_in_time::Negatives;
 use tch::{Device, Kind, Tensor};
 
 use crate::golden_model;
 use crate::support::{Scratch, assert_close, column};
 
-/// The loss and gradient norm of each update, without dropout.
+/// Trains without dropout, and returns the loss and gradient norm of each update.
 fn curves(scratch: &Scratch, out: &str, settings: &str) -> [Tensor; 2] {
     let settings: String = settings.split_whitespace().map(|set| format!(" --set {set}")).collect();
     scratch.json(&format!(
@@ -15,7 +16,7 @@ fn curves(scratch: &Scratch, out: &str, settings: &str) -> [Tensor; 2] {
          --set data_loader.inference=null --set arch.args.text_params.dropout=0 \
          --set arch.args.text_params.attention_dropout=0 {settings}"
     ));
-    let lines = scratch.lines(&format!("{out}/metrics.jsonl"), "loss");
+    let lines = scratch.updates(out);
     ["/loss", "/grad_norm"].map(|figure| Tensor::from_slice(&column(&lines, figure)))
 }
 
@@ -24,16 +25,17 @@ fn clips_of_bytes_give_the_embeddings_of_their_normalised_values() {
     let mut config = golden_model::tiny(Negatives::Batch);
     let (mean, std) = ([0.1, 0.5, 0.8], [0.2, 0.4, 0.9]);
     (config.video.norm_mean, config.video.norm_std) = (mean, std);
-    let placement = Placement::balanced(&frozen::model(&config).unwrap(), 1).unwrap();
+    let placement = Placement::balanced(&frozen_in_time::model(&config).unwrap(), 1).unwrap();
     let split = Split::new(placement, vec![Device::Cpu]);
-    let mut pipeline = golden_model::pipeline(&config, split, Kind::Float, &Group::default());
+    let mut pipeline =
+        golden_model::pipeline(&config, split, Kind::Float, &ProcessGroup::default());
 
     let numbers = Tensor::arange(3 * 2 * 3 * 24 * 24, tch::kind::INT64_CPU);
     let bytes = numbers.square().remainder(251).to_kind(Kind::Uint8).view([3, 2, 3, 24, 24]);
     let [mean, std] = [mean, std].map(|channels| Tensor::from_slice(&channels).view([3, 1, 1]));
     let values = (bytes.to_kind(Kind::Float) / 255.0 - mean) / std;
-    let batches = [bytes, values].map(|clips| frozen::batch(&[vec![1]], clips).unwrap());
-    let outputs = pipeline.forward(frozen::EMBED, &batches).unwrap();
+    let batches = [bytes, values].map(|clips| frozen_in_time::batch(&[vec![1]], clips).unwrap());
+    let outputs = pipeline.forward(frozen_in_time::EMBED, &batches).unwrap();
     assert_close(outputs[0].field("video").unwrap(), outputs[1].field("video").unwrap(), "video");
 }
 

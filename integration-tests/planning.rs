@@ -1,19 +1,15 @@
-//! `plan`, `tune`, `bench` and `budget`.
+//! Tests `plan`, `tune`, `bench` and `budget`.
 
 use std::fs;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::memory::check_devices;
-use crate::support::{CLIPS, Scratch, column, fixture};
+use crate::support::{CLIPS, Scratch, clip_table, column, fixture};
 
 const LOPSIDED: &str = "--set pipeline.num_devices=2 --set pipeline.pipelined_layers.txt_transformer=0 \
     --set pipeline.pipelined_layers.txt_proj=1 --set pipeline.pipelined_layers.vid_patch_embed=0 \
     --set pipeline.pipelined_layers.vid_blocks=0 --set pipeline.pipelined_layers.vid_proj=0";
-
-fn read(scratch: &Scratch, file: &str) -> Value {
-    serde_json::from_slice(&fs::read(scratch.path(file)).unwrap()).unwrap()
-}
 
 #[test]
 fn a_plan_needs_no_dataset_no_weights_and_no_tokenizer() {
@@ -25,15 +21,13 @@ fn a_plan_needs_no_dataset_no_weights_and_no_tokenizer() {
 
     let devices = plan["devices"].as_array().unwrap();
     assert_eq!(devices[3]["layers"], json!(["vid_blocks[1]", "vid_blocks[2]", "vid_proj[0]"]));
-    // 51,073 parameters in f32, and three times that for their gradients and moments.
+    // There are 51,073 parameters in f32, and their gradients and moments take three times as much.
     let total = |key| column(devices, key).iter().sum::<f64>();
     assert_eq!((total("/parameter_bytes"), total("/optimizer_bytes")), (204_292.0, 612_876.0));
     assert_eq!(plan["idle_share"].as_f64().unwrap(), total("/idle_share") / 4.0);
     // The second plan reads the first one's costs, so even its times are the same.
-    assert_eq!(
-        scratch.json(&format!("plan TINY {nothing} --devices 4"))["update_seconds"],
-        plan["update_seconds"]
-    );
+    let second = scratch.json(&format!("plan TINY {nothing} --devices 4"));
+    assert_eq!(second["update_seconds"], plan["update_seconds"]);
     assert!(fs::read_dir(scratch.path("costs")).unwrap().count() >= 10);
 
     let text = scratch.run(&format!("plan TINY {nothing} --devices 4")).stdout;
@@ -49,10 +43,8 @@ fn a_plan_may_have_more_devices_and_memory_than_the_machine() {
         scratch.json_and_memory(&format!("plan TINY {huge} --devices 64 --device-memory 1TiB"));
     let devices = plan["devices"].as_array().unwrap();
     assert_eq!((devices.len(), &devices[63]["physical"]), (64, &63.into()));
-    assert!(
-        column(devices, "/parameter_bytes").iter().sum::<f64>() > 30e9 && bytes < 1 << 30,
-        "{bytes}"
-    );
+    let parameter_bytes = column(devices, "/parameter_bytes").iter().sum::<f64>();
+    assert!(parameter_bytes > 30e9 && bytes < 1 << 30, "{bytes}");
 }
 
 #[test]
@@ -64,16 +56,12 @@ fn tuning_writes_a_faster_config_that_trains_to_the_same_bits() {
     let tuned = scratch
         .json(&format!("tune {original} --devices 2 --device-memory 16MiB --out tuned.json"));
     assert!(tuned["speed_up"].as_f64().unwrap() > 1.0, "{tuned}");
-    assert_eq!(
-        scratch.json("plan tuned.json --devices 2")["update_seconds"],
-        tuned["after"]["update_seconds"]
-    );
+    let plan = scratch.json("plan tuned.json --devices 2");
+    assert_eq!(plan["update_seconds"], tuned["after"]["update_seconds"]);
 
-    let config = read(&scratch, "tuned.json");
-    assert_eq!(
-        (&config["data_loader"]["training"]["batch_size"], &config["pipeline"]["device_memory"]),
-        (&4.into(), &"16MiB".into())
-    );
+    let config = scratch.document("tuned.json");
+    assert_eq!(config["data_loader"]["training"]["batch_size"], 4);
+    assert_eq!(config["pipeline"]["device_memory"], "16MiB");
     assert!(config["pipeline"]["available_memory_proportion"]["1"].as_f64().unwrap() < 0.5);
     check_devices(&scratch.json("train tuned.json --out tuned --devices 2"));
     scratch.json(&format!("train {original} --out original"));
@@ -84,12 +72,11 @@ fn tuning_writes_a_faster_config_that_trains_to_the_same_bits() {
 fn tuning_keeps_the_dialect_and_the_batch_and_can_measure() {
     let scratch = Scratch::new();
     let published = fs::read_to_string(fixture("tiny.json")).unwrap();
-    scratch.write(
-        "ipu.json",
-        published.replace("\"pipeline\"", "\"IPU_options\"").replace("num_devices", "num_IPUs"),
-    );
+    let for_ipus =
+        published.replace("\"pipeline\"", "\"IPU_options\"").replace("num_devices", "num_IPUs");
+    scratch.write("ipu.json", for_ipus);
     scratch.json("tune ipu.json --set loss.args.negatives=micro_batch --devices 2 --device-memory 16MiB --out roomy.json");
-    let config = read(&scratch, "roomy.json");
+    let config = scratch.document("roomy.json");
     assert!(config["IPU_options"]["available_memory_proportion"]["IPU1"].is_number());
     assert!(config["IPU_options"]["num_IPUs"].is_number() && config["pipeline"].is_null());
 
@@ -99,20 +86,15 @@ fn tuning_keeps_the_dialect_and_the_batch_and_can_measure() {
     let tuned = scratch.json(&format!(
         "tune ipu.json {one_large} --devices 2 --device-memory 900KiB --measure --out tuned.json"
     ));
-    assert!(
-        tuned["before"].is_null() && tuned["measured_update_seconds"].as_f64().unwrap() > 0.0,
-        "{tuned}"
-    );
+    assert!(tuned["before"].is_null(), "{tuned}");
+    assert!(tuned["measured_update_seconds"].as_f64().unwrap() > 0.0, "{tuned}");
 
-    let config = read(&scratch, "tuned.json");
+    let config = scratch.document("tuned.json");
     let (block, rows) =
         (&config["IPU_options"], config["data_loader"]["training"]["batch_size"].as_u64().unwrap());
     assert!(rows < 12 && rows * block["training"]["gradientAccumulation"].as_u64().unwrap() == 12);
-    scratch.fails(
-        "tune ipu.json --devices 2 --device-memory 100KiB --out none.json",
-        2,
-        &["no placement", "--device-memory"],
-    );
+    let too_small = "tune ipu.json --devices 2 --device-memory 100KiB --out none.json";
+    scratch.fails(too_small, 2, &["no placement", "--device-memory"]);
 }
 
 #[test]
@@ -124,14 +106,11 @@ fn bench_counts_the_samples_of_an_update_or_of_a_call() {
             * bench["update_seconds"].as_f64().unwrap();
         assert!((counted - samples).abs() < 1e-9, "{bench}");
     }
-    scratch.fails(
-        "bench TINY --caption-tokens 8..32",
-        2,
-        &["--caption-tokens", "`max_length` is 16"],
-    );
+    let parts = ["--caption-tokens", "`max_length` is 16"];
+    scratch.fails("bench TINY --caption-tokens 8..32", 2, &parts);
 }
 
-/// The totals of `gpuh.py` in flowersteam/social-ai.
+/// The expected totals are those of `gpuh.py` in flowersteam/social-ai.
 #[test]
 fn budget_gives_the_published_totals() {
     let scratch = Scratch::new();
@@ -165,11 +144,8 @@ fn budget_gives_the_published_totals() {
     let text = scratch.run("budget --samples 1e8 --throughput 580 --price 2").stdout;
     assert!(text.contains("2d 0h") && text.contains("95.79"), "{text}");
     scratch.fails("budget --samples 1e8", 2, &["--throughput"]);
-    scratch.fails(
-        "budget --samples 1 --throughput 1,2 --device-share 1,2,3",
-        2,
-        &["for each --device-share"],
-    );
+    let mismatched = "budget --samples 1 --throughput 1,2 --device-share 1,2,3";
+    scratch.fails(mismatched, 2, &["for each --device-share"]);
 }
 
 #[test]
@@ -177,10 +153,8 @@ fn budget_takes_samples_and_throughput_from_a_config_or_a_run() {
     let scratch = Scratch::new();
     let of_config = scratch.json("budget TINY --devices 3");
     assert_eq!((&of_config["samples"], &of_config["device_share"]), (&84.0.into(), &3.0.into()));
-    assert_eq!(
-        of_config["throughput"],
-        scratch.json("plan TINY --devices 3")["samples_per_second"]
-    );
+    let plan = scratch.json("plan TINY --devices 3");
+    assert_eq!(of_config["throughput"], plan["samples_per_second"]);
 
     assert_eq!(scratch.json("budget TINY --throughput 100 --devices 8")["device_share"], 8.0);
 
@@ -196,7 +170,7 @@ fn budget_takes_samples_and_throughput_from_a_config_or_a_run() {
 fn tuned_proportions_leave_room_for_every_validation_caption() {
     let scratch = Scratch::new();
     scratch.link("clips/test", &CLIPS.join("test"));
-    let manifest = fs::read_to_string(CLIPS.join("test.csv")).unwrap();
+    let manifest = clip_table("test.csv");
     let rows =
         manifest.lines().skip(1).flat_map(|row| (0..20).map(move |copy| format!("{row} {copy}\n")));
     scratch.write("clips/test.csv", format!("path,caption\n{}", rows.collect::<String>()));
@@ -210,5 +184,5 @@ fn tuned_proportions_leave_room_for_every_validation_caption() {
 fn tuning_keeps_a_split_that_it_cannot_beat() {
     let scratch = Scratch::new();
     scratch.json("tune TINY --set loss.args.negatives=micro_batch --devices 1 --device-memory 900KiB --out tuned.json");
-    assert_eq!(read(&scratch, "tuned.json")["pipeline"]["num_devices"], 4);
+    assert_eq!(scratch.document("tuned.json")["pipeline"]["num_devices"], 4);
 }

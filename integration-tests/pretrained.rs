@@ -1,8 +1,9 @@
-//! Pretrained towers against `transformers`. These tests download DistilBERT and two ViTs.
+//! Checks pretrained towers against `transformers`. These tests download DistilBERT and two ViTs.
 
 use baton_data::{Tokenizer, model_file};
 use baton_runtime::{Options, Pipeline, Placement, Split, TensorFile};
-use baton_stages::frozen::{self, Config, weights};
+use baton_stages::frozen_in_time;
+use baton_stages::frozen_in_time::{Config, weights};
 use tch::{Device, Tensor};
 
 use crate::support::{Scratch, assert_close, oracle};
@@ -27,7 +28,7 @@ fn full_size_towers_give_what_transformers_gives() {
         let mut config = Config::default();
         (config.video.patch_size, config.video.zero_time_attention, config.projection_dim) =
             (patch_size, true, 768);
-        let model = frozen::model(&config).unwrap();
+        let model = frozen_in_time::model(&config).unwrap();
         let file =
             |name| TensorFile::open(&model_file(name, "model.safetensors").unwrap()).unwrap();
         let mut weights = weights::distilbert(&model, &file(TEXT_MODEL)).unwrap();
@@ -43,8 +44,8 @@ fn full_size_towers_give_what_transformers_gives() {
         let tokenizer =
             Tokenizer::open(&model_file(TEXT_MODEL, "tokenizer.json").unwrap(), 64).unwrap();
         let captions = CAPTIONS.map(|caption| tokenizer.encode(caption).unwrap());
-        let batch = frozen::batch(&captions, expected("images").unsqueeze(1)).unwrap();
-        let outputs = pipeline.forward(frozen::EMBED, &[batch]).unwrap();
+        let batch = frozen_in_time::batch(&captions, expected("images").unsqueeze(1)).unwrap();
+        let outputs = pipeline.forward(frozen_in_time::EMBED, &[batch]).unwrap();
         assert_close(outputs[0].field("text").unwrap(), &expected("text").relu(), TEXT_MODEL);
         assert_close(outputs[0].field("video").unwrap(), &expected("video"), vit);
     }

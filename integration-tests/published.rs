@@ -1,10 +1,10 @@
-//! The published configs, unedited, on datasets laid out as published.
+//! Runs the published configs, unedited, on datasets laid out as published.
 
 use std::fmt::Write;
 
 use baton_data::{Dataset, Source};
 
-use crate::support::{Scratch, column, fixture, sample};
+use crate::support::{Scratch, column, fixture, read_json, sample};
 
 /// Lays out `WebVid` with this many rows and `MSRVTT` with one of each, from the sample clips.
 /// The sample folder appears as `samples`.
@@ -22,7 +22,7 @@ pub fn lay_out_datasets(scratch: &Scratch, webvid_rows: usize) {
     }
     scratch.write("WebVid/metadata/results_2M_training.csv", table);
 
-    // A protocol 0 pickle of {id: 0}, which picks each video's only caption.
+    // This is a protocol 0 pickle of {id: 0}, which picks each video's only caption.
     let (mut annotations, mut list, mut pickle) = (Vec::new(), String::new(), "(d".to_owned());
     for item in 0..clips.len() {
         let id = format!("video{item}");
@@ -31,10 +31,8 @@ pub fn lay_out_datasets(scratch: &Scratch, webvid_rows: usize) {
         writeln!(list, "{id}").unwrap();
         write!(pickle, "V{id}\nI0\ns").unwrap();
     }
-    scratch.write(
-        "MSRVTT/annotation/MSR_VTT.json",
-        serde_json::json!({"annotations": annotations}).to_string(),
-    );
+    let annotations = serde_json::json!({"annotations": annotations});
+    scratch.write("MSRVTT/annotation/MSR_VTT.json", annotations.to_string());
     let lists = "MSRVTT/high-quality/structured-symlinks";
     scratch.write(&format!("{lists}/train_list_jsfusion.txt"), &list);
     scratch.write(&format!("{lists}/val_list_jsfusion.txt"), &list);
@@ -53,11 +51,8 @@ fn unedited_the_target_config_names_all_three_placeholders() {
         "data_loader.training.data_dir",
         "data_loader.inference.data_dir",
     ];
-    scratch.fails(
-        &format!("train {TARGET}"),
-        2,
-        &[&keys[..], &["3 faults", "placeholder", "--set"]].concat(),
-    );
+    let parts = [&keys[..], &["3 faults", "placeholder", "--set"]].concat();
+    scratch.fails(&format!("train {TARGET}"), 2, &parts);
 }
 
 #[test]
@@ -66,10 +61,8 @@ fn every_graphcore_config_trains_once_its_model_is_narrowed() {
     let scratch = Scratch::new();
     lay_out_datasets(&scratch, 40);
     scratch.link("text/tokenizer.json", &fixture("golden/text/tokenizer.json"));
-    scratch.write(
-        "text/config.json",
-        r#"{"vocab_size": 64, "dim": 24, "hidden_dim": 48, "n_heads": 3}"#,
-    );
+    let sizes = r#"{"vocab_size": 64, "dim": 24, "hidden_dim": 48, "n_heads": 3}"#;
+    scratch.write("text/config.json", sizes);
     let narrow = "--set arch.args.load_checkpoint= --set arch.args.video_params.pretrained=false \
         --set arch.args.video_params.embed_dim=24 --set arch.args.text_params.pretrained=false \
         --set arch.args.text_params.model=text --set arch.precision=32.32 --set trainer.init_val=false";
@@ -88,10 +81,7 @@ fn every_graphcore_config_trains_once_its_model_is_narrowed() {
         let summary =
             scratch.json(&format!("train {config} {narrow} {data} --max-updates 1 --out {index}"));
         assert_eq!(summary["devices"].as_array().unwrap().len(), devices, "{config}");
-        assert_eq!(
-            column(&scratch.lines(&format!("{index}/metrics.jsonl"), "loss"), "/samples"),
-            [f64::from(samples)]
-        );
+        assert_eq!(column(&scratch.updates(&index.to_string()), "/samples"), [f64::from(samples)]);
     }
 }
 
@@ -112,10 +102,9 @@ fn the_original_trainers_config_trains_and_scores_once_its_model_is_narrowed() {
     assert_eq!(scratch.json(&format!("eval {config}"))["metrics"], trained["metrics"]);
 }
 
-/// The tiny model in the original dialect, as `original.json`.
+/// Writes the tiny model in the original dialect, as `original.json`.
 fn write_original_config(scratch: &Scratch) {
-    let tiny = std::fs::read(fixture("tiny.json")).unwrap();
-    let tiny: serde_json::Value = serde_json::from_slice(&tiny).unwrap();
+    let tiny = read_json(&fixture("tiny.json"));
     let config = serde_json::json!({
         "n_gpu": 3,
         "arch": {"args": tiny["arch"]["args"]},
@@ -137,21 +126,17 @@ fn in_the_original_dialect_all_devices_share_one_batch_and_validation_has_a_loss
     for (run, projection) in [("projected", "minimal"), ("plain", "")] {
         let command = format!("original.json {no_dropout} --set arch.args.projection={projection}");
         scratch.json(&format!("train {command} --out {run}"));
-        let log = format!("{run}/metrics.jsonl");
-        assert!(at_chance(column(&scratch.lines(&log, "loss"), "/loss")[0]));
-        let validated = column(&scratch.lines(&log, "metrics"), "/metrics/validation/loss");
+        assert!(at_chance(column(&scratch.updates(run), "/loss")[0]));
+        let validated = column(&scratch.validations(run), "/metrics/validation/loss");
         assert!(validated.len() == 2 && validated.into_iter().all(at_chance));
         // Every pair ties, so none is first, and the mean has no floor.
         let mean = "/metrics/t2v_metrics/geometric_mean_R1-R5-R10";
-        assert_eq!(column(&scratch.lines(&log, "metrics"), mean), [0.0; 2]);
+        assert_eq!(column(&scratch.validations(run), mean), [0.0; 2]);
         let export =
             String::from_utf8_lossy(&scratch.export(&format!("{run} --best"))).into_owned();
         assert_eq!(export.contains("vid_proj.0.weight"), run == "projected");
     }
     assert!(scratch.run("eval plain").stdout.contains("4.1589"));
-    scratch.fails(
-        "train original.json --set data_loader=[{},{}]",
-        2,
-        &["`data_loader` is a list of 2"],
-    );
+    let parts = ["`data_loader` is a list of 2"];
+    scratch.fails("train original.json --set data_loader=[{},{}]", 2, &parts);
 }

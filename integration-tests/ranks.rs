@@ -1,4 +1,4 @@
-//! Runs over several processes and replicas. All of them talk over loopback, or between network
+//! Tests runs over several processes and replicas. All of them talk over loopback, or between network
 //! namespaces that the test makes.
 
 use std::fs;
@@ -7,14 +7,13 @@ use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use baton_runtime::TensorFile;
 use serde_json::Value;
 
 use crate::nothing_misread::write_table;
 use crate::runs::{logged_lines, send, wait_until};
-use crate::support::{BATON, CLIPS, Finished, Scratch, assert_within, column, fixture};
+use crate::support::{BATON, CLIPS, Finished, Scratch, assert_within, clip_table, column, fixture};
 
-/// Twenty updates with dropout and clipping, of which every fourth is short.
+/// This trains for twenty updates with dropout and clipping, of which every fourth is short.
 const TRAIN: &str = "train TINY --threads 1 --set trainer.epochs=5";
 const TWO_STAGES: &str = "--set pipeline.pipelined_layers=null --set pipeline.num_devices=2";
 const LAX: &str = "--set data_loader.training.video_params.loading=lax \
@@ -22,17 +21,13 @@ const LAX: &str = "--set data_loader.training.video_params.loading=lax \
      --set data_loader.inference.batch_size=2 --set data_loader.training.data_dir=clips \
      --set data_loader.inference.data_dir=clips --set trainer.epochs=2";
 
-/// The weights, and the log without its timings.
+/// Holds the weights, and the log without its timings.
 type Ending = (Vec<u8>, Vec<Value>);
 
 static ALONE: LazyLock<Ending> = LazyLock::new(|| trained(&Scratch::new(), "run", ""));
 
 fn ending(scratch: &Scratch, run: &str) -> Ending {
-    let mut log = scratch.lines(&format!("{run}/metrics.jsonl"), "update");
-    for line in &mut log {
-        line.as_object_mut().unwrap().shift_remove("samples_per_second");
-    }
-    (scratch.export(run), log)
+    (scratch.export(run), scratch.log(run))
 }
 
 fn trained(scratch: &Scratch, run: &str, options: &str) -> Ending {
@@ -72,7 +67,7 @@ impl Launcher {
     }
 }
 
-/// Every one of them must end within 30 seconds, with this status and these words.
+/// Waits for the ranks, which must all end within 30 seconds, with this status and these words.
 #[track_caller]
 fn all_end(ranks: impl IntoIterator<Item = Child>, status: i32, words: &str) -> Vec<Finished> {
     let deadline = Instant::now() + Duration::from_secs(30);
@@ -89,10 +84,10 @@ fn all_end(ranks: impl IntoIterator<Item = Child>, status: i32, words: &str) -> 
     ends
 }
 
-/// The clips' tables, and those of their videos that `keep` chooses by their number in a table.
+/// Copies the clips' tables, and those of their videos that `keep` chooses by their number in a table.
 fn copy_clips(scratch: &Scratch, keep: impl Fn(usize) -> bool) {
     for table in ["train.csv", "test.csv"] {
-        let text = fs::read_to_string(CLIPS.join(table)).unwrap();
+        let text = clip_table(table);
         scratch.write(&format!("clips/{table}"), &text);
         for (_, row) in text.lines().skip(1).enumerate().filter(|&(number, _)| keep(number)) {
             let path = row.split(',').next().unwrap();
@@ -120,26 +115,20 @@ fn two_replicas_agree_with_one_to_rounding_and_give_the_same_bits_across_process
         let run = |name: &str, options: &str| {
             let saves =
                 "--max-updates 6 --set trainer.save_every_updates=1 --set trainer.keep_last=9";
-            trained(
-                &scratch,
-                name,
-                &format!("{TWO_STAGES} {saves} --set loss.args.negatives={negatives} {options}"),
-            )
+            let loss = format!("--set loss.args.negatives={negatives}");
+            trained(&scratch, name, &format!("{TWO_STAGES} {saves} {loss} {options}"))
         };
         let (_, two) = (run("one", ""), run("two", "--replicas 2 --devices 4"));
         assert!(run("four", "--replicas 2 --processes 4") == two);
 
-        let [one, two] = ["one", "two"]
-            .map(|run| column(&scratch.lines(&format!("{run}/metrics.jsonl"), "loss"), "/loss"));
+        let [one, two] = ["one", "two"].map(|run| column(&scratch.updates(run), "/loss"));
         assert_eq!(two.len(), 6);
-        assert!(
-            one.iter().zip(&two).all(|(one, two)| (one - two).abs() <= 1e-5 * one),
-            "{one:?} {two:?}"
-        );
+        let agree = one.iter().zip(&two).all(|(one, two)| (one - two).abs() <= 1e-5 * one);
+        assert!(agree, "{one:?} {two:?}");
         // After one update, the first moment is a tenth of the gradient.
         let [one, two] = ["one", "two"].map(|run| {
             let file = format!("{run}/checkpoints/update-00000001-epoch-0/optimizer.safetensors");
-            TensorFile::open(&scratch.path(&file)).unwrap()
+            scratch.tensors(&file)
         });
         assert_eq!(one.shapes(), two.shapes());
         for name in one.shapes().keys().filter(|name| name.starts_with("exp_avg/")) {
@@ -162,22 +151,16 @@ fn under_lax_only_the_rank_that_reads_clips_opens_them_and_captions_stay_paired(
     fs::create_dir(scratch.path("two")).unwrap();
     without_videos.link("two", &scratch.path("two"));
     let (launcher, command) = (Launcher::new(2), format!("{TRAIN} {LAX} {layers} --out two"));
-    all_end(
-        [launcher.start(&without_videos, 0, &command), launcher.start(&scratch, 1, &command)],
-        0,
-        "",
-    );
+    let ranks =
+        [launcher.start(&without_videos, 0, &command), launcher.start(&scratch, 1, &command)];
+    all_end(ranks, 0, "");
     assert!(ending(&scratch, "two") == alone);
-    assert_eq!(
-        scratch.lines("two/skipped.jsonl", "path"),
-        scratch.lines("alone/skipped.jsonl", "path")
-    );
+    let skipped = |run| scratch.lines(&format!("{run}/skipped.jsonl"), "path");
+    assert_eq!(skipped("two"), skipped("alone"));
 
     let replicas = format!("{LAX} {TWO_STAGES} --replicas 2");
-    assert!(
-        trained(&scratch, "near", &replicas)
-            == trained(&scratch, "far", &format!("{replicas} --processes 4"))
-    );
+    let near = trained(&scratch, "near", &replicas);
+    assert!(near == trained(&scratch, "far", &format!("{replicas} --processes 4")));
 }
 
 #[test]
@@ -189,7 +172,7 @@ fn eval_embed_and_bench_span_processes_and_replicas() {
         let [alone, spread] = ["", "--processes 4 --replicas 2"].map(|layout| {
             let options = format!("TINY --checkpoint run {LAX} {windows} {layout} --set pipeline.inference.batches_per_step=3");
             let embedded = scratch.json(&format!("embed {options} --out rows.safetensors"));
-            let files = ["rows.safetensors", "rows.safetensors.items.jsonl"].map(|file| fs::read(scratch.path(file)).unwrap());
+            let files = ["rows.safetensors", "rows.safetensors.items.jsonl"].map(|file| scratch.read(file));
             (embedded, files, windows.is_empty().then(|| scratch.json(&format!("eval {options}"))))
         });
         assert!(alone == spread, "{windows}");
@@ -231,10 +214,10 @@ fn a_signal_to_any_rank_stops_all_after_one_update_with_a_whole_checkpoint() {
     let mut ranks = Launcher::new(2).start_all(&scratch, &endless);
     wait_until(&mut ranks[0], || logged_lines(&scratch) >= 1);
     send(&ranks[1], "USR1");
-    let summary: Value = serde_json::from_str(&all_end(ranks, 138, "")[0].stdout).unwrap();
+    let summary = all_end(ranks, 138, "")[0].json();
     let checkpoint = scratch.path(summary["checkpoint"].as_str().unwrap());
     baton_runtime::Checkpoint::open(&checkpoint).unwrap().verify().unwrap();
-    assert_eq!(summary["updates"], scratch.lines("run/metrics.jsonl", "loss").len());
+    assert_eq!(summary["updates"], scratch.updates("run").len());
     assert_eq!(summary["signal"], "SIGUSR1");
 }
 
@@ -255,20 +238,11 @@ fn ranks_that_are_absent_or_differ_or_do_not_share_the_folder_refuse_to_start() 
         (&elsewhere, "", "in a bucket that all ranks share"),
     ] {
         let launcher = Launcher::new(2);
-        all_end(
-            [
-                launcher.start(&scratch, 0, &command),
-                launcher.start(second, 1, &format!("{command} {more}")),
-            ],
-            2,
-            words,
-        );
+        let first = launcher.start(&scratch, 0, &command);
+        all_end([first, launcher.start(second, 1, &format!("{command} {more}"))], 2, words);
     }
-    scratch.fails(
-        "train TINY --processes 3 --replicas 2",
-        2,
-        &["2 replicas cannot share 3 devices"],
-    );
+    let parts = ["2 replicas cannot share 3 devices"];
+    scratch.fails("train TINY --processes 3 --replicas 2", 2, &parts);
     scratch.fails("train TINY --processes 5", 2, &["rank 4 would have no layer"]);
 }
 
@@ -290,10 +264,8 @@ fn ranks_whose_tables_or_tokenizers_differ_only_in_their_contents_refuse_to_star
                 [("tokenizer.json", "[UNK]", "[LOST]"), ("config.json", "{", r#"{"more": 1,"#)]
             {
                 let text = fs::read_to_string(fixture("golden/text").join(file)).unwrap();
-                scratch.write(
-                    &format!("text/{file}"),
-                    if differs(file) { text.replace(old, new) } else { text },
-                );
+                let text = if differs(file) { text.replace(old, new) } else { text };
+                scratch.write(&format!("text/{file}"), text);
             }
             launcher.start(scratch, rank, &command)
         });
@@ -305,7 +277,7 @@ fn ranks_whose_tables_or_tokenizers_differ_only_in_their_contents_refuse_to_star
 fn a_file_that_one_rank_cannot_read_stops_all_with_one_error_and_a_checkpoint() {
     let scratch = Scratch::new();
     copy_clips(&scratch, |number| number != 30);
-    let table = fs::read_to_string(CLIPS.join("train.csv")).unwrap();
+    let table = clip_table("train.csv");
     let path = table.lines().nth(31).unwrap().split(',').next().unwrap();
     scratch.write(&format!("clips/{path}"), "no video");
     let loader =
@@ -334,11 +306,11 @@ fn torchrun_restarts_a_killed_run_which_ends_with_the_same_bits() {
         scratch.prepared(Command::new("sh"), "-c").arg("kill -s KILL $(cat pid-1)").status();
     assert!(killed.unwrap().success());
     let end = all_end([torchrun], 0, "rank 1 is lost").remove(0);
-    assert!(end.stderr.contains("Resuming from"), "{}", end.stderr);
+    end.assert_says("Resuming from");
     assert!(ending(&scratch, "run") == *ALONE);
 }
 
-/// Two network namespaces that a veth pair joins, and nothing else.
+/// Holds two network namespaces that a veth pair joins, and nothing else.
 struct Namespaces([String; 2]);
 
 impl Namespaces {

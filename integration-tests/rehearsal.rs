@@ -1,9 +1,7 @@
-//! The code that a GPU takes, with the CPU's numbers: libtorch's kernels, padded text, joined
+//! Runs the code that a GPU takes, with the CPU's numbers: libtorch's kernels, padded text, joined
 //! products, and a stand-in for CUDA graphs.
 
 use std::process::Command;
-
-use serde_json::Value;
 
 use crate::support::{BATON, Finished, Scratch, repository};
 
@@ -19,8 +17,8 @@ fn every_model_gives_its_expected_numbers() {
     assert!(modules.iter().all(|module| stdout.contains(&format!("test {module}"))), "{stdout}");
 }
 
-/// Trains without graphs on one device, and then with them in two legs under other splits. Returns
-/// the warnings of those.
+/// Trains without graphs on one device, and then with them in two legs under other splits. It returns
+/// the warnings of those legs.
 fn assert_replay_and_splits_give_the_same_bits(config: &str) -> String {
     let scratch = Scratch::new();
     scratch.link("configs", &repository("configs"));
@@ -29,10 +27,10 @@ fn assert_replay_and_splits_give_the_same_bits(config: &str) -> String {
         let mut baton = Command::new(BATON);
         baton.envs([SWITCH]);
         let command = format!("train {config} --threads 1 {more} --json");
-        let Finished { status, stdout, stderr } = scratch.run_with(baton, &command);
-        assert_eq!(status, Some(0), "{command}\n{stderr}");
-        warnings.extend(stderr.split_inclusive('\n').filter(|line| line.contains("CUDA graph")));
-        serde_json::from_str::<Value>(&stdout).unwrap()
+        let end = scratch.run_with(baton, &command).succeeded(&command);
+        let lines = end.stderr.split_inclusive('\n');
+        warnings.extend(lines.filter(|line| line.contains("CUDA graph")));
+        end.json()
     };
     let whole = train("--set pipeline.num_devices=1 --out whole --max-updates 8");
     let legs = "--set pipeline.cuda_graphs=true --out legs --resume";

@@ -1,16 +1,16 @@
-//! Runs, latent files and an index that the release wrote, against what it made of them itself.
+//! Checks runs, latent files and an index that the release wrote, against what it made of them itself.
 
 use std::fs::{self, File};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use baton_data::generative::Latents;
+use baton_recipes::diffusion::data::Latents;
 use serde_json::Value;
 use tch::Tensor;
 
 use crate::support::{Scratch, assert_close, fixture};
 
-/// Each run's folder, and the arguments that trained it.
+/// Lists each run's folder, and the arguments that trained it.
 const RUNS: [(&str, &str); 5] = [
     ("frozen", "frozen.json"),
     ("bert", "bert.json"),
@@ -19,7 +19,7 @@ const RUNS: [(&str, &str); 5] = [
     ("transformer", "diffusion.json --model transformer_ardm"),
 ];
 
-/// The folder as the release left it, with the files' times that the index knows.
+/// Copies the folder as the release left it, with the files' times that the index knows.
 fn copy_of_the_release() -> Scratch {
     let (scratch, time) = (Scratch::new(), Duration::from_secs(1_700_000_000));
     for folder in ["released/inputs", "released/written"].map(fixture) {
@@ -34,14 +34,14 @@ fn copy_of_the_release() -> Scratch {
     scratch
 }
 
-/// Each line of a file in `answers`.
+/// Parses each line of a file in `answers`.
 fn answers(file: &str) -> Vec<Value> {
     let text = fs::read_to_string(fixture("released/answers").join(file)).unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-/// Everything in `then` is in `now`: numbers up to rounding, paths by their last part, and speeds
-/// not at all.
+/// Asserts that everything in `then` is in `now`. It compares numbers up to rounding and paths by
+/// their last part, and ignores speeds.
 #[track_caller]
 fn assert_agrees(now: &Value, then: &Value, place: &str) {
     match then {
@@ -74,7 +74,7 @@ fn each_run_scores_and_exports_as_it_did_and_has_a_report() {
         let scratch = copy_of_the_release();
         let then = &answers(&format!("{run}-eval.json"))[0];
         assert_agrees(&scratch.json(&format!("eval {run}")), then, run);
-        let weights = fs::read(scratch.path(then["checkpoint"].as_str().unwrap())).unwrap();
+        let weights = scratch.read(then["checkpoint"].as_str().unwrap());
         assert!(scratch.export(run) == weights, "{run} exports other bytes");
         let report = scratch.json(&format!("report {run} --out {run}.html"));
         assert_eq!(report["updates"][0], 3, "{run}");
@@ -114,7 +114,7 @@ fn the_index_is_searched_as_it_was_and_takes_a_changed_file() {
         assert_agrees(&found, &answers("search.json")[0], "search");
     };
     assert_same_search();
-    scratch.write("clips/2.mp4", fs::read(scratch.path("clips/2.mp4")).unwrap());
+    scratch.write("clips/2.mp4", scratch.read("clips/2.mp4"));
     let summary = scratch.json("index clips --checkpoint frozen --out index");
     assert_eq!(["embedded", "unchanged", "removed"].map(|key| &summary[key]), [1, 3, 0]);
     assert_same_search();
@@ -123,14 +123,11 @@ fn the_index_is_searched_as_it_was_and_takes_a_changed_file() {
 #[test]
 fn an_index_without_checksums_is_still_refused_for_what_no_index_can_hold() {
     let scratch = copy_of_the_release();
-    let description = fs::read_to_string(scratch.path("index/index.json")).unwrap();
+    let description = scratch.text("index/index.json");
     scratch
         .write("index/index.json", description.replace("\"layers\": ", "\"layers\": 99999999999"));
     scratch.fails("search index a red ball rolls", 2, &["index.json is damaged", "`text.layers`"]);
     scratch.json("index clips --checkpoint frozen --out index");
-    assert_agrees(
-        &scratch.json("search index a red ball rolls"),
-        &answers("search.json")[0],
-        "search",
-    );
+    let found = scratch.json("search index a red ball rolls");
+    assert_agrees(&found, &answers("search.json")[0], "search");
 }

@@ -1,4 +1,4 @@
-//! The report's page, and the event files for TensorBoard.
+//! Tests the report's page, and the event files for TensorBoard.
 
 use std::fmt::Write;
 use std::fs;
@@ -9,14 +9,6 @@ use crate::support::{CLIPS, Scratch, column, oracle};
 
 const MARKUP: &str = "</p><script>alert(1)</script><img src=x> &amp; \"so\"";
 
-fn text(scratch: &Scratch, file: &str) -> String {
-    fs::read_to_string(scratch.path(file)).unwrap()
-}
-
-fn document(scratch: &Scratch, file: &str) -> Value {
-    serde_json::from_str(&text(scratch, file)).unwrap()
-}
-
 /// Trains `<b>run`, whose held-out captions and file names are all markup.
 fn train_on_markup(scratch: &Scratch) {
     let mut clips: Vec<_> =
@@ -26,8 +18,8 @@ fn train_on_markup(scratch: &Scratch) {
     for (number, clip) in clips.iter().take(6).enumerate() {
         let path = format!("\"><u>{number}.mp4");
         scratch.link(&format!("clips/{path}"), clip);
-        writeln!(table, "{}", json!({"path": path, "caption": format!("{number}{MARKUP}")}))
-            .unwrap();
+        let row = json!({"path": path, "caption": format!("{number}{MARKUP}")});
+        writeln!(table, "{row}").unwrap();
     }
     scratch.write("clips/test.jsonl", table);
     let set = ["data_dir=clips", "manifest=test.jsonl", "subsample=1"]
@@ -35,7 +27,7 @@ fn train_on_markup(scratch: &Scratch) {
     scratch.json(&format!("train TINY --devices 2 --out <b>run {}", set.join(" ")));
 }
 
-/// As `long/metrics.jsonl`, with a validation after every tenth update.
+/// Writes 100,000 updates to `long/metrics.jsonl`, with a validation after every tenth.
 fn write_long_log(scratch: &Scratch) {
     let mut log = String::new();
     for update in 1..=100_000 {
@@ -43,12 +35,8 @@ fn write_long_log(scratch: &Scratch) {
         let line = json!({"update": update, "loss": loss, "lr": lr, "samples": 8, "samples_per_second": 50 + update % 9});
         writeln!(log, "{line}").unwrap();
         if update % 10 == 0 {
-            writeln!(
-                log,
-                "{}",
-                json!({"update": update, "metrics": {"t2v_metrics": {"R1": update / 1000}}})
-            )
-            .unwrap();
+            let line = json!({"update": update, "metrics": {"t2v_metrics": {"R1": update / 1000}}});
+            writeln!(log, "{line}").unwrap();
         }
     }
     scratch.write("long/metrics.jsonl", log);
@@ -58,17 +46,14 @@ fn write_long_log(scratch: &Scratch) {
 fn a_run_keeps_its_measured_timeline_and_its_matches() {
     let scratch = Scratch::new();
     train_on_markup(&scratch);
-    let split = document(&scratch, "<b>run/split.json");
+    let split = scratch.document("<b>run/split.json");
     assert_eq!(split["measured_update"], 3);
-    assert!(
-        column(split["devices"].as_array().unwrap(), "/peak_bytes").iter().all(|&peak| peak > 0.0)
-    );
-    assert_eq!(
-        split["layers"][2],
-        json!({"name": "txt_transformer[1]", "device": 1, "inputs": [1]})
-    );
+    let peaks = column(split["devices"].as_array().unwrap(), "/peak_bytes");
+    assert!(peaks.iter().all(|&peak| peak > 0.0));
+    let layer = json!({"name": "txt_transformer[1]", "device": 1, "inputs": [1]});
+    assert_eq!(split["layers"][2], layer);
 
-    let matches = document(&scratch, "<b>run/matches.json");
+    let matches = scratch.document("<b>run/matches.json");
     let own_rank = |query: &Value| {
         let own =
             query["clips"].as_array().unwrap().iter().find(|clip| clip["is_own"] == true).unwrap();
@@ -77,12 +62,11 @@ fn a_run_keeps_its_measured_timeline_and_its_matches() {
         own["rank"].as_f64().unwrap()
     };
     let mean_rank = matches["queries"].as_array().unwrap().iter().map(own_rank).sum::<f64>() / 6.0;
-    let scored =
-        column(&scratch.lines("<b>run/metrics.jsonl", "metrics"), "/metrics/t2v_metrics/MeanR");
+    let scored = column(&scratch.validations("<b>run"), "/metrics/t2v_metrics/MeanR");
     assert!((mean_rank - scored.last().unwrap()).abs() < 1e-9);
 
     assert_eq!(scratch.json("report <b>run")["out"], "<b>run/report.html");
-    let page = text(&scratch, "<b>run/report.html");
+    let page = scratch.text("<b>run/report.html");
     assert!(["<script", "<u>", "<b>run", "src=x>"].iter().all(|markup| !page.contains(markup)));
     assert!(page.contains("data:image/png") && page.contains("&lt;script&gt;"));
 
@@ -94,7 +78,7 @@ fn a_run_keeps_its_measured_timeline_and_its_matches() {
 fn the_timeline_has_the_devices_of_all_ranks() {
     let scratch = Scratch::new();
     scratch.json("train TINY --processes 2 --max-updates 2 --out run");
-    let split = document(&scratch, "run/split.json");
+    let split = scratch.document("run/split.json");
     let rows = split["timetable"]["rows"].as_array().unwrap();
     assert_eq!(column(rows, "/device"), [0.0, 1.0]);
     assert!(rows.iter().all(|row| row["slices"].as_str().unwrap().contains('B')));
@@ -104,7 +88,7 @@ fn the_timeline_has_the_devices_of_all_ranks() {
 fn a_long_log_that_is_still_being_written_gives_a_small_page() {
     let scratch = Scratch::new();
     write_long_log(&scratch);
-    let log = text(&scratch, "long/metrics.jsonl");
+    let log = scratch.text("long/metrics.jsonl");
     scratch.write("long/metrics.jsonl", log + r#"{"update":100001,"lo"#);
     let written = scratch.json("report long");
     assert_eq!(written["updates"], json!([100_000]));
@@ -120,19 +104,12 @@ fn what_is_no_run_or_no_report_is_named_and_left_alone() {
     scratch.write("run/metrics.jsonl", "{\"update\":1,\"loss\":null}\r\n\r\n");
     scratch.fails("report run --out notes.html", 2, &["notes.html exists"]);
     scratch.fails("plan TINY --html notes.html", 2, &["notes.html exists"]);
-    assert_eq!(text(&scratch, "notes.html"), "mine");
+    assert_eq!(scratch.text("notes.html"), "mine");
     assert_eq!(scratch.json("report run run")["updates"], json!([1, 1]));
     scratch.write("run/split.json", r#"{"format_version": 2}"#);
-    assert!(
-        scratch
-            .run("report run")
-            .stderr
-            .contains("leaves out run/split.json: it is not of format 1")
-    );
-    scratch.write(
-        "run/metrics.jsonl",
-        "{\"update\":1,\"loss\":1.7e308}\n{\"update\":2,\"loss\":-1.7e308}\n",
-    );
+    scratch.run("report run").assert_says("leaves out run/split.json: it is not of format 1");
+    let extremes = "{\"update\":1,\"loss\":1.7e308}\n{\"update\":2,\"loss\":-1.7e308}\n";
+    scratch.write("run/metrics.jsonl", extremes);
     assert_eq!(scratch.json("report run")["updates"], json!([2]));
     scratch.write("other/metrics.jsonl", "{\"update\":1}\nloss,lr\n");
     scratch.fails("report other", 2, &["metrics.jsonl, line 2"]);
@@ -152,16 +129,10 @@ fn chromium_shows_all_parts_wide_and_narrow_and_fetches_nothing() {
         assert_eq!((&shown["requests"], &shown["errors"]), (&json!([]), &json!([])));
         for view in [&shown["wide"], &shown["narrow"]] {
             assert_eq!(view["overflow"], 0);
-            assert!(
-                view["drawings"]
-                    .as_array()
-                    .unwrap()
-                    .iter()
-                    .all(|height| height.as_f64() > Some(5.0))
-            );
-            assert!(
-                !view["tags"].as_array().unwrap().iter().any(|tag| tag == "script" || tag == "u")
-            );
+            let drawings = view["drawings"].as_array().unwrap();
+            assert!(drawings.iter().all(|height| height.as_f64() > Some(5.0)));
+            let tags = view["tags"].as_array().unwrap();
+            assert!(!tags.iter().any(|tag| tag == "script" || tag == "u"));
         }
         shown["narrow"].clone()
     });
@@ -171,10 +142,8 @@ fn chromium_shows_all_parts_wide_and_narrow_and_fetches_nothing() {
     for chart in ["Learning rate", "Samples a second", "t2v_metrics R1", "v2t_metrics R10"] {
         assert!(has(&runs, "charts", chart), "{chart}");
     }
-    assert_eq!(
-        (&runs["lines"][0], &runs["captions"][0]),
-        (&json!(2), &json!(format!("0{MARKUP}")))
-    );
+    assert_eq!(runs["lines"][0], 2);
+    assert_eq!(runs["captions"][0], format!("0{MARKUP}"));
     let pictures = runs["pictures"].as_array().unwrap();
     assert!(pictures.len() >= 18 && pictures.iter().all(|width| width == 128));
     assert!(runs["elements"].as_u64().unwrap() < 5000);
@@ -201,11 +170,8 @@ fn tensorboard_reads_what_the_log_says_also_after_a_resume_has_gone_back() {
         let lines = scratch.lines("run/metrics.jsonl", key);
         let point =
             |(line, figure): (&Value, f64)| json!([line["update"], f64::from(figure as f32)]);
-        assert_eq!(
-            curves[tag],
-            Value::from_iter(lines.iter().zip(column(&lines, pointer)).map(point)),
-            "{tag}"
-        );
+        let logged = Value::from_iter(lines.iter().zip(column(&lines, pointer)).map(point));
+        assert_eq!(curves[tag], logged, "{tag}");
     }
 }
 

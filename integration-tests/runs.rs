@@ -12,15 +12,15 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 
-use crate::support::{BATON, CLIPS, Finished, Scratch, column, fixture};
+use crate::support::{BATON, CLIPS, Finished, Scratch, clip_table, column, fixture, read_json};
 use crate::trainer::checkpoints;
 
-/// Twenty updates in five epochs, with all the state that a checkpoint has to carry.
+/// This trains for twenty updates in five epochs, with all the state that a checkpoint has to carry.
 const TRAIN: &str = r#"train TINY --threads 1 --out run --resume --set trainer.epochs=5
     --set optimizer.args.loss_scaling=LogMax --set lr_scheduler={"type":"CosineAnnealingLR"}"#;
 const ENDLESS: &str = "train TINY --out run --resume --set trainer.epochs=100000 --json";
 
-/// The best and the newest tensor files, and the log without its timings.
+/// Holds the best and the newest tensor files, and the log without its timings.
 #[derive(PartialEq)]
 struct Ending([[Vec<u8>; 2]; 2], Vec<Value>);
 
@@ -28,13 +28,9 @@ static UNBROKEN: LazyLock<Ending> = LazyLock::new(|| finish(&Scratch::new(), "")
 
 fn finish(scratch: &Scratch, options: &str) -> Ending {
     assert_eq!(scratch.json(&format!("{TRAIN} {options}"))["changes"], json!([]));
-    let mut log = scratch.lines("run/metrics.jsonl", "update");
-    for line in &mut log {
-        line.as_object_mut().unwrap().shift_remove("samples_per_second");
-    }
+    let log = scratch.log("run");
     let newest = scratch.path("run/checkpoints").join(checkpoints(scratch, "run").pop().unwrap());
-    let state: Value =
-        serde_json::from_slice(&fs::read(newest.join("state.json")).unwrap()).unwrap();
+    let state = read_json(&newest.join("state.json"));
     let best = state["state"]["caller"]["best"]["checkpoint"].as_str().unwrap();
     let tensors = |folder: PathBuf| {
         ["weights", "optimizer"]
@@ -68,21 +64,30 @@ pub fn send(child: &Child, signal: &str) {
     assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
 }
 
-/// The JSON of a run that a signal has stopped.
+/// Returns the JSON of a run that a signal has stopped.
 fn stopped(child: Child, status: i32) -> Value {
     let end = Finished::from(child.wait_with_output().unwrap());
     assert_eq!(end.status, Some(status), "{}", end.stderr);
-    serde_json::from_str(&end.stdout).unwrap()
+    end.json()
+}
+
+#[test]
+fn a_demo_that_is_stopped_still_indexes_and_sums_up() {
+    let scratch = Scratch::new();
+    let mut demo = scratch.spawn("demo --out run --json");
+    wait_until(&mut demo, || logged_lines(&scratch) >= 2);
+    send(&demo, "TERM");
+    assert!(stopped(demo, 143)["search"].is_string() && scratch.path("run/index").is_dir());
 }
 
 fn flip_last_byte(scratch: &Scratch, checkpoint: &str, file: &str) {
     let name = format!("run/checkpoints/{checkpoint}/{file}");
-    let mut bytes = fs::read(scratch.path(&name)).unwrap();
+    let mut bytes = scratch.read(&name);
     *bytes.last_mut().unwrap() ^= 1;
     scratch.write(&name, bytes);
 }
 
-/// Kills a run at a seeded moment and resumes it. Returns whether a save was under way.
+/// Kills a run at a seeded moment and resumes it. It returns whether a save was under way.
 fn kill_and_resume(seed: u64) -> bool {
     let (scratch, mut random) = (Scratch::new(), ChaCha8Rng::seed_from_u64(seed));
     let mut options = || {
@@ -129,7 +134,7 @@ fn signals_and_timed_saves_change_no_bit() {
         wait_until(&mut child, || logged_lines(&scratch) > lines);
         signals.iter().for_each(|signal| send(&child, signal));
         let summary = stopped(child, status);
-        updates = scratch.lines("run/metrics.jsonl", "loss").len();
+        updates = scratch.updates("run").len();
         assert_eq!(summary["signal"], format!("SIG{}", signals[0]));
         assert_eq!(summary["updates"], updates);
         assert!(checkpoints(&scratch, "run").last().unwrap().contains(&format!("{updates:08}")));
@@ -146,10 +151,8 @@ fn the_clock_and_the_count_each_end_a_call_to_save() {
     scratch.json(&format!("{one_call} --out clock --set trainer.save_every_minutes=1e-9"));
     assert_eq!(checkpoints(&scratch, "clock")[0], "update-00000001-epoch-0");
     scratch.json(&format!("{one_call} --out count --set trainer.save_every_updates=2"));
-    assert_eq!(
-        checkpoints(&scratch, "count"),
-        ["update-00000002-epoch-0", "update-00000003-epoch-0"]
-    );
+    let saved = checkpoints(&scratch, "count");
+    assert_eq!(saved, ["update-00000002-epoch-0", "update-00000003-epoch-0"]);
 }
 
 fn make_pipe(scratch: &Scratch, name: &str) {
@@ -189,7 +192,7 @@ fn a_signal_drops_a_validation_and_the_resume_does_it_again() {
     assert_eq!(stopped(child, 143)["metrics"], Value::Null);
     assert_eq!(checkpoints(&scratch, "run"), ["update-00000004-epoch-0"]);
     scratch.json("train TINY --out run --resume");
-    assert_eq!(column(&scratch.lines("run/metrics.jsonl", "metrics"), "/update"), [4.0, 8.0]);
+    assert_eq!(column(&scratch.validations("run"), "/update"), [4.0, 8.0]);
 }
 
 #[test]
@@ -229,13 +232,11 @@ fn damaged_checkpoints_are_skipped_and_saved_again_unless_all_are() {
     flip_last_byte(&scratch, "update-00000006-epoch-1", "state.json");
     let resumed = scratch.run(&format!("{TRAIN} {every} --max-updates 7"));
     for part in ["7-epoch-1/optimizer.safetensors: damaged", "6-epoch-1/state.json: damaged"] {
-        assert!(resumed.stderr.contains(part), "{}", resumed.stderr);
+        resumed.assert_says(part);
     }
     let names = checkpoints(&scratch, "run");
-    assert_eq!(
-        names[names.len() - 2..],
-        ["update-00000007-epoch-1", "update-00000007-epoch-1.damaged"]
-    );
+    let newest_two = ["update-00000007-epoch-1", "update-00000007-epoch-1.damaged"];
+    assert_eq!(names[names.len() - 2..], newest_two);
     assert!(finish(&scratch, "") == *UNBROKEN);
 
     let names = checkpoints(&scratch, "run");
@@ -293,19 +294,15 @@ fn the_best_outlasts_keep_last_and_its_loss_is_told() {
     let scratch = Scratch::new();
     let train = "train TINY --out run --resume --set trainer.keep_last=1 --set trainer.save_every_updates=1";
     scratch.json(&format!("{train} --max-updates 7"));
-    assert_eq!(
-        checkpoints(&scratch, "run"),
-        ["update-00000004-epoch-1", "update-00000007-epoch-1"]
-    );
+    let best_and_last = ["update-00000004-epoch-1", "update-00000007-epoch-1"];
+    assert_eq!(checkpoints(&scratch, "run"), best_and_last);
 
     flip_last_byte(&scratch, "update-00000004-epoch-1", "weights.safetensors");
     scratch.fails("export run --best --out weights", 2, &["best checkpoint is lost", "checksum"]);
     let resumed = scratch.run(train);
-    assert!(resumed.stderr.contains("the best checkpoint is lost"), "{}", resumed.stderr);
-    assert_eq!(
-        checkpoints(&scratch, "run"),
-        ["update-00000004-epoch-1.damaged", "update-00000008-epoch-2"]
-    );
+    resumed.assert_says("the best checkpoint is lost");
+    let damaged_and_last = ["update-00000004-epoch-1.damaged", "update-00000008-epoch-2"];
+    assert_eq!(checkpoints(&scratch, "run"), damaged_and_last);
     assert!(scratch.export("run --best") == scratch.export("run"));
 }
 
@@ -314,7 +311,7 @@ fn a_resume_reports_the_changes_that_alter_the_run_and_needs_no_text_model() {
     let scratch = Scratch::new();
     scratch.link("text", &fixture("golden/text"));
     scratch.link("moved/train", &CLIPS.join("train"));
-    let rows = fs::read_to_string(CLIPS.join("train.csv")).unwrap();
+    let rows = clip_table("train.csv");
     scratch.write("moved/train.csv", &rows);
     let train = "train TINY --out run --resume --set arch.args.text_params.model=./text";
     scratch.json(&format!("{train} --max-updates 1"));
@@ -328,20 +325,14 @@ fn a_resume_reports_the_changes_that_alter_the_run_and_needs_no_text_model() {
     scratch.write("moved/train.csv", rows.lines().take(51).collect::<Vec<_>>().join("\n"));
     let altering = "--set optimizer.args.lr=0.5 --set pipeline.replication_factor=2";
     let resumed = scratch.run(&format!("{train} --max-updates 3 {harmless} {altering} --json"));
-    assert_eq!(
-        serde_json::from_str::<Value>(&resumed.stdout).unwrap()["changes"],
-        json!([
-            "gradientAccumulation x replication_factor",
-            "optimizer.args.lr",
-            "the size of the training set",
-            "the contents of the training set"
-        ])
-    );
-    assert!(
-        resumed.stderr.contains("optimizer.args.lr was 0.001, and is 0.5"),
-        "{}",
-        resumed.stderr
-    );
+    let changes = [
+        "gradientAccumulation x replication_factor",
+        "optimizer.args.lr",
+        "the size of the training set",
+        "the contents of the training set",
+    ];
+    assert_eq!(resumed.json()["changes"], json!(changes));
+    resumed.assert_says("optimizer.args.lr was 0.001, and is 0.5");
 
     scratch.json(&format!("{TRAIN} --max-updates 4"));
     let longer = scratch.json(&format!("{TRAIN} --max-updates 4 --set trainer.epochs=6"));
@@ -352,12 +343,12 @@ fn a_resume_reports_the_changes_that_alter_the_run_and_needs_no_text_model() {
 fn a_save_that_cannot_be_written_ends_the_run_and_harms_nothing() {
     let scratch = Scratch::new();
     scratch.json(&format!("{TRAIN} --max-updates 2"));
-    // Room for the logs and the weights, but not for the optimizer's state.
+    // The limit leaves room for the logs and the weights, but not for the optimizer's state.
     let mut limited = Command::new("bash");
     limited.args(["-c", r#"trap '' XFSZ; ulimit -f 300; exec "$@""#, "bash", BATON]);
     let end = scratch.run_with(limited, &format!("{TRAIN} --set trainer.save_every_updates=1"));
     assert_eq!(end.status, Some(1), "{}", end.stderr);
-    assert!(end.stderr.contains("error: cannot save a checkpoint"), "{}", end.stderr);
+    end.assert_says("error: cannot save a checkpoint");
     assert_eq!(checkpoints(&scratch, "run"), ["update-00000002-epoch-0"]);
     assert!(finish(&scratch, "") == *UNBROKEN);
 }
@@ -367,11 +358,11 @@ fn lax_loading_stops_with_a_checkpoint_when_too_many_files_fail() {
     let scratch = Scratch::new();
     scratch.link("clips/train", &CLIPS.join("train"));
     let gone: String = (0..200).map(|index| format!("gone-{index}.mp4,a ball\n")).collect();
-    scratch.write("clips/train.csv", fs::read_to_string(CLIPS.join("train.csv")).unwrap() + &gone);
+    scratch.write("clips/train.csv", clip_table("train.csv") + &gone);
     let train = "train TINY --out run --resume --set data_loader.training.data_dir=clips \
         --set data_loader.training.video_params.loading=lax";
     scratch.fails(train, 2, &["trainer.max_failed_share", "clips/gone-", "--resume"]);
-    let updates = scratch.lines("run/metrics.jsonl", "loss").len();
+    let updates = scratch.updates("run").len();
     assert!((2..8).contains(&updates));
     assert!(checkpoints(&scratch, "run").last().unwrap().contains(&format!("{updates:08}")));
     assert_eq!(scratch.json(&format!("{train} --set trainer.max_failed_share=1"))["updates"], 8);
@@ -388,7 +379,7 @@ mod full_size {
         assert!(during_a_save >= 15);
     }
 
-    /// A tmpfs as the run's folder, for as long as this lasts.
+    /// Mounts a tmpfs as the run's folder, for as long as this lasts.
     struct Disk<'a>(&'a Scratch);
 
     impl Disk<'_> {
@@ -414,10 +405,8 @@ mod full_size {
         let disk = Disk(&scratch);
         disk.mount("size=1600k");
         scratch.fails(TRAIN, 1, &["cannot save a checkpoint", "No space left", "--resume"]);
-        assert_eq!(
-            checkpoints(&scratch, "run"),
-            ["update-00000004-epoch-1", "update-00000008-epoch-2"]
-        );
+        let whole = ["update-00000004-epoch-1", "update-00000008-epoch-2"];
+        assert_eq!(checkpoints(&scratch, "run"), whole);
         disk.mount("remount,ro");
         scratch.fails(TRAIN, 2, &["cannot write", "Read-only"]);
         scratch.export("run");

@@ -14,7 +14,7 @@ const PLACEMENTS: [&str; 5] = [
      --set pipeline.pipelined_layers.vid_proj=7",
 ];
 
-/// The lists' lengths differ, so that their entries meet in many ways.
+/// Returns the options of one split. The lists' lengths differ, so that their entries meet in many ways.
 fn split(index: usize) -> String {
     let pick = |options: &[&'static str]| options[index % options.len()];
     format!(
@@ -38,11 +38,9 @@ fn assert_all_splits_agree(settings: &str, splits: std::ops::Range<usize>) {
         (scratch.export(&index.to_string()), summary["loss"].clone(), summary["metrics"].clone())
     };
     let first = train(splits.start, "");
-    let updates = scratch.lines(&format!("{}/metrics.jsonl", splits.start), "loss");
-    assert!(
-        updates.iter().any(|line| line["grad_norm"].as_f64() > Some(0.5)),
-        "nothing was clipped"
-    );
+    let updates = scratch.updates(&splits.start.to_string());
+    let has_clipped = updates.iter().any(|line| line["grad_norm"].as_f64() > Some(0.5));
+    assert!(has_clipped, "nothing was clipped");
     for index in splits.clone().skip(1) {
         assert!(train(index, "") == first, "{} gives other bits", split(index));
     }
@@ -72,7 +70,8 @@ fn a_run_resumed_under_other_splits_equals_an_unbroken_one() {
     let scratch = Scratch::new();
     let schedule = r#"--set lr_scheduler={"type":"ExponentialLR","args":{"gamma":0.8}} --set trainer.init_val=true"#;
     scratch.json(&format!("{TWENTY_UPDATES} {schedule} --out unbroken"));
-    // Before any update, within an epoch, at an epoch's end, and with nothing left to do.
+    // The stops lie before any update, within an epoch, at an epoch's end, and where nothing is left
+    // to do.
     for (index, stop) in [0, 3, 8, 13, 20, 99].into_iter().enumerate() {
         let command = format!(
             "{TWENTY_UPDATES} {schedule} {} --out resumed --resume --max-updates {stop}",
@@ -82,14 +81,7 @@ fn a_run_resumed_under_other_splits_equals_an_unbroken_one() {
     }
     assert!(scratch.export("resumed") == scratch.export("unbroken"));
     assert!(scratch.export("resumed --best") == scratch.export("unbroken --best"));
-    let log = |run: &str| {
-        let mut lines = scratch.lines(&format!("{run}/metrics.jsonl"), "update");
-        lines
-            .iter_mut()
-            .for_each(|line| _ = line.as_object_mut().unwrap().shift_remove("samples_per_second"));
-        lines
-    };
-    assert_eq!(log("resumed"), log("unbroken"));
+    assert_eq!(scratch.log("resumed"), scratch.log("unbroken"));
 }
 
 #[test]

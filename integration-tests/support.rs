@@ -7,6 +7,7 @@ use std::process::{Child, Command, Output, Stdio};
 use std::sync::LazyLock;
 
 use baton_data::shapes;
+use baton_runtime::TensorFile;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -14,13 +15,13 @@ pub use crate::golden_model::{assert_close, assert_within};
 
 pub const BATON: &str = env!("CARGO_BIN_EXE_baton");
 
-/// The user's, so that models are downloaded once.
+/// This is the user's own cache, so that models are downloaded once.
 static HF_HOME: LazyLock<PathBuf> = LazyLock::new(|| {
     let in_home = || std::env::home_dir().unwrap().join(".cache/huggingface");
     std::env::var_os("HF_HOME").map_or_else(in_home, PathBuf::from)
 });
 
-/// Where the tiny config's `$CLIPS` points: one clip per caption in each of its two sets.
+/// The tiny config's `$CLIPS` points here. Each of its two sets has one clip per caption.
 pub static CLIPS: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("shapes");
     let options = shapes::Options::new(32, 1);
@@ -40,6 +41,15 @@ pub fn sample(path: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("BATON_SAMPLES").expect("BATON_SAMPLES is not set")).join(path)
 }
 
+/// Returns the text of one of the tables in [`CLIPS`].
+pub fn clip_table(name: &str) -> String {
+    fs::read_to_string(CLIPS.join(name)).unwrap()
+}
+
+pub fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
 /// Runs a script of `integration-tests/oracle`, which must succeed, and returns what it prints.
 pub fn oracle(script: &str, arguments: &[&dyn AsRef<OsStr>]) -> String {
     let python = std::env::var_os("BATON_ORACLE_PYTHON").expect("BATON_ORACLE_PYTHON is not set");
@@ -50,7 +60,8 @@ pub fn oracle(script: &str, arguments: &[&dyn AsRef<OsStr>]) -> String {
     stdout
 }
 
-/// A working directory. Commands are split at spaces, and `TINY` stands for the tiny config.
+/// A scratch folder is a working directory. Commands are split at spaces, and `TINY` stands for the
+/// tiny config.
 pub struct Scratch(TempDir);
 
 pub struct Finished {
@@ -67,9 +78,22 @@ impl From<Output> for Finished {
 }
 
 impl Finished {
-    fn json(self, command: &str) -> Value {
+    /// Asserts that `command`, which ended so, has succeeded.
+    #[track_caller]
+    pub fn succeeded(self, command: &str) -> Self {
         assert_eq!(self.status, Some(0), "{command}\n{}", self.stderr);
-        serde_json::from_str(&self.stdout).unwrap()
+        self
+    }
+
+    /// Asserts that the standard error has these words.
+    #[track_caller]
+    pub fn assert_says(&self, words: &str) {
+        assert!(self.stderr.contains(words), "it lacks `{words}`:\n{}", self.stderr);
+    }
+
+    /// Parses the standard output.
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).expect(&self.stderr)
     }
 }
 
@@ -87,6 +111,23 @@ impl Scratch {
         fs::write(self.path(name), contents).unwrap();
     }
 
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
+    pub fn text(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    /// Parses a JSON file.
+    pub fn document(&self, name: &str) -> Value {
+        read_json(&self.path(name))
+    }
+
+    pub fn tensors(&self, name: &str) -> TensorFile {
+        TensorFile::open(&self.path(name)).unwrap()
+    }
+
     /// Makes `target` appear as `name`, so that commands need no path that may have a space.
     pub fn link(&self, name: &str, target: &Path) {
         fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
@@ -95,6 +136,12 @@ impl Scratch {
 
     pub fn run(&self, command: &str) -> Finished {
         self.run_with(Command::new(BATON), command)
+    }
+
+    /// Runs a command that must succeed.
+    #[track_caller]
+    pub fn succeeds(&self, command: &str) -> Finished {
+        self.run(command).succeeded(command)
     }
 
     pub fn run_with(&self, program: Command, command: &str) -> Finished {
@@ -107,7 +154,8 @@ impl Scratch {
         program.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     }
 
-    /// Always on the CPU, where the same bits are promised, and with a cost cache of its own.
+    /// Prepares a command to run on the CPU, where the same bits are promised, with a cost cache of
+    /// its own.
     pub fn prepared(&self, mut program: Command, command: &str) -> Command {
         let word = |word| if word == "TINY" { fixture("tiny.json") } else { PathBuf::from(word) };
         program
@@ -123,19 +171,16 @@ impl Scratch {
 
     /// Runs a command that must succeed, and returns its JSON.
     pub fn json(&self, command: &str) -> Value {
-        self.run(&format!("{command} --json")).json(command)
+        self.succeeds(&format!("{command} --json")).json()
     }
 
-    /// The same, with the most memory that the process had resident, in bytes.
+    /// Works as [`Self::json`] does, and also returns the process's peak resident memory in bytes.
     pub fn json_and_memory(&self, command: &str) -> (Value, u64) {
         let mut time = Command::new("/usr/bin/time");
         time.args(["--format=%M", "--output=kibibytes", BATON]);
-        let json = self.run_with(time, &format!("{command} --json")).json(command);
-        (
-            json,
-            fs::read_to_string(self.path("kibibytes")).unwrap().trim().parse::<u64>().unwrap()
-                << 10,
-        )
+        let json = self.run_with(time, &format!("{command} --json")).succeeded(command).json();
+        let kibibytes: u64 = self.text("kibibytes").trim().parse().unwrap();
+        (json, kibibytes << 10)
     }
 
     /// Runs a command that must end with this status and with one error that has all these parts.
@@ -149,21 +194,40 @@ impl Scratch {
         }
     }
 
-    /// The bytes of `baton export` with these arguments.
+    /// Returns the bytes that `baton export` writes with these arguments.
     pub fn export(&self, arguments: &str) -> Vec<u8> {
         self.json(&format!("export {arguments} --out exported.safetensors"));
-        fs::read(self.path("exported.safetensors")).unwrap()
+        self.read("exported.safetensors")
     }
 
-    /// The lines of a JSON Lines file that have this key.
+    /// Returns the lines of a JSON Lines file that have this key.
     pub fn lines(&self, file: &str, key: &str) -> Vec<Value> {
-        let text = fs::read_to_string(self.path(file)).unwrap();
+        let text = self.text(file);
         let lines = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         lines.filter(|line| line.get(key).is_some()).collect()
     }
+
+    /// Returns the line of each update in a run's log.
+    pub fn updates(&self, run: &str) -> Vec<Value> {
+        self.lines(&format!("{run}/metrics.jsonl"), "loss")
+    }
+
+    /// Returns the line of each validation in a run's log.
+    pub fn validations(&self, run: &str) -> Vec<Value> {
+        self.lines(&format!("{run}/metrics.jsonl"), "metrics")
+    }
+
+    /// Returns a run's log without its timings.
+    pub fn log(&self, run: &str) -> Vec<Value> {
+        let mut lines = self.lines(&format!("{run}/metrics.jsonl"), "update");
+        for line in &mut lines {
+            line.as_object_mut().unwrap().shift_remove("samples_per_second");
+        }
+        lines
+    }
 }
 
-/// One value of each line, by JSON pointer.
+/// Returns one value of each line, by JSON pointer.
 pub fn column(lines: &[Value], pointer: &str) -> Vec<f64> {
     lines.iter().map(|line| line.pointer(pointer).and_then(Value::as_f64).unwrap()).collect()
 }

@@ -1,4 +1,4 @@
-//! `doctor`, the schema, completions, and how the terminal is used.
+//! Tests `doctor`, the schema, completions, and how the terminal is used.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -17,10 +17,8 @@ fn doctor_reports_each_part_and_advises_on_those_that_are_absent() {
         found["checks"].as_array().unwrap().iter().find(|it| it["name"] == name).unwrap()
     };
     let says = |name, key: &str, part: &str| check(name)[key].as_str().unwrap().contains(part);
-    assert!(
-        says("libtorch", "found", "2.11.0, loaded in /")
-            && says("FFmpeg", "found", "decodes H.264")
-    );
+    assert!(says("libtorch", "found", "2.11.0, loaded in /"));
+    assert!(says("FFmpeg", "found", "decodes H.264"));
     assert!(says("CUDA", "status", "absent") && says("CUDA", "advice", "driver"));
     assert!(says("cache", "advice", "XDG_CACHE_HOME") && says("memory", "found", "free"));
     assert_eq!(found["ok"], true);
@@ -39,10 +37,8 @@ fn bash_completes_commands_options_and_their_values() {
         bash.args(["-c", &script]);
         scratch.run_with(bash, "").stdout.trim().to_owned()
     };
-    assert_eq!(
-        ["rep", "train --res", "plan --schedule z"].map(complete),
-        ["report", "--resume", "zero-bubble"]
-    );
+    let completed = ["rep", "train --res", "plan --schedule z"].map(complete);
+    assert_eq!(completed, ["report", "--resume", "zero-bubble"]);
 }
 
 #[test]
@@ -50,21 +46,16 @@ fn colour_needs_a_terminal_and_no_no_color_and_a_pipe_gets_plain_lines() {
     let scratch = Scratch::new();
     let on_a_terminal = |no_color: &str| {
         let mut script = Command::new("script");
-        script
-            .args(["-qc", "\"$BATON\" --help", "/dev/null"])
-            .env("BATON", BATON)
-            .env("TERM", "xterm");
-        script.env("NO_COLOR", no_color).env_remove("CLICOLOR");
+        script.args(["-qc", "\"$BATON\" --help", "/dev/null"]).env("BATON", BATON);
+        script.env("TERM", "xterm").env("NO_COLOR", no_color).env_remove("CLICOLOR");
         scratch.run_with(script, "").stdout
     };
     assert!(on_a_terminal("").contains('\x1b'));
     let plain = on_a_terminal("1");
     assert!(plain.contains("First steps") && !plain.contains('\x1b'));
     let piped = scratch.run("train TINY --max-updates 2 --out run");
-    assert!(
-        piped.stderr.contains("Update 1/2")
-            && !(piped.stdout + &piped.stderr).contains(['\x1b', '\r'])
-    );
+    piped.assert_says("Update 1/2");
+    assert!(!(piped.stdout + &piped.stderr).contains(['\x1b', '\r']));
 }
 
 #[test]
@@ -76,19 +67,14 @@ fn the_schema_passes_every_sound_config_and_finds_typing_mistakes() {
     let tiny = tiny.replace("\"name\"", "\"$schema\": \"schema.json\", \"name\"");
     scratch.write("sound.json", &tiny);
     scratch.json("plan sound.json");
-    scratch.write(
-        "mistyped.json",
-        tiny.replace("\"lr\"", "\"rl\"").replace("\"epochs\": 2", "\"epochs\": \"two\""),
-    );
+    let mistyped = tiny.replace("\"lr\"", "\"rl\"").replace("\"epochs\": 2", "\"epochs\": \"two\"");
+    scratch.write("mistyped.json", mistyped);
 
     let mut files =
         ["schema.json", "mistyped.json", "sound.json"].map(|name| scratch.path(name)).to_vec();
     let published = ["target", "siblings/graphcore", "siblings/original", "siblings/monkfish"];
-    for folder in published
-        .map(|name| sample("configs").join(name))
-        .into_iter()
-        .chain([repository("configs")])
-    {
+    let folders = published.map(|name| sample("configs").join(name));
+    for folder in folders.into_iter().chain([repository("configs")]) {
         let listed = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
         files.extend(listed.filter(|path| path.extension().is_some_and(|ending| ending == "json")));
     }
@@ -99,8 +85,6 @@ fn the_schema_passes_every_sound_config_and_finds_typing_mistakes() {
         assert_eq!(faults.to_string(), "[]", "{file:?}");
     }
     let mistakes = faults[0].to_string();
-    assert!(
-        mistakes.contains("'rl' was unexpected") && mistakes.contains("$.trainer.epochs"),
-        "{mistakes}"
-    );
+    assert!(mistakes.contains("'rl' was unexpected"), "{mistakes}");
+    assert!(mistakes.contains("$.trainer.epochs"), "{mistakes}");
 }

@@ -1,4 +1,4 @@
-//! Checkpoints that PyTorch wrote: whole, damaged, and of other models.
+//! Tests checkpoints that PyTorch wrote: whole, damaged, and of other models.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -21,7 +21,7 @@ fn tensors(path: &std::path::Path) -> BTreeMap<String, Tensor> {
     read_all(&TensorFile::open(path).unwrap()).unwrap()
 }
 
-/// A file in the form before PyTorch 1.6 whose second pickle has these instructions.
+/// Builds a file in the form before PyTorch 1.6 whose second pickle has these instructions.
 fn old_form(instructions: &[u8]) -> Vec<u8> {
     let preamble = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.N.N.";
     [preamble, instructions, b".]."].concat()
@@ -74,11 +74,8 @@ fn a_file_that_cannot_be_used_gets_a_message_that_names_the_cause() {
     }
     let train = "train TINY --set arch.args.load_checkpoint=model.pth";
     scratch.write("model.pth", &whole);
-    scratch.fails(
-        &format!("{train} --set arch.args.projection_dim=8"),
-        2,
-        &["`txt_proj.1.weight` is [12, 24], and the model's is [8, 24]"],
-    );
+    let parts = ["`txt_proj.1.weight` is [12, 24], and the model's is [8, 24]"];
+    scratch.fails(&format!("{train} --set arch.args.projection_dim=8"), 2, &parts);
     let other = BTreeMap::from([("conv1.weight".to_owned(), Tensor::from_slice(&[1.0_f32]))]);
     TensorFile::write(&scratch.path("model.pth"), &other).unwrap();
     scratch.fails(train, 2, &["load_checkpoint", "no name in it", "`conv1.weight` [1]"]);
@@ -124,7 +121,7 @@ fn every_way_that_pytorch_saves_gives_the_same_tensors() {
         }
     }
     scratch.fails("export module.pt --out out", 2, &["no state dict"]);
-    let old = fs::read(scratch.path("old-2.pth")).unwrap();
+    let old = scratch.read("old-2.pth");
     scratch.write("cut.pth", &old[..old.len() - 1]);
     scratch.fails("export cut.pth --out out", 2, &["cut short"]);
 }

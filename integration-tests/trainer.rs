@@ -1,4 +1,4 @@
-//! The keys of the `trainer` block, the run's folder, and the commands around a run.
+//! Tests the keys of the `trainer` block, the run's folder, and the commands around a run.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -6,7 +6,7 @@ use std::fs;
 use baton_runtime::TensorFile;
 use serde_json::Value;
 
-use crate::support::{CLIPS, Scratch, column, fixture};
+use crate::support::{CLIPS, Scratch, clip_table, column, fixture, read_json};
 
 pub fn checkpoints(scratch: &Scratch, run: &str) -> Vec<String> {
     let entries = fs::read_dir(scratch.path(run).join("checkpoints")).unwrap();
@@ -19,29 +19,21 @@ fn a_run_logs_each_update_and_validation_and_keeps_a_short_last_update() {
     let scratch = Scratch::new();
     let summary = scratch.json("train TINY --set trainer.init_val=true");
 
-    let updates = scratch.lines("exps/tiny/metrics.jsonl", "loss");
+    let updates = scratch.updates("exps/tiny");
     assert_eq!(column(&updates, "/update"), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0]);
     assert_eq!(column(&updates, "/samples"), [12.0, 12.0, 12.0, 6.0].repeat(2));
     assert_eq!(column(&updates, "/lr"), [0.001; 8]);
-    let validations = scratch.lines("exps/tiny/metrics.jsonl", "metrics");
+    let validations = scratch.validations("exps/tiny");
     assert_eq!(column(&validations, "/update"), [0.0, 4.0, 8.0]);
     assert_eq!(column(&validations, "/items"), [18.0; 3]);
 
     assert_eq!((&summary["updates"], &summary["run_dir"]), (&8.into(), &"exps/tiny".into()));
-    assert_eq!(
-        (&summary["loss"], &summary["metrics"]),
-        (&updates[7]["loss"], &validations[2]["metrics"])
-    );
+    assert_eq!(summary["loss"], updates[7]["loss"]);
+    assert_eq!(summary["metrics"], validations[2]["metrics"]);
     assert_eq!(column(summary["devices"].as_array().unwrap(), "/index"), [0.0, 1.0, 2.0, 3.0]);
-    let kept = |name: &str| fs::read(scratch.path("exps/tiny").join(name)).unwrap();
-    assert_eq!(
-        kept("text/tokenizer.json"),
-        fs::read(fixture("golden/text/tokenizer.json")).unwrap()
-    );
-    assert_eq!(
-        serde_json::from_slice::<Value>(&kept("config.json")).unwrap()["trainer"]["init_val"],
-        true
-    );
+    let tokenizer = fs::read(fixture("golden/text/tokenizer.json")).unwrap();
+    assert_eq!(scratch.read("exps/tiny/text/tokenizer.json"), tokenizer);
+    assert_eq!(scratch.document("exps/tiny/config.json")["trainer"]["init_val"], true);
 }
 
 #[test]
@@ -55,26 +47,21 @@ fn without_a_validation_set_it_saves_by_period_and_at_the_end() {
     let expected =
         ["update-00000008-epoch-2", "update-00000016-epoch-4", "update-00000020-epoch-5"];
     assert_eq!(checkpoints(&scratch, "run"), expected);
-    scratch.fails(
-        "export run --best --out best.safetensors",
-        2,
-        &["no best checkpoint", "trainer.monitor"],
-    );
+    let parts = ["no best checkpoint", "trainer.monitor"];
+    scratch.fails("export run --best --out best.safetensors", 2, &parts);
 }
 
 #[test]
 fn the_monitor_picks_the_best_epoch_and_early_stop_ends_the_run() {
     for mode in ["max", "min"] {
         let scratch = Scratch::new();
-        let mut config: Value =
-            serde_json::from_slice(&fs::read(fixture("tiny.json")).unwrap()).unwrap();
+        let mut config = read_json(&fixture("tiny.json"));
         config["trainer"]["monitor"] = format!("{mode} v2t_metrics@MeanR").into();
         scratch.write("config.json", config.to_string());
         scratch.json("train config.json --out run --set trainer.epochs=50 --set trainer.save_period=99 --set trainer.keep_last=99 --set trainer.early_stop=1");
 
         let sign = if mode == "max" { 1.0 } else { -1.0 };
-        let scores =
-            column(&scratch.lines("run/metrics.jsonl", "metrics"), "/metrics/v2t_metrics/MeanR");
+        let scores = column(&scratch.validations("run"), "/metrics/v2t_metrics/MeanR");
         let improves = |epoch: &usize| {
             scores[..*epoch].iter().all(|earlier| sign * scores[*epoch] >= sign * earlier)
         };
@@ -85,14 +72,10 @@ fn the_monitor_picks_the_best_epoch_and_early_stop_ends_the_run() {
         assert!(best_epochs.windows(2).all(|pair| pair[1] - pair[0] <= 2));
 
         let name = |epoch: &usize| format!("update-{:08}-epoch-{epoch}", 4 * epoch);
-        assert_eq!(
-            checkpoints(&scratch, "run"),
-            best_epochs.iter().chain([&scores.len()]).map(name).collect::<Vec<_>>()
-        );
-        assert!(
-            scratch.export("run --best")
-                == scratch.export(&format!("run/checkpoints/{}", name(&best)))
-        );
+        let kept = best_epochs.iter().chain([&scores.len()]).map(name).collect::<Vec<_>>();
+        assert_eq!(checkpoints(&scratch, "run"), kept);
+        let of_best_epoch = scratch.export(&format!("run/checkpoints/{}", name(&best)));
+        assert!(scratch.export("run --best") == of_best_epoch);
         assert!(scratch.export("run --best") != scratch.export("run"));
     }
 }
@@ -102,11 +85,8 @@ fn an_export_has_the_published_names_and_starts_a_new_run() {
     let scratch = Scratch::new();
     scratch.json("train TINY --out first --max-updates 2");
     let exported = scratch.export("first");
-    let shapes = |path: std::path::PathBuf| TensorFile::open(&path).unwrap().shapes();
-    assert_eq!(
-        shapes(scratch.path("exported.safetensors")),
-        shapes(fixture("golden/weights.safetensors"))
-    );
+    let golden = TensorFile::open(&fixture("golden/weights.safetensors")).unwrap();
+    assert_eq!(scratch.tensors("exported.safetensors").shapes(), golden.shapes());
 
     scratch.write("first.safetensors", &exported);
     for (index, source) in ["first.safetensors", "first"].into_iter().enumerate() {
@@ -122,7 +102,7 @@ fn frozen_groups_keep_their_weights_and_the_others_train() {
     let [before, after] = [0, 3].map(|updates| {
         scratch.json(&format!("train TINY --out run --resume --max-updates {updates} {freeze}"));
         scratch.json(&format!("export run --out {updates}.safetensors"));
-        TensorFile::open(&scratch.path(&format!("{updates}.safetensors"))).unwrap()
+        scratch.tensors(&format!("{updates}.safetensors"))
     });
     for name in before.shapes().keys() {
         let frozen = name.starts_with("text_model.") || name.starts_with("video_model.blocks.");
@@ -134,17 +114,10 @@ fn frozen_groups_keep_their_weights_and_the_others_train() {
 fn lax_loading_replaces_and_lists_what_it_cannot_read() {
     let scratch = Scratch::new();
     scratch.link("clips/train", &CLIPS.join("train"));
-    let rows: Vec<_> = fs::read_to_string(CLIPS.join("train.csv"))
-        .unwrap()
-        .lines()
-        .take(11)
-        .map(String::from)
-        .collect();
+    let rows: Vec<_> = clip_table("train.csv").lines().take(11).map(String::from).collect();
     scratch.write("clips/empty.mp4", "");
-    scratch.write(
-        "clips/list.csv",
-        rows.join("\n") + "\ngone.mp4,a red ball\nempty.mp4,a blue ball\n",
-    );
+    let unreadable = "\ngone.mp4,a red ball\nempty.mp4,a blue ball\n";
+    scratch.write("clips/list.csv", rows.join("\n") + unreadable);
     let loaders = ["training", "inference"].map(|loader| {
         let key = format!("--set data_loader.{loader}");
         format!("{key}.data_dir=clips {key}.manifest=list.csv {key}.subsample=1 {key}.video_params.loading=lax")
@@ -152,14 +125,12 @@ fn lax_loading_replaces_and_lists_what_it_cannot_read() {
     let summary =
         scratch.json(&format!("train TINY --out run --set trainer.epochs=1 {}", loaders.join(" ")));
 
-    assert_eq!(column(&scratch.lines("run/metrics.jsonl", "loss"), "/samples"), [12.0]);
-    assert_eq!(column(&scratch.lines("run/metrics.jsonl", "metrics"), "/items"), [10.0]);
+    assert_eq!(column(&scratch.updates("run"), "/samples"), [12.0]);
+    assert_eq!(column(&scratch.validations("run"), "/items"), [10.0]);
     let skipped = scratch.lines("run/skipped.jsonl", "path");
     assert_eq!(summary["skipped_samples"], skipped.len());
-    let listed: BTreeSet<_> = skipped
-        .iter()
-        .map(|line| format!("{} {}", line["during"], line["path"]).replace('"', ""))
-        .collect();
+    let describe = |line: &Value| format!("{} {}", line["during"], line["path"]).replace('"', "");
+    let listed: BTreeSet<_> = skipped.iter().map(describe).collect();
     let expected = [
         "training clips/empty.mp4",
         "training clips/gone.mp4",
@@ -175,27 +146,19 @@ fn the_trace_has_every_action_once_and_none_overlap_on_a_device() {
     scratch.json(
         "train TINY --max-updates 2 --devices 2 --set pipeline.recompute=always --trace trace.json",
     );
-    let trace: Value =
-        serde_json::from_slice(&fs::read(scratch.path("trace.json")).unwrap()).unwrap();
-    let spans: Vec<_> = trace["traceEvents"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .filter(|event| event["ph"] == "X")
-        .collect();
+    let trace = scratch.document("trace.json");
+    let events = trace["traceEvents"].as_array().unwrap();
+    let spans: Vec<_> = events.iter().filter(|event| event["ph"] == "X").collect();
     let count = |action: &str| spans.iter().filter(|span| span["cat"] == action).count();
-    // Two updates of three micro-batches through nine layers.
+    // The run has two updates of three micro-batches through nine layers.
     assert_eq!(["forward", "recompute", "input backward", "weight backward"].map(count), [54; 4]);
     assert_eq!(["whole-batch loss", "step"].map(count), [2, 4]);
     for device in [1, 2] {
         let spans: Vec<_> =
             spans.iter().filter(|span| span["tid"] == device).map(|&span| span.clone()).collect();
         let (starts, durations) = (column(&spans, "/ts"), column(&spans, "/dur"));
-        assert!(
-            spans.len() > 20
-                && (1..spans.len())
-                    .all(|next| starts[next - 1] + durations[next - 1] <= starts[next])
-        );
+        let follows = |next: usize| starts[next - 1] + durations[next - 1] <= starts[next];
+        assert!(spans.len() > 20 && (1..spans.len()).all(follows));
     }
 }
 
@@ -203,10 +166,8 @@ fn the_trace_has_every_action_once_and_none_overlap_on_a_device() {
 fn the_demo_leaves_a_config_that_trains_to_the_same_weights() {
     let scratch = Scratch::new();
     let summary = scratch.json("demo --max-updates 3");
-    assert_eq!(
-        (&summary["run_dir"], summary["devices"].as_array().unwrap().len()),
-        (&"baton-demo".into(), 4)
-    );
+    assert_eq!(summary["run_dir"], "baton-demo");
+    assert_eq!(summary["devices"].as_array().unwrap().len(), 4);
     scratch.json("train baton-demo/config.json --max-updates 3");
     assert!(scratch.export("exps/shapes") == scratch.export("baton-demo"));
     scratch.fails("demo --out baton-demo", 2, &["not empty", "--out"]);
@@ -215,8 +176,7 @@ fn the_demo_leaves_a_config_that_trains_to_the_same_weights() {
 #[test]
 fn a_resume_under_another_monitor_forgets_the_best_score() {
     let scratch = Scratch::new();
-    let mut config: Value =
-        serde_json::from_slice(&fs::read(fixture("tiny.json")).unwrap()).unwrap();
+    let mut config = read_json(&fixture("tiny.json"));
     // R50 of 18 items is 100, which no R1 of this model reaches.
     for (epochs, monitor) in [(1, "max t2v_metrics@R50"), (2, "max t2v_metrics@R1")] {
         config["trainer"]["monitor"] = monitor.into();
@@ -232,9 +192,8 @@ fn a_pair_without_negatives_gets_a_warning_that_names_the_fix() {
     let scratch = Scratch::new();
     let alone = "train TINY --max-updates 0 --set data_loader.training.batch_size=1";
     let said = |negatives: &str| {
-        let run = scratch
-            .run(&format!("{alone} --set loss.args.negatives={negatives} --out {negatives}"));
-        assert_eq!(run.status, Some(0), "{}", run.stderr);
+        let command = format!("{alone} --set loss.args.negatives={negatives} --out {negatives}");
+        let run = scratch.succeeds(&command);
         run.stderr.contains("nothing is learned. Raise `batch_size`, or set `loss.args.negatives`")
     };
     assert!(said("micro_batch") && !said("batch"));
@@ -245,12 +204,10 @@ fn names_lose_the_prefix_of_torch_compile_and_only_frozen_in_time_loses_others()
     let scratch = Scratch::new();
     scratch.json("train TINY --max-updates 0 --out run");
     let plain = scratch.export("run");
-    let file = TensorFile::open(&scratch.path("exported.safetensors")).unwrap();
+    let file = scratch.tensors("exported.safetensors");
     let compiled = |name: String| {
-        (
-            format!("module._orig_mod.{}", name.replace(".mlp.", "._orig_mod.mlp.")),
-            file.read(&name).unwrap(),
-        )
+        let inner = name.replace(".mlp.", "._orig_mod.mlp.");
+        (format!("module._orig_mod.{inner}"), file.read(&name).unwrap())
     };
     let tensors = file.shapes().into_keys().map(compiled).collect();
     TensorFile::write(&scratch.path("compiled.safetensors"), &tensors).unwrap();
@@ -261,11 +218,5 @@ fn names_lose_the_prefix_of_torch_compile_and_only_frozen_in_time_loses_others()
     let tensors = names.map(|name| (name.to_owned(), tch::Tensor::from(1.0_f32))).into();
     TensorFile::write(&scratch.path("other.safetensors"), &tensors).unwrap();
     scratch.json("export other.safetensors --out again.safetensors");
-    assert!(
-        TensorFile::open(&scratch.path("again.safetensors"))
-            .unwrap()
-            .shapes()
-            .into_keys()
-            .eq(names)
-    );
+    assert!(scratch.tensors("again.safetensors").shapes().into_keys().eq(names));
 }

@@ -1,15 +1,16 @@
-//! The command line.
+//! Describes the commands and the arguments that all models share.
 
-use std::num::{NonZeroU16, NonZeroUsize};
+use std::num::NonZeroU16;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::str::FromStr;
 
+use baton_recipes::MODELS;
 use baton_runtime::Schedule;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, ValueEnum};
-
-use crate::config::{Config, Override, SCHEDULES, parse_bytes};
+use baton_trainer::config::{Override, SCHEDULES, parse_bytes};
+use baton_trainer::trained::ModelSource;
+use baton_trainer::{Accelerator, Devices, Machine, TrainOptions};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand};
 
 /// Trains models through a pipeline of devices. The split changes speed and memory, never the result.
 #[derive(Parser)]
@@ -24,16 +25,6 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make a small video set, train on it and evaluate, with no download
-    Demo {
-        #[command(flatten)]
-        run: RunArguments,
-    },
-    /// Write a config for your own clips and captions, fitted to this machine
-    Init {
-        #[command(flatten)]
-        init: crate::init::Arguments,
-    },
     /// Train the model that a config describes
     Train {
         /// A JSON config
@@ -73,32 +64,6 @@ pub enum Command {
         /// The safetensors file, with the rows' paths beside it in its name + .items.jsonl; or the folder of latents
         #[arg(long, value_name = "PATH")]
         out: PathBuf,
-    },
-    /// Translate lines of text with GNMT
-    Translate {
-        #[command(flatten)]
-        translate: crate::gnmt::translate::Arguments,
-    },
-    /// Generate latents for a prompt with the diffusion transformer, and decode them to a video
-    Sample {
-        #[command(flatten)]
-        sample: crate::diffusion::sample::Arguments,
-    },
-    /// Embed a folder of videos and images for `search`, or what has changed in it
-    Index {
-        #[command(flatten)]
-        index: IndexArguments,
-    },
-    /// Print an index's best matches for a sentence
-    Search {
-        /// What `baton index` wrote
-        index: PathBuf,
-        /// What the clip shows
-        #[arg(required = true)]
-        text: Vec<String>,
-        /// How many matches to print
-        #[arg(long, value_name = "K", default_value = "5")]
-        top: NonZeroUsize,
     },
     /// Write a run's f32 weights under the published parameter names
     Export {
@@ -172,19 +137,6 @@ pub enum Command {
     },
 }
 
-impl Command {
-    /// For the commands that can run as several processes.
-    pub fn launch(&self) -> Option<&LaunchArguments> {
-        match self {
-            Self::Train { launch, .. } | Self::Bench { launch, .. } => Some(launch),
-            Self::Eval { inference } | Self::Embed { inference, .. } => Some(&inference.launch),
-            Self::Translate { translate } => Some(&translate.inference.launch),
-            Self::Sample { sample } => Some(&sample.inference.launch),
-            _ => None,
-        }
-    }
-}
-
 #[derive(Args)]
 pub struct LaunchArguments {
     /// Run as this many processes on this machine, each with its own --devices
@@ -205,21 +157,10 @@ pub struct InferenceArguments {
     pub launch: LaunchArguments,
 }
 
-#[derive(Args)]
-pub struct IndexArguments {
-    /// The folder, which is read with all folders in it
-    pub folder: PathBuf,
-    /// A run's folder, a checkpoint or a weights file
-    #[arg(long, value_name = "PATH")]
-    pub checkpoint: PathBuf,
-    /// The model's config [default: that of the checkpoint's run, else the published one]
-    #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-    /// The index: a folder to make, or to bring up to date
-    #[arg(long, value_name = "INDEX")]
-    pub out: PathBuf,
-    #[command(flatten)]
-    pub machine: MachineArguments,
+impl InferenceArguments {
+    pub fn source(&self) -> ModelSource {
+        ModelSource { config: self.config.clone(), checkpoint: self.checkpoint.clone() }
+    }
 }
 
 #[derive(Args)]
@@ -231,12 +172,6 @@ pub struct PlanArguments {
     pub tokens: Option<RangeInclusive<usize>>,
     #[command(flatten)]
     pub machine: MachineArguments,
-}
-
-impl PlanArguments {
-    pub fn load(&self) -> anyhow::Result<Config> {
-        Config::load(&self.config, &self.machine.changes.all())
-    }
 }
 
 #[derive(Args)]
@@ -280,24 +215,51 @@ pub struct RunArguments {
     pub machine: MachineArguments,
 }
 
-#[derive(Args, Clone, Default)]
-pub struct Changes {
-    /// Replace a config value. VALUE is JSON, else a string; null removes the key
-    #[arg(long = "set", value_name = "a.b.c=VALUE")]
-    overrides: Vec<Override>,
-    /// For BERT: the batch sizes and optimizer, of all phases or of the one with that length
-    #[arg(long, alias = "deepspeed_config", value_name = "[LENGTH=]FILE", value_parser = crate::bert::deepspeed_override)]
-    deepspeed_config: Vec<Override>,
-    /// For diffusion: which of the config's models
-    #[arg(long, value_parser = ["diffusion_auto_encoder", "transformer_ardm"])]
-    model: Option<String>,
+impl RunArguments {
+    pub fn options(&self, resume: bool) -> TrainOptions {
+        let mut options = TrainOptions::default();
+        (options.out, options.trace) = (self.out.clone(), self.trace.clone());
+        (options.resume, options.max_updates) = (resume, self.max_updates);
+        options
+    }
 }
 
+/// Holds what the models' own options and `--set` change in a config. `--set` comes last, and so wins.
+#[derive(Clone)]
+pub struct Changes(pub Vec<Override>);
+
 impl Changes {
-    /// `--set` comes last, and so wins.
-    pub fn all(&self) -> Vec<Override> {
-        let model = self.model.iter().map(|name| Override::new("model", name.as_str().into()));
-        model.chain(self.deepspeed_config.iter().chain(&self.overrides).cloned()).collect()
+    /// The argument behind `--set` has this name.
+    pub const ID: &str = "changes";
+
+    fn options() -> Vec<Arg> {
+        let set =
+            Arg::new(Self::ID).long("set").value_name("a.b.c=VALUE").action(ArgAction::Append);
+        let set =
+            set.help("Replace a config value. VALUE is JSON, else a string; null removes the key");
+        let own = MODELS.iter().flat_map(|model| model.options).map(|option| option());
+        [set.value_parser(clap::value_parser!(Override))].into_iter().chain(own).collect()
+    }
+}
+
+impl Args for Changes {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        command.args(Self::options())
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Changes {
+    fn from_arg_matches(given: &ArgMatches) -> Result<Self, clap::Error> {
+        let values = |option: Arg| given.get_many::<Override>(option.get_id().as_str());
+        Ok(Self(Self::options().into_iter().rev().filter_map(values).flatten().cloned().collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, given: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(given).map(|changes| *self = changes)
     }
 }
 
@@ -306,7 +268,7 @@ pub struct MachineArguments {
     #[command(flatten)]
     pub changes: Changes,
     /// The kind of physical device
-    #[arg(long, value_enum, default_value_t = Accelerator::Auto)]
+    #[arg(long, default_value = "auto", value_parser = accelerator_parser())]
     pub accelerator: Accelerator,
     /// This process's number of physical devices, or a list of GPUs such as "0,2" or "2,"
     #[arg(long, value_name = "N")]
@@ -326,61 +288,30 @@ pub struct MachineArguments {
 }
 
 impl MachineArguments {
-    pub fn threads_or_default(&self) -> usize {
-        self.threads.map_or_else(crate::setup::default_threads, |threads| threads.get().into())
+    pub fn machine(&self) -> Machine {
+        let mut machine = Machine::default();
+        (machine.accelerator, machine.devices) = (self.accelerator, self.devices.clone());
+        (machine.replicas, machine.threads) = (NonZeroU16::new(self.replicas), self.threads);
+        (machine.schedule, machine.device_memory) = (self.schedule, self.device_memory);
+        machine
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Accelerator {
-    /// The GPUs if there are any, else the CPU
-    Auto,
-    Cpu,
-    Cuda,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Devices {
-    Count(usize),
-    Gpus(Vec<usize>),
-}
-
-impl Devices {
-    pub fn count(&self) -> usize {
-        match self {
-            Self::Count(count) => *count,
-            Self::Gpus(gpus) => gpus.len(),
-        }
-    }
-}
-
-impl FromStr for Devices {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const EXPECTED: &str = "give a number from 1, or different GPUs such as \"0,2\" or \"2,\"";
-        if !text.contains(',') {
-            let count: NonZeroU16 = text.trim().parse().map_err(|_| EXPECTED)?;
-            return Ok(Self::Count(count.get().into()));
-        }
-        let mut gpus = Vec::new();
-        for part in text.strip_suffix(',').unwrap_or(text).split(',') {
-            let gpu = part.trim().parse().ok().filter(|gpu| !gpus.contains(gpu));
-            gpus.push(gpu.ok_or(EXPECTED)?);
-        }
-        Ok(Self::Gpus(gpus))
-    }
+fn accelerator_parser() -> impl TypedValueParser<Value = Accelerator> {
+    let auto = PossibleValue::new("auto").help("The GPUs if there are any, else the CPU");
+    PossibleValuesParser::new([auto, "cpu".into(), "cuda".into()]).map(|name| match &*name {
+        "cpu" => Accelerator::Cpu,
+        "cuda" => Accelerator::Cuda,
+        _ => Accelerator::Auto,
+    })
 }
 
 fn parse_positive(text: &str) -> Result<f64, &'static str> {
-    text.trim()
-        .parse()
-        .ok()
-        .filter(|number: &f64| number.is_finite() && *number > 0.0)
-        .ok_or("give a number above 0")
+    let number = text.trim().parse::<f64>().ok();
+    number.filter(|number| number.is_finite() && *number > 0.0).ok_or("give a number above 0")
 }
 
-/// Both ends count. One number is both.
+/// Parses a range that includes both ends. A single number stands for both.
 fn parse_range(text: &str) -> Result<RangeInclusive<usize>, &'static str> {
     let (least, most) = text.split_once("..").unwrap_or((text, text));
     match (least.trim().parse(), most.trim().parse()) {
@@ -394,19 +325,4 @@ fn schedule_parser() -> impl TypedValueParser<Value = Schedule> {
         let found = SCHEDULES.into_iter().find(|(name, _)| *name == given);
         found.map(|(_, schedule)| schedule).ok_or("not a schedule")
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn devices_are_a_count_or_a_list() {
-        assert_eq!("2".parse(), Ok(Devices::Count(2)));
-        assert_eq!("2,".parse(), Ok(Devices::Gpus(vec![2])));
-        assert_eq!("0, 2".parse(), Ok(Devices::Gpus(vec![0, 2])));
-        for bad in ["0", "", ",", "1,1", "-1", "two"] {
-            assert!(bad.parse::<Devices>().is_err(), "{bad}");
-        }
-    }
 }

@@ -1,22 +1,19 @@
-//! The examples at the end of each `--help`, and shell completions.
+//! Puts the command line together: the shared commands, the models' own, examples and completions.
 
 use anyhow::Result;
-use clap::{Command, CommandFactory};
+use baton_recipes::{Action, MODELS, OwnCommand};
+use baton_trainer::Outcome;
+use clap::{Args, Command, CommandFactory};
 use clap_complete::Shell;
 use serde_json::json;
 
-use crate::Outcome;
-use crate::args::Arguments;
+use crate::args::{Arguments, InferenceArguments, MachineArguments, RunArguments};
 
 const FIRST_STEPS: [&str; 4] =
     ["demo", "init my-clips --out mine.json", "train mine.json --resume", "report exps/mine"];
 
-/// Each is shown by the command that it starts with.
+/// Each example is shown in the help of the command that it starts with.
 const EXAMPLES: &str = "\
-demo
-demo --devices 1 --out one-device
-init my-clips --out mine.json
-init my-clips/captions.csv --from exps/mine --out more.json
 train mine.json --resume
 train mine.json --set optimizer.args.lr=1e-5 --max-updates 100 --out slower
 train mine.json --processes 2 --replicas 2 --out two-copies
@@ -26,10 +23,6 @@ eval exps/mine
 eval mine.json --checkpoint weights.safetensors --json
 embed exps/mine --out rows.safetensors
 embed coder --videos my-clips/captions.csv --out latents
-translate reverse input.txt --beam-width 4 --out output.txt
-sample writer --decoder coder --prompt 'a red square moves left' --out square.mp4
-index my-clips --checkpoint exps/mine --out mine.index
-search mine.index a dog catches a ball --top 3
 export exps/mine --best --out weights.safetensors
 plan mine.json --devices 8 --device-memory 2GiB --html plan.html
 tune mine.json --devices 2 --out tuned.json
@@ -46,12 +39,38 @@ pub fn command() -> Command {
     let listed = |heading: &str, lines: &mut dyn Iterator<Item = &str>| {
         lines.fold(heading.to_owned(), |text, line| format!("{text}\n  baton {line}"))
     };
-    let command =
-        Arguments::command().after_help(listed("First steps:", &mut FIRST_STEPS.into_iter()));
-    command.mut_subcommands(|inner| {
+    let derived = Arguments::command();
+    let shared = (10..).step_by(10).zip(derived.get_subcommands().cloned());
+    let mut all =
+        Vec::from_iter(shared.chain(own_commands().map(|own| (own.place, with_arguments(own)))));
+    all.sort_by_key(|(place, _)| *place);
+    let with_examples = |(place, inner): (usize, Command)| {
         let examples = listed("Examples:", &mut examples_of(inner.get_name()));
-        inner.after_help(examples)
-    })
+        inner.after_help(examples).display_order(place)
+    };
+    let global = derived.get_arguments().map(|argument| argument.clone().display_order(all.len()));
+    Command::new("baton")
+        .version(env!("CARGO_PKG_VERSION"))
+        .about(derived.get_about().cloned().unwrap_or_default())
+        .args(global)
+        .subcommand_required(true)
+        .arg_required_else_help(true)
+        .subcommands(all.into_iter().map(with_examples))
+        .after_help(listed("First steps:", &mut FIRST_STEPS.into_iter()))
+}
+
+pub fn own_commands() -> impl Iterator<Item = &'static OwnCommand> {
+    MODELS.iter().flat_map(|model| model.commands)
+}
+
+fn with_arguments(OwnCommand { name, arguments, action, .. }: &OwnCommand) -> Command {
+    let command = Command::new(name);
+    match action {
+        Action::Plain(_) => arguments(command),
+        Action::OnDevices(_) => MachineArguments::augment_args(arguments(command)),
+        Action::Train(_) => RunArguments::augment_args(arguments(command)),
+        Action::Inference(_) => arguments(InferenceArguments::augment_args(command)),
+    }
 }
 
 pub fn completions(shell: Shell) -> Result<Outcome> {
@@ -61,8 +80,12 @@ pub fn completions(shell: Shell) -> Result<Outcome> {
     Ok(Outcome { json: json!({"script": text}), text })
 }
 
+fn all_examples() -> impl Iterator<Item = &'static str> {
+    EXAMPLES.lines().chain(own_commands().flat_map(|own| own.examples.lines()))
+}
+
 fn examples_of(name: &str) -> impl Iterator<Item = &'static str> {
-    EXAMPLES.lines().filter(move |line| line.split(' ').next() == Some(name))
+    all_examples().filter(move |line| line.split(' ').next() == Some(name))
 }
 
 #[cfg(test)]
@@ -74,7 +97,7 @@ mod tests {
         for inner in command().get_subcommands() {
             assert!(examples_of(inner.get_name()).next().is_some(), "{}", inner.get_name());
         }
-        for line in EXAMPLES.lines().chain(FIRST_STEPS) {
+        for line in all_examples().chain(FIRST_STEPS) {
             let parts = line.split(" > ").next().unwrap().split('\'').enumerate();
             let words = parts.flat_map(|(place, part)| match place % 2 {
                 0 => part.split_whitespace().collect(),

@@ -1,126 +1,101 @@
-//! The `baton` command: config dialects, the one training loop, and the commands around it.
+//! The `baton` command turns arguments into calls to the trainer and to the models' own commands.
 
 mod args;
-mod bert;
 mod commands;
-mod config;
-mod console;
-mod diffusion;
-mod draft;
-mod fault;
-mod files;
-mod fingerprints;
-mod forward;
-mod frozen;
-mod gnmt;
 mod help;
-mod inference;
-mod init;
-mod outputs;
-mod ranks;
-mod report;
-mod run_folder;
-mod setup;
-mod signals;
-mod timetable;
-mod train;
+mod schema;
 
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
-use args::{Arguments, Command};
-use clap::FromArgMatches;
-use commands::{bench, budget, check, demo, doctor, export, plan, tune};
-use inference::{embed, eval, index, search};
-use serde_json::Value;
-
-/// What a command has to say when it ends, for programs and for people.
-#[derive(Default)]
-pub struct Outcome {
-    json: Value,
-    text: String,
-}
-
-/// Whether `--json` was given.
-static PRINTS_JSON: AtomicBool = AtomicBool::new(false);
-
-impl Outcome {
-    fn print(self) -> Result<()> {
-        if !ranks::is_leader() {
-            return Ok(());
-        }
-        let text = match PRINTS_JSON.load(Ordering::Relaxed) {
-            true => self.json.to_string(),
-            false => console::printable_lines(&self.text),
-        };
-        if !text.is_empty() {
-            console::print(&(text + "\n"))?;
-        }
-        Ok(())
-    }
-}
+use args::{
+    Changes, Command, InferenceArguments, LaunchArguments, MachineArguments, PlanArguments,
+    RunArguments,
+};
+use baton_recipes::{Action, MODELS};
+use baton_trainer::{
+    JobLoader, Outcome, Session, TuneOptions, bench, plan, report_with, train, tune,
+};
+use clap::{ArgMatches, FromArgMatches};
+use commands::{budget, check, doctor, embed, eval, export};
 
 fn main() -> ExitCode {
-    let parsed = Arguments::from_arg_matches(&help::command().get_matches());
-    let Arguments { command, json } = parsed.unwrap_or_else(|error| error.exit());
-    console::start();
-    baton_torch_ext::memory::keep_freed_pages();
-    PRINTS_JSON.store(json, Ordering::Relaxed);
-    let ended = run(command)
-        .and_then(Outcome::print)
-        .map(|()| signals::received().map_or(0, signals::Signal::exit_status));
-    if !ranks::is_alone() {
-        ranks::exit(ended);
+    let mut command = help::command();
+    let matches = command.get_matches_mut();
+    let mut session = Session::owning_the_process();
+    session.prints_json = matches.get_flag("json");
+    let result = run(&mut session, &command, &matches);
+    session.finish(result)
+}
+
+fn run(session: &mut Session, all: &clap::Command, matches: &ArgMatches) -> Result<Outcome> {
+    let (name, given) = matches.subcommand().expect("clap requires a command");
+    let action = help::own_commands().find(|own| own.name == name).map(|own| &own.action);
+    let loader = &loader(session, all.find_subcommand(name).expect("clap has found it"), given)?;
+    if name != "train" && !matches!(action, Some(Action::Train(_))) {
+        Session::end_without_drafts()?;
     }
-    match ended {
-        Ok(status) => status.into(),
-        // As in `baton translate | head`, whose reader has all that it wants.
-        Err(error) if error.is::<fault::OutputClosed>() => {
-            ExitCode::from(128 + signal_hook::consts::SIGPIPE as u8)
+    match action {
+        Some(Action::Plain(run)) => run(given),
+        Some(Action::OnDevices(run)) => run(given, loader),
+        Some(Action::Train(run)) => {
+            run(loader, RunArguments::from_arg_matches(given)?.options(false))
         }
-        Err(error) => {
-            tracing::error!("{error:#}");
-            ExitCode::from(fault::exit_status(&error))
+        Some(Action::Inference(run)) => {
+            run(given, loader, &InferenceArguments::from_arg_matches(given)?.source())
         }
+        None => run_shared(Command::from_arg_matches(matches)?, loader),
     }
 }
 
-fn run(command: Command) -> Result<Outcome> {
-    command.launch().map_or(Ok(()), ranks::prepare)?;
-    if !matches!(command, Command::Demo { .. } | Command::Train { .. }) {
-        signals::end_without_drafts()?;
+/// Applies those of the shared arguments that the command has.
+fn loader(session: &mut Session, command: &clap::Command, given: &ArgMatches) -> Result<JobLoader> {
+    let has = |id: &str| command.get_arguments().any(|argument| argument.get_id() == id);
+    if has("processes") {
+        session.find_ranks(LaunchArguments::from_arg_matches(given)?.processes.map(usize::from))?;
     }
+    if has("accelerator") {
+        session.machine = MachineArguments::from_arg_matches(given)?.machine();
+    }
+    let mut loader = baton_recipes::loader(session);
+    if has(Changes::ID) {
+        loader.overrides = Changes::from_arg_matches(given)?.0;
+    }
+    Ok(loader)
+}
+
+fn run_shared(command: Command, loader: &JobLoader) -> Result<Outcome> {
+    let planned = |PlanArguments { config, tokens, .. }| {
+        let mut job = loader.load(&config)?;
+        job.usual_tokens = tokens;
+        anyhow::Ok(job)
+    };
     match command {
-        Command::Demo { run } => demo::run(run),
         Command::Train { config, resume, run, .. } => {
-            train::run(config::Config::load(&config, &run.machine.changes.all())?, &run, resume)
+            train(loader.load(&config)?, &run.options(resume))
         }
-        Command::Init { init } => init::run(&init),
-        Command::Report { runs, out, overrides } => report::run(&runs, out, &overrides),
-        Command::Eval { inference } => eval::run(&inference),
+        Command::Report { runs, out, overrides } => report_with(&runs, out, &overrides, |found| {
+            MODELS.iter().find_map(|model| (model.draw_findings)(found))
+        }),
+        Command::Eval { inference } => eval::run(loader, &inference.source()),
         Command::Embed { inference, videos, out } => {
-            embed::run(&inference, videos.as_deref(), &out)
+            embed::run(loader, &inference.source(), videos.as_deref(), &out)
         }
-        Command::Translate { translate } => gnmt::translate::run(&translate),
-        Command::Sample { sample } => diffusion::sample::run(&sample),
-        Command::Index { index } => index::run(&index),
-        Command::Search { index, text, top } => search::run(&index, &text.join(" "), top.get()),
         Command::Export { run, best, out } => export::run(&run, best, &out),
-        Command::Plan { plan, html } => plan::run(&plan, html.as_deref()),
+        Command::Plan { plan: arguments, html } => plan(&planned(arguments)?, html.as_deref()),
         Command::Tune { plan, out, measure, same_bits } => {
-            tune::run(&plan, &out, measure, same_bits)
+            let mut options = TuneOptions::default();
+            (options.measure, options.same_bits) = (measure, same_bits);
+            tune(&planned(plan)?, &out, options)
         }
         Command::Bench { plan, inference, updates, .. } => {
-            bench::run(&plan, inference, updates.get().into())
+            bench(&planned(plan)?, inference, updates)
         }
-        Command::Check { config, changes, workers } => {
-            check::run(&config::Config::load(&config, &changes.all())?, workers)
-        }
-        Command::Budget { budget } => budget::run(budget),
-        Command::Doctor => doctor::run(),
+        Command::Check { config, workers, .. } => check::run(&loader.load(&config)?, workers),
+        Command::Budget { budget } => budget::run(loader, budget),
+        Command::Doctor => doctor::run(&loader.session),
         Command::Schema => {
-            let json = config::schema();
+            let json = schema::schema();
             Ok(Outcome { text: format!("{json:#}"), json })
         }
         Command::Completions { shell } => help::completions(shell),

@@ -1,4 +1,4 @@
-//! Files that are given in place of text, and that no other encoding would mend.
+//! Recognises binary files that are given in place of text, which no other encoding would mend.
 
 use std::io::Read;
 use std::path::Path;
@@ -8,7 +8,7 @@ use crate::storage;
 const UNPACK: &str = "unpack it";
 const EXPORT: &str = "export its contents";
 
-/// Where each kind has its mark, the mark, the kind's name, and the way to its text.
+/// Each entry has the offset of a kind's magic bytes, those bytes, its name, and how to get its text.
 const KINDS: [(usize, &[u8], &str, &str); 12] = [
     (257, b"ustar\0", "a tar archive", UNPACK),
     (257, b"ustar  \0", "a tar archive", UNPACK),
@@ -24,7 +24,7 @@ const KINDS: [(usize, &[u8], &str, &str); 12] = [
     (0, b"SQLite format 3\0", "an SQLite database", EXPORT),
 ];
 
-/// If the file is of a known kind that is no text, a message that says so. `wanted` is what to give.
+/// Returns an error message if the file is of a known binary kind. `wanted` says what to give instead.
 pub(crate) fn refusal(path: &Path, wanted: &str) -> Option<String> {
     let mut head = Vec::new();
     storage::open(path).ok()?.take(512).read_to_end(&mut head).ok()?;

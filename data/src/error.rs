@@ -1,7 +1,8 @@
 use std::fmt::Display;
 use std::path::Path;
 
-/// A fault in the user's data or its settings. The message names the file, the place and the fix.
+/// Reports a fault in the user's data or its settings. The message names the file, the place and the
+/// fix.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
@@ -9,16 +10,18 @@ pub struct Error {
     bad_input: bool,
 }
 
-/// The result of every fallible call in this crate.
+/// Every fallible call in this crate returns this.
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    /// False for the rare failure that is Baton's own, and that no change to the data would mend.
+    /// Returns false for the rare failure that is Baton's own, and that no change to the data would
+    /// mend.
     pub fn is_bad_input(&self) -> bool {
         self.bad_input
     }
 
-    pub(crate) fn new(message: impl Into<String>) -> Self {
+    /// Makes a fault in the data.
+    pub fn new(message: impl Into<String>) -> Self {
         Self { message: message.into(), bad_input: true }
     }
 
@@ -26,11 +29,13 @@ impl Error {
         Self { message: message.into(), bad_input: false }
     }
 
-    pub(crate) fn in_file(path: &Path, problem: impl Display) -> Self {
+    /// Makes a fault that names its file.
+    pub fn in_file(path: &Path, problem: impl Display) -> Self {
         Self::new(format!("{}: {problem}", path.display()))
     }
 
-    pub(crate) fn at_line(path: &Path, line: u64, problem: impl Display) -> Self {
+    /// Makes a fault that names its file and its line.
+    pub fn at_line(path: &Path, line: u64, problem: impl Display) -> Self {
         Self::new(format!("{}, line {line}: {problem}", path.display()))
     }
 }

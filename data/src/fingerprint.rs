@@ -1,4 +1,4 @@
-//! A short hash of what a dataset holds, by which two copies of it can be compared.
+//! Computes a short hash of what a dataset holds, by which two copies of it can be compared.
 
 use std::fmt::{self, Display};
 use std::io::{self, Read, Seek, SeekFrom};
@@ -6,34 +6,35 @@ use std::path::{Path, PathBuf};
 
 use crate::{Error, Result, storage};
 
-/// Of a set of files that may be too large to read, this many are looked into.
+/// A set of files may be too large to read, so only this many of them are sampled.
 const SAMPLED_FILES: usize = 16;
 const SAMPLED_BYTES: u64 = 64 << 10;
 
-/// It depends on what was added, on its order and on where each part ends. Checkpoints store it,
-/// so what goes into one must stay the same from release to release.
+/// A fingerprint depends on what was added, on its order and on where each part ends. Checkpoints
+/// store it, so what goes into one must stay the same from release to release.
 #[derive(Clone, Default)]
 pub struct Fingerprint(blake3::Hasher);
 
 impl Fingerprint {
-    /// Of one part.
+    /// Starts a fingerprint with one part.
     pub fn of(part: impl AsRef<[u8]>) -> Self {
         Self::default().with(part)
     }
 
-    /// With one more part.
+    /// Returns the fingerprint with one more part.
     pub fn with(mut self, part: impl AsRef<[u8]>) -> Self {
         self.add(part);
         self
     }
 
-    pub(crate) fn add(&mut self, part: impl AsRef<[u8]>) {
+    /// Adds a part in place.
+    pub fn add(&mut self, part: impl AsRef<[u8]>) {
         let part = part.as_ref();
         self.0.update(&(part.len() as u64).to_le_bytes()).update(part);
     }
 
-    /// Of the paths from `folder` of all these files, and of the length and the end of a few.
-    pub(crate) fn of_files(folder: &Path, files: &[PathBuf]) -> Result<Self> {
+    /// Hashes the paths of all these files, relative to `folder`, and the length and the end of a few.
+    pub fn of_files(folder: &Path, files: &[PathBuf]) -> Result<Self> {
         let mut fingerprint = Self::default();
         for file in files {
             fingerprint

@@ -11,10 +11,11 @@ use crate::{Error, Result};
 
 const BAR: &str = "{msg} [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 
-/// Models from before hub names had an owner, which published configs still name without one.
+/// These models are from before hub names had an owner, and published configs still name them without
+/// one.
 const LEGACY_OWNERS: [(&str, &str); 2] = [("distilbert-", "distilbert"), ("bert-", "google-bert")];
 
-/// The local path of `file` of `model`, which is a folder or a Hugging Face hub name.
+/// Returns the local path of `file` of `model`, which is a folder or a Hugging Face hub name.
 ///
 /// A hub file comes from the cache, or else is downloaded into it with a progress bar on standard
 /// error. `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT` and `HF_HUB_OFFLINE` are honoured.
@@ -77,7 +78,7 @@ fn is_offline() -> bool {
         .is_ok_and(|value| matches!(value.to_lowercase().as_str(), "1" | "on" | "yes" | "true"))
 }
 
-/// Looks without a client, which needs certificates and threads even to read the cache.
+/// Looks in the cache without a client, which would need certificates and threads even for that.
 fn cached(cache: &Path, name: &str, file: &str) -> Option<PathBuf> {
     let model = cache.join(format!("models--{}", name.replace('/', "--")));
     let commit = fs::read_to_string(model.join("refs/main")).ok()?;

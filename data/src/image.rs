@@ -1,8 +1,10 @@
-/// One upright picture with at least one pixel.
+/// An image is upright, and has at least one pixel.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Image {
+pub struct Image {
+    /// The width counts pixels.
     pub width: usize,
+    /// The height counts pixels.
     pub height: usize,
-    /// `[height, width, 3]`.
+    /// The bytes have the shape `[height, width, 3]`.
     pub rgb: Vec<u8>,
 }

@@ -1,16 +1,16 @@
-//! torchvision's `ColorJitter`, without contrast, which the published trainer never changes.
+//! Implements torchvision's `ColorJitter`, without contrast, which the published trainer never changes.
 
 use rand::Rng;
 use rand::seq::SliceRandom;
 
-/// How far training may change a clip's colours. With all at zero, it changes and draws nothing.
+/// Says how far training may change a clip's colours. With all at zero, it changes and draws nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ColourJitter {
-    /// From 0. The factor is drawn within this of 1, and is not negative.
+    /// The brightness factor is drawn within this much of 1. Neither this nor the factor is negative.
     pub brightness: f32,
-    /// The same.
+    /// The saturation factor is drawn within this much of 1. Neither this nor the factor is negative.
     pub saturation: f32,
-    /// From 0 to 0.5, in whole turns of the colour wheel, either way.
+    /// The hue shifts either way by up to this share of the colour wheel, which is from 0 to 0.5.
     pub hue: f32,
 }
 
@@ -22,7 +22,7 @@ enum Change {
 }
 
 impl ColourJitter {
-    /// On the red, green and blue planes of one frame. Equal generators give equal changes.
+    /// Jitters the red, green and blue planes of one frame. Equal generators give equal changes.
     pub(crate) fn apply(self, planes: &mut [u8], random: &mut impl Rng) {
         if self == Self::default() {
             return;
@@ -45,7 +45,7 @@ impl ColourJitter {
 }
 
 impl Change {
-    /// On a scale of 0 to 255.
+    /// Applies the change to one colour, on a scale of 0 to 255.
     fn of(self, colour @ [red, green, blue]: [f32; 3]) -> [f32; 3] {
         let away_from = |grey: f32, factor: f32| {
             colour.map(|value| (grey + factor * (value - grey)).clamp(0.0, 255.0))
@@ -60,7 +60,7 @@ impl Change {
     }
 }
 
-/// With the same saturation and value in HSV.
+/// Shifts a colour's hue by `turns`, and keeps its saturation and value in HSV.
 fn turned(colour @ [red, green, blue]: [f32; 3], turns: f32) -> [f32; 3] {
     let most = red.max(green).max(blue);
     let range = most - red.min(green).min(blue);

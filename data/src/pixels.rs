@@ -1,17 +1,17 @@
-//! Transformed frames, in the two forms that they have.
+//! Holds transformed frames, either as bytes or as normalised floats.
 
-/// Frames one after the other, each `[3, input_res, input_res]`.
+/// Holds frames one after the other, each of the shape `[3, input_res, input_res]`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Pixels {
-    /// Of the training transform: rounded to 0 to 255 and not normalised yet, which makes them a
-    /// quarter of the size.
+    /// The training transform gives bytes, rounded and not normalised yet, which are a quarter of the
+    /// size.
     Bytes(Vec<u8>),
-    /// Of the inference transform: normalised, and never rounded.
+    /// The inference transform gives values that are normalised, and never rounded.
     Normalised(Vec<f32>),
 }
 
 impl Pixels {
-    /// The number of values.
+    /// Returns the number of values.
     pub fn len(&self) -> usize {
         match self {
             Self::Bytes(bytes) => bytes.len(),
@@ -19,7 +19,7 @@ impl Pixels {
         }
     }
 
-    /// Whether there are no frames.
+    /// Tells whether there are no frames.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }

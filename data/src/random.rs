@@ -1,11 +1,12 @@
-//! Random numbers that depend on what they are for, and never on what was drawn before.
+//! Makes random numbers that depend on what they are for, and never on what was drawn before.
 
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
 /// Each purpose has its own stream. The numbers are part of every run's result: never reorder them.
 #[derive(Clone, Copy)]
-pub(crate) enum Purpose {
+#[expect(missing_docs, reason = "each name says what is drawn")]
+pub enum Purpose {
     Order = 0,
     Replacement = 1,
     Caption = 2,
@@ -20,8 +21,8 @@ pub(crate) enum Purpose {
     Noise = 11,
 }
 
-/// The generator for `purpose` at `place`, which for a sample is (epoch, position, attempt).
-pub(crate) fn generator(seed: u64, purpose: Purpose, place: [u64; 3]) -> ChaCha8Rng {
+/// Returns the generator for `purpose` at `place`, which for a sample is (epoch, position, attempt).
+pub fn generator(seed: u64, purpose: Purpose, place: [u64; 3]) -> ChaCha8Rng {
     let mut key = [0; 32];
     for (bytes, word) in key.chunks_exact_mut(8).zip([seed].into_iter().chain(place)) {
         bytes.copy_from_slice(&word.to_le_bytes());

@@ -8,11 +8,11 @@ use crate::image::Image;
 
 const FRAMES: usize = 8;
 const GROUND: f32 = 16.0;
-/// Half of a shape's width.
+/// A radius is half of a shape's width.
 const RADIUS: Range<f32> = 0.21..0.26;
-/// The distance from the first frame's position to the last one's.
+/// A shape travels this far from the first frame to the last.
 const TRAVEL: Range<f32> = 0.34..0.46;
-/// How far a path's middle may be from the frame's. With paths all over the frame, a small model
+/// A path's middle may be this far from the frame's. With paths all over the frame, a small model
 /// first learns to ignore position, and then takes thousands of updates to find motion.
 const OFF_CENTRE: f32 = 0.06;
 const BRIGHTNESS: Range<f32> = 0.85..1.0;
@@ -29,7 +29,7 @@ const SHAPES: [(&str, Outline); 3] = [("square", square), ("ring", ring), ("cros
 const DIRECTIONS: [(&str, [f32; 2]); 4] =
     [("left", [-1.0, 0.0]), ("right", [1.0, 0.0]), ("up", [0.0, -1.0]), ("down", [0.0, 1.0])];
 
-/// How far a point lies outside a shape of radius 1 around the origin; negative inside.
+/// Returns how far a point lies outside a shape of radius 1 around the origin. It is negative inside.
 type Outline = fn(f32, f32) -> f32;
 
 fn square(x: f32, y: f32) -> f32 {
@@ -44,15 +44,16 @@ fn cross(x: f32, y: f32) -> f32 {
     square(x, y).max(x.abs().min(y.abs()) - 0.3)
 }
 
-/// What one caption says.
+/// A scene is what one caption says: a colour, a shape and a direction.
 #[derive(Clone, Copy)]
-pub(crate) struct Scene {
+pub struct Scene {
     colour: (&'static str, [f32; 3]),
     shape: (&'static str, Outline),
     direction: (&'static str, [f32; 2]),
 }
 
 impl Scene {
+    /// Lists every scene.
     pub fn all() -> impl Iterator<Item = Self> {
         COLOURS.into_iter().flat_map(|colour| {
             SHAPES.into_iter().flat_map(move |shape| {
@@ -61,12 +62,13 @@ impl Scene {
         })
     }
 
+    /// Says in words what the scene shows.
     pub fn caption(self) -> String {
         format!("a {} {} moves {}", self.colour.0, self.shape.0, self.direction.0)
     }
 
-    /// The path is placed by its middle, so a clip played backwards is a clip of the opposite
-    /// direction, and only the order of the frames tells the two apart.
+    /// Draws a clip of the scene. The path is placed by its middle, so a clip played backwards is a
+    /// clip of the opposite direction, and only the order of the frames tells the two apart.
     pub fn film(self, size: usize, random: &mut impl Rng) -> Vec<Image> {
         let radius = random.random_range(RADIUS);
         let travel = random.random_range(TRAVEL);
@@ -76,13 +78,12 @@ impl Scene {
             let slack = (0.5 - radius - length.abs() / 2.0).min(OFF_CENTRE);
             0.5 + random.random_range(-slack..slack)
         });
-        (0..FRAMES)
-            .map(|frame| {
-                let progress = frame as f32 / (FRAMES - 1) as f32 - 0.5;
-                let centre = [0, 1].map(|axis| middle[axis] + progress * path[axis]);
-                self.draw(size, centre, radius, brightness)
-            })
-            .collect()
+        let image = |frame: usize| {
+            let progress = frame as f32 / (FRAMES - 1) as f32 - 0.5;
+            let centre = [0, 1].map(|axis| middle[axis] + progress * path[axis]);
+            self.draw(size, centre, radius, brightness)
+        };
+        (0..FRAMES).map(image).collect()
     }
 
     fn draw(self, size: usize, centre: [f32; 2], radius: f32, brightness: f32) -> Image {

@@ -1,4 +1,4 @@
-//! The one reader of plain text: lines, however an editor saved them.
+//! Reads plain text line by line, however an editor saved it.
 
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -9,19 +9,20 @@ use crate::{Error, Result, binary, storage};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
-pub(crate) struct Lines {
+/// Reads a file line by line, and names the line at fault.
+pub struct Lines {
     path: PathBuf,
     text: BufReader<Box<dyn Read + Send>>,
     line: Vec<u8>,
     place: Place,
 }
 
-/// A point between two lines.
+/// A place is a point between two lines.
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Place {
-    /// How many lines come before it.
+pub struct Place {
+    /// This many lines come before the place.
     pub lines: u64,
-    /// Their length as UTF-8, without a byte-order mark.
+    /// Those lines have this many bytes as UTF-8, without a byte-order mark.
     pub bytes: u64,
 }
 
@@ -58,12 +59,12 @@ impl Lines {
         Self { path: path.to_owned(), text, line: Vec::new(), place }
     }
 
-    /// After the line that was read last, whose number is thus `lines`.
+    /// Returns the place after the line that was read last, whose number is thus its `lines`.
     pub fn place(&self) -> Place {
         self.place
     }
 
-    /// The next line, without its line end. Other white space stays.
+    /// Returns the next line, without its line end. Other white space stays.
     pub fn next_line(&mut self) -> Result<Option<&str>> {
         self.line.clear();
         let read = self.text.by_ref().take(MAX_LINE_BYTES + 1).read_until(b'\n', &mut self.line);
@@ -94,7 +95,7 @@ impl Lines {
     }
 }
 
-/// As UTF-8 without a byte-order mark, even if that says UTF-16.
+/// Gives the text as UTF-8 without a byte-order mark, even if that mark says UTF-16.
 pub(crate) fn decoded(bytes: impl Read + Send + 'static) -> Box<dyn Read + Send> {
     Box::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes))
 }

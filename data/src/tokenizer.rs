@@ -4,28 +4,28 @@ use tokenizers::{PostProcessor, TruncationParams};
 
 use crate::{Error, Result, model_file, storage, word_list};
 
-/// A Hugging Face `tokenizer.json`.
+/// Holds a Hugging Face `tokenizer.json`.
 pub struct TokenizerFile {
-    /// Its contents.
+    /// These are the file's contents.
     pub json: Vec<u8>,
-    /// The file that it was read or made from.
+    /// The contents were read or made from this file.
     pub path: PathBuf,
 }
 
 impl TokenizerFile {
-    /// That of a folder or a hub model. Where there is none, it is made from the `vocab.txt`.
+    /// Reads the `tokenizer.json` of a folder or a hub model, or else makes one from its `vocab.txt`.
     pub fn of_model(model: &str) -> Result<Self> {
         let path = model_file(model, "tokenizer.json").or_else(|absent| {
             let list = model_file(model, "vocab.txt")
                 .map_err(|_| Error::new(format!("{absent}\nA vocab.txt would serve too")))?;
-            // This puts it beside the list, if the model has one.
+            // This fetches the settings into the list's folder, if the model has any.
             let _ = model_file(model, word_list::SETTINGS);
             Ok(list)
         });
         Self::read(&path?)
     }
 
-    /// A file of any other ending than `.json` is a list of WordPiece tokens.
+    /// Reads a tokenizer. A file with any other ending than `.json` is a list of WordPiece tokens.
     pub fn read(path: &Path) -> Result<Self> {
         let json = match path.extension().is_some_and(|end| end == "json") {
             true => storage::read(path).map_err(|error| unreadable(path, error))?,
@@ -33,6 +33,21 @@ impl TokenizerFile {
         };
         Ok(Self { json, path: path.to_owned() })
     }
+
+    /// Returns a tokenizer that neither pads nor truncates, and that takes a typed special token as
+    /// plain text.
+    pub fn parse(&self) -> Result<tokenizers::Tokenizer> {
+        let fault = |error| unreadable(&self.path, error);
+        let mut tokenizer = tokenizers::Tokenizer::from_bytes(&self.json).map_err(fault)?;
+        tokenizer.set_encode_special_tokens(true);
+        tokenizer.with_padding(None).with_truncation(None).map_err(fault)?;
+        Ok(tokenizer)
+    }
+}
+
+/// Returns one more than the largest id.
+pub fn vocabulary_size(tokenizer: &tokenizers::Tokenizer) -> usize {
+    tokenizer.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
 }
 
 fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
@@ -53,9 +68,8 @@ impl Tokenizer {
     }
 
     /// Replaces the file's own truncation and padding settings. `max_length` counts the special tokens.
-    pub fn new(TokenizerFile { json, path }: &TokenizerFile, max_length: usize) -> Result<Self> {
-        let mut inner =
-            tokenizers::Tokenizer::from_bytes(json).map_err(|error| unreadable(path, error))?;
+    pub fn new(file: &TokenizerFile, max_length: usize) -> Result<Self> {
+        let (mut inner, path) = (file.parse()?, &file.path);
         let special = inner.get_post_processor().map_or(0, |post| post.added_tokens(false));
         if max_length <= special {
             return Err(Error::new(format!(
@@ -64,16 +78,13 @@ impl Tokenizer {
                 path.display()
             )));
         }
-        inner.set_encode_special_tokens(true);
-        inner
-            .with_padding(None)
-            .with_truncation(Some(TruncationParams { max_length, ..Default::default() }))
-            .map_err(|error| Error::in_file(path, error))?;
+        let truncation = TruncationParams { max_length, ..Default::default() };
+        inner.with_truncation(Some(truncation)).map_err(|error| Error::in_file(path, error))?;
         Ok(Self { inner, path: path.to_owned() })
     }
 
-    /// At most `max_length` ids, with the special tokens and without padding.
-    /// A `[PAD]` or `[SEP]` typed in the caption is plain text.
+    /// Returns at most `max_length` ids, with the special tokens and without padding. A `[PAD]` or
+    /// `[SEP]` typed in the caption is plain text.
     pub fn encode(&self, caption: &str) -> Result<Vec<u32>> {
         let encoding = self.inner.encode_fast(caption, true).map_err(|error| {
             Error::in_file(&self.path, format!("cannot tokenise {caption:?}: {error}"))
@@ -81,8 +92,8 @@ impl Tokenizer {
         Ok(encoding.get_ids().to_vec())
     }
 
-    /// One more than the largest id: the rows that an embedding table needs.
+    /// Returns one more than the largest id, which is the number of rows that an embedding table needs.
     pub fn vocabulary_size(&self) -> usize {
-        self.inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
+        vocabulary_size(&self.inner)
     }
 }

@@ -1,4 +1,4 @@
-//! The published crops and resizes.
+//! Crops and resizes frames as the published trainer does.
 //!
 //! Bilinear resizing is linear and works on each axis alone, so a whole chain of resizes, crops and
 //! flips folds into a few weighted source positions per output row and column. No picture is made
@@ -14,33 +14,33 @@ const CROP_TRIES: usize = 10;
 const MIN_ASPECT: f64 = 3.0 / 4.0;
 const MAX_ASPECT: f64 = 4.0 / 3.0;
 
-/// How a frame of any size becomes `[3, input_res, input_res]` [`Pixels`].
+/// Says how a frame of any size becomes `[3, input_res, input_res]` [`Pixels`].
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Transform {
-    /// Training: a random resized crop, one draw per clip. Inference: the short side is resized to
-    /// `center_crop`, and the central square of that to `input_res`.
+    /// Training takes a random resized crop, with one draw per clip. Inference resizes the short side
+    /// to `center_crop`, and the central square of that to `input_res`.
     pub split: Split,
-    /// The side of the output.
+    /// The output is a square with this side.
     pub input_res: usize,
-    /// The side of the square that inference takes from the centre.
+    /// Inference takes a square with this side from the centre.
     pub center_crop: usize,
-    /// The least and greatest share of the frame's area that a training crop covers.
+    /// A training crop covers between these two shares of the frame's area.
     pub randcrop_scale: (f64, f64),
-    /// Whether training mirrors half of the clips from left to right.
+    /// If it is set, training mirrors half of the clips from left to right.
     pub flip: bool,
-    /// Acts in training, after the crop, with one draw per clip.
+    /// The jitter acts in training, after the crop, with one draw per clip.
     pub jitter: ColourJitter,
-    /// Subtracted from red, green and blue, on a scale of 0 to 1.
+    /// These are subtracted from red, green and blue, on a scale of 0 to 1.
     pub norm_mean: [f32; 3],
-    /// Divides each channel after that.
+    /// Each channel is divided by its entry, after the mean is subtracted.
     pub norm_std: [f32; 3],
 }
 
-/// A source position along one axis, and its weight in an output position.
+/// A tap is a source position along one axis, with its weight in an output position.
 type Tap = (usize, f32);
 
-/// A run of positions along one axis.
+/// A span is a run of positions along one axis.
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Span {
     start: usize,
@@ -48,7 +48,7 @@ struct Span {
 }
 
 impl Transform {
-    /// The published crops, with ImageNet's statistics.
+    /// Makes a transform with the published crops and ImageNet's statistics.
     pub fn new(split: Split, input_res: usize) -> Self {
         Self {
             split,
@@ -80,7 +80,7 @@ impl Transform {
         Ok(())
     }
 
-    /// The values that a model computes with, whichever form `pixels` have.
+    /// Returns the values that a model computes with, whichever form `pixels` have.
     pub fn normalised(&self, pixels: Pixels) -> Vec<f32> {
         let bytes = match pixels {
             Pixels::Bytes(bytes) => bytes,
@@ -93,7 +93,7 @@ impl Transform {
         values
     }
 
-    /// One frame. Equal generators give equal crops, flips and colours.
+    /// Transforms one frame. Equal generators give equal crops, flips and colours.
     pub(crate) fn apply(&self, image: &Image, random: &mut impl Rng) -> Pixels {
         match self.split {
             Split::Training => {
@@ -116,14 +116,14 @@ impl Transform {
         }
     }
 
-    /// From a channel and its value on a scale of 0 to 255.
+    /// Returns a function that normalises a channel's value, which is on a scale of 0 to 255.
     fn normaliser(&self) -> impl Fn(usize, f32) -> f32 {
         let scale = self.norm_std.map(|std| 1.0 / (255.0 * std));
         let mean = self.norm_mean.map(|mean| 255.0 * mean);
         move |channel, value| (value - mean[channel]) * scale[channel]
     }
 
-    /// torchvision's `RandomResizedCrop`: the crop's rows and columns.
+    /// Draws a crop's rows and columns, as torchvision's `RandomResizedCrop` does.
     fn draw_crop(&self, height: usize, width: usize, random: &mut impl Rng) -> (Span, Span) {
         let round = |length: f64| length.round_ties_even() as usize;
         let (least, greatest) = self.randcrop_scale;
@@ -154,16 +154,12 @@ impl Transform {
     fn centre_taps(&self, side: usize, short_side: usize) -> Vec<[Tap; 4]> {
         let resized = self.center_crop * side / short_side;
         let start = ((resized - self.center_crop) as f64 / 2.0).round_ties_even() as usize;
-        self.resized_crop_taps(Span { start, length: self.center_crop })
-            .into_iter()
-            .map(|second_resize| {
-                let [[a, b], [c, d]] = second_resize.map(|(position, share)| {
-                    bilinear(position, side, resized)
-                        .map(|(source, weight)| (source, weight * share))
-                });
-                [a, b, c, d]
-            })
-            .collect()
+        let first_resize = |(position, share): Tap| {
+            bilinear(position, side, resized).map(|(source, weight)| (source, weight * share))
+        };
+        let second_resize = self.resized_crop_taps(Span { start, length: self.center_crop });
+        let both = second_resize.into_iter().map(|taps| taps.map(first_resize));
+        both.map(|[[a, b], [c, d]]| [a, b, c, d]).collect()
     }
 
     fn resample<const TAPS: usize, T: Clone + Default>(
@@ -202,8 +198,8 @@ impl Transform {
     }
 }
 
-/// The two sources of `position` when `from` positions are resized to `to`, as in PyTorch with
-/// `align_corners=False` and no antialiasing.
+/// Returns the two sources of `position` when `from` positions are resized to `to`, as in PyTorch
+/// with `align_corners=False` and no antialiasing.
 fn bilinear(position: usize, from: usize, to: usize) -> [Tap; 2] {
     let source = (from as f32 / to as f32).mul_add(position as f32 + 0.5, -0.5).max(0.0);
     let lower = (source as usize).min(from - 1);
@@ -217,19 +213,11 @@ mod tests {
     use crate::random::{Purpose, generator};
 
     fn transform(split: Split, input_res: usize, center_crop: usize) -> Transform {
-        Transform {
-            split,
-            input_res,
-            center_crop,
-            randcrop_scale: (0.5, 1.0),
-            flip: true,
-            jitter: ColourJitter::default(),
-            norm_mean: [0.0; 3],
-            norm_std: [1.0 / 255.0; 3],
-        }
+        let (norm_mean, norm_std) = ([0.0; 3], [1.0 / 255.0; 3]);
+        Transform { center_crop, norm_mean, norm_std, ..Transform::new(split, input_res) }
     }
 
-    /// The first red row of a transformed grey picture whose rows all equal `row`.
+    /// Returns the first red row of a transformed grey picture whose rows all equal `row`.
     fn first_row(transform: &Transform, row: &[u8], height: usize, seed: u64) -> Vec<u8> {
         let rgb = row.repeat(height).into_iter().flat_map(|grey| [grey; 3]).collect();
         let image = Image { width: row.len(), height, rgb };

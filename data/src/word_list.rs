@@ -1,4 +1,4 @@
-//! A `vocab.txt`, as the `tokenizer.json` that Hugging Face's `BertTokenizer` amounts to.
+//! Turns a `vocab.txt` into the `tokenizer.json` that Hugging Face's `BertTokenizer` amounts to.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use crate::text::Lines;
 use crate::{Error, Result, storage};
 
-/// Beside the list. It may say that letter case counts.
+/// This file lies beside the list, and may say that letter case counts.
 pub(crate) const SETTINGS: &str = "tokenizer_config.json";
 
 pub(crate) fn read(path: &Path) -> Result<Value> {
@@ -34,8 +34,9 @@ pub(crate) fn read(path: &Path) -> Result<Value> {
     Ok(description)
 }
 
-/// A token's id is its place in the list, so blank ones count too. Of two equal ones, the later wins.
-pub(crate) fn describe(mut tokens: Vec<String>, source: &Path) -> Result<Value> {
+/// Builds a `tokenizer.json` from a list. A token's id is its place in the list, so blank ones count
+/// too. Of two equal ones, the later wins.
+pub fn describe(mut tokens: Vec<String>, source: &Path) -> Result<Value> {
     while tokens.pop_if(|token| token.is_empty()).is_some() {}
     let mut vocabulary = Map::new();
     for (id, token) in tokens.into_iter().enumerate().rev() {
@@ -64,7 +65,8 @@ pub(crate) fn describe(mut tokens: Vec<String>, source: &Path) -> Result<Value> 
     }))
 }
 
-pub(crate) fn lacks(token: &str, source: &Path) -> Error {
+/// Makes the error for a list without this special token.
+pub fn lacks(token: &str, source: &Path) -> Error {
     let fix = "Give a WordPiece vocabulary with [UNK], [CLS], [SEP] and [MASK]";
     Error::in_file(source, format!("it has no {token}. {fix}"))
 }

@@ -1,22 +1,12 @@
-//! The layouts, and the forms in which people save tables.
+//! Tests the layouts, and the forms in which people save tables.
 
 mod common;
 
 use std::path::Path;
 
 use baton_data::{Dataset, Result, Source, Split};
-use common::{open_manifest, write};
+use common::{listing, open_manifest, write};
 use tempfile::tempdir;
-
-/// Each item as `relative path=caption+caption`.
-fn listing(dataset: &Dataset, folder: &Path) -> Vec<String> {
-    let line = |item| {
-        let path = dataset.path(item).unwrap();
-        let captions = dataset.captions(item).collect::<Vec<_>>().join("+");
-        format!("{}={captions}", path.strip_prefix(folder).unwrap().display())
-    };
-    (0..dataset.len()).map(line).collect()
-}
 
 fn read_manifest(contents: impl AsRef<[u8]>) -> Result<(Vec<String>, usize)> {
     let folder = tempdir().unwrap();
@@ -99,10 +89,8 @@ fn webvid_is_read_by_column_name_under_either_file_name() {
         write(folder.path(), &format!("metadata/results_2M_{name}.csv"), &table);
         let dataset = webvid(folder.path(), split).unwrap();
         let item = format!("videos/000001_000050/012.mp4={}", "é".repeat(350));
-        assert_eq!(
-            (listing(&dataset, folder.path()), dataset.dropped_rows().len()),
-            (vec![item], 1)
-        );
+        assert_eq!(listing(&dataset, folder.path()), [item]);
+        assert_eq!(dataset.dropped_rows().len(), 1);
     }
 }
 
@@ -140,11 +128,8 @@ fn msrvtt_cuts_choose_their_videos_and_captions() {
     let folder = folder.path();
     let annotations = [(2, "a"), (10, "b"), (2, "c"), (3, "d"), (3, "e")]
         .map(|(id, caption)| format!(r#"{{"image_id":"video{id}","caption":"{caption}","id":0}}"#));
-    write(
-        folder,
-        "annotation/MSR_VTT.json",
-        format!(r#"{{"annotations":[{}]}}"#, annotations.join(",")),
-    );
+    let document = format!(r#"{{"annotations":[{}]}}"#, annotations.join(","));
+    write(folder, "annotation/MSR_VTT.json", document);
     let list = |name: &str, contents: &[u8]| {
         write(&folder.join("high-quality/structured-symlinks"), name, contents);
     };
@@ -166,7 +151,7 @@ fn msrvtt_cuts_choose_their_videos_and_captions() {
         assert!(open(cut, Split::Inference).unwrap_err().to_string().contains(test));
         list(training, b"\xef\xbb\xbfvideo2\r\nvideo10\r\n\r\nvideo99\r\n");
         list(test, b"video3");
-        // Python's `pickle.dumps({"video3": 1}, protocol=3)`.
+        // These bytes are Python's `pickle.dumps({"video3": 1}, protocol=3)`.
         list("jsfusion_val_caption_idx.pkl", b"\x80\x03}q\0X\x06\0\0\0video3q\x01K\x01s.");
         assert_eq!(items(cut, Split::Training), ["video10.mp4=b", "video2.mp4=a+c"]);
         assert_eq!(open(cut, Split::Training).unwrap().dropped_rows().len(), 1);
@@ -220,12 +205,8 @@ fn msrvtt_is_read_from_its_widespread_tables() {
     ] {
         let dataset = open(cut, split).unwrap();
         let describe = |item| {
-            let (path, captions) = (dataset.path(item).unwrap(), dataset.captions(item));
-            format!(
-                "{} {}",
-                path.file_name().unwrap().display(),
-                Vec::from_iter(captions).join(" ")
-            )
+            let captions = Vec::from_iter(dataset.captions(item)).join(" ");
+            format!("{} {captions}", dataset.path(item).unwrap().file_name().unwrap().display())
         };
         assert_eq!(Vec::from_iter((0..dataset.len()).map(describe)).join("; "), expected);
     }

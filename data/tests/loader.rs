@@ -1,4 +1,4 @@
-//! Order, randomness and bad files, through whole streams.
+//! Tests order, randomness and bad files, through whole streams.
 
 mod common;
 
@@ -57,7 +57,8 @@ mod with_files {
 
     const ITEMS: usize = 12;
 
-    /// Clips `0` to `11`, each with the captions `a`, `b` and `c`; those in `missing` have no file.
+    /// Writes clips `0` to `11`, each with the captions `a`, `b` and `c`. Those in `missing` have no
+    /// file.
     fn clips(missing: &[usize]) -> (TempDir, Dataset) {
         let folder = tempdir().unwrap();
         let options = shapes::Options::new(16, 0);
@@ -114,10 +115,9 @@ mod with_files {
             drop(folder);
             let epoch = loader(dataset, lax(split)).epoch(2);
             for (position, Loaded { sample, skipped, .. }) in loaded.into_iter().enumerate() {
-                assert_eq!(
-                    epoch.draw(position, skipped.len()).unwrap().map(|it| (it.item, it.captions)),
-                    sample.map(|it| (it.item, it.captions))
-                );
+                let drawn =
+                    epoch.draw(position, skipped.len()).unwrap().map(|it| (it.item, it.captions));
+                assert_eq!(drawn, sample.map(|it| (it.item, it.captions)));
             }
             assert!(epoch.draw(ITEMS, 0).is_err());
         }
@@ -163,12 +163,9 @@ mod with_files {
     fn each_seed_and_epoch_has_its_own_order_and_draws() {
         let (_folder, dataset) = clips(&[]);
         let training = |seed, number, shuffle| {
-            epoch(
-                &dataset,
-                lax_with(Split::Training, |lax| (lax.seed, lax.shuffle) = (seed, shuffle)),
-                number,
-            )
-            .unwrap()
+            let options =
+                lax_with(Split::Training, |lax| (lax.seed, lax.shuffle) = (seed, shuffle));
+            epoch(&dataset, options, number).unwrap()
         };
         let orders = [(0, 0), (0, 1), (1, 0)].map(|(seed, at)| items(&training(seed, at, true)));
         assert_eq!(BTreeSet::from(orders.clone()).len(), 3);
@@ -190,7 +187,7 @@ mod with_files {
     #[test]
     fn the_frames_of_a_clip_share_one_crop_and_flip() {
         let (_folder, dataset) = clips(&[]);
-        // Eight frames, so each is taken twice.
+        // A clip has eight frames, so each is taken twice.
         for loaded in epoch(&dataset, options(Split::Training, 16, 8), 0).unwrap() {
             for pair in common::bytes(&loaded.sample.unwrap().frames).chunks(2 * 192) {
                 assert_eq!(pair[..192], pair[192..]);
@@ -231,7 +228,7 @@ mod with_files {
         assert!(message.starts_with("100 files in a row could not be loaded"), "{message}");
     }
 
-    /// The mean position of the bright pixels in a `[3, 32, 32]` frame.
+    /// Returns the mean position of the bright pixels in a `[3, 32, 32]` frame.
     fn centre(frame: &[f32]) -> [f32; 2] {
         let is_bright = |at: &usize| (0..3).any(|channel| frame[channel * 1024 + at] > 100.0);
         let bright: Vec<_> = (0..1024).filter(is_bright).collect();

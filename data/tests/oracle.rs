@@ -1,4 +1,4 @@
-//! The evaluation transform, against torchvision.
+//! Checks the evaluation transform, against torchvision.
 #![cfg(feature = "video")]
 
 mod common;

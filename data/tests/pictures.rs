@@ -1,4 +1,4 @@
-//! HDR video, and the images that have readers of their own.
+//! Tests HDR video, and the images that have readers of their own.
 #![cfg(feature = "video")]
 
 mod common;
@@ -13,7 +13,7 @@ use tempfile::tempdir;
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/oracle/pictures.py");
 
-/// The largest difference between the files' frames, on a scale of 255.
+/// Returns the largest difference between the files' frames, on a scale of 255.
 fn difference(one: &Path, other: &Path, frames: usize, side: usize) -> f32 {
     let [one, other] =
         [one, other].map(|file| load_file(file, options(Split::Inference, frames, side)).unwrap());

@@ -1,4 +1,4 @@
-//! Real clips, against a full decode by the `ffmpeg` program.
+//! Checks real clips against a full decode by the `ffmpeg` program.
 #![cfg(feature = "video")]
 
 mod common;

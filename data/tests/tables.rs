@@ -1,4 +1,4 @@
-//! Encodings, quotes, limits and sizes of tables. `datasets.rs` has their everyday forms.
+//! Tests the encodings, quotes, limits and sizes of tables. `datasets.rs` has their everyday forms.
 
 mod common;
 
@@ -7,23 +7,17 @@ use std::io::{BufWriter, Write};
 use std::time::Instant;
 
 use baton_data::{Dataset, Result, Source, Split};
-use common::{open_manifest, write};
+use common::{listing, open_manifest, write};
 use tempfile::tempdir;
 
-/// Each item as `relative path=caption+caption`.
+/// Reads a table, and lists each item as `relative path=caption+caption`.
 fn read(contents: impl AsRef<[u8]>) -> Result<Vec<String>> {
     let folder = tempdir().unwrap();
     write(folder.path(), "table", contents);
     for name in ["odd\\name", "\u{e9}", "o\u{308}"] {
         write(folder.path(), name, "");
     }
-    let dataset = open_manifest(folder.path(), "table")?;
-    let line = |item| {
-        let (path, captions) =
-            (dataset.path(item).unwrap(), Vec::from_iter(dataset.captions(item)));
-        format!("{}={}", path.strip_prefix(folder.path()).unwrap().display(), captions.join("+"))
-    };
-    Ok((0..dataset.len()).map(line).collect())
+    Ok(listing(&open_manifest(folder.path(), "table")?, folder.path()))
 }
 
 #[test]
@@ -128,7 +122,8 @@ fn a_file_that_is_no_text_is_called_what_it_is() {
         assert!(message.contains(kind) && !message.contains("UTF-8"), "{message}");
     }
     let corpus = write(folder.path(), "corpus/part.hdf5", b"\x89HDF\r\n\x1a\n\0\0\0\0");
-    let message = baton_data::corpus::Corpus::open(&corpus).err().unwrap().to_string();
+    let mut lines = baton_data::text::Lines::open(&corpus).unwrap();
+    let message = lines.next_line().unwrap_err().to_string();
     assert!(message.contains("an HDF5 file") && !message.contains("UTF-8"), "{message}");
 }
 
@@ -137,9 +132,8 @@ fn a_file_that_is_no_text_is_called_what_it_is() {
 #[ignore = "writes 2 GB"]
 fn full_size_webvid_tables_take_memory_in_proportion() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let mut table = BufWriter::new(
-        File::create(write(folder.path(), "metadata/results_X_train.csv", "")).unwrap(),
-    );
+    let path = write(folder.path(), "metadata/results_X_train.csv", "");
+    let mut table = BufWriter::new(File::create(path).unwrap());
     writeln!(table, "videoid,name,page_idx,page_dir,duration,contentUrl").unwrap();
     let (data_dir, metadata_dir) = (folder.path().to_owned(), folder.path().to_owned());
     let source = Source::WebVid { data_dir, metadata_dir, cut: "X".into() };

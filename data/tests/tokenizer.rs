@@ -1,4 +1,4 @@
-//! Captions to token ids.
+//! Tests how captions become token ids.
 
 mod common;
 
@@ -33,11 +33,8 @@ fn a_missing_file_or_a_length_without_room_is_refused() {
 #[test]
 fn a_model_with_only_a_word_list_gives_the_ids_of_its_tokenizer() {
     let folder = tempfile::tempdir().unwrap();
-    common::write(
-        folder.path(),
-        "vocab.txt",
-        "[PAD] [UNK] [CLS] [SEP] a b c [ ] sep ".replace(' ', "\r\n"),
-    );
+    let words = "[PAD] [UNK] [CLS] [SEP] a b c [ ] sep ".replace(' ', "\r\n");
+    common::write(folder.path(), "vocab.txt", words);
     let of_list = || {
         let file = baton_data::TokenizerFile::of_model(folder.path().to_str().unwrap()).unwrap();
         Tokenizer::new(&file, 6).unwrap()

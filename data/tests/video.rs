@@ -1,4 +1,4 @@
-//! Generated videos and images, against a full decode by the `ffmpeg` program.
+//! Checks generated videos and images against a full decode by the `ffmpeg` program.
 #![cfg(feature = "video")]
 
 mod common;
@@ -11,7 +11,7 @@ use common::{FullDecode, ffmpeg, load_file, loader, open_manifest, options, writ
 use rand::{Rng, SeedableRng};
 use tempfile::tempdir;
 
-/// 40 frames, no two alike.
+/// This pattern has 40 frames, and no two are alike.
 const PATTERN: &str = "-f lavfi -i testsrc2=size=64x48:duration=1.6";
 
 fn assert_agrees_with_ffmpeg(file: &Path) {
@@ -206,7 +206,7 @@ fn rotation_metadata() {
     }
 }
 
-/// The `ffmpeg` program may ignore these blocks, so its filters turn the expected picture.
+/// The `ffmpeg` program may ignore EXIF blocks, so its filters turn the expected picture.
 #[test]
 fn exif_rotation_of_png_and_webp() {
     let folder = tempdir().unwrap();
@@ -340,9 +340,7 @@ fn bad_files_are_named_with_their_fault() {
         let reason = check_file(&file).unwrap().unwrap();
         assert!(reason.contains(fault), "{}: {reason}", file.display());
         let message = error.to_string();
-        assert!(
-            message.starts_with(file.to_str().unwrap()) && message.contains(fault),
-            "{message}"
-        );
+        assert!(message.starts_with(file.to_str().unwrap()), "{message}");
+        assert!(message.contains(fault), "{message}");
     }
 }

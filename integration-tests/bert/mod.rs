@@ -1,4 +1,4 @@
-//! BERT pre-training.
+//! Tests BERT pre-training.
 
 mod full_size;
 mod numbers;
@@ -6,14 +6,14 @@ mod runs;
 
 use crate::support::{Scratch, repository};
 
-/// A scratch folder in which `bert.json` is the project's tiny config.
+/// Makes a scratch folder in which `bert.json` is the project's tiny config.
 fn scratch() -> Scratch {
     let scratch = Scratch::new();
     scratch.link("bert.json", &repository("configs/bert-tiny.json"));
     scratch
 }
 
-/// The options that give both phases of the tiny config this corpus.
+/// Returns the options that give both phases of the tiny config this corpus.
 fn on_corpus(path: &str) -> String {
     [24, 48]
         .map(|length| format!("--set data.mixed_seq_datasets.{length}.animals={path}"))

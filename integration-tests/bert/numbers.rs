@@ -1,4 +1,4 @@
-//! Logits, loss and gradients across three stages, against independent PyTorch models.
+//! Checks logits, loss and gradients across three stages, against independent PyTorch models.
 
 use baton_data::model_file;
 use baton_runtime::{
@@ -9,29 +9,27 @@ use tch::{Device, Tensor};
 
 use crate::support::{Scratch, assert_close, fixture, oracle};
 
-/// From the padded batch in the oracle's file.
+/// Reads the sequences from the padded batch in the oracle's file.
 fn sequences(expected: &TensorFile) -> Vec<Sequence> {
     let rows = |name| Vec::<Vec<i64>>::try_from(expected.read(name).unwrap()).unwrap();
     let [ids, segments, visible, labels] =
         ["input_ids", "token_type_ids", "attention_mask", "labels"].map(rows);
     let is_random = Vec::<i64>::try_from(expected.read("next_sentence_label").unwrap()).unwrap();
-    let sequence = |row: usize| Sequence {
-        ids: ids[row]
-            .iter()
-            .take(visible[row].iter().sum::<i64>() as usize)
-            .map(|&id| id as u32)
-            .collect(),
-        second_start: segments[row].iter().position(|&segment| segment == 1).unwrap(),
-        masks: (0..)
-            .zip(&labels[row])
-            .filter_map(|(at, &id)| Some((at, id.try_into().ok()?)))
-            .collect(),
-        is_random: is_random[row] == 1,
+    let sequence = |row: usize| {
+        let length = visible[row].iter().sum::<i64>() as usize;
+        let labelled = (0..).zip(&labels[row]);
+        Sequence {
+            ids: ids[row].iter().take(length).map(|&id| id as u32).collect(),
+            second_start: segments[row].iter().position(|&segment| segment == 1).unwrap(),
+            masks: labelled.filter_map(|(at, &id)| Some((at, id.try_into().ok()?))).collect(),
+            is_random: is_random[row] == 1,
+        }
     };
     (0..ids.len()).map(sequence).collect()
 }
 
-/// Returns how many gradients the oracle has. Padding ids, which it may lack, must have none.
+/// Compares the model with the oracle, and returns how many gradients that has. Padding ids, which it
+/// may lack, must have no gradient.
 fn check(config: &Config, weights: &TensorFile, expected: &TensorFile, rows: usize) -> usize {
     let model = bert::model(config).unwrap();
     let layers =

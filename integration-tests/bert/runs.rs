@@ -1,4 +1,4 @@
-//! BERT through the binary.
+//! Tests BERT through the binary.
 
 use std::fs;
 
@@ -7,8 +7,8 @@ use serde_json::json;
 use super::{on_corpus, scratch};
 use crate::support::{Scratch, column, fixture, sample};
 
-/// Twelve updates, with dropout, over a few epochs of `text`: the first phase ends by its epochs, and
-/// the second by its steps.
+/// Sets up twelve updates, with dropout, over a few epochs of `text`: the first phase ends by its
+/// epochs, and the second by its steps.
 fn short_run() -> (Scratch, String) {
     let scratch = scratch();
     scratch.write("text/a.txt", text(0..3));
@@ -36,33 +36,22 @@ fn text(documents: std::ops::Range<usize>) -> String {
     documents.map(document).collect()
 }
 
-fn log(scratch: &Scratch, run: &str) -> Vec<serde_json::Value> {
-    let mut lines = scratch.lines(&format!("{run}/metrics.jsonl"), "update");
-    lines
-        .iter_mut()
-        .for_each(|line| _ = line.as_object_mut().unwrap().shift_remove("samples_per_second"));
-    lines
-}
-
 #[test]
 fn each_phase_has_its_own_end_warm_up_and_validation() {
     let (scratch, train) = short_run();
     let summary = scratch.json(&format!("{train} --out run"));
-    let updates = scratch.lines("run/metrics.jsonl", "loss");
+    let updates = scratch.updates("run");
     let (first, second): (Vec<_>, Vec<_>) =
         updates.iter().cloned().partition(|line| line["phase"] == "length 24");
-    assert_eq!(
-        (&first[first.len() - 1]["epoch"], &second[0]["epoch"], second.len()),
-        (&json!(2), &json!(3), 4)
-    );
+    assert_eq!([&first[first.len() - 1]["epoch"], &second[0]["epoch"]], [2, 3]);
+    assert_eq!(second.len(), 4);
     assert!(first.len() < 20 && summary["updates"] == updates.len());
     assert_eq!(column(&first[..3], "/lr"), [0.0, 1.5e-3, 3e-3]);
     assert_eq!(column(&second[..3], "/lr"), [0.0, 2e-3 * 0.5625, 2e-3 * 0.25]);
     let groups = |line: &serde_json::Value| {
         line["metrics"].as_object().unwrap().keys().cloned().collect::<String>()
     };
-    let validated: Vec<_> =
-        scratch.lines("run/metrics.jsonl", "metrics").iter().map(groups).collect();
+    let validated: Vec<_> = scratch.validations("run").iter().map(groups).collect();
     assert_eq!(validated[..4], ["length_24", "length_24", "length_24", "length_48"]);
 
     // The run's folder is enough.
@@ -71,10 +60,8 @@ fn each_phase_has_its_own_end_warm_up_and_validation() {
     assert_eq!(groups(&scored), "length_24length_48");
     assert_eq!(scored["metrics"]["length_48"], summary["metrics"]["length_48"]);
     for device in summary["devices"].as_array().unwrap() {
-        assert!(
-            device["peak_bytes"].as_u64().unwrap() <= device["predicted_bytes"].as_u64().unwrap(),
-            "{device}"
-        );
+        let bytes = |key: &str| device[key].as_u64().unwrap();
+        assert!(bytes("peak_bytes") <= bytes("predicted_bytes"), "{device}");
     }
     let exported = scratch.export("run");
     scratch.json(
@@ -101,21 +88,19 @@ fn every_split_and_resume_gives_the_same_bits() {
         ),
         format!("{} --devices 1 --processes 3 --schedule zero-bubble", placed("[1,1,0]")),
     ];
-    let result = |run: &str| (scratch.export(run), log(&scratch, run));
+    let result = |run: &str| (scratch.export(run), scratch.log(run));
     let updates =
         scratch.json(&format!("{train} {} --out 0", splits[0]))["updates"].as_u64().unwrap();
     for (index, split) in splits.iter().enumerate().skip(1) {
         scratch.json(&format!("{train} {split} --out {index}"));
         assert!(result(&index.to_string()) == result("0"), "{split}");
     }
-    // Within an epoch, between the phases, within the second, and to the end.
+    // The stops lie within an epoch, between the phases, within the second, and at the end.
     for (stop, split) in [1, updates - 4, updates - 3, 99].into_iter().zip(splits.iter().rev()) {
         let summary =
             scratch.json(&format!("{train} {split} --out resumed --resume --max-updates {stop}"));
-        assert_eq!(
-            (&summary["updates"], &summary["changes"]),
-            (&json!(stop.min(updates)), &json!([]))
-        );
+        assert_eq!(summary["updates"], stop.min(updates));
+        assert_eq!(summary["changes"], json!([]));
     }
     assert!(result("resumed") == result("0"));
 
@@ -124,14 +109,8 @@ fn every_split_and_resume_gives_the_same_bits() {
         result(&format!("replicas{}", machine.len()))
     });
     assert!(together == apart);
-    let losses =
-        |run: &str| column(&scratch.lines(&format!("{run}/metrics.jsonl"), "loss"), "/loss");
-    assert!(
-        losses("0")
-            .iter()
-            .zip(losses("replicas11"))
-            .all(|(one, two)| (one - two).abs() < 1e-4 * one)
-    );
+    let [one, two] = ["0", "replicas11"].map(|run| column(&scratch.updates(run), "/loss"));
+    assert!(one.iter().zip(two).all(|(one, two)| (one - two).abs() < 1e-4 * one));
 }
 
 #[test]
@@ -144,23 +123,17 @@ fn phases_that_end_within_an_epoch_keep_their_best_and_are_found_again_by_name()
         steps.join(" ")
     );
     scratch.json(&format!("{train} --out whole"));
-    assert_eq!(
-        column(&scratch.lines("whole/metrics.jsonl", "metrics"), "/update"),
-        [0.0, 2.0, 3.0, 4.0, 6.0]
-    );
+    assert_eq!(column(&scratch.validations("whole"), "/update"), [0.0, 2.0, 3.0, 4.0, 6.0]);
     scratch.json(&format!("{train} --out parts --max-updates 5"));
-    scratch.fails(
-        &format!("{train} --out parts --resume --set mixed_seq_training.48=null"),
-        2,
-        &["is at length 48"],
-    );
+    let without_its_phase =
+        format!("{train} --out parts --resume --set mixed_seq_training.48=null");
+    scratch.fails(&without_its_phase, 2, &["is at length 48"]);
     scratch.json(&format!("{train} --out parts --resume --set mixed_seq_training.24=null"));
     assert!(scratch.export("parts") == scratch.export("whole"));
 
     // Its last weights are saved before they are scored, as when a signal ends that validation.
     scratch.json(&format!("{train} --out late --set validation=null"));
-    let mut config: serde_json::Value =
-        serde_json::from_slice(&fs::read(scratch.path("late/config.json")).unwrap()).unwrap();
+    let mut config = scratch.document("late/config.json");
     (config["validation"], config["trainer"]["monitor"]) =
         (json!({"path": "synthetic", "max_samples": 8}), json!("min length_48@loss"));
     scratch.write("monitored.json", config.to_string());
@@ -177,11 +150,10 @@ fn crlf_gives_the_same_result_as_lf() {
         for (file, contents) in [("text/a.txt", &text(0..3)), ("vocab.txt", &words)] {
             scratch.write(file, format!("{mark}{}", contents.replace('\n', end)));
         }
-        scratch.json(&format!(
-            "{train} --set bert_token_file=vocab.txt --max-updates 3 --out {}",
-            end.len()
-        ));
-        scratch.export(&end.len().to_string())
+        let run = end.len().to_string();
+        scratch
+            .json(&format!("{train} --set bert_token_file=vocab.txt --max-updates 3 --out {run}"));
+        scratch.export(&run)
     });
     assert!(unix == windows);
 }
@@ -191,27 +163,19 @@ fn both_forms_of_the_published_shards_give_the_same_run() {
     let (scratch, train) = short_run();
     let [separated, offsets] = ["separated", "offsets"].map(|form| {
         scratch.link(&format!("{form}/shard_0"), &fixture(&format!("bert/shards/{form}")));
-        scratch.json(&format!(
-            "{train} {} --set validation.path={form} --out run-{form}",
-            on_corpus(form)
-        ));
-        log(&scratch, &format!("run-{form}"))
+        let corpus = on_corpus(form);
+        scratch.json(&format!("{train} {corpus} --set validation.path={form} --out run-{form}"));
+        scratch.log(&format!("run-{form}"))
     });
     assert_eq!(separated, offsets);
     // 24 pairs give one whole update of 14 to an epoch.
-    assert_eq!(
-        column(&scratch.lines("run-offsets/metrics.jsonl", "loss"), "/epoch"),
-        [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]
-    );
+    assert_eq!(column(&scratch.updates("run-offsets"), "/epoch"), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
 
     scratch.write("vocab.txt", "[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\n");
     let check = format!("check bert.json {}", on_corpus("offsets"));
     assert_eq!(scratch.json(&check)["ok"], true);
-    scratch.fails(
-        &format!("{check} --set bert_token_file=vocab.txt"),
-        2,
-        &["shard_0: pair 0", "\"red\""],
-    );
+    let parts = ["shard_0: pair 0", "\"red\""];
+    scratch.fails(&format!("{check} --set bert_token_file=vocab.txt"), 2, &parts);
     let check = format!("check bert.json {}", on_corpus("broken"));
     let arrays = ["data", "instance_offsets", "is_next"];
     let read = |name| fs::read(fixture(&format!("bert/shards/separated/{name}.npy"))).unwrap();
@@ -246,11 +210,8 @@ fn it_can_be_planned_tuned_timed_and_budgeted() {
     assert!(scratch.json("plan bert.json --devices 2")["update_seconds"].as_f64() > Some(0.0));
     scratch.json("tune bert.json --devices 2 --out tuned.json");
     for mode in ["", "--inference --tokens 8..24"] {
-        assert!(
-            scratch.json(&format!("bench tuned.json --updates 1 {mode}"))["samples_per_second"]
-                .as_f64()
-                > Some(0.0)
-        );
+        let bench = scratch.json(&format!("bench tuned.json --updates 1 {mode}"));
+        assert!(bench["samples_per_second"].as_f64() > Some(0.0));
     }
     assert_eq!(scratch.json("budget tuned.json")["samples"], 1300.0 * 32.0);
     scratch.fails("translate bert.json", 2, &["is for GNMT", "describes BERT"]);
@@ -270,14 +231,9 @@ fn the_published_configs_load_unedited() {
         (format!("more/bert_large_lamb.json {lamb}"), 7500.0 * (65536.0 + 32768.0)),
     ];
     for (config, samples) in cases {
-        assert_eq!(
-            scratch.json(&format!("budget {config} --throughput 1 --devices 1"))["samples"],
-            samples
-        );
+        let budget = scratch.json(&format!("budget {config} --throughput 1 --devices 1"));
+        assert_eq!(budget["samples"], samples);
     }
-    scratch.fails(
-        "train large.json",
-        2,
-        &["5 faults", "bnorick_format/128/wiki_pretrain does not exist"],
-    );
+    let parts = ["5 faults", "bnorick_format/128/wiki_pretrain does not exist"];
+    scratch.fails("train large.json", 2, &parts);
 }

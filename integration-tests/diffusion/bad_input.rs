@@ -1,26 +1,20 @@
 //! Each mistake ends in status 2 and a message that names it.
 
-use baton_data::generative::Latents;
+use baton_recipes::diffusion::data::Latents;
 
 use super::{AUTO_ENCODER, TRANSFORMER, scratch, set};
 
 #[test]
 fn a_bad_config_or_command_is_named() {
     let scratch = scratch();
-    scratch.fails(
-        "train small.json",
-        2,
-        &["--model diffusion_auto_encoder or --model transformer_ardm"],
-    );
+    let parts = ["--model diffusion_auto_encoder or --model transformer_ardm"];
+    scratch.fails("train small.json", 2, &parts);
     scratch.fails("train small.json --set model=vae", 2, &["no model `vae`"]);
     scratch.fails("sample small.json --out a.safetensors", 2, &["has no checkpoint"]);
     scratch.fails("sample small.json --out a.mp4", 2, &["--decoder"]);
     scratch.fails("sample small.json --out a.gif", 2, &[".safetensors or .mp4"]);
-    scratch.fails(
-        &format!("embed small.json --model {TRANSFORMER} --out a"),
-        2,
-        &["chooses the transformer"],
-    );
+    let embed = format!("embed small.json --model {TRANSFORMER} --out a");
+    scratch.fails(&embed, 2, &["chooses the transformer"]);
     let cases: [(_, _, _, &[_]); 6] = [
         (
             "train",
@@ -50,11 +44,8 @@ fn a_bad_config_or_command_is_named() {
         ("eval", AUTO_ENCODER, "data_loader.held_out_examples=null", &["held_out_directory"]),
     ];
     for (command, model, changes, parts) in cases {
-        scratch.fails(
-            &format!("{command} small.json --model {model}{}", set(model, changes)),
-            2,
-            parts,
-        );
+        let command = format!("{command} small.json --model {model}{}", set(model, changes));
+        scratch.fails(&command, 2, parts);
     }
 }
 
@@ -64,11 +55,8 @@ fn a_bad_data_file_is_named_and_nothing_in_a_pickle_runs() {
     let fails = |command: &str, model: &str, folder: &str, parts: &[&str]| {
         let data =
             format!("data_loader.data_root_directory={folder} data_loader.held_out_examples=null");
-        scratch.fails(
-            &format!("{command} small.json --model {model}{}", set(model, &data)),
-            2,
-            parts,
-        );
+        let command = format!("{command} small.json --model {model}{}", set(model, &data));
+        scratch.fails(&command, 2, parts);
     };
     for (folder, token, shape, cause) in [
         ("narrow", 1, vec![4, 4], "4 values each, and `io_dim` is 8"),

@@ -1,6 +1,7 @@
-//! The tiny config trained to its end, and updates at the published sizes.
+//! Trains the tiny config to its end, and runs updates at the published sizes.
 
-use baton_data::generative::{Latents, Size, starting_noise, write_png};
+use baton_data::frames::{Size, write_png};
+use baton_recipes::diffusion::data::{Latents, starting_noise};
 use serde_json::Value;
 
 use super::{AUTO_ENCODER, TRANSFORMER, scratch, set};
@@ -37,15 +38,11 @@ fn each_model_of_the_published_config_completes_an_update() {
     let (scratch, size) = (scratch(), Size { width: 512, height: 256 });
     scratch.link("target.json", &sample("configs/target/config_tpu_v3-32.json"));
     for number in 0..2 {
-        let frame = Vec::from_iter(
-            starting_noise(0, number, size.values()).iter().map(|value| 0.2 * value),
-        );
+        let noise = starting_noise(0, number, size.values());
+        let frame = Vec::from_iter(noise.iter().map(|value| 0.2 * value));
         write_png(&scratch.path(&format!("data/{number}.png")), &frame, size).unwrap();
-        let latents = Latents {
-            prompt: Vec::from_iter(0..8),
-            shape: vec![128, 8],
-            values: starting_noise(1, number, 1024),
-        };
+        let values = starting_noise(1, number, 1024);
+        let latents = Latents { prompt: Vec::from_iter(0..8), shape: vec![128, 8], values };
         latents.write(&scratch.path(&format!("data/{number}.safetensors"))).unwrap();
     }
     for (model, parameters) in [(AUTO_ENCODER, "145,821,696"), (TRANSFORMER, "260,620,288")] {
@@ -58,7 +55,7 @@ fn each_model_of_the_published_config_completes_an_update() {
         ));
         println!("{}{}", run.stderr, run.stdout);
         assert!(run.status == Some(0) && run.stderr.contains(parameters));
-        let update = &scratch.lines("run/metrics.jsonl", "loss")[0];
+        let update = &scratch.updates("run")[0];
         assert!(update["skipped"] == false && update["grad_norm"].as_f64() > Some(0.0), "{update}");
         std::fs::remove_dir_all(scratch.path("run")).unwrap();
     }

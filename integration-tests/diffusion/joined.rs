@@ -1,32 +1,27 @@
-//! From captioned videos through both models and back to frames.
+//! Goes from captioned videos through both models and back to frames.
 
 use std::fs;
 use std::process::Command;
 
-use baton_data::generative::{Latents, tokens};
 use baton_data::storage;
+use baton_recipes::diffusion::data::{Latents, tokens};
 
 use super::{AUTO_ENCODER, TRANSFORMER, scratch, set};
 use crate::runs::wait_until;
 use crate::support::Scratch;
 
 fn ffmpeg(scratch: &Scratch, arguments: &[&str]) -> Vec<u8> {
-    let output = Command::new("ffmpeg")
-        .args(["-v", "error"])
-        .args(arguments)
-        .current_dir(scratch.path(""))
-        .output()
-        .unwrap();
+    let mut ffmpeg = Command::new("ffmpeg");
+    ffmpeg.args(["-v", "error"]).args(arguments).current_dir(scratch.path(""));
+    let output = ffmpeg.output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     output.stdout
 }
 
 fn film(scratch: &Scratch, name: &str, frames: &str, description: &str) {
     let tag = format!("description={description}");
-    ffmpeg(
-        scratch,
-        &["-f", "lavfi", "-i", "testsrc2=s=48x32", "-frames:v", frames, "-metadata", &tag, name],
-    );
+    let source = "testsrc2=s=48x32";
+    ffmpeg(scratch, &["-f", "lavfi", "-i", source, "-frames:v", frames, "-metadata", &tag, name]);
 }
 
 fn pixels(scratch: &Scratch, input: &str) -> Vec<u8> {
@@ -34,11 +29,8 @@ fn pixels(scratch: &Scratch, input: &str) -> Vec<u8> {
 }
 
 fn latent_files(scratch: &Scratch, folder: &str) -> Vec<Latents> {
-    storage::files(&scratch.path(folder))
-        .unwrap()
-        .iter()
-        .map(|file| Latents::read(file).unwrap())
-        .collect()
+    let files = storage::files(&scratch.path(folder)).unwrap();
+    files.iter().map(|file| Latents::read(file).unwrap()).collect()
 }
 
 #[test]
@@ -55,7 +47,7 @@ fn captioned_videos_become_latents_that_train_a_transformer_whose_samples_are_de
         set(AUTO_ENCODER, "data_loader.data_root_directory=videos data_loader.held_out_examples=2");
     scratch.json(&format!("train small.json --model {AUTO_ENCODER} --out coder {frames}"));
 
-    scratch.write("videos/torn.mp4", &fs::read(scratch.path("videos/a.mp4")).unwrap()[..500]);
+    scratch.write("videos/torn.mp4", &scratch.read("videos/a.mp4")[..500]);
     let embedded =
         scratch.json("embed small.json --checkpoint coder --videos videos --out latents");
     let reasons = [0, 1].map(|index| embedded["skipped"][index]["reason"].as_str().unwrap());
@@ -69,10 +61,8 @@ fn captioned_videos_become_latents_that_train_a_transformer_whose_samples_are_de
     );
     scratch.write("videos/list.csv", "path,caption\nc short.MP4,from a table\n");
     scratch.json("embed coder --videos videos/list.csv --out listed --devices 2");
-    assert_eq!(
-        latent_files(&scratch, "listed"),
-        [Latents { prompt: tokens("from a table"), ..files[2].clone() }]
-    );
+    let from_table = Latents { prompt: tokens("from a table"), ..files[2].clone() };
+    assert_eq!(latent_files(&scratch, "listed"), [from_table]);
     scratch.fails("embed coder --videos videos --out latents", 2, &["latents exists"]);
 
     let data =
@@ -85,18 +75,15 @@ fn captioned_videos_become_latents_that_train_a_transformer_whose_samples_are_de
     let first = sample("first", "--prompt hi --seed 3");
     assert_eq!((&first.prompt[..], &first.shape[..]), (&[104, 105][..], &[4, 8][..]));
     let spread = set(TRANSFORMER, "dist_manager.mesh_shape=[1,3,1]");
-    assert_eq!(
-        sample("same", &format!("--tokens 104,105 --seed 3 --processes 2 --devices 1 {spread}")),
-        first
-    );
+    let same =
+        sample("same", &format!("--tokens 104,105 --seed 3 --processes 2 --devices 1 {spread}"));
+    assert_eq!(same, first);
     assert_ne!(sample("seed", "--prompt hi --seed 4").values, first.values);
     let of_config = sample("prompt", "--seed 3");
     assert!(of_config.prompt == [0, 1, 2] && of_config.values != first.values);
 
-    assert_eq!(
-        scratch.json("sample writer --prompt hi --seed 3 --decoder coder --out frames")["frames"],
-        2
-    );
+    let decoded = scratch.json("sample writer --prompt hi --seed 3 --decoder coder --out frames");
+    assert_eq!(decoded["frames"], 2);
     scratch.json("sample coder --latents first.safetensors --seed 3 --out later");
     let frames = pixels(&scratch, "frames/%05d.png");
     assert!(frames.len() == 2 * 16 * 8 * 3 && frames == pixels(&scratch, "later/%05d.png"));
@@ -138,11 +125,9 @@ fn generated_clips_are_embedded_when_no_videos_are_given() {
     scratch.json(&format!("train small.json --model {AUTO_ENCODER} --max-updates 0"));
     assert_eq!(scratch.json("embed small.json --out latents")["items"], 24);
     let files = latent_files(&scratch, "latents");
-    assert!(
-        files
-            .iter()
-            .all(|file| file.shape == [3, 2, 4, 2] && file.prompt.starts_with(&tokens("a")))
-    );
+    for file in &files {
+        assert!(file.shape == [3, 2, 4, 2] && file.prompt.starts_with(&tokens("a")));
+    }
     assert_ne!(files[0].values, files[1].values);
 }
 

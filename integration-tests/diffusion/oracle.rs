@@ -1,6 +1,6 @@
-//! The library against the fixtures that `oracle/diffusion.py` writes.
+//! Checks the library against the fixtures that `oracle/diffusion.py` writes.
 
-use baton_data::generative::Latents;
+use baton_recipes::diffusion::data::Latents;
 use baton_runtime::{
     Batch, Error, Model, Optimizer, Options, Pipeline, Placement, Split, TensorFile,
 };
@@ -11,9 +11,9 @@ use tch::{Device, Tensor};
 
 use crate::support::{Scratch, assert_close, assert_within, fixture, oracle};
 
-/// Ways to cut the four examples into micro-batches, each with a number of devices.
+/// Lists ways to cut the four examples into micro-batches, each with a number of devices.
 const CUTS: [(&[usize], usize); 3] = [(&[4], 1), (&[1, 3], 2), (&[1, 1, 1, 1], 3)];
-/// Each fixture's blocks and width of values.
+/// Lists each fixture with its number of blocks and its width of values.
 const TRANSFORMERS: [(&str, usize, i64); 2] =
     [("transformer", 3, 4), ("transformer-wide-values", 1, 6)];
 
@@ -32,30 +32,24 @@ impl Oracle {
         self.get("times").double_value(&[index as i64])
     }
 
-    /// With the oracle's weights, which must be just the model's.
+    /// Builds a pipeline with the oracle's weights, which must be exactly the model's.
     fn pipeline(&self, model: Model, devices: usize) -> Pipeline {
-        let stored = self
-            .0
-            .shapes()
-            .into_keys()
-            .filter_map(|name| Some(name.strip_prefix("weight/")?.to_owned()));
-        let names: Vec<_> = stored.collect();
+        let stored = self.0.shapes();
+        let names: Vec<_> = stored.keys().filter_map(|name| name.strip_prefix("weight/")).collect();
         assert_eq!(Vec::from_iter(model.parameter_shapes().map(|(name, _)| name)), names);
         let split =
             Split::new(Placement::balanced(&model, devices).unwrap(), vec![Device::Cpu; devices]);
         let mut pipeline = Pipeline::new(model, split, &Options::default()).unwrap();
         for name in names {
-            pipeline.set_weight(&name, &self.get(&format!("weight/{name}"))).unwrap();
+            pipeline.set_weight(name, &self.get(&format!("weight/{name}"))).unwrap();
         }
         pipeline
     }
 
     fn check_loss_and_gradients(&self, pipeline: &mut Pipeline, batches: Vec<Batch>) {
         let outputs = pipeline.forward(PREDICT, &batches).unwrap();
-        let terms = batches
-            .iter()
-            .zip(&outputs)
-            .map(|(batch, outputs)| loss_terms(batch, outputs).unwrap());
+        let pairs = batches.iter().zip(&outputs);
+        let terms = pairs.map(|(batch, outputs)| loss_terms(batch, outputs).unwrap());
         let (sum, values) = terms.fold((0.0, 0.0), |all, one| (all.0 + one.0, all.1 + one.1));
         assert_close(&Tensor::from(sum / values), &self.get("loss"), "the held-out loss");
 
@@ -165,7 +159,7 @@ fn cached_sampling_equals_uncached_and_has_the_same_bits_on_any_devices() {
             assert!(cached.equal(&spread));
             assert_close(&cached, &oracle.get(&format!("{index}/sample")), "against the oracle");
 
-            // Denoises all rows so far through the graph of training, and keeps the last.
+            // This denoises all rows so far through the training graph, and keeps the last.
             let uncached = noise.zeros_like();
             for count in 1..=noise.size()[0] {
                 let rows = schedule::sample(&noise.narrow(0, 0, count), 4, |noisy, time| {
@@ -200,10 +194,8 @@ fn a_clean_latent_changes_only_the_predictions_after_it_and_a_noisy_one_only_its
     };
     for row in 0..length {
         let other = |rows: &Tensor| rows.index_fill(0, &Tensor::from_slice(&[row]), 2.0);
-        assert_eq!(
-            changed(predict(other(&example.clean), example.noise.copy())),
-            Vec::from_iter(row + 1..length)
-        );
+        let after_clean = changed(predict(other(&example.clean), example.noise.copy()));
+        assert_eq!(after_clean, Vec::from_iter(row + 1..length));
         assert_eq!(changed(predict(example.clean.copy(), other(&example.noise))), [row]);
     }
 }
@@ -253,8 +245,7 @@ fn the_fixtures_are_what_the_oracle_writes() {
     let scratch = Scratch::new();
     oracle("diffusion.py", &[&scratch.path("")]);
     for name in [AUTO_ENCODERS.map(|it| it.0), TRANSFORMERS.map(|it| it.0)].concat() {
-        let fresh =
-            Oracle(TensorFile::open(&scratch.path(&format!("{name}.safetensors"))).unwrap());
+        let fresh = Oracle(scratch.tensors(&format!("{name}.safetensors")));
         let stored = Oracle::open(name);
         assert_eq!(fresh.0.shapes(), stored.0.shapes());
         for key in stored.0.shapes().keys() {

@@ -1,4 +1,4 @@
-//! Training and scoring through the commands.
+//! Tests training and scoring through the commands.
 
 use serde_json::Value;
 
@@ -33,16 +33,11 @@ fn both_models_give_the_same_bits_under_every_split_and_across_resumes() {
         }
         // The second and third stops lie within later passes over the data.
         let stops = [2, 5, 99].into_iter().zip(&splits);
-        let ends: Vec<_> = stops
-            .map(|(stop, split)| {
-                train("resumed", &format!("{split} --resume --max-updates {stop}"))
-            })
-            .collect();
+        let resumes = stops.map(|(stop, split)| format!("{split} --resume --max-updates {stop}"));
+        let ends: Vec<_> = resumes.map(|more| train("resumed", &more)).collect();
         assert_eq!([&ends[0].0, &ends[1].0], [2, 5]);
-        assert!(
-            ends[2] == first.0 && scratch.export("resumed") == first.1,
-            "a resume gives other bits"
-        );
+        let is_same = ends[2] == first.0 && scratch.export("resumed") == first.1;
+        assert!(is_same, "a resume gives other bits");
         assert!(train("seeded", "--set seed=1").1 != first.0.1);
     }
 }
@@ -55,8 +50,7 @@ fn another_cut_of_the_batch_or_replicas_change_only_the_rounding() {
             let mesh = set(model, &format!("dist_manager.mesh_shape={mesh}"));
             let summary = scratch
                 .json(&format!("train small.json --model {model} --out {run} {mesh} {more}"));
-            let mut losses =
-                column(&scratch.lines(&format!("{run}/metrics.jsonl"), "loss"), "/loss");
+            let mut losses = column(&scratch.updates(run), "/loss");
             losses.push(summary["metrics"]["held_out"]["loss"].as_f64().unwrap());
             losses
         };
@@ -66,10 +60,8 @@ fn another_cut_of_the_batch_or_replicas_change_only_the_rounding() {
             losses("rows", "[32,1,1]", ""),
             losses("replicas", "[2,1,2]", "--replicas 2 --devices 2"),
         ] {
-            assert!(
-                whole.iter().zip(&other).all(|(a, b)| (a - b).abs() < 1e-3 * a),
-                "{whole:?}\n{other:?}"
-            );
+            let agree = whole.iter().zip(&other).all(|(a, b)| (a - b).abs() < 1e-3 * a);
+            assert!(agree, "{whole:?}\n{other:?}");
         }
     }
 }
@@ -81,36 +73,29 @@ fn a_run_keeps_its_schedule_and_the_shared_commands_serve_it() {
         let changes =
             set(model, "train.ckpt_freq=3 train.log_freq=4 checkpoints.ckpt_root_directory=runs");
         let train = scratch.run(&format!("train small.json --model {model} {changes} --json"));
-        let summary: Value = serde_json::from_str(&train.stdout).expect(&train.stderr);
+        let summary = train.json();
         assert_eq!(train.stderr.matches("\nUpdate ").count(), 2, "{}", train.stderr);
         let run = format!("runs/{model}");
-        let rates = column(&scratch.lines(&format!("{run}/metrics.jsonl"), "loss"), "/lr");
+        let rates = column(&scratch.updates(&run), "/lr");
         assert_eq!(rates, [0.25, 0.5, 0.75, 1.0, 1.0, 1.0, 1.0, 1.0].map(|share| 0.05 * share));
         assert_eq!(std::fs::read_dir(scratch.path(&run).join("checkpoints")).unwrap().count(), 3);
 
         // Held-out noise follows no seed.
         let scores = scratch.json(&format!("eval {run} --set seed=5"));
         assert_eq!(scores["metrics"], summary["metrics"]);
-        assert_ne!(
-            scores["metrics"]["held_out"]["loss"],
-            scores["metrics"]["held_out"]["shuffled_loss"]
-        );
+        let held_out = &scores["metrics"]["held_out"];
+        assert_ne!(held_out["loss"], held_out["shuffled_loss"]);
 
         let config = format!("small.json --model {model}");
         let mesh = set(model, "dist_manager.mesh_shape=[2,3,2]");
-        assert_eq!(
-            scratch.json(&format!("plan {config} {mesh}"))["devices"].as_array().unwrap().len(),
-            3
-        );
-        assert!(
-            scratch.json(&format!("bench {config} --updates 1"))["samples_per_second"].as_f64()
-                > Some(0.0)
-        );
+        let plan = scratch.json(&format!("plan {config} {mesh}"));
+        assert_eq!(plan["devices"].as_array().unwrap().len(), 3);
+        let bench = scratch.json(&format!("bench {config} --updates 1"));
+        assert!(bench["samples_per_second"].as_f64() > Some(0.0));
         scratch.json(&format!("tune {config} --devices 2 --out tuned.json"));
         assert_eq!(scratch.json("train tuned.json --max-updates 1")["updates"], 1);
-        assert!(
-            scratch.json(&format!("budget {config} --throughput 1"))["device_hours"] != Value::Null
-        );
+        let budget = scratch.json(&format!("budget {config} --throughput 1"));
+        assert!(budget["device_hours"] != Value::Null);
     }
 }
 
@@ -123,13 +108,11 @@ fn the_originals_pickles_train_the_transformer() {
     let checked = scratch.run(&format!("check small.json --model {TRANSFORMER} {data}"));
     assert!(checked.stdout.contains("training set: 4"), "{}", checked.stdout);
     assert_eq!(checked.stderr.matches("has 6 tokens and 3 latents, so it is cut").count(), 1);
-    assert_eq!(
-        scratch.json(&format!("train small.json --model {TRANSFORMER} {data}"))["updates"],
-        8
-    );
+    let trained = scratch.json(&format!("train small.json --model {TRANSFORMER} {data}"));
+    assert_eq!(trained["updates"], 8);
 }
 
-/// Narrowed with `--set`. `full_size` has them at their own size.
+/// The configs are narrowed with `--set`. `full_size` runs them at their own size.
 #[test]
 #[ignore = "needs BATON_SAMPLES"]
 fn the_published_configs_load_and_train() {
@@ -152,28 +135,15 @@ fn the_published_configs_load_and_train() {
     ];
     for (model, sizes) in narrowed {
         for config in ["target.json", "sibling.json"] {
-            assert!(
-                scratch
-                    .json(&format!("budget {config} --model {model} --throughput 1 --devices 1"))["device_hours"]
-                    != Value::Null
-            );
+            let budget = format!("budget {config} --model {model} --throughput 1 --devices 1");
+            assert!(scratch.json(&budget)["device_hours"] != Value::Null);
         }
-        let run = scratch.run(&format!(
-            "train target.json --model {model} --max-updates 1{}{}",
-            set(model, local),
-            set(model, sizes)
-        ));
-        assert_eq!(run.status, Some(0), "{}", run.stderr);
+        let changes = set(model, local) + &set(model, sizes);
+        let run = scratch
+            .succeeds(&format!("train target.json --model {model} --max-updates 1{changes}"));
         assert_eq!(run.stderr.matches("which libtorch lacks").count(), 1, "{}", run.stderr);
-        assert!(
-            run.stderr.contains("Keys with no effect: backend, tpu, cpu, gpu"),
-            "{}",
-            run.stderr
-        );
-        assert_eq!(
-            column(&scratch.lines(&format!("runs/{model}/metrics.jsonl"), "loss"), "/lr"),
-            [1e-4 * 1e-3]
-        );
+        run.assert_says("Keys with no effect: backend, tpu, cpu, gpu");
+        assert_eq!(column(&scratch.updates(&format!("runs/{model}")), "/lr"), [1e-4 * 1e-3]);
     }
     let sampled = scratch.json(&format!("sample runs/{TRANSFORMER} --steps 2 --out a.safetensors"));
     assert_eq!(sampled["prompt"], Value::from_iter(0..8));
@@ -192,11 +162,9 @@ fn tune_says_when_it_cuts_the_batch_anew_and_can_be_told_not_to() {
     let enough = refusal.split("--device-memory ").nth(1).unwrap().split("KiB").next().unwrap();
     let tight = format!("--device-memory {}KiB", enough.parse::<u64>().unwrap() * 3 / 4);
     let tuned = scratch.run(&format!("tune {config} {tight} --out recut.json --json"));
-    assert!(tuned.stderr.contains("into 2 micro-batches of 32"), "{}", tuned.stderr);
+    tuned.assert_says("into 2 micro-batches of 32");
     assert!(tuned.stdout.contains(r#""same_bits":false"#), "{}", tuned.stdout);
     scratch.fails(&format!("tune {config} {tight} --same-bits --out kept.json"), 2, &["fits"]);
-    assert_eq!(
-        scratch.json(&format!("tune {config} --same-bits --out kept.json"))["same_bits"],
-        true
-    );
+    let kept = scratch.json(&format!("tune {config} --same-bits --out kept.json"));
+    assert_eq!(kept["same_bits"], true);
 }

@@ -1,11 +1,11 @@
-//! What an update asks of a GPU. `counts.txt` has the exact figures of the tiny configs.
+//! Counts what an update asks of a GPU. `counts.txt` has the exact figures of the tiny configs.
 
 use std::fs;
 use std::path::Path;
 
 use super::{GRAPHS, MODELS, Machine, NO_GRAPHS};
 use crate::memory::check_devices;
-use crate::support::{CLIPS, repository};
+use crate::support::{CLIPS, clip_table, repository};
 
 const COLUMNS: [&str; 5] =
     ["copies_to_gpu", "bytes_to_gpu", "copies_to_host", "bytes_to_host", "host_waits"];
@@ -57,7 +57,7 @@ fn the_published_batch_takes_few_launches_and_fewer_with_graphs() {
 #[ignore = "needs BATON_ORACLE_PYTHON"]
 fn the_published_batch_is_sent_from_video_files_as_bytes() {
     let machine = Machine::new(1);
-    let table = fs::read_to_string(CLIPS.join("train.csv")).unwrap();
+    let table = clip_table("train.csv");
     let (header, rows) = table.split_once('\n').unwrap();
     let mut table = format!("{header}\n");
     // Three updates take nine times the clips, each time under other paths.

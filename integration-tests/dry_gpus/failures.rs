@@ -1,4 +1,4 @@
-//! A GPU that runs out of memory, and a graph that replays wrongly or is refused.
+//! Tests a GPU that runs out of memory, and a graph that replays wrongly or is refused.
 
 use super::{GRAPHS, Machine};
 use crate::support::Finished;
@@ -44,10 +44,8 @@ fn a_layer_whose_first_replay_differs_or_whose_capture_is_refused_runs_plainly_a
     let bench = |machine: Machine| {
         let outcome = machine.succeeds(&format!("bench TINY {GRAPHS} --updates 2"));
         let warnings = outcome.stderr.lines().filter(|line| line.contains("without a CUDA graph"));
-        (
-            outcome.json["replayed_passes"].as_u64().unwrap(),
-            Vec::from_iter(warnings.map(String::from)),
-        )
+        let replayed = outcome.json["replayed_passes"].as_u64().unwrap();
+        (replayed, Vec::from_iter(warnings.map(String::from)))
     };
     let (all, warnings) = bench(Machine::new(1));
     assert!(warnings.is_empty(), "{warnings:?}");

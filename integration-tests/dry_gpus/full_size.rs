@@ -1,4 +1,4 @@
-//! Graphcore's config on real clips. It downloads DistilBERT and ViT, and writes gigabytes.
+//! Runs Graphcore's config on real clips. It downloads DistilBERT and ViT, and writes gigabytes.
 
 use super::{GRAPHS, Machine, Outcome};
 use crate::memory::check_devices;
@@ -21,7 +21,7 @@ fn the_target_config_validates_saves_and_resumes_with_graphs_on_one_and_eight_gp
             check_devices(&json);
             assert!(json["metrics"].is_object() && json["replayed_passes"].as_u64() > Some(0));
         }
-        let updates = machine.scratch.lines("run/metrics.jsonl", "loss");
+        let updates = machine.scratch.updates("run");
         assert_eq!(column(&updates, "/samples"), [210.0; 3]);
     }
 }

@@ -1,4 +1,4 @@
-//! The CUDA path, on the GPUs of `integration-tests/dry-gpu`, which count and compute nothing.
+//! Tests the CUDA path, on the GPUs of `integration-tests/dry-gpu`, which count and compute nothing.
 
 mod counts;
 mod failures;
@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use crate::support::{BATON, Finished, Scratch, fixture, repository};
 
-/// Each model's tiny config, which has layers for at least two logical devices.
+/// Lists each model's tiny config, which has layers for at least two logical devices.
 const MODELS: [(&str, &str); 5] = [
     ("frozen", "TINY"),
     ("bert", "configs/bert-tiny.json --set validation.max_samples=16"),
@@ -26,18 +26,18 @@ const MODELS: [(&str, &str); 5] = [
 const GRAPHS: &str = "--set pipeline.cuda_graphs=true";
 const NO_GRAPHS: &str = "--set pipeline.cuda_graphs=false";
 
-/// A machine with dry GPUs, and a working directory on it.
+/// Stands for a machine with dry GPUs, and a working directory on it.
 struct Machine {
     scratch: Scratch,
     binary: PathBuf,
-    /// For the library.
+    /// These environment variables configure the dry-GPU library.
     variables: Vec<(&'static str, u64)>,
 }
 
-/// The rows of the reports of all of a command's processes, added up.
+/// Adds up the rows of the reports from all of a command's processes.
 struct Counts(BTreeMap<String, i64>);
 
-/// Of a command that succeeded without a fault.
+/// Holds the results of a command that succeeded without a fault.
 struct Outcome {
     json: Value,
     stderr: String,
@@ -93,8 +93,8 @@ impl Machine {
         Outcome { json: serde_json::from_str(&stdout).unwrap(), stderr, counts }
     }
 
-    /// What one more update takes, once costs are measured and graphs recorded. `command` makes one
-    /// for a number of updates.
+    /// Counts what one more update takes, once costs are measured and graphs recorded. `command`
+    /// gives the command line for a number of updates.
     fn per_update(&self, command: impl Fn(usize) -> String) -> Counts {
         let [_, few, more] = [1, 2, 3].map(|updates| self.succeeds(&command(updates)).counts);
         Counts(more.0.iter().map(|(row, count)| (row.clone(), count - few.of(row))).collect())
@@ -121,7 +121,7 @@ impl Counts {
         self.0.get(row).copied().unwrap_or(0)
     }
 
-    /// All that the host queues but transfers, as `count.py` has it.
+    /// Counts all that the host queues except transfers, as `count.py` does.
     fn launches(&self) -> i64 {
         let kernels = self.0.iter().filter(|(row, _)| row.starts_with("kernel "));
         let others = ["products", "memsets", "copies_within_gpu", "graph_launches"];

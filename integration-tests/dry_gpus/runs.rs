@@ -3,7 +3,7 @@
 use super::{GRAPHS, MODELS, Machine, NO_GRAPHS, Outcome};
 use crate::memory::check_devices;
 
-/// The options that give each of that many GPUs some of a model's layers.
+/// Returns the options that give each of that many GPUs some of a model's layers.
 fn spread(model: &str, gpus: u64) -> String {
     let most_stages = match model {
         "frozen" => 8,
@@ -17,7 +17,8 @@ fn spread(model: &str, gpus: u64) -> String {
     )
 }
 
-/// GNMT loops over its steps on the host, and generating keeps a state on the device.
+/// Lists why a model's layers get no CUDA graph. GNMT loops over its steps on the host, and
+/// generating keeps a state on the device.
 fn reasons_for_no_graph(model: &str) -> &'static [&'static str] {
     match model {
         "gnmt" => &["it reads a field on the host", "it keeps tensors between calls"],

@@ -1,6 +1,6 @@
 //! Each fault in the data or the command ends with status 2, and a message that names the cause.
 
-use super::{read, with_data};
+use super::with_data;
 use crate::support::repository;
 
 const TRAINING: &str = "train_params.data_layer_params";
@@ -8,7 +8,7 @@ const TRAINING: &str = "train_params.data_layer_params";
 #[test]
 fn faults_in_the_data_are_named_before_a_run_begins() {
     let scratch = with_data();
-    scratch.write("data/longer", read(&scratch, "data/train.de") + "x y\n");
+    scratch.write("data/longer", scratch.text("data/train.de") + "x y\n");
     scratch.write("data/empty", "");
     scratch.write("data/counts", "a 12\nb 7\n");
     scratch.write("data/latin-1", b"a\ncaf\xe9\n");
@@ -27,11 +27,8 @@ fn faults_in_the_data_are_named_before_a_run_begins() {
         scratch.fails(&format!("train small.json --set {TRAINING}.{change}"), 2, parts);
     }
     assert!(!scratch.path("run/config.json").exists());
-    scratch.fails(
-        "eval small.json --set eval_params=null",
-        2,
-        &["`eval_params`", "nothing to score"],
-    );
+    let parts = ["`eval_params`", "nothing to score"];
+    scratch.fails("eval small.json --set eval_params=null", 2, &parts);
 }
 
 #[test]
@@ -48,9 +45,9 @@ fn translate_replaces_nothing_that_it_needs_and_refuses_another_model() {
     let scratch = with_data();
     scratch.json("train small.json --max-updates 0");
     for out in ["data/test.en", "data/vocab.de", "run/text/source.vocab", "run/split.json"] {
-        let before = read(&scratch, out);
+        let before = scratch.text(out);
         scratch.fails(&format!("translate run --out {out}"), 2, &[out, "with --out"]);
-        assert_eq!(read(&scratch, out), before);
+        assert_eq!(scratch.text(out), before);
     }
     scratch.fails("translate run --out data", 2, &["data exists"]);
     scratch.fails("translate run absent.en", 2, &["absent.en"]);

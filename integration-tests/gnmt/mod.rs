@@ -1,4 +1,4 @@
-//! GNMT translation.
+//! Tests GNMT translation.
 
 mod bad_input;
 mod full_size;
@@ -10,8 +10,8 @@ mod translate;
 
 use crate::support::{Scratch, fixture};
 
-/// A folder with `small.json` and its data. Of the 49 training pairs, 7 are too long, so an epoch
-/// is three whole updates and one of six pairs. Of the 14 test pairs, 2 are.
+/// Makes a folder with `small.json` and its data. Of the 49 training pairs, 7 are too long, so an
+/// epoch is three whole updates and one of six pairs. Of the 14 test pairs, 2 are.
 fn with_data() -> Scratch {
     let scratch = Scratch::new();
     scratch.link("small.json", &fixture("gnmt/small.json"));
@@ -30,16 +30,5 @@ fn with_data() -> Scratch {
     scratch
 }
 
-fn read(scratch: &Scratch, file: &str) -> String {
-    std::fs::read_to_string(scratch.path(file)).unwrap()
-}
-
-/// Standard output of a command that must succeed.
-fn output(scratch: &Scratch, command: &str) -> String {
-    let finished = scratch.run(command);
-    assert_eq!(finished.status, Some(0), "{command}\n{}", finished.stderr);
-    finished.stdout
-}
-
-/// Every layer on another device than the one before it, and the context over three.
+/// This puts every layer on another device than the one before it, and the context over three.
 const SCATTERED: &str = r#"--set pipeline.pipelined_layers={"src_embed":3,"encoder":[0,1,2],"tgt_embed":1,"attention":0,"decoder":[3,1,2],"projection":0}"#;

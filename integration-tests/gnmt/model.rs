@@ -1,4 +1,4 @@
-//! The model against the numbers of `oracle/gnmt.py`.
+//! Checks the model against the numbers of `oracle/gnmt.py`.
 
 use baton_runtime::{Error, Optimizer, Options, Pipeline, Placement, Split, TensorFile};
 use baton_stages::gnmt::{self, AttentionType, Config, Pair};
@@ -6,7 +6,7 @@ use baton_stages::weights;
 use serde_json::Value;
 use tch::{Device, Kind, Tensor};
 
-use crate::support::{assert_close, assert_within, fixture};
+use crate::support::{assert_close, assert_within, fixture, read_json};
 
 pub const VARIANTS: [&str; 2] = ["gnmt_v2", "gnmt"];
 
@@ -15,7 +15,7 @@ pub fn expected(name: &str) -> Tensor {
 }
 
 pub fn sentences() -> Value {
-    serde_json::from_slice(&std::fs::read(fixture("gnmt/sentences.json")).unwrap()).unwrap()
+    read_json(&fixture("gnmt/sentences.json"))
 }
 
 pub fn pairs() -> Vec<Pair> {
@@ -36,7 +36,8 @@ pub fn config(variant: &str) -> Config {
     config
 }
 
-/// Over three devices. It has the fixtures' weights, but for the ids that the config lacks.
+/// Builds a pipeline on three devices. It has the fixtures' weights, except for the ids that the
+/// config lacks.
 pub fn pipeline(config: &Config, compute: Kind) -> Pipeline {
     let file = TensorFile::open(&fixture("gnmt/weights.safetensors")).unwrap();
     let weights = weights::exactly(&gnmt::model(&self::config("gnmt")).unwrap(), &file).unwrap();
@@ -52,13 +53,12 @@ pub fn pipeline(config: &Config, compute: Kind) -> Pipeline {
     pipeline
 }
 
-/// One update of all pairs, in micro-batches of `rows`. Returns its loss.
+/// Runs one update on all pairs, in micro-batches of `rows`, and returns its loss.
 fn update(pipeline: &mut Pipeline, rows: usize) -> Tensor {
     let batches = pairs().chunks(rows).map(gnmt::batch).collect::<Result<Vec<_>, Error>>();
     let mut loss = f64::NAN;
-    pipeline
-        .train(gnmt::TRAIN, &Optimizer::adamw(0.0), [batches], |report| loss = report.loss)
-        .unwrap();
+    let optimizer = Optimizer::adamw(0.0);
+    pipeline.train(gnmt::TRAIN, &optimizer, [batches], |report| loss = report.loss).unwrap();
     Tensor::from(loss)
 }
 

@@ -1,4 +1,4 @@
-//! Checks against the published config, sacreBLEU and PyTorch.
+//! Checks GNMT against the published config, sacreBLEU and PyTorch.
 
 use std::fs;
 
@@ -8,25 +8,20 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::Value;
 
-use super::read;
-use crate::support::{Scratch, assert_within, fixture, oracle, repository, sample};
+use crate::support::{Scratch, assert_within, fixture, oracle, read_json, repository, sample};
 
 #[test]
 #[ignore = "needs BATON_SAMPLES"]
 fn the_shipped_config_has_every_key_and_value_of_the_published_excerpt() {
-    let shipped: Value =
-        serde_json::from_slice(&fs::read(repository("configs/gnmt.json")).unwrap()).unwrap();
+    let shipped = read_json(&repository("configs/gnmt.json"));
     let excerpt = fs::read_to_string(sample("configs/target/en-de-gnmt-like-4GPUs.txt")).unwrap();
     let (mut blocks, mut compared) = (vec![&shipped], 0);
     for line in excerpt.lines().map(|line| line.trim().trim_end_matches(',')) {
         match line.strip_prefix('"').and_then(|line| line.split_once("\": ")) {
             Some((key, "{")) => blocks.push(&blocks[blocks.len() - 1][key]),
             Some((key, python)) => {
-                let json = if matches!(python, "True" | "False") {
-                    python.to_lowercase()
-                } else {
-                    python.to_owned()
-                };
+                let is_boolean = matches!(python, "True" | "False");
+                let json = if is_boolean { python.to_lowercase() } else { python.to_owned() };
                 let value = serde_json::from_str(&json).unwrap_or_else(|_| Value::from(python));
                 assert_eq!(blocks[blocks.len() - 1][key], value, "{key}");
                 compared += 1;
@@ -43,8 +38,8 @@ fn the_shipped_config_has_every_key_and_value_of_the_published_excerpt() {
 fn bleu_is_that_of_sacrebleu_on_perturbed_news() {
     let scratch = Scratch::new();
     scratch.link("references", &sample("text/ntrex.de"));
-    let (references, mut random) = (read(&scratch, "references"), ChaCha8Rng::seed_from_u64(0));
-    // The chances that a word is left out, said twice, or swapped with the one before.
+    let (references, mut random) = (scratch.text("references"), ChaCha8Rng::seed_from_u64(0));
+    // These are the chances that a word is left out, said twice, or swapped with the one before.
     let copies = [
         ("same", [0.0; 3]),
         ("shorter", [0.2, 0.0, 0.05]),
@@ -56,11 +51,8 @@ fn bleu_is_that_of_sacrebleu_on_perturbed_news() {
         for reference in references.lines() {
             let mut words = Vec::new();
             for word in reference.split(' ') {
-                let times = if random.random_bool(lost) {
-                    0
-                } else {
-                    1 + usize::from(random.random_bool(doubled))
-                };
+                let is_lost = random.random_bool(lost);
+                let times = if is_lost { 0 } else { 1 + usize::from(random.random_bool(doubled)) };
                 let place = words.len().saturating_sub(random.random_bool(swapped).into());
                 words.splice(place..place, vec![word; times]);
             }
@@ -83,10 +75,8 @@ fn bleu_is_that_of_sacrebleu_on_perturbed_news() {
 fn the_fixtures_are_what_their_generator_writes() {
     let scratch = Scratch::new();
     oracle("gnmt.py", &[&scratch.path("")]);
-    assert_eq!(
-        read(&scratch, "sentences.json"),
-        fs::read_to_string(fixture("gnmt/sentences.json")).unwrap()
-    );
+    let sentences = fs::read_to_string(fixture("gnmt/sentences.json")).unwrap();
+    assert_eq!(scratch.text("sentences.json"), sentences);
     for file in ["weights.safetensors", "expected.safetensors"] {
         let [fresh, kept] = [scratch.path(file), fixture("gnmt").join(file)]
             .map(|path| TensorFile::open(&path).unwrap());

@@ -1,16 +1,14 @@
-//! Training through the binary. The small config has dropout, clipping and a decaying rate.
+//! Tests training through the binary. The small config has dropout, clipping and a decaying rate.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{SCATTERED, read, with_data};
+use super::{SCATTERED, with_data};
 use crate::memory::check_devices;
 use crate::support::{Scratch, column, repository};
 
-/// The weights, and the log without its speeds.
+/// Returns the weights, and the log without its speeds.
 fn result(scratch: &Scratch, run: &str) -> (Vec<u8>, Vec<Value>) {
-    let mut lines = scratch.lines(&format!("{run}/metrics.jsonl"), "update");
-    lines.iter_mut().for_each(|line| line["samples_per_second"] = Value::Null);
-    (scratch.export(run), lines)
+    (scratch.export(run), scratch.log(run))
 }
 
 #[test]
@@ -21,19 +19,14 @@ fn every_split_and_a_resume_give_the_same_bits() {
         result(&scratch, run)
     };
     let first = train("first", "--devices 1");
-    assert!(
-        column(&scratch.lines("first/metrics.jsonl", "loss"), "/grad_norm")[0] > 0.2,
-        "nothing was clipped"
-    );
-    for (index, split) in [
+    assert!(column(&scratch.updates("first"), "/grad_norm")[0] > 0.2, "nothing was clipped");
+    let splits: [&str; 4] = [
         "--devices 2 --schedule 1f1b --set pipeline.batches_per_step=1",
         &format!("--devices 4 --schedule zero-bubble {SCATTERED}"),
         &format!("--devices 2 --schedule gpipe --set pipeline.recompute=always {SCATTERED}"),
         &format!("--processes 2 --devices 1 {SCATTERED}"),
-    ]
-    .into_iter()
-    .enumerate()
-    {
+    ];
+    for (index, split) in splits.into_iter().enumerate() {
         assert!(train(&index.to_string(), split) == first, "{split} gives other bits");
     }
     train("resumed", "--max-updates 3 --devices 2");
@@ -47,25 +40,17 @@ fn every_split_and_a_resume_give_the_same_bits() {
 fn the_step_keys_set_the_rates_the_validations_the_saves_and_the_lines() {
     let scratch = with_data();
     let keys = "--set save_checkpoint_steps=3 --set print_loss_steps=5 --set print_samples_steps=4 --set trainer.keep_last=9";
-    let finished = scratch.run(&format!("train small.json {keys}"));
-    let log = &finished.stderr;
-    assert_eq!(finished.status, Some(0), "{log}");
+    let log = scratch.succeeds(&format!("train small.json {keys}")).stderr;
     assert!(log.contains("Training has 42 pairs, and leaves out 7 over `max_length` (8)"), "{log}");
     assert!(log.contains("Validation has 12 pairs, and leaves out 2 over"), "{log}");
-    assert_eq!(
-        ["Update 5/10", "Update 10/10", "samples/s,", "guesses:"]
-            .map(|line| log.matches(line).count()),
-        [1, 1, 2, 2],
-        "{log}"
-    );
+    let lines = ["Update 5/10", "Update 10/10", "samples/s,", "guesses:"];
+    assert_eq!(lines.map(|line| log.matches(line).count()), [1, 1, 2, 2], "{log}");
 
-    let updates = scratch.lines("run/metrics.jsonl", "loss");
+    let updates = scratch.updates("run");
     assert_eq!(column(&updates, "/samples"), [12, 12, 12, 6, 12, 12, 12, 6, 12, 12].map(f64::from));
-    assert_eq!(
-        column(&updates, "/lr"),
-        [0.04, 0.04, 0.04, 0.04, 0.04, 0.02, 0.02, 0.02, 0.01, 0.01]
-    );
-    let validations = scratch.lines("run/metrics.jsonl", "metrics");
+    let rates = [0.04, 0.04, 0.04, 0.04, 0.04, 0.02, 0.02, 0.02, 0.01, 0.01];
+    assert_eq!(column(&updates, "/lr"), rates);
+    let validations = scratch.validations("run");
     assert_eq!(column(&validations, "/update"), [4.0, 8.0, 10.0]);
     assert_eq!(std::fs::read_dir(scratch.path("run/checkpoints")).unwrap().count(), 4);
 
@@ -81,7 +66,7 @@ fn the_loss_is_per_token_of_the_update_however_that_is_cut() {
     let cuts = ["--set num_gpus=1 --set batch_size_per_gpu=12", "--replicas 2 --devices 2"];
     let [whole, shared] = [0, 1].map(|run| {
         scratch.json(&format!("train small.json {exact} {} --out {run}", cuts[run]));
-        column(&scratch.lines(&format!("{run}/metrics.jsonl"), "loss"), "/loss")
+        column(&scratch.updates(&run.to_string()), "/loss")
     });
     assert_eq!((whole.len(), shared.len()), (3, 3));
     assert!(whole.iter().zip(&shared).all(|(a, b)| (a - b).abs() < 1e-4), "{whole:?} {shared:?}");
@@ -92,11 +77,9 @@ fn updates_that_overflow_count_neither_as_steps_nor_for_the_rate() {
     let scratch = with_data();
     let mixed = "--set dtype=mixed --set loss_scaling=Backoff --set pipeline.force_precision=true";
     scratch.json(&format!("train small.json {mixed} --set max_steps=6 --set eval_steps=100"));
-    let updates = scratch.lines("run/metrics.jsonl", "loss");
-    assert_eq!(
-        (&updates[0]["loss_scale"], &updates[0]["skipped"]),
-        (&16_777_216.0.into(), &true.into())
-    );
+    let updates = scratch.updates("run");
+    assert_eq!(updates[0]["loss_scale"], json!(16_777_216.0));
+    assert_eq!(updates[0]["skipped"], true);
     let applied: Vec<_> = updates.into_iter().filter(|line| line["skipped"] == false).collect();
     assert_eq!(column(&applied, "/lr"), [0.04, 0.04, 0.04, 0.04, 0.04, 0.02]);
 }
@@ -107,7 +90,7 @@ fn files_as_windows_saves_them_give_the_same_run() {
     for (set, language) in
         ["train", "test", "vocab"].into_iter().flat_map(|set| [(set, "en"), (set, "de")])
     {
-        let text = read(&scratch, &format!("data/{set}.{language}")).replace('\n', "\r\n");
+        let text = scratch.text(&format!("data/{set}.{language}")).replace('\n', "\r\n");
         let ending = if language == "de" { "\r\n" } else { "" };
         scratch.write(&format!("saved/{set}.{language}"), format!("\u{feff}{text}{ending}"));
     }
@@ -125,17 +108,14 @@ fn files_as_windows_saves_them_give_the_same_run() {
 fn the_shared_commands_work_without_data() {
     let scratch = with_data();
     let sizes = scratch.json("check small.json")["sizes"].take();
-    assert_eq!(
-        (&sizes["the size of the training set"], &sizes["the size of the target vocabulary"]),
-        (&42.into(), &9.into())
-    );
+    assert_eq!(sizes["the size of the training set"], 42);
+    assert_eq!(sizes["the size of the target vocabulary"], 9);
     scratch.link("tiny.json", &repository("configs/gnmt-tiny.json"));
     let small = "--set batch_size_per_gpu=4 --set eval_params.batch_size_per_gpu=4";
     scratch.json(&format!("tune tiny.json {small} --devices 2 --out tuned.json"));
     assert!(scratch.json("plan tuned.json")["update_seconds"].as_f64() > Some(0.0));
-    assert!(
-        scratch.json("bench tuned.json --updates 1")["samples_per_second"].as_f64() > Some(0.0)
-    );
+    let bench = scratch.json("bench tuned.json --updates 1");
+    assert!(bench["samples_per_second"].as_f64() > Some(0.0));
     scratch.link("gnmt.json", &repository("configs/gnmt.json"));
     let budget = scratch.json("budget gnmt.json --throughput 100 --device-share 4");
     assert_eq!(budget["samples"], 340_000.0 * 128.0);

@@ -1,4 +1,4 @@
-//! Decoding, step by step with kept state, against PyTorch and against teacher forcing.
+//! Checks stepwise decoding with kept state against PyTorch and against teacher forcing.
 
 use baton_runtime::{Error, Pipeline};
 use baton_stages::gnmt::{self, Beam, Config, END, Pair, Translation};
@@ -39,18 +39,13 @@ fn every_beam_finds_what_pytorch_finds_however_the_sources_are_batched() {
                 translate(&mut pipeline, &config, &sources.chunks(rows).collect::<Vec<_>>(), beam);
             assert_eq!(found.iter().map(with_mark).collect::<Vec<_>>(), best, "{variant} {beam:?}");
             let totals: Vec<_> = found.iter().map(|one| one.log_probability).collect();
-            assert_close(
-                &Tensor::from_slice(&totals),
-                &expected(&format!("{variant}/beam/{width}")),
-                "totals",
-            );
+            let expected = expected(&format!("{variant}/beam/{width}"));
+            assert_close(&Tensor::from_slice(&totals), &expected, "totals");
             endings.extend(found.iter().map(|one| one.has_ended));
         }
     }
-    assert!(
-        endings.contains(&true) && endings.contains(&false),
-        "the fixtures lack a kind of ending"
-    );
+    let has_both = endings.contains(&true) && endings.contains(&false);
+    assert!(has_both, "the fixtures lack a kind of ending");
 }
 
 #[test]
@@ -61,11 +56,8 @@ fn a_width_of_one_takes_the_likeliest_token_of_teacher_forcing_under_any_penalty
         let greedy = translate(&mut pipeline, &config, &[&sources], Beam::GREEDY);
         let penalised = Beam { width: 1, length_penalty: 3.0 };
         assert_eq!(translate(&mut pipeline, &config, &[&sources], penalised), greedy);
-        let pairs: Vec<Pair> = sources
-            .into_iter()
-            .zip(&greedy)
-            .map(|(source, found)| [source, found.tokens.clone()])
-            .collect();
+        let targets = greedy.iter().map(|found| found.tokens.clone());
+        let pairs: Vec<Pair> = sources.into_iter().zip(targets).map(Pair::from).collect();
         for (scored, found) in gnmt::score(&mut pipeline, &[&pairs]).unwrap().iter().zip(&greedy) {
             let tokens = with_mark(found);
             assert_eq!(scored.guesses[..tokens.len()], tokens);

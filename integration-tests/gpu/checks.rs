@@ -1,19 +1,21 @@
-//! What `gpu-check` checks. Each takes the device, so that `make test` rehearses them on the CPU.
+//! Holds the checks of `gpu-check`. Each takes the device, so that `make test` rehearses them on the
+//! CPU.
 
 use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
 use baton_runtime::{
-    Group, Options, Pipeline, Placement, Plan, Profiler, Recompute, Rendezvous, Split,
+    Options, Pipeline, Placement, Plan, ProcessGroup, Profiler, Recompute, Rendezvous, Split,
 };
-use baton_stages::frozen::{self, Negatives};
+use baton_stages::frozen_in_time;
+use baton_stages::frozen_in_time::Negatives;
 use baton_torch_ext::device::counts_launches;
 use tch::{Device, Kind, Tensor};
 
 use crate::golden_model::{self as golden, assert_close, expected, micro_batches, tiny, train};
 
-/// What it checks, and the check.
+/// A check is a description and the function that runs it.
 pub type Check = (&'static str, fn(Device));
 
 pub const ALL: [Check; 11] = [
@@ -34,12 +36,13 @@ const LOSSES: [(Negatives, &str); 2] =
     [(Negatives::MicroBatch, "micro_batch"), (Negatives::Batch, "batch")];
 
 fn split(logical: usize, devices: &[Device]) -> Split {
-    let model = frozen::model(&tiny(Negatives::Batch)).unwrap();
+    let model = frozen_in_time::model(&tiny(Negatives::Batch)).unwrap();
     Split::new(Placement::balanced(&model, logical).unwrap(), devices.to_vec())
 }
 
-/// Both losses: the first gradients, and the losses of six updates. Returns the passes replayed.
-fn check_training(split: &Split, group: &Group) -> u64 {
+/// Checks the first gradients and the losses of six updates, for both kinds of negatives. It returns
+/// how many passes were replayed.
+fn check_training(split: &Split, group: &ProcessGroup) -> u64 {
     let mut replayed = 0;
     for (negatives, key) in LOSSES {
         let mut pipeline = golden::pipeline(&tiny(negatives), split.clone(), Kind::Float, group);
@@ -57,19 +60,16 @@ fn check_training(split: &Split, group: &Group) -> u64 {
 }
 
 fn golden_numbers(device: Device) {
-    let split = split(1, &[device]);
-    golden::check_embeddings(golden::pipeline(
-        &tiny(Negatives::Batch),
-        split.clone(),
-        Kind::Float,
-        &Group::default(),
-    ));
-    check_training(&split, &Group::default());
+    let (split, group) = (split(1, &[device]), ProcessGroup::default());
+    let pipeline = golden::pipeline(&tiny(Negatives::Batch), split.clone(), Kind::Float, &group);
+    golden::check_embeddings(pipeline);
+    check_training(&split, &group);
 }
 
 fn half_precision(device: Device, compute: Kind, share: f64) {
+    let config = tiny(Negatives::Batch);
     let pipeline =
-        golden::pipeline(&tiny(Negatives::Batch), split(1, &[device]), compute, &Group::default());
+        golden::pipeline(&config, split(1, &[device]), compute, &ProcessGroup::default());
     golden::check_half_precision(pipeline, share);
 }
 
@@ -77,7 +77,7 @@ fn with_graphs(device: Device) {
     for (logical, recompute) in [(1, Recompute::Never), (4, Recompute::Always)] {
         let mut split = split(logical, &[device]);
         (split.cuda_graphs, split.recompute) = (true, recompute);
-        let replayed = check_training(&split, &Group::default());
+        let replayed = check_training(&split, &ProcessGroup::default());
         assert_eq!(replayed > 0, counts_launches(device), "{replayed} passes were replayed");
     }
 }
@@ -86,20 +86,20 @@ fn eight_logical_devices(device: Device) {
     for recompute in [Recompute::Never, Recompute::Always, Recompute::Replay] {
         let mut split = split(8, &[device]);
         split.recompute = recompute;
-        check_training(&split, &Group::default());
+        check_training(&split, &ProcessGroup::default());
     }
 }
 
-/// Four logical devices on two, so that tensors cross in both directions.
+/// Trains with four logical devices on two, so that tensors cross in both directions.
 pub fn two_devices(devices: [Device; 2]) {
-    check_training(&split(4, &devices), &Group::default());
+    check_training(&split(4, &devices), &ProcessGroup::default());
 }
 
-/// The same, as one of two ranks. Two that have GPUs must be processes, since NCCL can deadlock
-/// between the threads of one.
+/// Runs the check of [`two_devices`] as one of two ranks. Two that have GPUs must be processes, since
+/// NCCL can deadlock between the threads of one.
 pub fn as_rank(mut rendezvous: Rendezvous, devices: [Device; 2]) {
     rendezvous.timeout = Duration::from_secs(60);
-    let group = Group::join(rendezvous).unwrap();
+    let group = ProcessGroup::join(rendezvous).unwrap();
     check_training(&split(4, &devices), &group);
     group.finish().unwrap();
 }
@@ -120,7 +120,7 @@ fn two_ranks_with_the_cpu(device: Device) {
 fn replicas(device: Device) {
     let mut split = split(1, &[device, Device::Cpu]);
     split.replicas = 2;
-    check_training(&split, &Group::default());
+    check_training(&split, &ProcessGroup::default());
 }
 
 /// Beyond 256 tokens a GPU attends group by group, which the golden clips are too small for.
@@ -128,7 +128,7 @@ fn many_tokens(device: Device) {
     let mut config = tiny(Negatives::Batch);
     (config.video.image_size, config.video.patch_size) = (24, 2);
     let [expected, got] = [Device::Cpu, device].map(|device| {
-        let model = frozen::model(&config).unwrap();
+        let model = frozen_in_time::model(&config).unwrap();
         let split = Split::new(Placement::balanced(&model, 1).unwrap(), vec![device]);
         let mut pipeline = Pipeline::new(model, split, &Options::default()).unwrap();
         let loss = train(&mut pipeline, 1, 3).double_value(&[]);
@@ -143,19 +143,20 @@ fn many_tokens(device: Device) {
 fn budgets(first: Device, device: Device) {
     let devices = if first == device { vec![device] } else { vec![first, device] };
     let (config, mut split) = (tiny(Negatives::Batch), split(2, &devices));
-    let (model, batches) = (Arc::new(frozen::model(&config).unwrap()), micro_batches(12, 2));
+    let (model, batches) =
+        (Arc::new(frozen_in_time::model(&config).unwrap()), micro_batches(12, 2));
     let tokens = |batch: &&baton_runtime::Batch| batch.field("token_ids").unwrap().numel();
     let largest = batches.iter().max_by_key(tokens).unwrap();
     let examples = [largest.clone(), largest.clone()];
     split.costs = Profiler::new(device, Options::default())
-        .measure(&model, frozen::TRAIN, examples, 12)
+        .measure(&model, frozen_in_time::TRAIN, examples, 12)
         .unwrap();
-    let plan = |split: &Split| Plan::new(&model, split, frozen::TRAIN, 12, 1).unwrap();
+    let plan = |split: &Split| Plan::new(&model, split, frozen_in_time::TRAIN, 12, 1).unwrap();
     let budgets: Vec<u64> = plan(&split).peak_bytes().iter().map(|peak| peak * 3 / 4).collect();
     split.budgets = Some(budgets.clone());
     assert!(plan(&split).recomputed_share() > 0.0);
 
-    let mut pipeline = golden::pipeline(&config, split, Kind::Float, &Group::default());
+    let mut pipeline = golden::pipeline(&config, split, Kind::Float, &ProcessGroup::default());
     assert_close(&train(&mut pipeline, 6, 12), &expected("batch/adamw_losses"), "the losses");
     for (&peak, budget) in pipeline.peak_bytes().iter().zip(budgets).skip(devices.len() - 1) {
         assert!((budget / 4..=budget).contains(&peak), "a peak of {peak} in a budget of {budget}");

@@ -1,4 +1,4 @@
-//! The bundle's checks of the library, as one program with its fixtures inside.
+//! Runs the bundle's checks of the library, as one program with its fixtures inside.
 
 mod checks;
 #[path = "../golden_model.rs"]
@@ -21,7 +21,8 @@ const USAGE: &str = "usage, where a DEVICE is a GPU's number or `cpu`:
   gpu-check rank DEVICE DEVICE    the same as rank $RANK of two, which meet on loopback at $MASTER_PORT
   gpu-check clips FOLDER SIDE     writes mp4 files of moving shapes";
 
-/// The exit status when all has run, but on a dry GPU, which gives no numbers to compare.
+/// The program exits with this status if all has run, but on a dry GPU, which gives no numbers to
+/// compare.
 const WITHOUT_NUMBERS: u8 = 3;
 
 fn main() -> Result<ExitCode> {

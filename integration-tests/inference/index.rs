@@ -1,4 +1,4 @@
-//! `index` and `search`.
+//! Tests `index` and `search`.
 
 use super::*;
 
@@ -13,7 +13,7 @@ fn an_index_follows_its_folder_and_a_search_gives_the_cosines() {
         let counts = ["embedded", "unchanged", "removed"].map(|key| summary[key].as_u64().unwrap());
         (counts, summary["skipped"].as_array().unwrap().len())
     };
-    // Each file's name, with the item that it shows.
+    // Each entry is a file's name, with the item that it shows.
     let assert_finds = |files: &[(&str, i64)]| {
         let mut files: Vec<_> =
             files.iter().map(|&(name, item)| (name, cosines.double_value(&[item]))).collect();
@@ -87,7 +87,7 @@ fn damage_to_any_file_of_an_index_is_refused_and_index_repairs_it() {
         move |bytes: &mut Vec<u8>| *bytes = str::from_utf8(bytes).unwrap().replace(old, new).into()
     };
     let zeroed = |bytes: &mut Vec<u8>| bytes.iter_mut().rev().take(999).for_each(|byte| *byte = 0);
-    // After the header and three stamps.
+    // The values come after the header and three stamps.
     let with_nan = |bytes: &mut Vec<u8>| {
         let values = 8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize + 72;
         bytes[values..][..4].copy_from_slice(&f32::NAN.to_le_bytes());
@@ -103,7 +103,7 @@ fn damage_to_any_file_of_an_index_is_refused_and_index_repairs_it() {
     ];
     for (name, harm, embedded) in cases {
         let file = format!("index/{name}");
-        let mut bytes = fs::read(scratch.path(&file)).unwrap();
+        let mut bytes = scratch.read(&file);
         harm(&mut bytes);
         scratch.write(&file, bytes);
         scratch.fails(&search, 2, &[&format!("{name} is damaged"), "`baton index` again"]);
@@ -124,18 +124,15 @@ fn index_takes_every_form_that_can_be_decoded_and_counts_the_rest() {
         -frames:v 1 -cpu-used 8 -s 64x64 clips/a.avif";
     let mut ffmpeg = Command::new("ffmpeg");
     ffmpeg.args("-v error -f lavfi -i testsrc2=s=720x576:d=0.1".split(' '));
-    assert!(
-        ffmpeg.args(forms.split(' ')).current_dir(scratch.path("")).status().unwrap().success()
-    );
+    ffmpeg.args(forms.split(' ')).current_dir(scratch.path(""));
+    assert!(ffmpeg.status().unwrap().success());
     for name in ["a.txt", "b.TXT", "README"] {
         scratch.write(&format!("clips/{name}"), "words");
     }
     scratch.write("clips/a.jxl", b"\xff\x0a");
     let summary = scratch.json(INDEX);
-    assert_eq!(
-        (&summary["items"], &summary["passed_over"]),
-        (&json!(6), &json!({"": 1, ".txt": 2}))
-    );
+    assert_eq!(summary["items"], json!(6));
+    assert_eq!(summary["passed_over"], json!({"": 1, ".txt": 2}));
     assert!(summary["skipped"][0]["reason"].as_str().unwrap().contains("JPEG XL"), "{summary}");
     assert!(scratch.run(INDEX).stdout.contains("3 of other kinds passed over (2 .txt, 1 without"));
 }

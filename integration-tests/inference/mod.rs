@@ -1,4 +1,4 @@
-//! `eval`, `embed`, `index` and `search`.
+//! Tests `eval`, `embed`, `index` and `search`.
 
 mod index;
 mod pytorch;
@@ -13,9 +13,11 @@ use baton_stages::retrieval;
 use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 
-use crate::support::{BATON, CLIPS, Finished, Scratch, assert_close, fixture, repository, sample};
+use crate::support::{
+    BATON, CLIPS, Finished, Scratch, assert_close, fixture, read_json, repository, sample,
+};
 
-/// The tiny model with the golden weights, on the clips that [`lay_out`] lists.
+/// These arguments give the tiny model with the golden weights, on the clips that [`lay_out`] lists.
 const GOLDEN: &str = "TINY --checkpoint golden/weights.safetensors \
     --set data_loader.inference.data_dir=. --set data_loader.inference.subsample=1";
 const INDEX: &str = "index clips --checkpoint golden/weights.safetensors --config TINY --out index";
@@ -34,31 +36,27 @@ fn lay_out(scratch: &Scratch, count: usize) {
     scratch.write("test.csv", format!("path,caption\n{table}"));
 }
 
-/// Three words of the golden tokenizer.
+/// Returns three words of the golden tokenizer.
 fn caption(item: usize) -> String {
-    let tokenizer = fs::read(fixture("golden/text/tokenizer.json")).unwrap();
-    let tokenizer: Value = serde_json::from_slice(&tokenizer).unwrap();
+    let tokenizer = read_json(&fixture("golden/text/tokenizer.json"));
     let words = tokenizer["model"]["vocab"].as_object().unwrap().keys();
     let words: Vec<_> = words.filter(|word| word.chars().all(char::is_alphabetic)).collect();
     [item % 6, 6 + item / 6, item % 5].map(|word| words[word].as_str()).join(" ")
 }
 
-/// The `text` and `video` that `baton embed` gives with these arguments.
+/// Returns the `text` and `video` that `baton embed` gives with these arguments.
 fn embed(scratch: &Scratch, arguments: &str) -> [Tensor; 2] {
     scratch.json(&format!("embed {arguments} --out rows.safetensors"));
-    let file = TensorFile::open(&scratch.path("rows.safetensors")).unwrap();
+    let file = scratch.tensors("rows.safetensors");
     ["text", "video"].map(|name| file.read(name).unwrap())
 }
 
 fn listed_paths(scratch: &Scratch) -> Vec<Value> {
-    scratch
-        .lines("rows.safetensors.items.jsonl", "path")
-        .iter()
-        .map(|line| line["path"].clone())
-        .collect()
+    let lines = scratch.lines("rows.safetensors.items.jsonl", "path");
+    lines.iter().map(|line| line["path"].clone()).collect()
 }
 
-/// The inference frames of a manifest's clips, `[windows, frames, 3, side, side]` for each.
+/// Loads each clip's inference frames, `[windows, frames, 3, side, side]`, with its captions.
 fn load(
     source: &Source,
     tokenizer: Option<Tokenizer>,
@@ -93,12 +91,9 @@ fn every_item_comes_out_once_and_in_order() {
     lay_out(&scratch, 33);
     let alone = embed(&scratch, &format!("{GOLDEN} {}", split(1, 1, 1)));
     for rows in &alone {
-        assert_close(
-            &rows.square().sum_dim_intlist(1, false, None),
-            &Tensor::ones(33, tch::kind::FLOAT_CPU),
-            "lengths",
-        );
-        // Or rows could change places unnoticed.
+        let lengths = rows.square().sum_dim_intlist(1, false, None);
+        assert_close(&lengths, &Tensor::ones(33, tch::kind::FLOAT_CPU), "lengths");
+        // The rows must differ, or they could change places unnoticed.
         assert!(rows.pdist(2.0).min().double_value(&[]) > 1e-3);
     }
     for (items, splits) in
@@ -131,14 +126,14 @@ fn windows_are_averaged_before_their_length_is_set() {
     let source = Source::Manifest { data_dir: scratch.path(""), manifest: "test.csv".into() };
     let mut options = tiny_options(1);
     options.window_stride = std::num::NonZeroUsize::new(1);
-    let mut sizes = baton_stages::frozen::Config::default();
+    let mut sizes = baton_stages::frozen_in_time::Config::default();
     let video = &mut sizes.video;
     (video.image_size, video.patch_size, video.width, video.heads, video.layers) =
         (24, 8, 24, 3, 3);
     sizes.projection_dim = 12;
     let mut pipeline = {
         use baton_runtime::{Options, Pipeline, Placement, Split};
-        use baton_stages::frozen::{Tower, tower, weights};
+        use baton_stages::frozen_in_time::{Tower, tower, weights};
         let model = tower(&sizes, Tower::Video).unwrap();
         assert!(model.parameter_shapes().all(|(name, _)| name.starts_with("vid")));
         let file = TensorFile::open(&fixture("golden/weights.safetensors")).unwrap();
@@ -150,8 +145,8 @@ fn windows_are_averaged_before_their_length_is_set() {
     };
     let mean = |(windows, _): (Tensor, _)| {
         assert_eq!(windows.size()[0], 4);
-        let batch = baton_stages::frozen::batch(&[vec![0]], windows).unwrap();
-        let output = pipeline.forward(baton_stages::frozen::EMBED, &[batch]).unwrap();
+        let batch = baton_stages::frozen_in_time::batch(&[vec![0]], windows).unwrap();
+        let output = pipeline.forward(baton_stages::frozen_in_time::EMBED, &[batch]).unwrap();
         output[0].field("video").unwrap().mean_dim(0, true, None)
     };
     let means: Vec<_> = load(&source, None, options).into_iter().map(mean).collect();
@@ -186,10 +181,8 @@ fn a_run_is_scored_and_indexed_from_its_folder_alone() {
     let scratch = Scratch::new();
     lay_out(&scratch, 2);
     let untrained = scratch.run("eval TINY");
-    assert!(
-        untrained.stdout.contains("untrained")
-            && untrained.stderr.contains("exps/tiny has no checkpoint")
-    );
+    assert!(untrained.stdout.contains("untrained"));
+    untrained.assert_says("exps/tiny has no checkpoint");
     let trained = scratch.json("train TINY --max-updates 2");
     let file = scratch.path("exps/tiny/config.json");
     let config = fs::read_to_string(&file).unwrap();
@@ -204,15 +197,12 @@ fn a_run_is_scored_and_indexed_from_its_folder_alone() {
     }
     let mut inside = scratch.prepared(Command::new(BATON), "eval config.json --json");
     let inside = Finished::from(inside.current_dir(scratch.path("exps/tiny")).output().unwrap());
-    let scored: Value = serde_json::from_str(&inside.stdout).expect(&inside.stderr);
-    assert_eq!(scored["metrics"], trained["metrics"]);
+    assert_eq!(inside.json()["metrics"], trained["metrics"]);
     assert_eq!(scratch.json("index clips --checkpoint exps/tiny --out index")["embedded"], 2);
     scratch.export("exps/tiny");
     for same in [checkpoint, "exported.safetensors --config TINY"] {
-        assert_eq!(
-            scratch.json(&format!("index clips --checkpoint {same} --out index"))["unchanged"],
-            2
-        );
+        let indexed = scratch.json(&format!("index clips --checkpoint {same} --out index"));
+        assert_eq!(indexed["unchanged"], 2);
     }
     scratch.fails(INDEX, 2, &["another model", checkpoint, "--out"]);
     let before = scratch.json("search index a dog");
@@ -232,7 +222,7 @@ fn windows_are_not_held_at_the_size_of_their_clip() {
         let stride = format!("--set data_loader.inference.sliding_window_stride={stride}");
         scratch.json_and_memory(&format!("embed {GOLDEN} {stride} --out rows")).1
     };
-    // Thirty windows of four frames, and one window.
+    // The strides give thirty windows of four frames, and one window.
     let (growth, native) = (memory(1).saturating_sub(memory(100)), 116 * 1280 * 720 * 3);
     println!("{} MiB more, for frames of {} MiB", growth >> 20, native >> 20);
     assert!(growth < native / 4);
@@ -247,6 +237,7 @@ fn export_and_embed_replace_only_their_own_files() {
     scratch.write("model.pth", fs::read(fixture("golden/graphcore_style.pth")).unwrap());
     scratch.write("theirs", fs::read(fixture("golden/weights.safetensors")).unwrap());
     scratch.write("mine.items.jsonl", r#"{"path":"a.mp4","caption":"a dog"}"#);
+    scratch.write("moments", scratch.read(&saved.replace("weights", "optimizer")));
     for out in ["rows.v1", "rows.v2", "rows.v1"] {
         let embedded = scratch.json(&format!("embed {GOLDEN} --out {out}"));
         assert_eq!(embedded["list"], format!("{out}.items.jsonl"));
@@ -254,7 +245,7 @@ fn export_and_embed_replace_only_their_own_files() {
     assert!(scratch.export("model.pth") != scratch.export("run"));
 
     let kept = ["model.pth", "theirs", "mine.items.jsonl", "rows.v1", "test.csv", &saved];
-    let contents = || kept.map(|name| fs::read(scratch.path(name)).unwrap());
+    let contents = || kept.map(|name| scratch.read(name));
     let before = contents();
     for (command, why) in [
         ("export model.pth --out ./model.pth", "being exported"),
@@ -262,6 +253,7 @@ fn export_and_embed_replace_only_their_own_files() {
         (&format!("export model.pth --out {saved}"), "among a run's checkpoints"),
         ("export run --out run/checkpoints/new/weights", "among a run's checkpoints"),
         ("export run --out model.pth", "no earlier export"),
+        ("export run --out moments", "no earlier export"),
         ("export run --out theirs", "no earlier export"),
         ("export run --out rows.v1", "no earlier export"),
         ("export run --out test.csv", "no earlier export"),
@@ -294,10 +286,8 @@ fn both_trainers_checkpoints_give_the_embeddings_of_their_weights() {
         assert!(least_cosine(half, full) > 0.9999);
     }
     scratch.json(INDEX);
-    assert_eq!(
-        scratch.json(&INDEX.replace("weights.safetensors", "original_style.pth.tar"))["unchanged"],
-        5
-    );
+    let indexed = scratch.json(&INDEX.replace("weights.safetensors", "original_style.pth.tar"));
+    assert_eq!(indexed["unchanged"], 5);
 }
 
 #[test]
@@ -338,9 +328,7 @@ fn bad_inputs_are_named_and_nothing_is_overwritten() {
     for (command, parts) in cases {
         scratch.fails(command, 2, parts);
     }
-    assert!(
-        fs::read(scratch.path("weights.pth")).unwrap() == whole && !scratch.path("index").exists()
-    );
+    assert!(scratch.read("weights.pth") == whole && !scratch.path("index").exists());
 }
 
 #[test]
@@ -362,7 +350,6 @@ fn unit_rows(rows: &Tensor) -> Tensor {
 }
 
 fn least_cosine(a: &Tensor, b: &Tensor) -> f64 {
-    Tensor::cosine_similarity(&a.to_kind(Kind::Double), &b.to_kind(Kind::Double), 1, 1e-12)
-        .min()
-        .double_value(&[])
+    let [a, b] = [a, b].map(|rows| rows.to_kind(Kind::Double));
+    Tensor::cosine_similarity(&a, &b, 1, 1e-12).min().double_value(&[])
 }

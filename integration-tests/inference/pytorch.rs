@@ -28,18 +28,14 @@ fn assert_pytorch_agrees(scratch: &Scratch, config: &str, options: LoaderOptions
     let python = std::env::var_os("BATON_ORACLE_PYTHON").expect("BATON_ORACLE_PYTHON is not set");
     let status = Command::new(python)
         .arg(repository("integration-tests/oracle/embeddings.py"))
-        .args([
-            &sizes.to_string(),
-            "exported.safetensors",
-            "inputs.safetensors",
-            "peer.safetensors",
-        ])
+        .arg(sizes.to_string())
+        .args(["exported.safetensors", "inputs.safetensors", "peer.safetensors"])
         .env("PYTHONPATH", repository("benchmarks"))
         .env("PYTHONDONTWRITEBYTECODE", "1")
         .current_dir(scratch.path(""))
         .status();
     assert!(status.unwrap().success());
-    let peer = TensorFile::open(&scratch.path("peer.safetensors")).unwrap();
+    let peer = scratch.tensors("peer.safetensors");
     for (name, got) in ["text", "video"].into_iter().zip(got) {
         let expected = peer.read(name).unwrap();
         let (right, shifted) =
@@ -82,10 +78,10 @@ mod full_size {
         let (path, caption) = (first["path"].as_str().unwrap(), first["caption"].as_str().unwrap());
         scratch.link("one/clip.mp4", &scratch.path(path));
         let indexed = scratch.run("index one --checkpoint exported.safetensors --out index");
-        assert!(indexed.stderr.contains("warning: a weights file does not"), "{}", indexed.stderr);
+        indexed.assert_says("warning: a weights file does not");
         let score =
             scratch.json(&format!("search index {caption}"))["results"][0]["score"].as_f64();
-        let rows = TensorFile::open(&scratch.path("rows.safetensors")).unwrap();
+        let rows = scratch.tensors("rows.safetensors");
         let [text, video] = ["text", "video"].map(|name| rows.read(name).unwrap().get(0));
         assert!((score.unwrap() - text.dot(&video).double_value(&[])).abs() < 1e-5);
     }

@@ -1,4 +1,4 @@
-//! A bucket on loopback, and commands that are given its endpoint and credentials.
+//! Serves a bucket on loopback, and runs commands with its endpoint and credentials.
 
 use std::cell::RefCell;
 use std::io::{BufRead, BufReader, Write};
@@ -15,7 +15,7 @@ use crate::support::{BATON, Finished, Scratch, repository};
 
 /// All that a command prints, and all that is downloaded, is searched for the credentials.
 pub struct Cloud {
-    /// `s3` or `gcp`.
+    /// The provider is `s3` or `gcp`.
     pub provider: &'static str,
     pub endpoint: String,
     keys: Scratch,
@@ -26,10 +26,8 @@ impl Cloud {
     pub fn start(provider: &'static str) -> Self {
         let python = env::var_os("BATON_ORACLE_PYTHON").expect("BATON_ORACLE_PYTHON is not set");
         let (keys, mut command) = (Scratch::new(), Command::new(python));
-        command
-            .arg(repository("integration-tests/storage/server.py"))
-            .arg(provider)
-            .arg(keys.path(""));
+        let server = repository("integration-tests/storage/server.py");
+        command.arg(server).arg(provider).arg(keys.path(""));
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut answers = BufReader::new(child.stdout.take().unwrap());
         let endpoint = answer(&mut answers).as_str().unwrap().to_owned();
@@ -43,17 +41,17 @@ impl Cloud {
         answer(answers)
     }
 
-    /// `BUCKET` in a text becomes this server's.
+    /// Replaces `BUCKET` in a text with this server's bucket.
     pub fn named(&self, text: &str) -> String {
         text.replace("BUCKET", if self.provider == "s3" { "s3://lab" } else { "gs://lab" })
     }
 
-    /// The path of the credentials `right` or `wrong`.
+    /// Returns the path of the credentials `right` or `wrong`.
     pub fn keys(&self, name: &str) -> String {
         self.keys.path(name).into_os_string().into_string().unwrap()
     }
 
-    /// With none of the user's own settings, so that it can reach only this server.
+    /// Prepares a command with none of the user's own settings, so that it can reach only this server.
     pub fn command(&self, scratch: &Scratch, command: &str) -> Command {
         let mut program = Command::new(BATON);
         let starts = ["AWS_", "GOOGLE_", "BATON_S3_", "BATON_GCP_"];
@@ -100,12 +98,10 @@ impl Cloud {
 
     /// Runs a command that must succeed, and returns its JSON.
     pub fn json(&self, scratch: &Scratch, command: &str) -> Value {
-        let end = self.run(self.command(scratch, &format!("{command} --json")));
-        assert_eq!(end.status, Some(0), "{command}\n{}", end.stderr);
-        serde_json::from_str(&end.stdout).unwrap()
+        self.run(self.command(scratch, &format!("{command} --json"))).succeeded(command).json()
     }
 
-    /// The same on a machine with an empty disk.
+    /// Works as [`Self::json`] does, but as if on a machine with an empty disk.
     pub fn json_elsewhere(&self, command: &str) -> Value {
         self.json(&Scratch::new(), command)
     }
@@ -122,7 +118,7 @@ impl Cloud {
         self.ask(json!(["upload", folder, prefix]));
     }
 
-    /// A folder whose `run` has the objects under `prefix`.
+    /// Downloads the objects under `prefix` into `run` in a new scratch folder.
     pub fn download(&self, prefix: &str) -> Scratch {
         let copy = Scratch::new();
         self.ask(json!(["download", prefix, copy.path("run")]));

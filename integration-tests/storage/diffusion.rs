@@ -1,18 +1,15 @@
-//! The diffusion models, with all that they read and write in a bucket that `fs_type` names.
+//! Tests the diffusion models, with all that they read and write in a bucket that `fs_type` names.
 
-use std::fs;
-
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::cloud::Cloud;
-use crate::support::{Scratch, fixture};
+use crate::support::{Scratch, fixture, read_json};
 
 #[test]
 #[ignore = "needs BATON_ORACLE_PYTHON"]
 fn both_models_are_joined_through_a_bucket_that_only_the_config_can_reach() {
     let (cloud, scratch) = (Cloud::start("s3"), Scratch::new());
-    let mut config: Value =
-        serde_json::from_slice(&fs::read(fixture("diffusion/small.json")).unwrap()).unwrap();
+    let mut config = read_json(&fixture("diffusion/small.json"));
     config["s3"] = json!({"bucket": "lab", "endpoint": cloud.endpoint, "credentials_path": cloud.keys("right")});
     config["diffusion_auto_encoder"]["checkpoints"] = json!({"fs_type": "s3"});
     let loader = &mut config["transformer_ardm"]["data_loader"];
@@ -24,26 +21,19 @@ fn both_models_are_joined_through_a_bucket_that_only_the_config_can_reach() {
         command.envs(arguments.starts_with("train").then_some(("LATENTS", "latents")));
         command
     };
-    let run = |arguments: &str| {
-        let end = cloud.run(command(arguments));
-        assert_eq!(end.status, Some(0), "{arguments}\n{}", end.stderr);
-        end
-    };
+    let run = |arguments: &str| cloud.run(command(arguments)).succeeded(arguments);
     let coder = "s3://lab/exps/diffusion_auto_encoder";
     assert!(run("train small.json --model diffusion_auto_encoder").stdout.contains(coder));
 
-    let (embed, train) = (
-        "embed small.json --out BUCKET/latents",
-        "train small.json --model transformer_ardm --out writer",
-    );
+    let embed = "embed small.json --out BUCKET/latents";
+    let train = "train small.json --model transformer_ardm --out writer";
     let mut cut_short = cloud.held_at(command(embed), "PUT .*safetensors", 4);
     cut_short.kill().and_then(|()| cut_short.wait()).unwrap();
     cloud.ask(json!(["release"]));
     cloud.assert_failed(&cloud.run(command(train)), 2, &["has not finished"]);
     let finished = run(embed);
-    assert!(
-        finished.stderr.contains("Going on from") && finished.stdout.contains("24 latent files")
-    );
+    finished.assert_says("Going on from");
+    assert!(finished.stdout.contains("24 latent files"));
 
     run(train);
     run(&format!("sample writer --decoder {coder} --frames 1 --out BUCKET/samples/one.mp4"));

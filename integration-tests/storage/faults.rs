@@ -1,4 +1,4 @@
-//! What a user is told when a bucket cannot be used. No such fault changes a result.
+//! Tests what a user is told when a bucket cannot be used. No such fault changes a result.
 
 use std::fs;
 
@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::cloud::Cloud;
 use super::{DATA, assert_same_run};
-use crate::support::{CLIPS, Scratch};
+use crate::support::{CLIPS, Scratch, clip_table};
 use crate::trainer::checkpoints;
 
 #[test]
@@ -53,11 +53,8 @@ fn a_config_takes_no_secret_and_repeats_none() {
         --set s3.endpoint=http://user:hidden@127.0.0.1 --set gcp.gcp_credentials_path={"private_key":"hidden"}"#;
     let end = scratch.run(&format!("train TINY {secrets}"));
     assert_eq!(end.status, Some(2));
-    assert!(
-        end.stderr.contains("has 4 faults") && !end.stderr.contains("hidden"),
-        "{}",
-        end.stderr
-    );
+    end.assert_says("has 4 faults");
+    assert!(!end.stderr.contains("hidden"), "{}", end.stderr);
     scratch.fails("train TINY --out gcs://lab/run", 2, &["begins with s3:// or gs://"]);
     assert_eq!(fs::read_dir(scratch.path("")).unwrap().count(), 0);
 }
@@ -88,7 +85,7 @@ fn assert_outage_ends(
 
 enum Outage {
     Refusal,
-    /// Its 404 is the nearest thing to a missing file.
+    /// A gateway answers 404, which is the nearest thing to a missing file.
     Gateway,
 }
 
@@ -96,7 +93,7 @@ enum Outage {
 #[ignore = "needs moto"]
 fn a_server_that_goes_away_ends_the_run_and_changes_no_result() {
     let (cloud, local) = (Cloud::start("s3"), Scratch::new());
-    let table = fs::read_to_string(CLIPS.join("train.csv")).unwrap();
+    let table = clip_table("train.csv");
     let absent: String = (0..9).map(|number| format!("train/{number}.mp4,a square\n")).collect();
     local.write("data/train.csv", format!("{table}{absent}"));
     local.link("data/train", &CLIPS.join("train"));
@@ -119,10 +116,6 @@ fn a_server_that_goes_away_ends_the_run_and_changes_no_result() {
     let saving = format!("{from_disk} --out BUCKET/run");
     assert_outage_ends(&cloud, &local, &saving, ("PUT .*/weights", 2), Outage::Refusal);
     let end = cloud.run(cloud.command(&local, &saving));
-    assert!(
-        end.stderr.contains("Resuming from s3://lab/run/checkpoints/update-00000004"),
-        "{}",
-        end.stderr
-    );
+    end.assert_says("Resuming from s3://lab/run/checkpoints/update-00000004");
     assert_same_run(&cloud.download("run"), &local);
 }

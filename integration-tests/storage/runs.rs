@@ -7,22 +7,24 @@ use serde_json::json;
 use super::cloud::Cloud;
 use super::{DATA, assert_same_run};
 use crate::runs::send;
-use crate::support::{CLIPS, Scratch};
+use crate::support::{CLIPS, Scratch, clip_table};
 use crate::trainer::checkpoints;
 
 const OBJECTS: usize = 1_080;
-/// Six updates over all the objects. The optimizer's file has 13 MB, which makes two parts.
+/// This trains for six updates over all the objects. The optimizer's file has 13 MB, which makes two
+/// parts.
 const LARGE: &str = "train TINY --threads 1 --resume --set trainer.epochs=1 --set trainer.verbosity=2
     --set trainer.max_samples_per_epoch=null --set data_loader.training.manifest=many.csv
     --set data_loader.training.batch_size=60 --set data_loader.training.num_workers=4
     --set arch.args.projection_dim=32768 --set trainer.save_every_updates=1 --set trainer.keep_last=2";
-/// Twelve updates in three epochs.
+/// This trains for twelve updates in three epochs.
 const SMALL: &str =
     "train TINY --threads 1 --resume --set trainer.epochs=3 --set trainer.keep_last=1";
 
-/// The tiny config's clips, and `many.csv`, which lists more copies than a listing's page holds.
+/// Makes a folder with the tiny config's clips, and `many.csv`, which lists more copies than a
+/// listing's page holds.
 fn many_clips() -> Scratch {
-    let (data, table) = (Scratch::new(), fs::read_to_string(CLIPS.join("train.csv")).unwrap());
+    let (data, table) = (Scratch::new(), clip_table("train.csv"));
     let rows = table.lines().skip(1).map(|row| row.split_once(',').unwrap());
     let mut manifest = "path,caption\n".to_owned();
     for (number, (path, caption)) in rows.cycle().take(OBJECTS).enumerate() {
@@ -52,8 +54,7 @@ fn killed_during_an_upload(provider: &'static str) {
     assert_eq!(Vec::from_iter(checkpoints(&left, "run").iter().map(has_state)), [true, false]);
     assert_eq!(cloud.ask(json!(["unfinished_uploads"])), 1);
 
-    let end = cloud.run(cloud.command(&Scratch::new(), &train));
-    assert_eq!(end.status, Some(0), "{}", end.stderr);
+    let end = cloud.run(cloud.command(&Scratch::new(), &train)).succeeded(&train);
     let resumed = cloud.named("Resuming from BUCKET/runs/a/checkpoints/update-00000001");
     assert!(end.stderr.contains(&resumed) && !end.stderr.contains("warning"), "{}", end.stderr);
     assert_same_run(&cloud.download("runs/a"), &unbroken);
@@ -88,10 +89,8 @@ fn ranks_signals_and_the_other_commands_work_with_a_bucket() {
     assert_eq!(end.status, Some(143), "{}", end.stderr);
     // The run has its own tokenizer.
     let summary = cloud.json_elsewhere(&format!("{train} --set arch.args.text_params.model=/gone"));
-    assert_eq!(
-        (&summary["run_dir"], &summary["changes"]),
-        (&json!("s3://lab/runs/tiny"), &json!([]))
-    );
+    assert_eq!(summary["run_dir"], "s3://lab/runs/tiny");
+    assert_eq!(summary["changes"], json!([]));
     assert_same_run(&cloud.download("runs/tiny"), &local);
 
     let (scratch, run) = (Scratch::new(), "BUCKET/runs/tiny");
@@ -99,7 +98,7 @@ fn ranks_signals_and_the_other_commands_work_with_a_bucket() {
     assert_eq!(scored["metrics"], local.json("eval run")["metrics"]);
     assert!(scored["checkpoint"].as_str().unwrap().starts_with("s3://lab/runs/tiny/checkpoints/"));
     cloud.json(&scratch, &format!("export {run} --best --out BUCKET/out/best.safetensors"));
-    let exported = fs::read(cloud.download("out").path("run/best.safetensors")).unwrap();
+    let exported = cloud.download("out").read("run/best.safetensors");
     assert!(exported == local.export("run --best"));
     for (out, cause) in
         [("checkpoints/a", "among a run's checkpoints"), ("config.json", "no earlier export")]
@@ -110,8 +109,8 @@ fn ranks_signals_and_the_other_commands_work_with_a_bucket() {
 
     cloud.json(&scratch, &format!("embed TINY --checkpoint {run} --out BUCKET/out/e.safetensors"));
     local.json("embed TINY --checkpoint run --out e.safetensors");
-    let embedded = fs::read(cloud.download("out").path("run/e.safetensors")).unwrap();
-    assert!(embedded == fs::read(local.path("e.safetensors")).unwrap());
+    let embedded = cloud.download("out").read("run/e.safetensors");
+    assert!(embedded == local.read("e.safetensors"));
 
     let tune = "train TINY --out tuned --max-updates 1 --set arch.args.load_checkpoint";
     let tuned = cloud.json(&scratch, &format!("{tune}=BUCKET/out/best.safetensors"));

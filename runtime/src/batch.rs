@@ -6,7 +6,7 @@ use tch::Tensor;
 
 use crate::{Error, Result};
 
-/// One micro-batch: named tensors of any shape and dtype.
+/// A micro-batch is a set of named tensors of any shape and dtype.
 #[derive(Debug)]
 pub struct Batch {
     rows: usize,
@@ -14,7 +14,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// A micro-batch of `rows` samples, with no fields yet.
+    /// Creates a micro-batch of `rows` samples, with no fields yet.
     pub fn new(rows: usize) -> Self {
         Self { rows, fields: BTreeMap::new() }
     }
@@ -26,18 +26,18 @@ impl Batch {
         self
     }
 
-    /// The number of samples.
+    /// Returns the number of samples.
     pub fn rows(&self) -> usize {
         self.rows
     }
 
-    /// The field of that name, if there is one.
+    /// Returns the field of that name, if there is one.
     pub fn field(&self, name: &str) -> Option<&Tensor> {
         self.fields.get(name)
     }
 
-    /// Just these fields, each laid out as a fresh copy would be. Views are copied here, once, and
-    /// not by every layer that reads them.
+    /// Returns a batch of just these fields, each laid out as a fresh copy would be. Views are copied
+    /// here, once, and not by every layer that reads them.
     pub(crate) fn with_only(&self, names: &[String]) -> Result<Self> {
         let field = |name: &String| match self.field(name) {
             Some(tensor) => Ok((name.clone(), compact(tensor)?)),
@@ -46,7 +46,7 @@ impl Batch {
         Ok(Self { rows: self.rows, fields: names.iter().map(field).collect::<Result<_>>()? })
     }
 
-    /// The same for all of its fields.
+    /// Returns the batch with all of its fields laid out as fresh copies would be.
     pub(crate) fn compacted(self) -> Result<Self> {
         self.with_only(&Vec::from_iter(self.fields.keys().cloned()))
     }
@@ -64,7 +64,7 @@ impl Batch {
     }
 }
 
-/// The clone shares its tensors' data with the original.
+/// A batch's clone shares its tensors' data with the original.
 impl Clone for Batch {
     fn clone(&self) -> Self {
         let fields = self.fields.iter().map(|(name, field)| (name.clone(), field.shallow_clone()));

@@ -2,13 +2,13 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-/// The result of a runtime call.
+/// This is the result of a runtime call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What a layer may fail with.
+/// This is what a layer may fail with.
 pub type LayerError = Box<dyn std::error::Error + Send + Sync>;
 
-/// Why a runtime call failed.
+/// An error says why a runtime call failed.
 #[derive(Debug, Clone, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {
@@ -18,44 +18,44 @@ pub enum Error {
     /// No allowed plan fits the budgets. The figures are those of the closest one.
     #[error("logical device {device} needs {needed} bytes of temporary memory and has {budget}")]
     DoesNotFit {
-        /// The logical device that lacks the most.
+        /// This is the logical device that lacks the most.
         device: usize,
-        /// Its predicted peak.
+        /// This is that device's predicted peak, in bytes.
         needed: u64,
-        /// Its budget.
+        /// This is that device's budget, in bytes.
         budget: u64,
     },
     /// A file could not be read or written.
     #[error("{}: {reason}", path.display())]
     File {
-        /// The file.
+        /// This is the file's path.
         path: PathBuf,
-        /// What went wrong with it.
+        /// This says what went wrong with the file.
         reason: String,
     },
     /// A checkpoint's file is missing, cut short or changed. One that may be whole, but that cannot
     /// be read now or by this version, gives [`Self::File`].
     #[error("{}: {reason}", path.display())]
     Damaged {
-        /// The file.
+        /// This is the file's path.
         path: PathBuf,
-        /// What is wrong with it.
+        /// This says what is wrong with the file.
         reason: String,
     },
     /// A device failed while running. The update in progress was applied nowhere.
     #[error("{0}")]
     Failed(String),
-    /// Another process of the group has died, stalled or left.
+    /// Another process of the process group has died, stalled or left.
     #[error("rank {rank} {how}")]
     Lost {
-        /// Which one.
+        /// This is the rank of the lost process.
         rank: usize,
-        /// What became of it.
+        /// This says what became of the process.
         how: String,
     },
 }
 
-/// Every error about an infinity or a NaN says this.
+/// Every error about an infinity or a NaN contains these words.
 pub(crate) const NOT_FINITE: &str = "not finite";
 
 impl Error {
@@ -66,7 +66,7 @@ impl Error {
         ))
     }
 
-    /// Whether values or gradients were not finite, so that the weights may have diverged.
+    /// Returns whether values or gradients were not finite, so that the weights may have diverged.
     pub fn is_not_finite(&self) -> bool {
         matches!(self, Self::Failed(reason) if reason.contains(NOT_FINITE))
     }
@@ -86,20 +86,21 @@ impl From<tch::TchError> for Error {
     }
 }
 
-/// Without the C++ stack that libtorch appends, or tch's prefix.
+/// Returns an error's first line, without tch's prefix or the C++ stack that libtorch appends.
 pub(crate) fn first_line(error: &impl ToString) -> String {
     let text = error.to_string();
     text.trim_start_matches("Internal torch error: ").lines().next().unwrap_or_default().to_owned()
 }
 
-/// The error in one line, if memory has run out.
+/// Returns the error in one line, if memory has run out.
 pub(crate) fn out_of_memory(error: &Error) -> Option<String> {
     let line = Some(first_line(error)).filter(|line| line.contains("out of memory"))?;
     // CUDA's message goes on about its allocator's settings.
     Some(line.split(". ").take(3).collect::<Vec<_>>().join(". ").trim_end_matches('.').to_owned())
 }
 
-/// An error of `device`. If that ran out of memory, it says so in one line, with what to change.
+/// Rewrites an out-of-memory error of `device` as one line that says what to change. Any other error is
+/// returned as it is.
 pub(crate) fn with_memory_advice(error: Error, device: &str) -> Error {
     let Some(facts) = out_of_memory(&error) else { return error };
     let place =

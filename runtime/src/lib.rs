@@ -6,31 +6,37 @@
 //! split gives the same bits. A [`Plan`] shows what a split would cost without running it,
 //! from the layers' estimates or from what a [`Profiler`] measured.
 //!
-//! A pipeline may have replicas, and may span the processes of a [`Group`].
+//! A pipeline may have replicas, and may span the processes of a [`ProcessGroup`].
 //!
 //! `examples/own_model.rs` is a whole program.
 
 mod batch;
 mod error;
 mod execute;
-mod group;
 mod model;
+mod options;
+mod panics;
 mod pipeline;
 mod plan;
+mod process_group;
 mod seed;
-mod span;
 mod storage;
 mod update;
 
 pub use batch::Batch;
 pub use error::{Error, LayerError, Result};
-pub use execute::{Context, Profiler};
-pub use group::{Group, Rendezvous};
-pub use model::{Graph, Init, Layer, LayerCost, LayerId, Model, Parameter, Scope};
-pub use pipeline::{Options, Pipeline, UpdateReport};
+pub use execute::Profiler;
+pub use model::{Context, Graph, Init, Layer, LayerCost, LayerId, Model, Parameter, Scope};
+pub use options::Options;
+pub use pipeline::{Pipeline, UpdateReport};
 pub use plan::{
-    GroupDevices, MeasuredCosts, PlacedLayer, Placement, Plan, Recompute, Resident, Schedule, Split,
+    GroupDevices, MeasuredCosts, PlacedLayer, Placement, Plan, Recompute, Resident, Schedule, Span,
+    Split,
 };
-pub use span::Span;
+pub use process_group::{ProcessGroup, Rendezvous};
 pub use storage::{Checkpoint, Snapshot, TensorFile};
 pub use update::{BiasCorrection, LossScaling, Optimizer, Progress};
+
+/// This is the former name of [`ProcessGroup`].
+#[deprecated(note = "renamed to `ProcessGroup`")]
+pub type Group = ProcessGroup;

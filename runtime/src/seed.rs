@@ -2,7 +2,7 @@
 //!
 //! Saved runs depend on these values: a change here changes what a resumed run computes.
 
-/// A stream of seeds for one purpose.
+/// This is a stream of seeds for one purpose.
 #[derive(Clone, Copy)]
 pub struct Seed(u64);
 
@@ -15,13 +15,13 @@ impl Seed {
         Self(run_seed).and(1).and(update).and(layer as u64).and(micro_batch as u64)
     }
 
-    /// The next seed of the stream.
+    /// Returns the next seed of the stream.
     pub fn draw(&mut self) -> u64 {
         *self = self.and(0);
         self.0
     }
 
-    /// A stream that has nothing to do with this one.
+    /// Returns a stream that has nothing to do with this one.
     pub fn other(self) -> Self {
         self.and(1)
     }
@@ -31,7 +31,7 @@ impl Seed {
     }
 }
 
-/// One step of SplitMix64: a bijection in which every input bit reaches every output bit.
+/// Takes one step of SplitMix64: a bijection in which every input bit reaches every output bit.
 fn scramble(value: u64) -> u64 {
     let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
     let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);

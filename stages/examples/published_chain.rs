@@ -8,7 +8,7 @@ use baton_runtime::{
     Context, Graph, Init, Layer, LayerCost, LayerError, Model, Placement, Plan, Recompute, Result,
     Schedule, Split,
 };
-use baton_stages::frozen::{self, Config, Negatives};
+use baton_stages::frozen_in_time::{self, Config, Negatives};
 use tch::{Device, Tensor};
 
 const MICRO_BATCHES: usize = 15;
@@ -44,7 +44,7 @@ fn main() -> Result<()> {
 fn published_model(negatives: Negatives) -> Result<Model> {
     let mut config = Config::default();
     (config.text.max_tokens, config.video.planned_frames, config.negatives) = (64, 2, negatives);
-    frozen::model(&config)
+    frozen_in_time::model(&config)
 }
 
 fn placement(model: &Model) -> Result<Placement> {
@@ -62,10 +62,10 @@ fn placement(model: &Model) -> Result<Placement> {
 fn plan(model: &Model, schedule: Schedule, recompute: Recompute) -> Result<Plan> {
     let mut split = Split::new(placement(model)?, vec![Device::Cpu; 8]);
     (split.schedule, split.recompute) = (schedule, recompute);
-    Plan::new(model, &split, frozen::TRAIN, MICRO_BATCHES, ROWS)
+    Plan::new(model, &split, frozen_in_time::TRAIN, MICRO_BATCHES, ROWS)
 }
 
-/// Stand-ins with the costs of the model's layers, each of which waits for the one before it.
+/// Builds stand-ins with the costs of the model's layers, each of which waits for the one before it.
 fn as_one_chain(model: &Model) -> Result<Model> {
     let timeline = plan(model, Schedule::GPipe, Recompute::Never)?.timeline(model);
     let stand_in = |label: &str| {
@@ -80,7 +80,7 @@ fn as_one_chain(model: &Model) -> Result<Model> {
             ["forward", "input backward", "weight backward"].map(seconds);
         StandIn(cost)
     };
-    let (mut chain, mut graph) = (Model::default(), Graph::new(frozen::TRAIN, &["x"]));
+    let (mut chain, mut graph) = (Model::default(), Graph::new(frozen_in_time::TRAIN, &["x"]));
     for (group, devices) in placement(model)?.groups(model) {
         for label in (0..devices.len()).map(|index| format!("{group}[{index}]")) {
             let layer = chain.layer(group, |scope| {

@@ -3,7 +3,7 @@
 //! `cargo run --release --example scaling`
 
 use baton_runtime::{Placement, Plan, Result, Split};
-use baton_stages::frozen::{self, Config, Negatives};
+use baton_stages::frozen_in_time::{self, Config, Negatives};
 use tch::Device;
 
 const MICRO_BATCHES: usize = 256;
@@ -19,14 +19,14 @@ const SLOWDOWN: f64 = FLOPS / 70e9;
 fn main() -> Result<()> {
     let mut config = Config::default();
     (config.video.planned_frames, config.negatives) = (2, Negatives::Batch);
-    let model = frozen::model(&config)?;
+    let model = frozen_in_time::model(&config)?;
     let seconds = |stages: usize, replicas: usize| -> Result<f64> {
         let mut split =
             Split::new(Placement::balanced(&model, stages)?, vec![Device::Cpu; stages * replicas]);
         split.replicas = replicas;
         split.transfer_latency = LATENCY_SECONDS * SLOWDOWN;
         split.transfer_bytes_per_second = LINK_BYTES_PER_SECOND / SLOWDOWN;
-        Ok(Plan::new(&model, &split, frozen::TRAIN, MICRO_BATCHES, ROWS)?.seconds())
+        Ok(Plan::new(&model, &split, frozen_in_time::TRAIN, MICRO_BATCHES, ROWS)?.seconds())
     };
     let alone = seconds(1, 1)?;
     println!("Simulated speed-up over one device\ndevices  1 stage  2 stages  4 stages  8 stages");

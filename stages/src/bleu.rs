@@ -3,15 +3,16 @@
 
 use std::collections::HashMap;
 
-/// The longest n-grams that count.
+/// The longest n-grams that count have this many words.
 const ORDER: usize = 4;
 
-/// The counts of the sentences added so far.
+/// This holds the counts of the sentences added so far.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Bleu {
-    /// By order, the translations' n-grams that their references have too, at most as often.
+    /// This counts, by order, the translations' n-grams that their references have too, at most as
+    /// often.
     matches: [u64; ORDER],
-    /// By order, all of the translations' n-grams.
+    /// This counts, by order, all of the translations' n-grams.
     totals: [u64; ORDER],
     reference_words: u64,
 }
@@ -35,7 +36,7 @@ impl Bleu {
         }
     }
 
-    /// From 0 to 100. It is 0 if the n-grams of some order have no match at all.
+    /// Returns the score, from 0 to 100. It is 0 if the n-grams of some order have no match at all.
     pub fn score(&self) -> f64 {
         if self.matches.contains(&0) {
             return 0.0;
@@ -46,7 +47,7 @@ impl Bleu {
         100.0 * (mean + log_brevity_penalty).exp()
     }
 
-    /// The translations' words over the references'. Below 1, the score is cut for brevity.
+    /// Returns the translations' words over the references'. Below 1, the score is cut for brevity.
     pub fn length_ratio(&self) -> f64 {
         self.totals[0] as f64 / self.reference_words.max(1) as f64
     }

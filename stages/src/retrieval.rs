@@ -5,21 +5,21 @@ use std::ops::Range;
 use baton_runtime::{Error, Result};
 use tch::Tensor;
 
-/// The most scores that are held at once.
+/// At most this many scores are held at once.
 const BLOCK_SCORES: usize = 1 << 22;
 
-/// How a wrong answer that scores exactly as much as the right one counts.
+/// This says how a wrong answer that scores exactly as much as the right one counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Ties {
-    /// As half a place, in both directions.
+    /// A tie counts as half a place, in both directions.
     Averaged,
-    /// As half a place from video to text, and not at all from text to video. A model that gives
-    /// every video the same embedding then scores 100.
+    /// A tie counts as half a place from video to text, and not at all from text to video. A model that
+    /// gives every video the same embedding then scores 100.
     Published,
 }
 
-/// The metrics of both directions.
+/// These are the metrics of both directions.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Scores {
@@ -29,28 +29,28 @@ pub struct Scores {
     pub video_to_text: Metrics,
 }
 
-/// The figures of one direction.
+/// These are the figures of one direction.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Metrics([f64; 7]);
 
 impl Metrics {
-    /// The published names: recall in percent, then median and mean rank from 1.
+    /// These are the published names: recall in percent, then median and mean rank from 1.
     pub const NAMES: [&str; 7] =
         ["R1", "R5", "R10", "R50", "MedR", "MeanR", "geometric_mean_R1-R5-R10"];
 
-    /// Each figure with its name, in the order of [`Self::NAMES`].
+    /// Yields each figure with its name, in the order of [`Self::NAMES`].
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, f64)> + use<> {
         Self::NAMES.into_iter().zip(self.0)
     }
 
-    /// With the original trainer's geometric mean, which is 0 if any recall is. Otherwise each
-    /// recall counts as at least 0.1, as in Graphcore's.
+    /// Returns the metrics with the original trainer's geometric mean, which is 0 if any recall is.
+    /// Otherwise each recall counts as at least 0.1, as in Graphcore's.
     pub fn with_plain_mean(mut self) -> Self {
         self.0[6] = self.0[..3].iter().product::<f64>().cbrt();
         self
     }
 
-    /// Ranks count from 0.
+    /// Computes the metrics of ranks that count from 0.
     fn of(mut ranks: Vec<f64>) -> Self {
         ranks.sort_by(f64::total_cmp);
         let count = ranks.len();
@@ -66,7 +66,8 @@ impl Metrics {
     }
 }
 
-/// Ranks by the dot product of rows, which for rows of unit length is the cosine.
+/// Scores both directions, ranking by the dot product of rows, which for rows of unit length is the
+/// cosine.
 ///
 /// `text` holds the first video's captions, then the second's, and so on: `caption_counts` of each.
 pub fn score(
@@ -94,7 +95,7 @@ pub fn score(
     })
 }
 
-/// The original trainer's validation loss: the mean, over batches of `batch_size` pairs of unit
+/// Returns the original trainer's validation loss: the mean, over batches of `batch_size` pairs of unit
 /// rows, of the cross-entropies of both directions added up.
 pub fn validation_loss(
     text: &Tensor,
@@ -112,7 +113,7 @@ pub fn validation_loss(
     Ok(sum / texts.len() as f64)
 }
 
-/// Per query, the rank of the best of its right answers. A score that is NaN comes last.
+/// Returns, per query, the rank of the best of its right answers. A score that is NaN comes last.
 fn ranks(
     queries: &Tensor,
     answers: &Tensor,

@@ -6,17 +6,31 @@
 //! length back from a GPU.
 
 use baton_runtime::{Batch, Context};
-use baton_torch_ext::kernels::{Group, Projections, Rows, attention_can_drop, grouped_attention};
+use baton_torch_ext::kernels::{
+    AttentionGroup, Projections, Rows, attention_can_drop, grouped_attention,
+};
 use tch::{Kind, Tensor};
 
 use crate::nn::{Dropout, attention_with_dropout, rows_at};
 
-/// What an embedding layer reads: each token's id, and its position in its sequence.
+/// An embedding layer reads these fields `[tokens]`: each token's id, and its position in its sequence.
 pub const ID_FIELDS: [&str; 2] = ["token_ids", "token_positions"];
-/// What [`Grid::new`] reads.
+/// An encoder's block reads these fields after its input. They say where the sequences lie among the
+/// tokens.
 pub const GRID_FIELDS: [&str; 3] = ["token_of_cell", "cell_is_token", "cell_of_token"];
 
-/// Adds the fields of both lists. Every sequence has at least one token.
+/// Adds the [`ID_FIELDS`] and the [`GRID_FIELDS`] of these sequences of ids to a batch. Every sequence
+/// must have at least one token.
+///
+/// ```
+/// use baton_runtime::Batch;
+/// use baton_stages::tokens::{ID_FIELDS, pack};
+///
+/// let batch = pack(Batch::new(2), &[vec![7, 8, 9], vec![4]]);
+/// let [ids, positions] = ID_FIELDS.map(|name| Vec::<i64>::try_from(batch.field(name).unwrap()));
+/// assert_eq!((ids?, positions?), (vec![7, 8, 9, 4], vec![0, 1, 2, 0]));
+/// # Ok::<(), tch::TchError>(())
+/// ```
 pub fn pack(batch: Batch, sequences: &[Vec<u32>]) -> Batch {
     let longest = sequences.iter().map(Vec::len).max().unwrap_or(0);
     let (mut ids, mut positions, mut cell_of_token) = (Vec::new(), Vec::new(), Vec::new());
@@ -44,7 +58,8 @@ pub fn pack(batch: Batch, sequences: &[Vec<u32>]) -> Batch {
         .with(GRID_FIELDS[2], Tensor::from_slice(&cell_of_token))
 }
 
-/// For [`Graph::padded_by`](baton_runtime::Graph::padded_by). The grid gains empty cells, and the list
+/// Pads what [`pack`] added to one of a few shapes, for
+/// [`Graph::padded_by`](baton_runtime::Graph::padded_by). The grid gains empty cells, and the list
 /// gains tokens that are in no cell, so nothing reads them and their gradients are zero.
 pub fn pad(batch: Batch) -> Batch {
     let batch = ID_FIELDS.into_iter().fold(batch, |batch, name| pad_list(batch, name, 0));
@@ -62,7 +77,7 @@ pub fn pad(batch: Batch) -> Batch {
     pad_list(batch.with(GRID_FIELDS[2], cell_of_token), GRID_FIELDS[2], 0)
 }
 
-/// Pads a list as [`pad`] does that of the tokens, if the batch has this field.
+/// Pads a one-dimensional field with `filler` as [`pad`] does the list of tokens, if the batch has it.
 pub fn pad_list(batch: Batch, name: &str, filler: i64) -> Batch {
     let Some(field) = batch.field(name) else { return batch };
     let length = field.size()[0];
@@ -70,48 +85,52 @@ pub fn pad_list(batch: Batch, name: &str, filler: i64) -> Batch {
     batch.with(name, padded)
 }
 
-/// To one of so many `steps` between two powers of two, each of at least `least_step`.
+/// Rounds a length up to one of so many `steps` between two powers of two, each of at least
+/// `least_step`.
 fn round_up(length: i64, least_step: u64, steps: u64) -> i64 {
     let length = length.max(1) as u64;
     length.next_multiple_of(least_step.max((1 << length.ilog2()) / steps)) as i64
 }
 
-/// Which tokens have a query.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Asking {
+/// This says which tokens have a query, and so a row in attention's result.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Queries {
+    /// Every token has a query.
     All,
-    /// Each sequence's first.
+    /// Only each sequence's first token has a query, which suits a last block whose other rows nothing
+    /// reads.
     First,
 }
 
-pub struct Grid<'a> {
+pub(crate) struct Grid<'a> {
     token_of_cell: &'a Tensor,
-    /// `[sequences, 1, 1, longest]`, to mask keys with.
+    /// This `[sequences, 1, 1, longest]` says which cells have a token, to mask keys with.
     visible: &'a Tensor,
     cell_of_token: &'a Tensor,
 }
 
 impl<'a> Grid<'a> {
-    /// From the tensors of [`GRID_FIELDS`].
+    /// Makes the grid from the tensors of [`GRID_FIELDS`].
     pub fn new(fields: &'a [Tensor]) -> Self {
         Self { token_of_cell: &fields[0], visible: &fields[1], cell_of_token: &fields[2] }
     }
 
-    /// The rows of `[tokens, width]` that ask.
-    pub fn select(&self, packed: &Tensor, asking: Asking) -> Tensor {
-        match asking {
-            Asking::All => packed.shallow_clone(),
-            Asking::First => rows_at(packed, &self.token_of_cell.select(1, 0)),
+    /// Returns the rows of `[tokens, width]` that have a query.
+    pub fn select(&self, packed: &Tensor, queries: Queries) -> Tensor {
+        match queries {
+            Queries::All => packed.shallow_clone(),
+            Queries::First => rows_at(packed, &self.token_of_cell.select(1, 0)),
         }
     }
 
-    /// Attention within each sequence, with dropout on its probabilities. Keys and values have a row
-    /// for each token. The queries and the result have the rows that [`Self::select`] gives.
+    /// Computes attention within each sequence, with dropout on its probabilities. Keys and values have
+    /// a row for each token. The queries and the result have the rows that [`Self::select`] gives.
     pub fn attend(
         &self,
         context: &mut Context,
         projections: Projections<&Tensor>,
-        asking: Asking,
+        queries: Queries,
         heads: i64,
         dropout: f64,
     ) -> Tensor {
@@ -122,37 +141,37 @@ impl<'a> Grid<'a> {
             Dropout::Share(dropout)
         } else {
             let one = Tensor::ones([], (Kind::Float, device));
-            let ones = one.expand(self.probabilities(asking, heads), false);
+            let ones = one.expand(self.probabilities(queries, heads), false);
             Dropout::Factors(context.dropout(&ones, dropout))
         };
         let factors = if let Dropout::Factors(factors) = &dropout { Some(factors) } else { None };
-        grouped_attention(projections, heads, factors, || self.groups(asking)).unwrap_or_else(
+        grouped_attention(projections, heads, factors, || self.groups(queries)).unwrap_or_else(
             || {
                 let [seen, hidden] = [0.0, f64::NEG_INFINITY].map(|score| {
                     let name = format!("{score} of {kind:?}");
                     context.constant(&name, |device| Tensor::scalar_tensor(score, (kind, device)))
                 });
                 let mask = seen.where_self(self.visible, &hidden);
-                self.attend_on_grid(projections, asking, heads, &mask, &dropout)
+                self.attend_on_grid(projections, queries, heads, &mask, &dropout)
             },
         )
     }
 
-    /// Their shape on the grid.
-    fn probabilities(&self, asking: Asking, heads: i64) -> [i64; 4] {
+    /// Returns the shape of attention's probabilities on the grid.
+    fn probabilities(&self, queries: Queries, heads: i64) -> [i64; 4] {
         let size = self.token_of_cell.size();
-        [size[0], heads, if asking == Asking::All { size[1] } else { 1 }, size[1]]
+        [size[0], heads, if queries == Queries::All { size[1] } else { 1 }, size[1]]
     }
 
-    fn groups(&self, asking: Asking) -> Vec<Group> {
+    fn groups(&self, queries: Queries) -> Vec<AttentionGroup> {
         let starts =
             Vec::<i64>::try_from(self.token_of_cell.select(1, 0)).expect("they are indices");
         let lengths = self.visible.sum_dim_intlist([1, 2, 3].as_slice(), false, Kind::Int64);
         let lengths = Vec::<i64>::try_from(lengths).expect("they are counts");
         let group = |(sequence, (&start, length)): (usize, (&i64, i64))| {
             let keys = Rows::run(start as usize, length as usize);
-            Group {
-                queries: if asking == Asking::All { keys } else { Rows::run(sequence, 1) },
+            AttentionGroup {
+                queries: if queries == Queries::All { keys } else { Rows::run(sequence, 1) },
                 keys,
             }
         };
@@ -162,26 +181,27 @@ impl<'a> Grid<'a> {
     fn attend_on_grid(
         &self,
         projections: Projections<&Tensor>,
-        asking: Asking,
+        queries: Queries,
         heads: i64,
         mask: &Tensor,
         dropout: &Dropout,
     ) -> Tensor {
-        let [sequences, .., longest] = self.probabilities(asking, heads);
+        let [sequences, .., longest] = self.probabilities(queries, heads);
         let spread = |packed: &Tensor| rows_at(packed, self.token_of_cell);
         let parts = match projections {
             Projections::Joined(all) => {
                 spread(all).view([sequences, longest, 3, heads, -1]).unbind(2)
             }
             Projections::Apart([query, key, value]) => {
-                let query = if asking == Asking::All { spread(query) } else { query.unsqueeze(1) };
+                let query =
+                    if queries == Queries::All { spread(query) } else { query.unsqueeze(1) };
                 [query, spread(key), spread(value)].map(|it| it.unflatten(2, [heads, -1])).into()
             }
         };
         let [query, key, value] = [0, 1, 2].map(|part| parts[part].transpose(1, 2));
         let mixed = attention_with_dropout([&query, &key, &value], mask, dropout);
         let cells = mixed.transpose(1, 2).flatten(2, 3).flatten(0, 1);
-        if asking == Asking::All { rows_at(&cells, self.cell_of_token) } else { cells }
+        if queries == Queries::All { rows_at(&cells, self.cell_of_token) } else { cells }
     }
 }
 
@@ -222,16 +242,16 @@ mod tests {
                 .sin()
                 .view(shape)
         };
-        for asking in [Asking::All, Asking::First] {
-            let dropped = wave(&grid.probabilities(asking, heads)).relu();
+        for queries in [Queries::All, Queries::First] {
+            let dropped = wave(&grid.probabilities(queries, heads)).relu();
             for factors in [None, Some(&dropped)] {
                 let [by_kernel, on_grid] = [true, false].map(|use_kernel| {
                     let qkv = wave(&[3, 15, 16]).set_requires_grad(true);
-                    let parts = [&grid.select(&qkv.get(0), asking), &qkv.get(1), &qkv.get(2)];
+                    let parts = [&grid.select(&qkv.get(0), queries), &qkv.get(1), &qkv.get(2)];
                     let mixed = match use_kernel {
                         true => {
                             grouped_attention(Projections::Apart(parts), heads, factors, || {
-                                grid.groups(asking)
+                                grid.groups(queries)
                             })
                             .unwrap()
                         }
@@ -241,7 +261,7 @@ mod tests {
                                 Dropout::Factors(factors.shallow_clone())
                             });
                             let parts = Projections::Apart(parts);
-                            grid.attend_on_grid(parts, asking, heads, &mask, &dropout)
+                            grid.attend_on_grid(parts, queries, heads, &mask, &dropout)
                         }
                     };
                     (&mixed * wave(&mixed.size())).sum(None).backward();

@@ -5,33 +5,46 @@ use std::collections::BTreeMap;
 use baton_runtime::{Error, Model, Result, TensorFile};
 use tch::Tensor;
 
-/// Tensors by parameter name.
+/// Weights are tensors by parameter name.
 pub type Weights = BTreeMap<String, Tensor>;
 
-/// How many mismatches an error lists.
+/// An error lists at most this many mismatches.
 const MISMATCHES_SHOWN: usize = 6;
 
-/// Every weight of the model, from a file that has just these names and shapes.
+/// Reads every weight of the model, from a file that has just these names and shapes.
 pub fn exactly(model: &Model, file: &TensorFile) -> Result<Weights> {
-    let sources = BTreeMap::from_iter(file.shapes().into_keys().map(|it| (uncompiled(&it), it)));
-    let stored = file.shapes().into_iter().map(|(name, shape)| (uncompiled(&name), shape));
-    let (mut stored, mut faults) = (BTreeMap::from_iter(stored), Vec::new());
-    for (name, shape) in model.parameter_shapes() {
-        let size = stored.remove(name);
-        faults.extend(
-            (size.as_deref() != Some(shape)).then(|| mismatch(name, shape, size.as_deref())),
-        );
-    }
-    faults
-        .extend(stored.iter().map(|(name, size)| format!("`{name}` {size:?} is not in the model")));
-    refuse(file, &faults)?;
-    model
-        .parameter_shapes()
-        .map(|(name, _)| Ok((name.to_owned(), file.read(&sources[name])?)))
-        .collect()
+    read_all(model, file, |name| Some(uncompiled(name)), |_, _, _| false, uncompiled)
 }
 
-/// Without what `torch.compile` adds to the name, at any depth.
+/// Reads every weight of the model, from a file that has no other tensors.
+///
+/// `rename` gives the parameter that a stored name stands for, or `None` for a tensor to ignore.
+/// `tolerates` says, for a parameter's name and shape, whether another stored shape will do. `shown`
+/// gives the stored name of a surplus tensor as the error has it.
+pub(crate) fn read_all(
+    model: &Model,
+    file: &TensorFile,
+    rename: fn(&str) -> Option<String>,
+    tolerates: fn(&str, &[i64], &[i64]) -> bool,
+    shown: fn(&str) -> String,
+) -> Result<Weights> {
+    let renamed = |(name, size): (String, Vec<i64>)| Some((rename(&name)?, (name, size)));
+    let mut stored = BTreeMap::from_iter(file.shapes().into_iter().filter_map(renamed));
+    let (mut sources, mut faults) = (Vec::new(), Vec::new());
+    for (name, shape) in model.parameter_shapes() {
+        match stored.remove(name) {
+            Some((source, size)) if size == shape || tolerates(name, shape, &size) => {
+                sources.push((name.to_owned(), source));
+            }
+            other => faults.push(mismatch(name, shape, other.as_ref().map(|it| &it.1[..]))),
+        }
+    }
+    faults.extend(stored.values().map(|(name, size)| surplus(&shown(name), size)));
+    refuse(file, &faults)?;
+    sources.into_iter().map(|(name, source)| Ok((name, file.read(&source)?))).collect()
+}
+
+/// Returns a name without what `torch.compile` adds to it, at any depth.
 pub(crate) fn uncompiled(name: &str) -> String {
     name.replace("_orig_mod.", "")
 }
@@ -41,6 +54,10 @@ pub(crate) fn mismatch(name: &str, shape: &[i64], stored: Option<&[i64]>) -> Str
         None => format!("`{name}` {shape:?} is missing"),
         Some(size) => format!("`{name}` is {size:?}, and the model's is {shape:?}"),
     }
+}
+
+pub(crate) fn surplus(name: &str, size: &[i64]) -> String {
+    format!("`{name}` {size:?} is not in the model")
 }
 
 pub(crate) fn refuse(file: &TensorFile, faults: &[String]) -> Result<()> {

@@ -4,8 +4,8 @@ use tch::{Kind, TchError, Tensor};
 
 use crate::ffi;
 
-/// One parameter's tensors: f32, contiguous, of one shape, and on the same device as all the others in
-/// a call.
+/// A slot has one parameter's tensors. They are f32, contiguous, of one shape, and on the same device
+/// as all the others in a call.
 #[allow(missing_docs)]
 pub struct Slot<'a> {
     pub weight: &'a Tensor,
@@ -14,11 +14,11 @@ pub struct Slot<'a> {
     pub second_moment: &'a Tensor,
 }
 
-/// The numbers of one step.
+/// These are the numbers of one step.
 #[allow(missing_docs)]
 #[derive(Clone, Copy)]
 pub struct Step {
-    /// Counts from 1, for bias correction. With `u64::MAX` there is none.
+    /// The step's number counts from 1, for bias correction. With `u64::MAX` there is no correction.
     pub number: u64,
     pub learning_rate: f64,
     pub betas: (f64, f64),

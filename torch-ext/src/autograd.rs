@@ -6,13 +6,13 @@ use tch::{TchError, Tensor};
 
 use crate::ffi;
 
-/// The point of an autograd graph where a tensor's gradient arrives.
+/// This is the point of an autograd graph where a tensor's gradient arrives.
 ///
 /// Unlike the tensor itself, it does not keep a computed tensor's data alive.
 pub struct GradientEdge(NonNull<ffi::Edge>);
 
 impl GradientEdge {
-    /// `None` when the tensor needs no gradient.
+    /// Returns the tensor's edge, or `None` when the tensor needs no gradient.
     pub fn of(tensor: &Tensor) -> Result<Option<Self>, TchError> {
         let mut edge = ptr::null_mut();
         // SAFETY: the tensor is live, and the shim writes one pointer that we then own.
@@ -28,19 +28,19 @@ impl Drop for GradientEdge {
     }
 }
 
-/// A tensor that a backward pass will read, and that autograd does not know of.
+/// This is a tensor that a backward pass will read, and that autograd does not know of.
 pub struct Saved {
     tensor: Tensor,
     version: i64,
 }
 
 impl Saved {
-    /// It shares the tensor's data, and its count of changes.
+    /// Saves a tensor, sharing its data and its count of changes.
     pub fn new(tensor: &Tensor) -> Self {
         Self { tensor: tensor.detach(), version: tensor.internal_version() }
     }
 
-    /// Fails, as autograd would, if the tensor has been changed in place since.
+    /// Returns the tensor. It fails, as autograd would, if the tensor has been changed in place since.
     pub fn get(&self) -> Result<&Tensor, TchError> {
         if self.tensor.internal_version() == self.version {
             return Ok(&self.tensor);
@@ -53,7 +53,7 @@ impl Saved {
     }
 }
 
-/// The gradient at each target, or `None` for one that no root depends on.
+/// Returns the gradient at each target, or `None` for one that no root depends on.
 ///
 /// The graph's saved tensors are freed on the way, and no tensor's `grad` is touched.
 pub fn backward(
@@ -86,7 +86,7 @@ pub fn backward(
     Ok(gradients.into_iter().map(own).collect())
 }
 
-/// The tensor, detached, laid out as a fresh copy of it would be. It is copied only if need be.
+/// Returns the tensor, detached, laid out as a fresh copy of it would be. It is copied only if need be.
 ///
 /// Kernels choose their path by strides and alignment, so this is what makes a tensor that stayed
 /// on its device give the same bits as one that crossed.

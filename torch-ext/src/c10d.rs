@@ -9,13 +9,10 @@ use std::time::Duration;
 use tch::{TchError, Tensor};
 use torch_sys::C_tensor;
 
-use crate::ffi::Status;
+use crate::ffi::{Opaque, Status};
 
-/// Whether this build has the `nccl` feature.
+/// This says whether this build has the `nccl` feature.
 pub const HAS_NCCL: bool = cfg!(feature = "nccl");
-
-#[repr(C)]
-struct Opaque([u8; 0]);
 
 unsafe extern "C" {
     fn baton_store_open(
@@ -56,7 +53,7 @@ unsafe extern "C" {
     fn baton_backend_abort(backend: *mut Opaque) -> Status;
 }
 
-/// A client of a `TCPStore`, through which backends find each other.
+/// This is a client of a `TCPStore`, through which backends find each other.
 pub struct Store(*mut Opaque);
 
 // SAFETY: a `TCPStore` locks itself for each call.
@@ -65,8 +62,8 @@ unsafe impl Send for Store {}
 unsafe impl Sync for Store {}
 
 impl Store {
-    /// With a `listener`, this process also serves the store there. `timeout` bounds connecting,
-    /// and later the forming of each backend.
+    /// Connects to a store. With a `listener`, this process also serves the store there. `timeout`
+    /// bounds connecting, and later the forming of each backend.
     pub fn open(
         host: &str,
         port: u16,
@@ -89,7 +86,7 @@ impl Store {
         unsafe { baton_store_set(self.0, CString::new(key)?.as_ptr(), value) }.check()
     }
 
-    /// Does not wait for the key.
+    /// Returns a key's value if it is set, without waiting for it.
     pub fn get(&self, key: &str) -> Result<Option<u64>, TchError> {
         let (mut found, mut value) = (false, 0);
         // SAFETY: as in `set`, and the shim writes a flag and an integer.
@@ -106,8 +103,8 @@ impl Drop for Store {
     }
 }
 
-/// A `c10d::Backend`. Transfers have no tags and no buffer: between two ranks, each send meets the
-/// next receive. None times out.
+/// This is a `c10d::Backend`. Transfers have no tags and no buffer: between two ranks, each send meets
+/// the next receive. None times out.
 ///
 /// Gloo takes CPU tensors, and returns when the transfer is done. NCCL takes CUDA tensors, and
 /// makes the calling thread's stream wait instead. Tensors are contiguous.
@@ -119,8 +116,8 @@ unsafe impl Send for Backend {}
 unsafe impl Sync for Backend {}
 
 impl Backend {
-    /// Waits for the `size` ranks that use this `name`. It listens on `address`, or else on the
-    /// interface that `GLOO_SOCKET_IFNAME` or the host's name gives.
+    /// Forms a Gloo backend, and waits for the `size` ranks that use this `name`. It listens on
+    /// `address`, or else on the interface that `GLOO_SOCKET_IFNAME` or the host's name gives.
     pub fn gloo(
         store: &Store,
         name: &str,
@@ -139,7 +136,7 @@ impl Backend {
         Ok(Self(backend))
     }
 
-    /// The ranks that use this `name` meet in their first operation.
+    /// Forms an NCCL backend. The ranks that use this `name` meet in their first operation.
     #[cfg(feature = "nccl")]
     pub fn nccl(store: &Store, name: &str, rank: usize, size: usize) -> Result<Self, TchError> {
         let (name, mut backend) = (CString::new(name)?, ptr::null_mut());
@@ -167,7 +164,7 @@ impl Backend {
         unsafe { baton_backend_receive(self.0, tensor.as_ptr(), from as _) }.check()
     }
 
-    /// Adds up all ranks' tensors, in place. Unlike a transfer, it works in a group of one.
+    /// Adds up all ranks' tensors, in place. Unlike a transfer, it works with a single rank.
     pub fn sum(&self, tensor: &Tensor) -> Result<(), TchError> {
         // SAFETY: the backend and the tensor are live.
         unsafe { baton_backend_sum(self.0, tensor.as_ptr()) }.check()
@@ -187,8 +184,8 @@ impl Drop for Backend {
     }
 }
 
-/// Each backend keeps a connection to the store, and the usual soft limit of 1,024 open files is
-/// reached with a few dozen ranks.
+/// Raises the limit on open files. Each backend keeps a connection to the store, and the usual soft
+/// limit of 1,024 is reached with a few dozen ranks.
 fn raise_file_limit() {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: both calls take a pointer to one live `rlimit`.

@@ -7,7 +7,7 @@ use tch::{Device, Kind, TchError, Tensor};
 
 use crate::ffi;
 
-/// The version of the libtorch that this program was compiled against.
+/// Returns the version of the libtorch that this program was compiled against.
 pub fn libtorch_version() -> &'static str {
     env!("BATON_LIBTORCH_VERSION")
 }
@@ -37,7 +37,7 @@ pub fn load_cuda() -> Result<(), String> {
     LOADED.get_or_init(load).clone()
 }
 
-/// The memory of a GPU that no process has taken.
+/// Returns the memory of a GPU that no process has taken.
 pub fn cuda_free_bytes(index: usize) -> Result<u64, TchError> {
     let mut bytes = 0;
     // SAFETY: the shim writes one integer.
@@ -45,7 +45,7 @@ pub fn cuda_free_bytes(index: usize) -> Result<u64, TchError> {
     Ok(bytes)
 }
 
-/// Whether `BATON_REHEARSE_GPU=1` has the CPU take the code that is meant for GPUs, so that its
+/// Returns whether `BATON_REHEARSE_GPU=1` has the CPU take the code that is meant for GPUs, so that its
 /// numbers can be checked without one.
 pub fn rehearses_gpu() -> bool {
     static IS_SET: LazyLock<bool> =
@@ -53,7 +53,7 @@ pub fn rehearses_gpu() -> bool {
     *IS_SET
 }
 
-/// Whether work on this device is arranged for few launches, and not for a CPU's caches.
+/// Returns whether work on this device is arranged for few launches, and not for a CPU's caches.
 pub fn counts_launches(device: Device) -> bool {
     device.is_cuda() || rehearses_gpu()
 }
@@ -63,8 +63,9 @@ pub fn allow_tf32(allowed: bool) -> Result<(), TchError> {
     ffi::baton_allow_tf32(allowed).check()
 }
 
-/// Prepares a GPU for the calling thread and its stream. A matrix product with a bias and one without
-/// show that the GPU has kernels, and make cuBLAS take its lasting workspaces before anything is counted.
+/// Prepares a GPU for the calling thread and its stream. A matrix product with a bias and one
+/// without show that the GPU has kernels, and make cuBLAS take its lasting workspaces before anything
+/// is counted.
 pub fn warm_up(device: Device) -> Result<(), TchError> {
     if device.is_cuda() {
         let matrix = Tensor::f_ones([16, 16], (Kind::Float, device))?;

@@ -5,19 +5,23 @@ use std::ffi::{CStr, c_char, c_void};
 use tch::{TchError, Tensor};
 use torch_sys::C_tensor;
 
-/// A `torch::autograd::Edge`.
+/// This stands for a `torch::autograd::Edge`.
 #[repr(C)]
 pub struct Edge {
     _opaque: [u8; 0],
 }
 
-/// An `Account` of `shim/account.h`.
+/// This stands for an `Account` of `shim/account.h`.
 #[repr(C)]
 pub struct Account {
     _opaque: [u8; 0],
 }
 
-/// Null on success, else the text of a C++ exception.
+/// This stands for any other C++ object, which Rust holds only by a pointer.
+#[repr(C)]
+pub struct Opaque([u8; 0]);
+
+/// A status is null on success, and else the text of a C++ exception.
 #[repr(transparent)]
 #[must_use]
 pub struct Status(*const c_char);

@@ -10,12 +10,9 @@ use tch::{Device, TchError, Tensor};
 use torch_sys::C_tensor;
 
 use crate::device::{cuda_free_bytes, warm_up};
-use crate::ffi::Status;
+use crate::ffi::{Opaque, Status};
 use crate::memory::{Account, uncharged};
-use crate::stream::{Lane, Ready};
-
-#[repr(C)]
-struct Opaque([u8; 0]);
+use crate::stream::{Ready, SideStream};
 
 unsafe extern "C" {
     fn baton_pool_new(gpu: i64, out: *mut *mut Opaque) -> Status;
@@ -34,8 +31,8 @@ unsafe extern "C" {
     ) -> Status;
 }
 
-/// Memory that graphs share. What is freed in one capture serves the later ones, so a replay may
-/// overwrite whatever was not alive during its graph's capture.
+/// A pool is memory that graphs share. What is freed in one capture serves the later ones, so a replay
+/// may overwrite whatever was not alive during its graph's capture.
 pub struct Pool {
     raw: *mut Opaque,
     device: Device,
@@ -44,7 +41,8 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// `account` is charged all that the pool takes from the GPU, until the pool is dropped.
+    /// Creates an empty pool. `account` is charged all that the pool takes from the GPU, until the pool
+    /// is dropped.
     pub fn new(device: Device, account: Account) -> Result<Self, TchError> {
         let gpu = if let Device::Cuda(index) = device { index as i64 } else { -1 };
         let mut raw = ptr::null_mut();
@@ -53,7 +51,7 @@ impl Pool {
         Ok(Self { raw, device, account, bytes: 0 })
     }
 
-    /// What it has taken.
+    /// Returns the bytes that the pool has taken.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -69,23 +67,23 @@ impl Drop for Pool {
     }
 }
 
-/// Captures graphs on one device, for the thread that made it.
+/// A recorder captures graphs on one device, for the thread that made it.
 pub struct Recorder {
     device: Device,
-    lane: Lane,
+    stream: SideStream,
 }
 
 impl Recorder {
-    /// The calling thread must be the one that drives `device`.
+    /// Creates a recorder. The calling thread must be the one that drives `device`.
     pub fn new(device: Device) -> Result<Self, TchError> {
-        let mut lane = Lane::exclusive();
+        let mut stream = SideStream::exclusive();
         // cuBLAS has workspaces for each stream, which must not land in a pool.
-        uncharged(|| lane.on(device, |_| warm_up(device)))?;
-        Ok(Self { device, lane })
+        uncharged(|| stream.on(device, |_| warm_up(device)))?;
+        Ok(Self { device, stream })
     }
 
-    /// For captures that may take that many bytes. During one, the allocator cannot give back what it
-    /// has cached, so it does that now if the GPU has too little free.
+    /// Makes room for captures that may take that many bytes. During one, the allocator cannot give
+    /// back what it has cached, so it does that now if the GPU has too little free.
     pub fn make_room(&self, bytes: u64) -> Result<(), TchError> {
         match self.device {
             Device::Cuda(gpu) if cuda_free_bytes(gpu)? < bytes => baton_empty_gpu_cache().check(),
@@ -105,7 +103,7 @@ impl Recorder {
         let device = self.device;
         // The start of a capture writes the seed that replays read, and so must not overlap any.
         let finish_work = || Ready::after_work_on(device)?.wait();
-        let capture = |_: &mut Lane| {
+        let capture = |_: &mut SideStream| {
             let mut raw = ptr::null_mut();
             // SAFETY: the pool is live, and the shim writes one pointer that we then own.
             unsafe { baton_capture_begin(pool.raw, &mut raw) }.check()?;
@@ -120,13 +118,14 @@ impl Recorder {
             Ok((graph, result, ended))
         };
         finish_work()?;
-        let (graph, result, ended) = uncharged(|| self.lane.on(device, capture))?;
+        let (graph, result, ended) = uncharged(|| self.stream.on(device, capture))?;
         let result = result.unwrap_or_else(|panic| resume_unwind(panic));
         ended.map(|()| (graph, result))
     }
 }
 
-/// During a capture: room in its pool for an input such as `like`, to be filled before each replay.
+/// Returns room in the current capture's pool for an input such as `like`, to be filled before each
+/// replay.
 pub fn input_like(like: &Tensor) -> Result<Tensor, TchError> {
     let mut input = ptr::null_mut();
     // SAFETY: the tensor is live, and on success the shim hands over a new one.
@@ -136,17 +135,17 @@ pub fn input_like(like: &Tensor) -> Result<Tensor, TchError> {
     }
 }
 
-/// Captured work.
+/// A graph is work that has been captured.
 pub struct Graph(*mut Opaque);
 
 impl Graph {
-    /// Launches it on the thread's stream. It draws random numbers from the device's generator.
+    /// Launches the graph on the thread's stream. It draws random numbers from the device's generator.
     pub fn replay(&self) -> Result<(), TchError> {
         // SAFETY: the graph is live.
         unsafe { baton_graph_replay(self.0) }.check()
     }
 
-    /// The place of `tensor`, without keeping later captures from using it.
+    /// Returns the place of `tensor`, without keeping later captures from using it.
     ///
     /// `tensor` is in this graph's pool, or outlives the view.
     pub fn view(&self, tensor: &Tensor) -> Result<Tensor, TchError> {

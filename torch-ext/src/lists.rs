@@ -26,7 +26,7 @@ pub fn copy<'a>(pairs: impl IntoIterator<Item = (&'a Tensor, &'a Tensor)>) -> Re
     pairwise(pairs, baton_copy_each)
 }
 
-/// Fills each with zeros.
+/// Fills each tensor with zeros.
 pub fn zero(tensors: &[Tensor]) -> Result<(), TchError> {
     if tensors.is_empty() {
         return Ok(());
@@ -35,7 +35,7 @@ pub fn zero(tensors: &[Tensor]) -> Result<(), TchError> {
     unsafe { baton_zero_each(pointers(tensors).as_ptr(), tensors.len()) }.check()
 }
 
-/// The norm of each of at least one tensor, as a vector.
+/// Returns the norm of each of at least one tensor, as a vector.
 pub fn norms<'a>(
     tensors: impl IntoIterator<Item = &'a Tensor>,
     order: f64,

@@ -15,7 +15,7 @@ thread_local! {
     static CURRENT: RefCell<Option<Account>> = const { RefCell::new(None) };
 }
 
-/// A count of bytes, which starts at zero. Clones share the count.
+/// An account is a count of bytes, which starts at zero. Clones share the count.
 #[derive(Clone)]
 pub struct Account(Arc<Counter>);
 
@@ -41,13 +41,13 @@ impl Default for Account {
 }
 
 impl Account {
-    /// The bytes that are charged to it now.
+    /// Returns the bytes that are charged to the account now.
     pub fn live(&self) -> u64 {
         // SAFETY: we hold the account.
         unsafe { ffi::baton_account_live(self.raw()) }.max(0) as u64
     }
 
-    /// The most bytes that were charged to it since the last call.
+    /// Returns the most bytes that were charged to the account since the last call.
     pub fn take_peak(&self) -> u64 {
         // SAFETY: we hold the account.
         unsafe { ffi::baton_account_take_peak(self.raw()) }.max(0) as u64
@@ -65,7 +65,7 @@ impl Account {
         unsafe { ffi::baton_recharge(tensor.as_ptr(), self.raw()) }.check()
     }
 
-    /// For memory that is no tensor's.
+    /// Charges the account for memory that is no tensor's.
     pub(crate) fn add(&self, bytes: i64) {
         // SAFETY: we hold the account.
         unsafe { ffi::baton_account_add(self.raw(), bytes) }
@@ -111,7 +111,7 @@ impl Drop for Restore {
     }
 }
 
-/// Returns the thread's previous account.
+/// Makes `next` the thread's account, and returns the previous one.
 fn switch_to(next: Option<Account>) -> Option<Account> {
     let previous = CURRENT.replace(next.clone());
     // SAFETY: `CURRENT` holds the account for as long as the shim's pointer names it.

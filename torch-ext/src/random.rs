@@ -7,14 +7,14 @@ use tch::{Device, Kind, TchError, Tensor};
 
 use crate::ffi;
 
-/// Uniform in `low..high`.
+/// Fills the tensor with values that are uniform in `low..high`.
 pub fn uniform(mut tensor: Tensor, seed: u64, low: f64, high: f64) -> Result<Tensor, TchError> {
     // SAFETY: the tensor is live.
     unsafe { ffi::baton_fill_uniform(tensor.as_mut_ptr(), seed, low, high) }.check()?;
     Ok(tensor)
 }
 
-/// Normal with mean zero.
+/// Fills the tensor with normal values of mean zero.
 pub fn normal(mut tensor: Tensor, seed: u64, deviation: f64) -> Result<Tensor, TchError> {
     // SAFETY: the tensor is live.
     unsafe { ffi::baton_fill_normal(tensor.as_mut_ptr(), seed, deviation) }.check()?;
@@ -32,8 +32,8 @@ pub fn seeded<T>(device: Device, seed: u64, body: impl FnOnce() -> T) -> Result<
     Ok(body())
 }
 
-/// Shaped like `input`, which is on the CPU: zero with the given probability, else what keeps the
-/// mean at one.
+/// Returns a mask shaped like `input`, which is on the CPU. Each element is zero with the given
+/// probability, and else what keeps the mean at one.
 pub fn dropout_mask(input: &Tensor, seed: u64, probability: f64) -> Result<Tensor, TchError> {
     if !(0.0..=1.0).contains(&probability) {
         return Err(TchError::Torch("a probability is between 0 and 1".to_owned()));
@@ -51,7 +51,7 @@ pub fn dropout_mask(input: &Tensor, seed: u64, probability: f64) -> Result<Tenso
     mask.f_to_kind(input.kind())
 }
 
-/// Each output of SplitMix64 decides two elements.
+/// Fills a dropout mask. Each output of SplitMix64 decides two elements.
 fn fill_mask(values: &mut [MaybeUninit<f32>], mut state: u64, keep: f64, scale: f32) {
     let limit = (keep * (1_u64 << 32) as f64) as u64;
     let mut next_pair = || {

@@ -4,8 +4,8 @@ use tch::{TchError, Tensor};
 
 use crate::ffi;
 
-/// Whether another tensor has the same memory: a view, a detached alias, or one that autograd has
-/// saved. A `shallow_clone` is the same tensor, and does not count.
+/// Returns whether another tensor has the same memory: a view, a detached alias, or one that autograd
+/// has saved. A `shallow_clone` is the same tensor, and does not count.
 pub fn is_shared(tensor: &Tensor) -> Result<bool, TchError> {
     let mut holders = 0;
     // SAFETY: the tensor is live, and the shim writes one integer.

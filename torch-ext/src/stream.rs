@@ -8,10 +8,7 @@ use std::ptr;
 use tch::{Device, TchError, Tensor};
 use torch_sys::C_tensor;
 
-use crate::ffi::Status;
-
-#[repr(C)]
-struct Opaque([u8; 0]);
+use crate::ffi::{Opaque, Status};
 
 unsafe extern "C" {
     safe fn baton_use_gpu(index: i64) -> Status;
@@ -33,7 +30,7 @@ pub fn use_device(device: Device) -> Result<(), TchError> {
     }
 }
 
-/// The moment at which a tensor's data is there. The default is a moment that has passed.
+/// This is the moment at which a tensor's data is there. The default is a moment that has passed.
 pub struct Ready(*mut Opaque);
 
 // SAFETY: any thread may wait for a CUDA event, or destroy it.
@@ -46,7 +43,7 @@ impl Default for Ready {
 }
 
 impl Ready {
-    /// When the work that this thread's stream on `device` has now is done.
+    /// Returns the moment when this thread's stream on `device` is done with the work that it has now.
     pub fn after_work_on(device: Device) -> Result<Self, TchError> {
         let mut ready = Self::default();
         if let Device::Cuda(index) = device {
@@ -56,7 +53,7 @@ impl Ready {
         Ok(ready)
     }
 
-    /// Makes this thread wait for it.
+    /// Makes this thread wait for the moment.
     pub(crate) fn wait(self) -> Result<(), TchError> {
         if self.0.is_null() {
             return Ok(());
@@ -83,10 +80,10 @@ impl Drop for Ready {
     }
 }
 
-/// One stream on each GPU that it is used with, beside the one that computes. Work in one lane
-/// keeps its order, so transfers that must not wait for each other take different lanes.
+/// A side stream is a CUDA stream beside the one that computes, on each GPU that it is used with. Work
+/// on one keeps its order, so transfers that must not wait for each other take different ones.
 #[derive(Default)]
-pub struct Lane {
+pub struct SideStream {
     streams: HashMap<usize, Stream>,
     priority: i32,
 }
@@ -115,14 +112,15 @@ impl Drop for Stream {
     }
 }
 
-impl Lane {
-    /// One whose streams no other kind of lane has, nor NCCL: libtorch hands out the same 32 streams
-    /// of a priority again and again, and those take the lowest and the highest.
+impl SideStream {
+    /// Creates a side stream whose CUDA streams neither the default kind has, nor NCCL: libtorch hands
+    /// out the same 32 streams of a priority again and again, and those take the lowest and the
+    /// highest.
     pub(crate) fn exclusive() -> Self {
         Self { priority: -1, ..Self::default() }
     }
 
-    /// Runs `body` with this lane's stream as the thread's stream on `device`. The previous one is back
+    /// Runs `body` with this side stream as the thread's stream on `device`. The previous one is back
     /// afterwards, even if `body` panics.
     pub fn on<T>(
         &mut self,
@@ -130,7 +128,7 @@ impl Lane {
         body: impl FnOnce(&mut Self) -> Result<T, TchError>,
     ) -> Result<T, TchError> {
         let Device::Cuda(index) = device else { return body(self) };
-        // Taken out meanwhile, since `body` may do anything to the lane.
+        // Taken out meanwhile, since `body` may do anything to `self`.
         let stream =
             self.streams.remove(&index).map_or_else(|| Stream::new(index, self.priority), Ok)?;
         let result = between_swaps(|| stream.swap(), || body(self))?;
@@ -153,7 +151,7 @@ impl Lane {
             let copy = source.f_to_device_(to, tensor.kind(), true, false)?;
             Ok((copy, Ready::after_work_on(if to.is_cuda() { to } else { from })?))
         };
-        self.on(from, |lane| lane.on(to, copy))
+        self.on(from, |stream| stream.on(to, copy))
     }
 }
 
@@ -168,7 +166,8 @@ fn between_swaps<T>(
     restored.and(Ok(result.unwrap_or_else(|panic| resume_unwind(panic))))
 }
 
-/// A CPU tensor in memory that a GPU can read without the host's help: itself, if it is there.
+/// Returns a CPU tensor in memory that a GPU can read without the host's help: the tensor itself, if it
+/// is there already.
 pub fn pinned(tensor: &Tensor) -> Result<Tensor, TchError> {
     let mut pinned = ptr::null_mut();
     // SAFETY: the tensor is live, and on success the shim hands over a new one.

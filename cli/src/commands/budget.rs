@@ -1,44 +1,40 @@
-//! `baton budget`: turns a throughput into the device-hours of a set of runs.
+//! `baton budget` turns a throughput into the device-hours of a set of runs.
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use baton_trainer::run_folder::History;
+use baton_trainer::setup::{Purpose, Setup};
+use baton_trainer::text::{table, time_span};
+use baton_trainer::{Devices, JobLoader, Outcome, Use, bad_input, run_folder};
 use serde_json::json;
 use tracing::info;
 
-use super::plan;
-use crate::Outcome;
-use crate::args::{BudgetArguments, Devices, PlanArguments};
-use crate::console::{table, time_span};
-use crate::fault::bad_input;
-use crate::run_folder::{self, History};
-use crate::setup::Purpose;
+use crate::args::BudgetArguments;
 
-/// What a config or a run says about one run.
+/// Holds what a config or a run says about one run.
 struct Known {
     samples: f64,
     throughput: f64,
     devices: Option<usize>,
 }
 
-pub fn run(arguments: BudgetArguments) -> Result<Outcome> {
+pub fn run(loader: &JobLoader, arguments: BudgetArguments) -> Result<Outcome> {
     let BudgetArguments { configurations, seeds, price, .. } = arguments;
     let known = match &arguments.source {
-        Some(folder) if crate::files::is_folder(folder)? => Some(of_run(folder)?),
-        Some(file) => Some(of_config(file, &arguments)?),
+        Some(folder) if baton_trainer::files::is_folder(folder)? => Some(of_run(folder)?),
+        Some(file) => Some(of_config(loader, file, &arguments)?),
         None => None,
     };
     let needed = |flag: &str| bad_input!("give {flag}, or a config or a run to take it from");
-    let samples = arguments
-        .samples
-        .or(known.as_ref().map(|known| known.samples))
-        .ok_or_else(|| needed("--samples"))?;
+    let samples = arguments.samples.or(known.as_ref().map(|known| known.samples));
+    let samples = samples.ok_or_else(|| needed("--samples"))?;
     let (mut throughputs, mut shares) = (arguments.throughput, arguments.device_share);
     if throughputs.is_empty() {
         throughputs.push(known.as_ref().ok_or_else(|| needed("--throughput"))?.throughput);
     }
     if shares.is_empty() {
-        let given = arguments.machine.devices.as_ref().map(Devices::count);
+        let given = loader.session.machine.devices.as_ref().map(Devices::count);
         shares.push(known.and_then(|known| known.devices).or(given).unwrap_or(1) as f64);
     }
     let count = throughputs.len().max(shares.len());
@@ -75,14 +71,12 @@ pub fn run(arguments: BudgetArguments) -> Result<Outcome> {
     }
     let mut json = entries[0].clone();
     (json["samples"], json["shares"]) = (samples.into(), entries.into());
-    let text = format!(
-        "{configurations} configurations x {seeds} seeds x {samples} samples\n{}",
-        table(&rows, 5)
-    );
+    let title = format!("{configurations} configurations x {seeds} seeds x {samples} samples");
+    let text = format!("{title}\n{}", table(&rows, 5));
     Ok(Outcome { json, text })
 }
 
-/// The samples that the run has trained on, at its mean speed.
+/// Returns the samples that the run has trained on, and its mean speed.
 fn of_run(folder: &Path) -> Result<Known> {
     let path = folder.join(run_folder::METRICS);
     let History { samples, seconds, .. } = History::read(&path)?;
@@ -93,25 +87,26 @@ fn of_run(folder: &Path) -> Result<Known> {
     Ok(Known { samples, throughput: samples / seconds, devices })
 }
 
-/// All epochs' samples, at the speed that `plan` predicts. Only what is not given is worked out.
-fn of_config(file: &Path, arguments: &BudgetArguments) -> Result<Known> {
-    let arguments_of_plan =
-        PlanArguments { config: file.to_owned(), machine: arguments.machine.clone(), tokens: None };
-    let config = arguments_of_plan.load()?;
+/// Returns the samples of all epochs, and the speed that `plan` predicts. Only what is not given is
+/// worked out.
+fn of_config(loader: &JobLoader, file: &Path, arguments: &BudgetArguments) -> Result<Known> {
+    let job = loader.load(file)?;
+    let model = baton_recipes::model_of(&job.document).context("the job has no model")?;
     let of_phases = match arguments.samples {
         Some(samples) => vec![samples],
-        None => config.family.run_samples(&config)?,
+        None => (model.run_samples)(&job)?,
     };
     let samples: f64 = of_phases.iter().sum();
-    let has_devices = !arguments.device_share.is_empty() || arguments.machine.devices.is_some();
+    let has_devices =
+        !arguments.device_share.is_empty() || loader.session.machine.devices.is_some();
     if let (Some(&throughput), true) = (arguments.throughput.first(), has_devices) {
         return Ok(Known { samples, throughput, devices: None });
     }
-    let setup = plan::set_up(&config, &arguments_of_plan, Purpose::Plan)?;
+    let setup = Setup::of_spec(&job, job.open(Use::Plan)?.spec()?, Purpose::Plan)?;
     let plans = setup.checked_plans()?;
     info!("What is not given is taken from the plan for {}", setup.describe());
     let speed = |phase: usize| setup.workloads[phase].samples() as f64 / plans[phase].seconds();
-    // Relative to the first phase, so that a run of one has exactly its plan's figure.
+    // The speeds are relative to the first phase, so that a run of one has exactly its plan's figure.
     let slowdown = |(phase, own): (usize, &f64)| own / samples * (speed(0) / speed(phase));
     let throughput = speed(0) / of_phases.iter().enumerate().map(slowdown).sum::<f64>();
     Ok(Known { samples, throughput, devices: Some(plans[0].idle_shares().len()) })

@@ -1,35 +1,34 @@
-//! `baton doctor`: what this machine has, and what to do about what it lacks.
+//! `baton doctor` says what this machine has, and what to do about what it lacks.
 
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
 use baton_data::media;
 use baton_torch_ext::{device, kernels};
+use baton_trainer::setup::{
+    cores, cpu_is_fast_in, default_threads, free_bytes, gpu_is_present, usable_gpus,
+};
+use baton_trainer::text::{counted, printable};
+use baton_trainer::{Outcome, Session, files};
 use bytesize::ByteSize;
 use serde_json::json;
 use tch::{Device, Kind, Tensor};
 
-use crate::console::{counted, printable};
-use crate::setup::{
-    cores, cpu_is_fast_in, default_threads, free_bytes, gpu_is_present, usable_gpus,
-};
-use crate::{Outcome, files};
-
-/// What FrozenInTime at its published size takes to train on a CPU.
+/// The full video model takes this much to train on a CPU.
 const AMPLE_MEMORY: u64 = 6 << 30;
 
 enum Finding {
     Sound(String),
-    /// Something that Baton can do without, and how to get it.
+    /// Baton can do without this. The second text says how to get it.
     Absent(String, &'static str),
-    /// Something that will fail a run, and the remedy.
+    /// This will fail a run. The second text is the remedy.
     Broken(String, &'static str),
 }
 
 use Finding::*;
 
 /// Prints its findings before it fails, so that a script gets both them and the exit status.
-pub fn run() -> Result<Outcome> {
+pub fn run(session: &Session) -> Result<Outcome> {
     let mut findings = vec![("libtorch", libtorch()), ("CPU", cpu()), ("memory", memory()?)];
     let (cuda, gpus) = cuda();
     findings.push(("CUDA", cuda));
@@ -54,7 +53,7 @@ pub fn run() -> Result<Outcome> {
     if broken == 0 {
         return Ok(outcome);
     }
-    outcome.print()?;
+    session.print(outcome)?;
     Err(anyhow!("{} failed", counted(broken, "check")))
 }
 
@@ -110,7 +109,7 @@ fn memory() -> Result<Finding> {
     })
 }
 
-/// With the number of GPUs.
+/// Checks CUDA, and also returns the number of GPUs.
 fn cuda() -> (Finding, usize) {
     if !gpu_is_present() {
         let advice = "Baton runs on the CPU. For a GPU, install NVIDIA's driver 580 or later, and check CUDA_VISIBLE_DEVICES";

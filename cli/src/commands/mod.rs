@@ -1,10 +1,8 @@
-//! The commands other than `train`.
+//! Holds the shared commands that are more than one call to the trainer.
 
-pub mod bench;
 pub mod budget;
 pub mod check;
-pub mod demo;
 pub mod doctor;
+pub mod embed;
+pub mod eval;
 pub mod export;
-pub mod plan;
-pub mod tune;

@@ -1,30 +1,31 @@
-//! What a dataset's tables list but the dataset leaves out.
+//! Records the rows that a dataset's tables list, but that the dataset leaves out.
 
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-/// A row that lacks a path or a caption. It is displayed with its table, line and reason.
+/// A dropped row lacks a path or a caption. It is displayed with its table, line and reason.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DroppedRow {
-    // Shared, because a large table may drop millions for one reason.
+    // The text is shared, because a large table may drop millions of rows for one reason.
     pub(super) table: Arc<Path>,
     pub(super) line: Option<u64>,
     pub(super) reason: Arc<str>,
 }
 
 impl DroppedRow {
-    /// The file that has the row.
+    /// Returns the file that has the row.
     pub fn table(&self) -> &Path {
         &self.table
     }
 
-    /// Where the row begins, from 1. `None` when the reason names it by its id.
+    /// Returns the line on which the row begins, from 1, or `None` if the reason names the row by its
+    /// id.
     pub fn line(&self) -> Option<u64> {
         self.line
     }
 
-    /// What it lacks.
+    /// Says what the row lacks.
     pub fn reason(&self) -> &str {
         &self.reason
     }

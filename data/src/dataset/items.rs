@@ -1,13 +1,13 @@
-//! Millions of paths and captions in a few allocations.
+//! Stores millions of paths and captions in a few allocations.
 
 use std::ops::Range;
 
-/// Relative paths, each with its captions.
+/// Holds relative paths, each with its captions.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Items {
     paths: Strings,
     captions: Strings,
-    /// Per item, the number of captions up to and including its own.
+    /// Each entry counts the captions up to and including those of its item.
     caption_ends: Vec<usize>,
 }
 
@@ -26,7 +26,7 @@ impl Items {
         self.paths.get(item)
     }
 
-    /// What to pass to [`caption`](Self::caption) for the captions of `item`.
+    /// Returns what to pass to [`caption`](Self::caption) for the captions of `item`.
     pub fn caption_numbers(&self, item: usize) -> Range<usize> {
         span(&self.caption_ends, item)
     }

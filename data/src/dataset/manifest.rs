@@ -1,4 +1,4 @@
-//! The user's own table of paths and captions.
+//! Reads the user's own table of paths and captions.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use super::{Dataset, Items, first_that, table};
 use crate::Result;
 use crate::storage::Lookup;
 
-/// Items are in the order of their first rows.
+/// Reads the manifest. Items are in the order of their first rows.
 pub(super) fn open(data_dir: &Path, manifest: &Path) -> Result<Dataset> {
     // Paths compare by their parts, so `a//b` and `a/./b` are one file.
     let mut files = HashMap::<PathBuf, (usize, Vec<String>)>::new();
@@ -32,8 +32,8 @@ pub(super) fn open(data_dir: &Path, manifest: &Path) -> Result<Dataset> {
     Ok(Dataset::of_files(data_dir.to_owned(), items, dropped_rows))
 }
 
+/// Returns the spelling of a path under which a file exists, or else the written one, with slashes.
 /// Windows separates folders with backslashes, and macOS stores an accent apart from its letter.
-/// Of such spellings this is the one that a file has, else the one written, with slashes.
 fn spelling(data_dir: &Path, written: &str, lookup: &mut Lookup) -> Result<PathBuf> {
     let relative =
         |path: &str| Path::new(path).strip_prefix(".").unwrap_or(path.as_ref()).to_owned();

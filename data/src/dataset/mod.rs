@@ -1,4 +1,4 @@
-//! Which files a dataset holds, and their captions.
+//! Lists the files that a dataset holds, and their captions.
 
 mod dropped;
 mod items;
@@ -8,60 +8,62 @@ mod table;
 mod webvid;
 
 use std::path::{Path, PathBuf};
+
+pub use dropped::DroppedRow;
+use items::Items;
 pub use table::is_json_list;
 
 use crate::random::{Purpose, generator};
 use crate::storage::{self, Lookup};
 use crate::{Error, Fingerprint, Result};
-pub use dropped::DroppedRow;
-use items::Items;
 
 const MISSING_FILES_NAMED: usize = 3;
 const SYNTHETIC_CAPTION: &str = "a man rides a bicycle along a quiet road on a sunny day";
 
-/// The part of a dataset to read, or the way to sample it.
+/// Chooses the part of a dataset to read, or the way to sample it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Split {
-    /// What the model learns from, with random draws.
+    /// The model learns from this split, which is sampled at random.
     Training,
-    /// What the model is scored on, without randomness.
+    /// The model is scored on this split, which is read without randomness.
     Inference,
 }
 
-/// Where a dataset lies, and in which layout.
+/// Says where a dataset lies, and in which layout.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Source {
-    /// WebVid, as published.
+    /// This is WebVid, laid out as published.
     WebVid {
-        /// Holds `videos/{page_dir}/{videoid}.mp4`.
+        /// This folder holds `videos/{page_dir}/{videoid}.mp4`.
         data_dir: PathBuf,
-        /// Holds `metadata/results_{cut}_{split}.csv`.
+        /// This folder holds `metadata/results_{cut}_{split}.csv`.
         metadata_dir: PathBuf,
-        /// Part of the table's name, such as `2M`.
+        /// The cut is part of the table's name, such as `2M`.
         cut: String,
     },
-    /// MSR-VTT, in the layout of Frozen in Time's author or with the widespread CSV lists.
+    /// This is MSR-VTT, in the layout of Frozen in Time's author or with the widespread CSV lists.
     MsrVtt {
-        /// Holds `{id}.mp4`, itself or in `videos/all`, `videos` or `MSRVTT_Videos`.
+        /// This folder holds `{id}.mp4`, itself or in `videos/all`, `videos` or `MSRVTT_Videos`.
         data_dir: PathBuf,
-        /// Holds `annotation/` and `high-quality/structured-symlinks/`, or the `MSRVTT_*` files.
+        /// This folder holds `annotation/` and `high-quality/structured-symlinks/`, or the `MSRVTT_*`
+        /// files.
         metadata_dir: PathBuf,
-        /// Chooses the lists of training and test videos, such as `jsfusion`.
+        /// The cut, such as `jsfusion`, chooses the lists of training and test videos.
         cut: String,
     },
-    /// The user's own videos or images.
+    /// A manifest lists the user's own videos or images.
     Manifest {
-        /// What `manifest`, and the paths in it, are relative to.
+        /// `manifest`, and the paths in it, are relative to this folder.
         data_dir: PathBuf,
-        /// A CSV, TSV, JSON Lines or JSON file with `path` and `caption`.
+        /// This is a CSV, TSV, JSON Lines or JSON file with `path` and `caption`.
         manifest: PathBuf,
     },
-    /// One random clip and one sentence, repeated: for timing, not for learning.
+    /// Synthetic data repeats one random clip and one sentence. It serves for timing, not for learning.
     Synthetic,
 }
 
-/// A list of at least one item, each with at least one caption if it is from a [`Source`].
+/// A dataset lists at least one item. If it is from a [`Source`], each item has at least one caption.
 #[derive(Clone, Debug)]
 pub struct Dataset {
     contents: Contents,
@@ -93,13 +95,13 @@ impl Dataset {
         }
     }
 
-    /// Videos or images without captions. `None` if there are none.
+    /// Makes a dataset of videos or images without captions. It returns `None` if there are no paths.
     pub fn of_paths(paths: Vec<PathBuf>) -> Option<Self> {
         (!paths.is_empty())
             .then_some(Self { contents: Contents::Uncaptioned(paths), dropped_rows: Vec::new() })
     }
 
-    /// The number of items.
+    /// Returns the number of items.
     #[expect(clippy::len_without_is_empty, reason = "a dataset is never empty")]
     pub fn len(&self) -> usize {
         match &self.contents {
@@ -109,18 +111,19 @@ impl Dataset {
         }
     }
 
-    /// The rows of its tables that were left out for lack of a path or a caption.
+    /// Returns the rows of its tables that were left out for lack of a path or a caption.
     pub fn dropped_rows(&self) -> &[DroppedRow] {
         &self.dropped_rows
     }
 
-    /// Keeps a random `fraction` of the items, at least one, in their order. From 1 up, keeps all.
+    /// Keeps a random `fraction` of the items, at least one, in their order. From 1 up, it keeps all.
     pub fn subsample(self, fraction: f64, seed: u64) -> Self {
         let count = (self.len() as f64 * fraction).round() as usize;
         self.keep_at_most(count.max(1), seed)
     }
 
-    /// The video or image of `item`, which is below [`len`](Self::len). Synthetic items have none.
+    /// Returns the video or image of `item`, which is below [`len`](Self::len). Synthetic items have
+    /// none.
     pub fn path(&self, item: usize) -> Option<PathBuf> {
         match &self.contents {
             Contents::Files { folder, items } => Some(folder.join(items.path(item))),
@@ -129,7 +132,7 @@ impl Dataset {
         }
     }
 
-    /// The captions of `item`, which is below [`len`](Self::len), in the order of their table.
+    /// Returns the captions of `item`, which is below [`len`](Self::len), in the order of their table.
     pub fn captions(&self, item: usize) -> impl ExactSizeIterator<Item = &str> {
         let numbers = match &self.contents {
             Contents::Files { items, .. } => items.caption_numbers(item),
@@ -217,7 +220,7 @@ fn exists(path: &Path) -> Result<bool> {
     storage::exists(path).map_err(|error| Error::in_file(path, error))
 }
 
-/// The first of these that passes a test which may fail.
+/// Returns the first of these that passes a test which may fail.
 fn first_that<T>(
     candidates: impl IntoIterator<Item = T>,
     mut passes: impl FnMut(&T) -> Result<bool>,

@@ -1,9 +1,10 @@
-//! MSR-VTT: one file of captions, and lists of video ids for each cut.
+//! Reads MSR-VTT, which has one file of captions, and lists of video ids for each cut.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use baton_pickle::Pickle;
 use serde::Deserialize;
 
 use super::table::{self, NOT_UTF8};
@@ -11,7 +12,7 @@ use super::{Dataset, DroppedRow, Items, Split, exists, first_that};
 use crate::storage::{self, Lookup};
 use crate::{Error, Result};
 
-/// Each cut's name, training list and test list.
+/// Each entry has a cut's name, its training list and its test list.
 const CUTS: [(&str, &str, &str); 7] = [
     ("jsfusion", "train_list_jsfusion.txt", "val_list_jsfusion.txt"),
     ("miech", "train_list_miech.txt", "test_list_miech.txt"),
@@ -22,7 +23,7 @@ const CUTS: [(&str, &str, &str); 7] = [
     ("public_server_test", "train_list.txt", "public_server_test.txt"),
 ];
 
-/// Video ids, sorted as strings, with their captions.
+/// Maps video ids, sorted as strings, to their captions.
 type Videos = BTreeMap<String, Vec<String>>;
 
 const LISTS: &str = "high-quality/structured-symlinks";
@@ -30,7 +31,7 @@ const TEST_TABLE: &str = "MSRVTT_JSFUSION_test.csv";
 const TRAINING_TABLE: &str = "MSRVTT_train.9k.csv";
 const SENTENCES: &str = "MSRVTT_data.json";
 
-/// Either layout's file of captions.
+/// Holds the file of captions, in either layout.
 #[derive(Deserialize)]
 struct AnnotationFile {
     #[serde(alias = "sentences")]
@@ -82,7 +83,7 @@ pub(super) fn open(
     Ok(Dataset::of_files(folder, items, dropped))
 }
 
-/// The widespread layout. Returns the videos, and the rows that were left out.
+/// Reads the widespread CSV layout. It returns the videos, and the rows that were left out.
 fn from_tables(folder: &Path, cut: &str, split: Split) -> Result<(Videos, Vec<DroppedRow>)> {
     let (mut videos, mut dropped) = (Videos::new(), Vec::new());
     // The dataset's own three splits are ranges of its ids.
@@ -121,18 +122,15 @@ fn from_tables(folder: &Path, cut: &str, split: Split) -> Result<(Videos, Vec<Dr
     Ok((videos, dropped))
 }
 
-/// The author's layout. Returns the videos, and those that were left out.
+/// Reads the layout of Frozen in Time's author. It returns the videos, and those that were left out.
 fn from_lists(
     metadata_dir: &Path,
     list: &Path,
     one_caption: bool,
 ) -> Result<(Videos, Vec<DroppedRow>)> {
-    let mut videos: Videos = read_text(list)?
-        .split(['\r', '\n'])
-        .map(|line| table::trim(line).to_owned())
-        .filter(|id| !id.is_empty())
-        .map(|id| (id, Vec::new()))
-        .collect();
+    let text = read_text(list)?;
+    let ids = text.split(['\r', '\n']).map(table::trim).filter(|id| !id.is_empty());
+    let mut videos: Videos = ids.map(|id| (id.to_owned(), Vec::new())).collect();
     let dropped = add_captions(&mut videos, &metadata_dir.join("annotation/MSR_VTT.json"), list)?;
     if one_caption {
         keep_chosen_captions(&mut videos, &list.with_file_name("jsfusion_val_caption_idx.pkl"))?;
@@ -148,15 +146,12 @@ fn list_name(cut: &str, split: Split) -> Result<&'static str> {
     Ok(if split == Split::Training { training } else { test })
 }
 
-/// Removes the videos of `list` that have no caption, and returns them.
+/// Gives each video its captions. It removes the videos of `list` that have none, and returns them.
 fn add_captions(videos: &mut Videos, path: &Path, list: &Path) -> Result<Vec<DroppedRow>> {
-    let file: AnnotationFile =
-        serde_json::from_str(table::trim(&read_text(path)?)).map_err(|error| {
-            let expected =
-                "expected `annotations`, a list of objects with `image_id` and `caption`, or \
-                 `sentences`, with `video_id` and `caption`";
-            Error::in_file(path, format!("{error}; {expected}"))
-        })?;
+    let expected = "expected `annotations`, a list of objects with `image_id` and `caption`, or \
+                    `sentences`, with `video_id` and `caption`";
+    let file: AnnotationFile = serde_json::from_str(table::trim(&read_text(path)?))
+        .map_err(|error| Error::in_file(path, format!("{error}; {expected}")))?;
     for Annotation { image_id, caption } in file.annotations {
         if let Some(captions) = videos.get_mut(&image_id) {
             captions.push(caption);
@@ -175,17 +170,16 @@ fn add_captions(videos: &mut Videos, path: &Path, list: &Path) -> Result<Vec<Dro
     Ok(dropped)
 }
 
-/// The 1k-A test scores one fixed caption per video.
+/// Keeps the one fixed caption per video that the 1k-A test scores.
 fn keep_chosen_captions(videos: &mut Videos, path: &Path) -> Result<()> {
-    let bytes = read(path)?;
-    let options = serde_pickle::DeOptions::new().decode_strings();
-    let chosen: HashMap<String, usize> =
-        serde_pickle::from_slice(&bytes, options).map_err(|error| {
-            Error::in_file(path, format!("not a pickled dict of caption numbers by video: {error}"))
-        })?;
+    let pickle = Pickle::read(&*read(path)?).map_err(|error| {
+        Error::in_file(path, format!("not a pickled dict of caption numbers by video: {error}"))
+    })?;
+    let number = |(video, id)| Some((video, usize::try_from(pickle.integer(id)?).ok()?));
+    let chosen: HashMap<_, _> = pickle.entries(pickle.root).filter_map(number).collect();
     for (id, captions) in videos {
         let count = captions.len();
-        match chosen.get(id) {
+        match chosen.get(&**id) {
             Some(&number) if number < count => *captions = vec![captions.swap_remove(number)],
             Some(number) => {
                 let problem = format!("chooses caption {number} of {id}, which has only {count}");

@@ -1,4 +1,4 @@
-//! WebVid: one table per split, one caption per video.
+//! Reads WebVid, which has one table per split and one caption per video.
 
 use std::path::{Path, PathBuf};
 
@@ -37,14 +37,13 @@ fn find_table(folder: &Path, cut: &str, split: Split) -> Result<PathBuf> {
     .map(|split| format!("results_{cut}_{split}.csv"));
     first_that(names.iter().map(|name| folder.join(name)), |path| exists(path))?.ok_or_else(|| {
         let names = names.join(" or ");
-        Error::in_file(
-            folder,
-            format!("found no {names}; check `data_dir`, `metadata_dir` and `cut`"),
-        )
+        let problem = format!("found no {names}; check `data_dir`, `metadata_dir` and `cut`");
+        Error::in_file(folder, problem)
     })
 }
 
-/// A spreadsheet turns ids into `1.05E+09` or `1,053,841`, which lax loading would skip for ever.
+/// Refuses an id that a spreadsheet has turned into `1.05E+09` or `1,053,841`, which lax loading
+/// would skip for ever.
 fn check_id(id: &str) -> std::result::Result<(), String> {
     if id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_' || byte == b'-') {
         return Ok(());

@@ -1,4 +1,4 @@
-//! The sample at each position of an epoch: a pure function of (seed, epoch, position).
+//! Loads the sample at each position of an epoch, as a pure function of (seed, epoch, position).
 
 use std::cell::Cell;
 use std::path::Path;
@@ -15,14 +15,14 @@ use crate::random::{Purpose, generator};
 use crate::{Error, Pixels, Result, Split, storage};
 
 const MAX_FRAMES: usize = 1024;
-/// Items that lax training tries for one position before it gives up on the dataset.
+/// Lax training tries this many items for one position before it gives up on the dataset.
 const ATTEMPTS: u64 = 100;
 
-/// One pass over a dataset, in its order.
+/// An epoch is one pass over a dataset, in that pass's order.
 pub struct Epoch {
     shared: Arc<Shared>,
     number: u64,
-    /// The item at each position, unless that is the dataset's own order.
+    /// This lists the item at each position. It is `None` for the dataset's own order.
     shuffled: Option<Vec<usize>>,
 }
 
@@ -39,8 +39,8 @@ impl Epoch {
         Self { shared, number, shuffled }
     }
 
-    /// What a stream gives at `position` when it skips `failures` files there, which is the length
-    /// of its [`Loaded::skipped`]. `None` if inference then leaves the item out.
+    /// Returns what a stream gives at `position` when it skips `failures` files there, which is the
+    /// length of its [`Loaded::skipped`]. The result is `None` if inference then leaves the item out.
     pub fn draw(&self, position: usize, failures: usize) -> Result<Option<Draw>> {
         self.check(position)?;
         if failures > 0 && self.shared.options.split == Split::Inference {
@@ -107,7 +107,8 @@ impl Epoch {
         options.transform.check()
     }
 
-    /// The inner error is the file's own fault, which lax loading may pass over.
+    /// Decodes and transforms an item's frames. The inner error is the file's own fault, which lax
+    /// loading may skip.
     fn frames(
         &self,
         item: usize,
@@ -150,12 +151,12 @@ impl Epoch {
     }
 }
 
-/// `[3, input_res, input_res]`.
+/// A frame has the shape `[3, input_res, input_res]`.
 type Frame = Pixels;
 type Decoded = std::result::Result<Vec<Frame>, String>;
 type Keep<'a> = &'a dyn Fn(Image) -> Frame;
 
-/// The frames of the first window, then those of the second, and so on.
+/// Returns the frames of the first window, then those of the second, and so on.
 fn decode_windows(
     path: &Path,
     wanted: usize,
@@ -207,13 +208,11 @@ fn decode(
 fn noise(options: &LoaderOptions) -> Pixels {
     let mut random = generator(options.seed, Purpose::Synthetic, [0; 3]);
     let side = options.transform.input_res;
-    let images: Vec<_> = (0..options.num_frames)
-        .map(|_| {
-            let mut rgb = vec![0; side * side * 3];
-            random.fill(&mut rgb[..]);
-            Image { width: side, height: side, rgb }
-        })
-        .collect();
+    let blank = Image { width: side, height: side, rgb: vec![0; side * side * 3] };
+    let mut images = vec![blank; options.num_frames];
+    for image in &mut images {
+        random.fill(&mut image.rgb[..]);
+    }
     let frames = images.iter().map(|image| options.transform.apply(image, &mut random.clone()));
     Pixels::concat(frames.collect())
 }

@@ -1,10 +1,11 @@
-//! The published choice of frames: one from each of `wanted` equal segments of the clip.
+//! Chooses frames as the published trainer does: one from each of `wanted` equal segments of the clip.
 
 use rand::Rng;
 
 use crate::Split;
 
-/// `wanted` rising indices below `available`, which is at least 1. Too few frames are repeated.
+/// Returns `wanted` rising indices below `available`, which is at least 1. If there are too few
+/// frames, they repeat.
 pub(super) fn choose(
     available: usize,
     wanted: usize,
@@ -25,7 +26,7 @@ pub(super) fn choose(
         .collect()
 }
 
-/// The published sliding windows, as rising indices: every window's first frame, then every
+/// Returns the published sliding windows, as rising indices: every window's first frame, then every
 /// window's second, and so on. A clip that is too short for any has one.
 pub(super) fn of_windows(available: usize, wanted: usize, stride: usize) -> Vec<usize> {
     let offsets = (0..(available / (wanted + 1)).max(1)).step_by(stride);
@@ -33,7 +34,8 @@ pub(super) fn of_windows(available: usize, wanted: usize, stride: usize) -> Vec<
     starts.flat_map(|start| offsets.clone().map(move |offset| start + offset)).collect()
 }
 
-/// In floating point, as NumPy's `linspace` has it: exact division gives other edges at times.
+/// Returns where segment `at` begins. It computes in floating point, as NumPy's `linspace` does,
+/// because exact division gives other edges at times.
 fn edge(at: usize, available: usize, wanted: usize) -> usize {
     if at == wanted { available } else { (at as f64 * (available as f64 / wanted as f64)) as usize }
 }

@@ -1,53 +1,54 @@
-//! Streams of samples from a dataset.
+//! Makes streams of samples from a dataset.
 
 mod epoch;
 mod frames;
-mod stream;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
-use crate::{Dataset, Pixels, Split, Tokenizer, Transform};
 pub use epoch::Epoch;
-pub use stream::Stream;
 
-/// What to do about a file that is missing or cannot be decoded.
+use crate::{Dataset, Pixels, Split, Tokenizer, Transform};
+
+/// Says what to do about a file that is missing or cannot be decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Loading {
-    /// Fail, naming the file.
+    /// Strict loading fails, and names the file.
     Strict,
-    /// List it as skipped. Training takes another item in its place; inference leaves it out.
+    /// Lax loading lists the file as skipped. Training takes another item in its place, and inference
+    /// leaves it out.
     Lax,
 }
 
-/// How a [`Loader`] samples its dataset.
+/// Describes how a [`Loader`] samples its dataset.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LoaderOptions {
     /// Training draws frames and one caption. Inference takes middle frames and every caption.
     pub split: Split,
-    /// Frames in a sample. Shorter clips, and images, repeat theirs.
+    /// A sample has this many frames. Shorter clips, and images, repeat theirs.
     pub num_frames: usize,
-    /// Applied to each frame.
+    /// The transform is applied to each frame.
     pub transform: Transform,
-    /// What to do about bad files.
+    /// This says what to do about bad files.
     pub loading: Loading,
-    /// Whether each training epoch has its own order. Inference is always in dataset order.
+    /// If it is set, each training epoch has its own order. Inference is always in dataset order.
     pub shuffle: bool,
-    /// Keys the order and every draw.
+    /// The seed decides the order and every draw.
     pub seed: u64,
-    /// Background threads per stream. With 0, the consumer's thread decodes. Never changes a result.
+    /// Each stream has this many background threads. With 0, the consumer's thread decodes. The
+    /// number never changes a result.
     pub workers: usize,
-    /// For inference: a window of `num_frames` starts at every so many frames of the first segment,
-    /// in place of the one window of middle frames.
+    /// With a stride, inference starts a window of `num_frames` at every so many frames of the first
+    /// segment, in place of the one window of middle frames.
     pub window_stride: Option<NonZeroUsize>,
 }
 
 impl LoaderOptions {
-    /// Strict, shuffled if for training, with seed 0, and with no workers or windows.
+    /// Makes options that load strictly and shuffle for training, with seed 0 and no workers or windows.
     pub fn new(split: Split, num_frames: usize, transform: Transform) -> Self {
         Self {
             split,
@@ -62,44 +63,46 @@ impl LoaderOptions {
     }
 }
 
-/// One clip with its text.
+/// Holds one clip with its text.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sample {
-    /// The item's number in the dataset.
+    /// This is the item's index in the dataset.
     pub item: usize,
-    /// `[windows, num_frames, 3, input_res, input_res]`. Without a stride there is one window.
+    /// The shape is `[windows, num_frames, 3, input_res, input_res]`. Without a stride there is one
+    /// window.
     pub frames: Pixels,
-    /// Token ids without padding. Training: the one caption drawn. Inference: all of the item's.
+    /// These are token ids without padding. Training draws one caption, and inference has all of the
+    /// item's.
     pub captions: Vec<Vec<u32>>,
 }
 
-/// A [`Sample`] but for its frames, so no file is opened for it.
+/// A draw is a [`Sample`] without its frames, so no file is opened for it.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Draw {
-    /// As [`Sample::item`].
+    /// This is the item's index in the dataset.
     pub item: usize,
-    /// As [`Sample::captions`].
+    /// These are token ids, as in [`Sample::captions`].
     pub captions: Vec<Vec<u32>>,
 }
 
-/// A file that lax loading passed over.
+/// Names a file that lax loading skipped.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Skipped {
-    /// The file.
+    /// This is the file's path.
     pub path: PathBuf,
-    /// What is wrong with it, without its name.
+    /// The reason says what is wrong with the file, and does not repeat its name.
     pub reason: String,
 }
 
-/// What one position of an epoch gave.
+/// Holds what one position of an epoch gave.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Loaded {
-    /// `None` only when lax inference left the item out.
+    /// It is `None` only when lax inference left the item out.
     pub sample: Option<Sample>,
-    /// The files that failed at this position.
+    /// These files failed at this position.
     pub skipped: Vec<Skipped>,
 }
 
@@ -126,7 +129,7 @@ impl Loader {
         Self(Arc::new(Shared { dataset, tokenizer, options, synthetic_frames: OnceLock::new() }))
     }
 
-    /// The dataset that [`Sample::item`] refers to.
+    /// Returns the dataset that [`Sample::item`] refers to.
     pub fn dataset(&self) -> &Dataset {
         &self.0.dataset
     }
@@ -137,7 +140,7 @@ impl Loader {
     }
 
     /// Yields one result for each of the `positions`, in their order, working at most `ahead` in
-    /// advance. A position gives the same whichever others are asked for.
+    /// advance. A position gives the same result whichever others are asked for.
     ///
     /// An epoch has as many positions as the dataset has items; one past that is an error.
     pub fn stream(
@@ -145,9 +148,10 @@ impl Loader {
         epoch: u64,
         positions: impl IntoIterator<Item = usize, IntoIter: Send + 'static>,
         ahead: usize,
-    ) -> Stream {
+    ) -> crate::Stream<Loaded> {
         let epoch = self.epoch(epoch);
         let load = move |position, stop: &AtomicBool| epoch.load(position, stop);
-        Stream::start(Arc::new(load), positions.into_iter(), self.0.options.workers, ahead)
+        let workers = self.0.options.workers;
+        crate::Stream::interruptible(Arc::new(load), positions.into_iter(), workers, ahead)
     }
 }

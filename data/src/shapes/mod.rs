@@ -1,4 +1,5 @@
-//! The demo's dataset: clips of one moving shape, with captions such as "a red square moves left".
+//! Writes the demo's dataset: clips of one moving shape, with captions such as "a red square moves
+//! left".
 
 mod vocabulary;
 
@@ -11,20 +12,20 @@ use crate::{Error, Result, video};
 
 const SIZES: std::ops::RangeInclusive<usize> = 16..=1024;
 
-/// How much to write.
+/// Says how much data to write.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Options {
-    /// The side of a frame in pixels, from 16 to 1,024.
+    /// This is the side of a frame in pixels, from 16 to 1,024.
     pub size: usize,
-    /// Training clips for each of the 72 captions.
+    /// Each of the 72 captions gets this many training clips.
     pub training_clips_per_caption: usize,
-    /// Keys each clip's position, speed, size and brightness.
+    /// The seed decides each clip's position, speed, size and brightness.
     pub seed: u64,
 }
 
 impl Options {
-    /// With seed 0.
+    /// Makes options with seed 0.
     pub fn new(size: usize, training_clips_per_caption: usize) -> Self {
         Self { size, training_clips_per_caption, seed: 0 }
     }

@@ -1,11 +1,11 @@
-//! A BERT-style tokenizer for a closed set of captions.
+//! Builds a BERT-style tokenizer for a closed set of captions.
 
 use serde_json::{Map, Value, json};
 
-/// Their ids are their places here.
+/// A special token's id is its index here.
 const SPECIAL_TOKENS: [&str; 4] = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"];
 
-/// A lower-casing WordPiece `tokenizer.json` in which each word of `captions` is one token.
+/// Returns a lower-casing WordPiece `tokenizer.json` in which each word of `captions` is one token.
 pub(super) fn tokenizer_json(captions: impl Iterator<Item = String>) -> String {
     let mut vocabulary: Map<String, Value> =
         (0..).zip(SPECIAL_TOKENS).map(|(id, token)| (token.to_owned(), json!(id))).collect();

@@ -1,4 +1,4 @@
-//! A path as a provider, a bucket and a key.
+//! Splits a path into a provider, a bucket and a key.
 
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -12,12 +12,13 @@ const OTHER_SCHEME: &str = "a path is local, or begins with s3:// or gs://";
 pub(super) struct Address {
     pub provider: Provider,
     pub bucket: String,
-    /// Empty for the bucket itself.
+    /// The key is empty for the bucket itself.
     pub key: Key,
 }
 
 impl Address {
-    /// `None` for a local path. As in a folder, `a//b`, `a/./b` and `a/c/../b` are `a/b`.
+    /// Parses a path, or returns `None` for a local one. As in a folder, `a//b`, `a/./b` and
+    /// `a/c/../b` are `a/b`.
     pub fn of(path: &Path) -> io::Result<Option<Self>> {
         let Some(provider) = provider_of(path) else {
             let is_scheme = |(start, _): (&str, _)| is_plain_name(start);
@@ -57,7 +58,7 @@ pub(super) fn provider_of(path: &Path) -> Option<Provider> {
     })
 }
 
-/// Whether it can stand in a URL as it is.
+/// Tells whether a name can stand in a URL without escaping.
 pub(super) fn is_plain_name(name: &str) -> bool {
     name.starts_with(|first: char| first.is_ascii_alphanumeric())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))

@@ -1,4 +1,4 @@
-//! One bucket, with calls that block. The client retries passing faults by itself.
+//! Reaches one bucket with calls that block. The client retries transient faults by itself.
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, ErrorKind};
@@ -19,7 +19,7 @@ use super::address::Address;
 use super::connect::{Connection, Store, connect};
 use super::{Kind, Provider, Settings, fault};
 
-/// Of one request, up or down. S3 takes 10,000 parts, so a file may have 78 GiB.
+/// One request uploads or downloads this much. S3 takes 10,000 parts, so a file may have 78 GiB.
 pub(super) const PART_BYTES: usize = 8 << 20;
 pub(super) const PARTS_AT_ONCE: usize = 4;
 /// After this long a request is worth a warning, and after a warning there is none for as long.
@@ -58,7 +58,7 @@ pub(super) struct Bucket {
     warned: Mutex<Option<Instant>>,
 }
 
-/// A file or folder in a bucket, which need not exist.
+/// A place is a file or folder in a bucket, which need not exist.
 pub(super) struct Place {
     pub bucket: Arc<Bucket>,
     pub key: Key,
@@ -77,7 +77,8 @@ impl Bucket {
         done.map_err(|error| fault::explain(&error, &self.connection))
     }
 
-    /// For a request that is safe to repeat, but that the client gives up when its answer is cut off.
+    /// Retries a request that is safe to repeat, but that the client gives up when its answer is cut
+    /// off.
     pub fn repeat<T, F>(&self, request: impl Fn() -> F) -> io::Result<T>
     where
         F: Future<Output = object_store::Result<T>>,
@@ -95,7 +96,7 @@ impl Bucket {
         })
     }
 
-    /// For calls that start tasks.
+    /// Runs `call` within the async runtime, so that it may spawn tasks.
     pub fn within_runtime(&self, call: impl FnOnce()) {
         let _entered = self.runtime.enter();
         call();
@@ -112,7 +113,7 @@ impl Bucket {
 }
 
 impl Place {
-    /// `None` for a local path.
+    /// Finds a path's bucket and key, or returns `None` for a local path.
     pub fn of(path: &Path) -> io::Result<Option<Self>> {
         let Some(Address { provider, bucket, key }) = Address::of(path)? else { return Ok(None) };
         let (mut known, name) = (known(), (provider, bucket));
@@ -127,8 +128,8 @@ impl Place {
         Ok(Some(Self { bucket: Arc::clone(&known.buckets[&name]), key }))
     }
 
-    /// From listings, since the answer to a HEAD request does not tell a missing file from a
-    /// missing bucket. A folder is there if anything is under it.
+    /// Tells what is at this place. It uses listings, since the answer to a HEAD request does not
+    /// tell a missing file from a missing bucket. A folder is there if anything is under it.
     pub fn kind(&self) -> io::Result<Option<Kind>> {
         if self.key.as_ref().is_empty() {
             return self.first_with("").map(|_| Some(Kind::Folder));
@@ -141,7 +142,8 @@ impl Place {
         Ok(first.filter(|first| *first == self.key).map(|_| Kind::File))
     }
 
-    /// The files under this folder, from it, in no order. `deep` includes those in its folders.
+    /// Lists the files in this folder, relative to it and in no order. `deep` includes those in
+    /// subfolders.
     pub fn list(&self, deep: bool) -> io::Result<Vec<String>> {
         let prefix =
             if self.key.as_ref().is_empty() { String::new() } else { format!("{}/", self.key) };
@@ -176,7 +178,8 @@ impl Place {
         Ok(names)
     }
 
-    /// Up to `bytes` from the start, and what the object is now. `None` for an empty one.
+    /// Reads up to `bytes` from the start, with the object's current version. An empty object gives
+    /// `None`.
     pub fn read_start(&self, bytes: usize) -> io::Result<Option<(Bytes, ObjectMeta)>> {
         if self.key.as_ref().is_empty() {
             return Err(io::Error::other("it is a bucket, not a file"));
@@ -189,7 +192,7 @@ impl Place {
         })
     }
 
-    /// Gives `take` the bytes of `range` in order. They are all of the object that `version` was.
+    /// Gives `take` the bytes of `range` in order. It fails if the object is no longer that `version`.
     pub fn read_range(
         &self,
         version: &ObjectMeta,
@@ -208,7 +211,7 @@ impl Place {
         Ok(())
     }
 
-    /// One that is absent is no error.
+    /// Removes the object. It is no error if there is none.
     pub fn remove(&self) -> io::Result<()> {
         match self.bucket.repeat(|| self.bucket.store.delete(&self.key)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),

@@ -19,7 +19,7 @@ const DEFAULT_RETRY: Duration = Duration::from_secs(120);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// A server may be silent for half of the time to retry, or for this long if that is more.
 const LEAST_SILENCE: Duration = Duration::from_secs(20);
-/// How ECS and EKS tell a container of its role.
+/// ECS and EKS tell a container of its role through these variables.
 const ROLE_VARIABLES: [(&str, AmazonS3ConfigKey); 5] = [
     ("AWS_ROLE_ARN", AmazonS3ConfigKey::RoleArn),
     ("AWS_WEB_IDENTITY_TOKEN_FILE", AmazonS3ConfigKey::WebIdentityTokenFile),
@@ -32,12 +32,12 @@ pub(super) trait Store: ObjectStore + PaginatedListStore {}
 
 impl<T: ObjectStore + PaginatedListStore> Store for T {}
 
-/// What messages say of a client.
+/// Holds what messages say of a client.
 pub(super) struct Connection {
     pub provider: Provider,
     pub bucket: String,
     pub server: String,
-    /// Such as "the keys in the environment".
+    /// This describes the credentials, for example as "the keys in the environment".
     pub credentials: String,
     pub retry: Duration,
 }
@@ -66,10 +66,8 @@ pub(super) fn connect(
         (None, _) => "a request without credentials".to_owned(),
     };
     let server = endpoint.unwrap_or_else(|| usual_server.to_owned());
-    Ok((
-        store,
-        Connection { provider, bucket: bucket.to_owned(), server, credentials, retry: time },
-    ))
+    let bucket = bucket.to_owned();
+    Ok((store, Connection { provider, bucket, server, credentials, retry: time }))
 }
 
 struct Client<'a> {
@@ -81,7 +79,7 @@ struct Client<'a> {
     options: ClientOptions,
 }
 
-/// With where its keys were found, if it has any.
+/// Holds a client, and says where its keys were found, if it has any.
 type Built = Result<(Box<dyn Store>, Option<String>), String>;
 
 impl Client<'_> {
@@ -154,7 +152,8 @@ impl Client<'_> {
     }
 }
 
-/// A fault does not quote it, since it may hold a password.
+/// Returns the endpoint that the settings or the environment name. An error does not quote it, since
+/// it may hold a password.
 fn endpoint(provider: Provider, settings: &Settings) -> Result<Option<String>, String> {
     let names: &[_] = match provider {
         Provider::S3 => &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"],
@@ -169,10 +168,10 @@ fn endpoint(provider: Provider, settings: &Settings) -> Result<Option<String>, S
     checked_endpoint(&given).map(Some).ok_or_else(fault)
 }
 
-/// What an endpoint must be, for messages.
+/// Says in error messages what an endpoint must be.
 pub const ENDPOINT: &str = "a URL such as https://host:9000, with no user, password or query";
 
-/// The URL in its usual form, if it can be an endpoint.
+/// Returns the URL in its usual form, if it can be an endpoint.
 pub fn checked_endpoint(text: &str) -> Option<String> {
     let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))?;
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~:/[]".contains(&byte);

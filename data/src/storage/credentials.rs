@@ -15,12 +15,12 @@ const AWS_KEYS: [&str; 3] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_
 
 type Environment = fn(&str) -> Option<String>;
 
-/// Not `Debug`, so that it cannot be printed.
+/// The keys do not implement `Debug`, so that they cannot be printed.
 pub(super) struct AwsKeys {
     pub id: String,
     pub secret: String,
     pub token: Option<String>,
-    /// Where they were found, for messages.
+    /// This says in messages where the keys were found.
     pub origin: String,
 }
 
@@ -33,8 +33,8 @@ pub(super) fn kind(provider: Provider, settings: &Settings) -> Result<Credential
     known.map(|&(_, kind)| kind).ok_or(format!("{name} must be keys, instance or anonymous"))
 }
 
-/// Those of the file or profile that the settings name, else the environment's, else those of the
-/// file that AWS's tools use.
+/// Returns the keys of the file or profile that the settings name, else the environment's, else those
+/// of the file that AWS's tools use.
 pub(super) fn aws_keys(settings: &Settings, variable: Environment) -> Result<AwsKeys, String> {
     let in_environment = AWS_KEYS.map(variable);
     let names_a_file = settings.credentials_path.is_some() || settings.profile.is_some();
@@ -53,7 +53,7 @@ pub(super) fn aws_keys(settings: &Settings, variable: Environment) -> Result<Aws
     checked(AWS_KEYS.map(|name| section.remove(name)), origin)
 }
 
-/// A service account's key, or the file that `gcloud auth application-default login` writes.
+/// Reads a service account's key, or the file that `gcloud auth application-default login` writes.
 pub(super) fn google_key_file(
     settings: &Settings,
     variable: Environment,
@@ -106,7 +106,7 @@ fn checked(keys: [Option<String>; 3], origin: String) -> Result<AwsKeys, String>
     }
 }
 
-/// The values of one section, by their keys in upper case.
+/// Returns the values of one section, by their keys in upper case.
 fn ini_section(text: &str, name: &str) -> HashMap<String, String> {
     let (mut values, mut is_inside) = (HashMap::new(), false);
     for line in text.split(['\r', '\n']).map(str::trim) {
@@ -153,10 +153,8 @@ mod tests {
             (google_key_file(&settings, empty).err(), "gcp.gcp_credentials_path"),
         ] {
             let fault = fault.unwrap();
-            assert!(
-                fault.starts_with("no credentials are given") && fault.contains(way),
-                "{fault}"
-            );
+            assert!(fault.starts_with("no credentials are given"), "{fault}");
+            assert!(fault.contains(way), "{fault}");
         }
     }
 

@@ -1,4 +1,4 @@
-//! Local files that are still being written.
+//! Replaces files atomically: a draft takes its target's place once it is whole.
 //!
 //! A draft lies beside its target, locked for as long as its writer lives. So the next process to
 //! write in that folder can tell which drafts a kill has left, and removes them.
@@ -12,19 +12,64 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tempfile::NamedTempFile;
 
+use super::{OnDisk, is_remote, write_with};
+
 const ENDING: &str = ".baton-partial";
 
+/// A draft is a local file. It goes when it is dropped, unless it has taken its target's place.
+pub struct Draft {
+    file: DraftFile,
+    target: PathBuf,
+}
+
+enum DraftFile {
+    BesideTarget(NamedTempFile),
+    ForBucket(OnDisk),
+}
+
+impl Draft {
+    /// Begins a draft, and creates the folders on the way to `target`.
+    pub fn of(target: &Path) -> io::Result<Self> {
+        let file = match is_remote(target) {
+            true => DraftFile::ForBucket(OnDisk::temporary()?),
+            false => DraftFile::BesideTarget(begin_in(target.parent().unwrap_or(target))?),
+        };
+        Ok(Self { file, target: target.to_owned() })
+    }
+
+    /// Returns the file to write.
+    pub fn path(&self) -> &Path {
+        match &self.file {
+            DraftFile::BesideTarget(file) => file.path(),
+            DraftFile::ForBucket(file) => file,
+        }
+    }
+
+    /// Replaces the target. A kill or a loss of power leaves the old one or the new.
+    pub fn finish(self) -> io::Result<()> {
+        let mut written = File::open(self.path())?;
+        match self.file {
+            DraftFile::BesideTarget(file) => {
+                written.sync_all().and_then(|()| Ok(file.persist(&self.target).map(drop)?))
+            }
+            DraftFile::ForBucket(_) => {
+                write_with(&self.target, |object| io::copy(&mut written, object).map(drop))
+            }
+        }
+    }
+}
+
 struct Own {
-    /// Some may have gone.
+    /// Some of these drafts may no longer exist.
     drafts: Vec<PathBuf>,
-    /// Each is looked through once, since it may get a million files.
+    /// These folders were searched for abandoned drafts. Each is searched once, since it may get a
+    /// million files.
     folders: BTreeSet<PathBuf>,
 }
 
 static OWN: Mutex<Own> = Mutex::new(Own { drafts: Vec::new(), folders: BTreeSet::new() });
 
-/// A new draft, which goes when it is dropped unless it is persisted. Creates the folders on the way.
-pub fn begin_in(folder: &Path) -> io::Result<NamedTempFile> {
+fn begin_in(folder: &Path) -> io::Result<NamedTempFile> {
     fs::create_dir_all(folder)?;
     let (mut builder, mut own) = (tempfile::Builder::new(), own());
     if own.folders.insert(folder.to_owned()) {
@@ -44,7 +89,7 @@ pub fn begin_in(folder: &Path) -> io::Result<NamedTempFile> {
     }
 }
 
-/// Whether the name is that of a draft.
+/// Tells whether the name is that of a draft.
 pub fn is_draft(file: &Path) -> bool {
     file.as_os_str().as_encoded_bytes().ends_with(ENDING.as_bytes())
 }

@@ -1,4 +1,4 @@
-//! A client's errors in the user's terms.
+//! Explains a client's errors in the user's terms.
 //!
 //! Of a server's answer only the status and the error's code are kept. The rest may repeat the
 //! request, with its key's id and token.
@@ -12,26 +12,27 @@ use object_store::client::HttpError;
 use super::Provider;
 use super::connect::Connection;
 
-/// The library's error type with the status is private, so that is read from its text.
+/// The status follows this in an error's text. It is read from there, since the library's type is
+/// private.
 const BEFORE_STATUS: &str = "non-2xx status code: ";
 const BARE_REDIRECT: &str = "redirect without LOCATION";
 
 static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
 
-/// Whether this process has given up on a server that failed. An error is then no fault of the user's input,
-/// whichever file it names.
+/// Tells whether this process has given up on a server that failed. An error is then no fault of the
+/// user's input, whichever file it names.
 pub fn has_given_up() -> bool {
     HAS_GIVEN_UP.load(Ordering::Relaxed)
 }
 
-/// The code of the error in a server's answer, such as `NoSuchKey`.
+/// Returns the code of the error in a server's answer, such as `NoSuchKey`.
 pub(super) fn code(error: &object_store::Error) -> Option<String> {
     let text = error.to_string();
     let (code, _) = text.split_once("<Code>")?.1.split_once("</Code>")?;
     code.bytes().all(|byte| byte.is_ascii_alphanumeric()).then(|| code.to_owned())
 }
 
-/// Whether the connection failed, so that there is no whole answer.
+/// Tells whether the connection failed, so that there is no whole answer.
 pub(super) fn is_unanswered(error: &object_store::Error) -> bool {
     causes(error).any(|cause| cause.is::<HttpError>())
 }
@@ -40,8 +41,9 @@ fn causes(error: &object_store::Error) -> impl Iterator<Item = &(dyn Error + 'st
     std::iter::successors(Some(error as &dyn Error), |&cause| cause.source())
 }
 
-/// The kind is `NotFound` only if the server itself says that the object is absent. A gateway's
-/// bare 404, or a bucket that has gone, must not pass for a missing file.
+/// Turns a client's error into a message for the user. The kind is `NotFound` only if the server
+/// itself says that the object is absent. A gateway's bare 404, or a bucket that has gone, must not
+/// pass for a missing file.
 pub(super) fn explain(error: &object_store::Error, connection: &Connection) -> io::Error {
     let Connection { provider, bucket, server, credentials, retry } = connection;
     let (text, code, block) = (error.to_string(), code(error), provider.block());

@@ -1,4 +1,4 @@
-//! Whether each of many files exists, without a request for each.
+//! Tells whether each of many files exists, without a request for each.
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
@@ -12,7 +12,7 @@ use crate::{Error, Result};
 pub(crate) struct Lookup(HashMap<PathBuf, HashSet<String>>);
 
 impl Lookup {
-    /// Fails only if a bucket cannot be listed.
+    /// Tells whether a file exists. It fails only if a bucket cannot be listed.
     pub fn is_file(&mut self, path: &Path) -> Result<bool> {
         if !super::is_remote(path) {
             return Ok(path.is_file());

@@ -1,4 +1,5 @@
-//! Files by their paths, wherever they are kept. Every dataset is read through these functions.
+//! Reads and writes files by their paths, wherever they are kept. Every dataset is read through these
+//! functions.
 //!
 //! A path is local, or `s3://bucket/key` or `gs://bucket/key`. Calls block, and any thread may make
 //! them. No error holds a credential, or repeats the path. For a bucket, the kind `NotFound` means
@@ -31,23 +32,23 @@ pub use settings::{Credentials, Provider, Settings};
 use upload::Upload;
 use walkdir::{DirEntry, WalkDir};
 
-/// What is at a path.
+/// Says what is at a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// Or anything else that is no folder.
+    /// Anything that is not a folder counts as a file.
     File,
-    /// In a bucket, a prefix with anything under it.
+    /// In a bucket, a folder is a prefix with anything under it.
     Folder,
 }
 
-/// A file that other libraries can open by its path, for as long as this value lives.
+/// Holds a file that other libraries can open by its path, for as long as this value lives.
 pub struct OnDisk {
     path: PathBuf,
     _temporary: Option<File>,
 }
 
 impl OnDisk {
-    /// An empty file in `TMPDIR`. It has no name there, so not even a kill leaves it behind.
+    /// Creates an empty file in `TMPDIR`. It has no name there, so not even a kill leaves it behind.
     pub fn temporary() -> io::Result<Self> {
         temporary_file().map(Self::of_nameless)
     }
@@ -65,7 +66,7 @@ impl Deref for OnDisk {
     }
 }
 
-/// Whether the path is in a bucket.
+/// Tells whether the path is in a bucket.
 pub fn is_remote(path: &Path) -> bool {
     address::provider_of(path).is_some()
 }
@@ -78,7 +79,7 @@ pub fn open(path: &Path) -> io::Result<Reader> {
     }
 }
 
-/// A file's whole contents.
+/// Returns a file's whole contents.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     let mut contents = Vec::new();
     match Place::of(path)? {
@@ -88,7 +89,8 @@ pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     Ok(contents)
 }
 
-/// The file itself if it is local, or else a temporary copy. It is open at its start.
+/// Opens the file itself if it is local, or else a temporary copy. The result is positioned at its
+/// start.
 pub fn fetch(path: &Path) -> io::Result<File> {
     let Some(place) = Place::of(path)? else { return open_local(path) };
     let mut copy = temporary_file()?;
@@ -96,7 +98,7 @@ pub fn fetch(path: &Path) -> io::Result<File> {
     copy.rewind().map(|()| copy)
 }
 
-/// The same by a path. That of a copy does not have the file's name or ending.
+/// Works as [`fetch`] does, but gives a path. A copy's path does not have the file's name or ending.
 fn on_disk(path: &Path) -> io::Result<OnDisk> {
     match is_remote(path) {
         true => fetch(path).map(OnDisk::of_nameless),
@@ -104,8 +106,8 @@ fn on_disk(path: &Path) -> io::Result<OnDisk> {
     }
 }
 
-/// The same for a loader that may skip files. The inner error is that file's own fault. One of the
-/// server or of this machine must end the run, or else it would change the result.
+/// Fetches a file for a loader that may skip files. The inner error is that file's own fault. A fault
+/// of the server or of this machine must end the run, since skipping would change the result.
 pub(crate) fn on_disk_or_reason(path: &Path) -> crate::Result<Result<OnDisk, String>> {
     match on_disk(path) {
         Ok(file) => Ok(Ok(file)),
@@ -121,14 +123,15 @@ pub fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
     write_with(path, |file| file.write_all(contents))
 }
 
-/// The same with what `fill` writes. The file appears whole or not at all.
+/// Writes a file with what `fill` gives, and makes the folders on the way. It appears whole or not at
+/// all.
 pub fn write_with(
     path: &Path,
     fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> io::Result<()> {
     let Some(place) = Place::of(path)? else {
-        let mut draft = drafts::begin_in(path.parent().unwrap_or(path))?;
-        return fill(draft.as_file_mut()).and_then(|()| Ok(draft.persist(path).map(drop)?));
+        let draft = drafts::Draft::of(path)?;
+        return fill(&mut File::create(draft.path())?).and_then(|()| draft.finish());
     };
     if place.key.as_ref().is_empty() {
         return Err(io::Error::other("it is a bucket, not a file"));
@@ -143,7 +146,8 @@ pub fn remove(path: &Path) -> io::Result<()> {
     Place::of(path)?.map_or_else(|| fs::remove_file(path), |place| place.remove())
 }
 
-/// All files in and under a folder, sorted, without hidden ones. A file gives itself.
+/// Lists all files in and under a folder, sorted, without hidden ones. A file's path gives that file
+/// alone.
 pub fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     match Place::of(path)? {
@@ -163,7 +167,7 @@ pub fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-/// `None` if nothing is there.
+/// Tells what is at a path, or returns `None` if nothing is there.
 pub fn kind(path: &Path) -> io::Result<Option<Kind>> {
     if let Some(place) = Place::of(path)? {
         return place.kind();
@@ -177,7 +181,7 @@ pub fn kind(path: &Path) -> io::Result<Option<Kind>> {
     }
 }
 
-/// Whether there is a file or a folder.
+/// Tells whether there is a file or a folder.
 pub fn exists(path: &Path) -> io::Result<bool> {
     Ok(kind(path)?.is_some())
 }
@@ -190,7 +194,7 @@ fn open_local(path: &Path) -> io::Result<File> {
     File::open(path)
 }
 
-/// Follows links, but not round a loop.
+/// Adds the files under a local path to `found`. It follows links, but not round a loop.
 fn add_local_files(path: &Path, found: &mut Vec<PathBuf>) -> io::Result<()> {
     let is_hidden = |place: &Path| {
         place != path && place.file_name().is_some_and(|name| name.as_encoded_bytes()[0] == b'.')
@@ -212,7 +216,7 @@ fn add_local_files(path: &Path, found: &mut Vec<PathBuf>) -> io::Result<()> {
     Ok(())
 }
 
-/// One request for a file of up to a part, and several at once for a larger one.
+/// Downloads a file of up to one part in one request, and a larger one in several at once.
 fn download(place: &Place, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
     let Some((start, version)) = place.read_start(PART_BYTES)? else { return Ok(()) };
     take(&start)?;
@@ -223,7 +227,7 @@ fn temporary_file() -> io::Result<File> {
     tempfile::tempfile().map_err(no_temporary_file)
 }
 
-/// Of another kind than the cause, which may be `NotFound`.
+/// Explains a failed temporary file. The error drops the cause's kind, which may be `NotFound`.
 fn no_temporary_file(error: io::Error) -> io::Error {
     io::Error::other(format!(
         "cannot write a temporary file in {}: {error}. Make room there, or set TMPDIR",

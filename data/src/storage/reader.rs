@@ -1,4 +1,4 @@
-//! Reading a file that is local or in a bucket.
+//! Reads a file that is local or in a bucket.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
@@ -8,10 +8,10 @@ use object_store::ObjectMeta;
 
 use super::bucket::{PART_BYTES, Place};
 
-/// What is fetched at first and after a jump. Reading straight on doubles it, up to a part.
+/// This much is fetched at first and after a seek. Reading straight on doubles it, up to a part.
 const FIRST_WINDOW: usize = 256 << 10;
 
-/// An open file. A local one is not buffered; one in a bucket is fetched piece by piece.
+/// Reads an open file. A local one is not buffered; one in a bucket is fetched piece by piece.
 pub struct Reader(Source);
 
 enum Source {
@@ -24,7 +24,7 @@ struct Object {
     place: Place,
     version: ObjectMeta,
     position: u64,
-    /// The bytes that were fetched last, and where they begin.
+    /// The window holds the bytes that were fetched last. They begin at `start`.
     window: Bytes,
     start: u64,
 }

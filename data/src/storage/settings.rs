@@ -1,20 +1,20 @@
-//! How a provider's buckets are reached. No setting is a secret, so all may be logged and saved.
+//! Says how a provider's buckets are reached. No setting is a secret, so all may be logged and saved.
 
 use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// Who keeps a bucket.
+/// A provider is the service that keeps a bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Provider {
-    /// Amazon S3, or any server that speaks its API.
+    /// This is Amazon S3, or any server that speaks its API.
     S3,
-    /// Google Cloud Storage.
+    /// This is Google Cloud Storage.
     Google,
 }
 
 impl Provider {
-    /// How its paths begin.
+    /// Returns the prefix of the provider's paths.
     pub fn scheme(self) -> &'static str {
         match self {
             Self::S3 => "s3://",
@@ -22,7 +22,7 @@ impl Provider {
         }
     }
 
-    /// The config's block with its settings.
+    /// Returns the name of the config block that has the provider's settings.
     pub fn block(self) -> &'static str {
         match self {
             Self::S3 => "s3",
@@ -30,47 +30,49 @@ impl Provider {
         }
     }
 
-    /// The variable that stands in for one of that block's keys.
+    /// Returns the environment variable that stands in for one key of the provider's config block.
     pub(super) fn variable_for(self, key: &str) -> String {
         format!("BATON_{}_{key}", self.block()).to_uppercase()
     }
 }
 
-/// Where credentials come from.
+/// Says where credentials come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Credentials {
-    /// A file or the environment.
+    /// Keys come from a file or the environment.
     Keys,
-    /// The role of the cloud's machine or container. Only this asks a metadata address.
+    /// The role of the cloud's machine or container gives them. Only this choice asks a metadata
+    /// address.
     Instance,
-    /// Nowhere, for a public bucket.
+    /// A public bucket needs no credentials.
     Anonymous,
 }
 
 impl Credentials {
-    /// Each with its name.
+    /// Lists every choice with its name in a config.
     pub const ALL: [(&str, Self); 3] =
         [("keys", Self::Keys), ("instance", Self::Instance), ("anonymous", Self::Anonymous)];
 }
 
-/// What is `None` comes from the environment, or has its default.
+/// Says how to reach a provider. A setting that is `None` comes from the environment, or has its
+/// default.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
-    /// The URL of another server than the provider's own.
+    /// This is the URL of a server to use in place of the provider's own.
     pub endpoint: Option<String>,
-    /// For S3.
+    /// Only S3 has a region.
     pub region: Option<String>,
-    /// By default, [`Credentials::Keys`].
+    /// The default is [`Credentials::Keys`].
     pub credentials: Option<Credentials>,
-    /// AWS's shared credentials file, or Google's key file.
+    /// This is AWS's shared credentials file, or Google's key file.
     pub credentials_path: Option<PathBuf>,
-    /// For S3: the section of that file.
+    /// For S3, the profile names a section of the credentials file.
     pub profile: Option<String>,
-    /// How long a request that fails for a passing reason is tried again.
+    /// A request that fails for a transient reason is retried for this long.
     pub retry: Option<Duration>,
 }
 
-/// One that is blank counts as not set.
+/// Reads an environment variable. One that is blank counts as not set.
 pub(super) fn variable(name: &str) -> Option<String> {
     Some(env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
 }

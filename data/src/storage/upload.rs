@@ -1,4 +1,4 @@
-//! Writing an object. It appears whole or not at all, and a large one goes up in parts.
+//! Writes an object. It appears whole or not at all, and a large one goes up in parts.
 
 use std::io::{self, Write};
 
@@ -6,10 +6,10 @@ use object_store::{ObjectStoreExt, WriteMultipart};
 
 use super::bucket::{PART_BYTES, PARTS_AT_ONCE, Place};
 
-/// One that is dropped before it is finished is withdrawn.
+/// An upload that is dropped before it is finished is aborted.
 pub(super) struct Upload {
     place: Place,
-    /// All that was written, while that is less than a part.
+    /// This holds all that was written, while that is less than a part.
     start: Vec<u8>,
     parts: Option<WriteMultipart>,
 }

@@ -1,4 +1,4 @@
-//! A stretch of a video stream's packets, listed without decoding.
+//! Lists a stretch of a video stream's packets, without decoding them.
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -15,7 +15,7 @@ const KEPT_BYTES: usize = 64 << 20;
 
 pub(super) struct Clip<'a> {
     pub coding: Coding,
-    /// One per packet, in decoding order.
+    /// There is one entry per packet, in decoding order.
     pub entries: Vec<Entry>,
     kept: Option<Vec<Packet>>,
     path: &'a Path,

@@ -13,12 +13,12 @@ use super::picture::{Converter, Orientation};
 use super::source::Source;
 use super::{Fault, Result, check_size, decode, ffi};
 
-/// Formats that hold their own pictures. Playlists, which name other files or URLs, are not here.
+/// These formats hold their own pictures. Playlists, which name other files or URLs, are left out.
 const FORMATS: &str = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,dv,nut,ivf,yuv4mpegpipe,h264,\
     hevc,m4v,mpegvideo,mjpeg,gif,apng,jpeg_pipe,png_pipe,webp_pipe,bmp_pipe,ppm_pipe,\
     pgm_pipe,pbm_pipe,gif_pipe";
 
-/// What decoding a stream takes, beside its packets.
+/// Holds what decoding a stream takes, beside its packets.
 #[derive(Clone)]
 pub(super) struct Coding {
     pub parameters: codec::Parameters,
@@ -32,7 +32,7 @@ impl Coding {
     }
 }
 
-/// The video stream of one open file.
+/// Reads the video stream of one open file.
 pub(super) struct VideoFile<'a> {
     pub path: &'a Path,
     pub stop: &'a AtomicBool,
@@ -47,7 +47,8 @@ impl<'a> VideoFile<'a> {
         Self::of(Source::open(path)?, path, stop)
     }
 
-    /// FFmpeg gets the open file and never its name, which it might take for a URL or a pattern.
+    /// Reads the container's header. FFmpeg gets the open file and never its name, which it might
+    /// take for a URL or a pattern.
     pub fn of(source: Source, path: &'a Path, stop: &'a AtomicBool) -> Result<Self> {
         let mut input = read_header(source.file)?;
         let is_mp4 = input.format().name().starts_with("mov");
@@ -71,7 +72,8 @@ impl<'a> VideoFile<'a> {
         Ok(Self { path, stop, coding, input, stream: index, has_sample_table })
     }
 
-    /// Never an empty packet, which holds no picture and would tell a decoder that all has ended.
+    /// Returns the stream's next packet. It skips empty ones, which hold no picture and would tell a
+    /// decoder that the stream has ended.
     pub fn next_packet(&mut self) -> Result<Option<Packet>> {
         loop {
             check_running(self.stop)?;
@@ -88,18 +90,18 @@ impl<'a> VideoFile<'a> {
         }
     }
 
-    /// A tag of the whole file, by its name in any letter case.
+    /// Returns a tag of the whole file, by its name in any letter case.
     pub fn tag(&self, name: &str) -> Option<String> {
         // The library hands a file's bytes over as text without checking them.
         self.input.metadata().get(name).map(|text| String::from_utf8_lossy(text.as_bytes()).into())
     }
 
-    /// Every packet in decoding order, where the header lists them all.
+    /// Lists every packet in decoding order, if the header has them all.
     pub fn sample_table(&mut self) -> Option<Vec<ffi::Sample>> {
         self.has_sample_table.then(|| ffi::sample_table(&mut self.input, self.stream))
     }
 
-    /// Whether reading now goes on from `keyframe`, or from one before it.
+    /// Seeks, and tells whether reading now goes on from `keyframe` or from one before it.
     pub fn seek(&mut self, keyframe: &ffi::Sample) -> bool {
         ffi::seek_back(&mut self.input, self.stream, keyframe.timestamp)
     }
@@ -114,13 +116,14 @@ fn read_header(file: File) -> Result<Input> {
     options.set("format_whitelist", FORMATS);
     options.set("protocol_whitelist", "none");
     ffi::read_header(StreamIo::from_read_seek(file)?, options).map_err(|error| match error {
-        // The answer for a format that is not on the list.
+        // FFmpeg gives this answer for a format that is not on the list.
         Error::Other { errno: EINVAL } => Fault::Unrecognised(Error::InvalidData),
         error => Fault::Unrecognised(error),
     })
 }
 
-/// The one marked as the default, else the largest, else the first. Never cover art.
+/// Picks the video stream that is marked as the default, else the largest, else the first. It never
+/// picks cover art.
 fn video_stream(input: &Input) -> Result<Stream<'_>> {
     let videos = input.streams().filter(|stream| {
         stream.parameters().medium() == media::Type::Video

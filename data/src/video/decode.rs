@@ -12,10 +12,10 @@ use super::index::Index;
 use super::picture::Converter;
 use super::{Fault, Keep, MAX_PIXELS, Result, ffi};
 
-/// The most pictures that H.264 holds back for reordering.
+/// H.264 holds back at most this many pictures for reordering.
 const REORDER_PACKETS: usize = 16;
 
-/// Decodes only what `frames` need. `None` when the decoder does not bear the index out.
+/// Decodes only what `frames` need. It returns `None` if the decoder's output contradicts the index.
 pub(super) fn from_keyframes<T: Clone>(
     clip: &Clip,
     index: &Index,
@@ -63,7 +63,7 @@ fn decode_runs<T: Clone>(
     Ok(wanted.into_images().filter(|_| !is_interlaced && !decoder.met_damage))
 }
 
-/// The number of frames in a full decode, which is at least 1.
+/// Returns the number of frames in a full decode, which is at least 1.
 pub(super) fn count_frames(clip: &Clip) -> Result<usize> {
     decode_in_order(clip, usize::MAX, |_, _| Ok(()))
 }
@@ -110,7 +110,7 @@ pub(super) fn verify(clip: &Clip) -> Result<()> {
     }
 }
 
-/// The one picture in `bytes`, which are under 2 GiB and have no container.
+/// Decodes the one picture in `bytes`, which are under 2 GiB and have no container.
 pub(super) fn still(codec: Id, configuration: &[u8], bytes: &[u8]) -> Result<frame::Video> {
     let mut decoder = Decoder::open(&ffi::parameters(codec, configuration)?, true)?;
     if bytes.is_empty() {
@@ -128,7 +128,7 @@ pub(super) fn still(codec: Id, configuration: &[u8], bytes: &[u8]) -> Result<fra
     Ok(decoder.picture)
 }
 
-/// For every decoder, so that none allocates a frame past the limit.
+/// Returns the options that every decoder gets, so that none allocates a frame past the limit.
 pub(super) fn options() -> Dictionary<'static> {
     let mut options = Dictionary::new();
     // Clips are decoded side by side, which scales better than threads within one.
@@ -155,7 +155,7 @@ fn decode_in_order(
     if count.get() == 0 { Err(decoder.why_no_picture()) } else { Ok(count.get()) }
 }
 
-/// The pictures asked for, by timestamp or number, filled in as they go by. A key may repeat.
+/// Collects the pictures that were asked for, by timestamp or number, as they go by. A key may repeat.
 struct Wanted<'a, T> {
     slots: Vec<(i64, Option<T>)>,
     keep: Keep<'a, T>,
@@ -191,12 +191,12 @@ struct Decoder {
     inner: decoder::Opened,
     picture: frame::Video,
     met_damage: bool,
-    /// Some of that was a part of the codec that FFmpeg does not have.
+    /// It is set if some of the damage was really a part of the codec that FFmpeg does not have.
     lacks_feature: bool,
 }
 
 impl Decoder {
-    /// A strict one patches nothing up: from half of a JPEG file it gives no picture.
+    /// Opens a decoder. A strict one patches nothing up: from half of a JPEG file it gives no picture.
     ///
     /// Each clip gets a new one, or what fills a damaged picture could depend on the clip before.
     fn open(parameters: &codec::Parameters, is_strict: bool) -> Result<Self> {

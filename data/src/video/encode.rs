@@ -12,7 +12,7 @@ use super::{Fault, Result};
 use crate::image::Image;
 
 const FRAME_SECONDS: Rational = Rational(1, 8);
-/// From 1 (finest) to 31.
+/// The quantiser's scale goes from 1 (finest) to 31.
 const QUANTISER: i32 = 2;
 
 /// Writes `images`, which are of one size, as an MP4 file.
@@ -41,7 +41,7 @@ pub(crate) fn write_mp4(path: &Path, images: &[Image]) -> Result<()> {
     Ok(output.write_trailer()?)
 }
 
-/// The contents of a PNG file.
+/// Encodes an image as the contents of a PNG file.
 pub(crate) fn png(image: &Image) -> Result<Vec<u8>> {
     super::initialise();
     let codec = encoder::find(codec::Id::PNG).ok_or(Error::EncoderNotFound)?;

@@ -14,10 +14,11 @@ use super::ffi::Sample;
 use super::index::{self, Index};
 use super::{Keep, Result, decode};
 
-/// Packets on each side of a frame's own: several times as far as encoders move a picture.
+/// This many packets are read on each side of a frame's own, which is several times as far as
+/// encoders move a picture.
 const MARGIN: usize = 64;
 
-/// An excerpt is held in memory.
+/// An excerpt has at most this many bytes, since it is held in memory.
 const MOST_PART_BYTES: usize = 256 << 20;
 
 pub(super) struct Excerpts {
@@ -28,7 +29,8 @@ pub(super) struct Excerpts {
 }
 
 impl Excerpts {
-    /// `None` when the header does not tell enough, or they would be most of the file.
+    /// Chooses the excerpts. It returns `None` if the header does not tell enough, or if they would
+    /// be most of the file.
     pub fn plan(file: &mut VideoFile, choose: &dyn Fn(usize) -> Vec<usize>) -> Option<Self> {
         if !index::shows_every_packet(file.coding.parameters.id()) {
             return None;
@@ -63,7 +65,8 @@ impl Excerpts {
         is_worthwhile.then_some(Self { samples, parts })
     }
 
-    /// `None` when the packets or the decoder do not bear the header out. Leaves `file` anywhere.
+    /// Decodes the chosen frames, and leaves `file` at any position. It returns `None` if the packets
+    /// or the decoder contradict the header.
     pub fn decode<T: Clone>(&self, file: &mut VideoFile, keep: Keep<T>) -> Result<Option<Vec<T>>> {
         // Frames that are lost before the first whole picture would shift every number.
         let opening = self.read(file, 0..MARGIN.min(self.samples.len()))?;

@@ -1,26 +1,26 @@
-//! Reads the tags of an EXIF block, or of a TIFF file, whose layout that has.
+//! Reads the tags of an EXIF block or of a TIFF file, which have the same layout.
 
 use super::picture::Orientation;
 
 const ORIENTATION_TAG: u16 = 0x112;
 const ENTRY_BYTES: usize = 12;
 
-/// `None` when the block states none, or is damaged.
+/// Returns the block's orientation, or `None` if it states none or is damaged.
 pub(super) fn orientation(exif: &[u8]) -> Option<Orientation> {
     // Some writers keep the prefix that the block has in a JPEG file.
     let tiff = exif.strip_prefix(b"Exif\0\0").unwrap_or(exif);
     Orientation::of_exif(Directory::first(tiff)?.value(ORIENTATION_TAG)?)
 }
 
-/// The tags of one picture.
+/// Holds the tags of one picture.
 pub(super) struct Directory<'a> {
     tiff: &'a [u8],
-    /// Each is a tag, a type, a count, and the values or their place.
+    /// Each entry has a tag, a type, a count, and the values or their offset.
     entries: &'a [[u8; ENTRY_BYTES]],
 }
 
 impl<'a> Directory<'a> {
-    /// `None` when it goes past the end.
+    /// Returns the first directory, or `None` if it goes past the end.
     pub fn first(tiff: &'a [u8]) -> Option<Self> {
         let empty = Self { tiff, entries: &[] };
         let (count, rest) = tiff.get(empty.number(tiff.get(4..8)?)..)?.split_at_checked(2)?;
@@ -31,7 +31,7 @@ impl<'a> Directory<'a> {
         self.entries.iter().find(|entry| self.number(&entry[..2]) == usize::from(tag))
     }
 
-    /// `None` when the tag is absent, holds no whole numbers, or goes past the end.
+    /// Returns a tag's values, or `None` if it is absent, holds no whole numbers, or goes past the end.
     pub fn values(&self, tag: u16) -> Option<impl Iterator<Item = usize>> {
         let entry = self.entry(tag)?;
         let width = match self.number(&entry[2..4]) {
@@ -50,7 +50,7 @@ impl<'a> Directory<'a> {
         self.values(tag)?.next()
     }
 
-    /// A number's bytes, which are given from the lowest up, in this file's order.
+    /// Puts a number's little-endian bytes into this file's byte order.
     pub fn in_order<const N: usize>(&self, mut bytes: [u8; N]) -> [u8; N] {
         if !self.is_little_endian() {
             bytes.reverse();

@@ -1,4 +1,4 @@
-//! What ffmpeg-next has no safe call for.
+//! Wraps the FFmpeg functions for which ffmpeg-next has no safe call.
 #![allow(unsafe_code)]
 
 use std::ffi::c_int;
@@ -12,18 +12,18 @@ use ffmpeg_next::{Dictionary, Error, Packet, codec, color, ffi, frame, media};
 
 use super::hdr::Signal;
 
-/// 1.0 in swscale's 16.16 fixed point.
+/// This is 1.0 in swscale's 16.16 fixed point.
 const UNCHANGED: c_int = 1 << 16;
 
-/// A packet as an MP4 header lists it.
+/// A sample is a packet as an MP4 header lists it.
 pub(super) struct Sample {
-    /// In the file.
+    /// This is the packet's byte offset in the file.
     pub position: i64,
     pub bytes: usize,
-    /// When it is decoded.
+    /// This is the time at which the packet is decoded.
     pub timestamp: i64,
     pub is_key: bool,
-    /// False when an edit list hides its picture.
+    /// It is false if an edit list hides the packet's picture.
     pub is_shown: bool,
 }
 
@@ -71,14 +71,15 @@ pub(super) fn read_only_stream(input: &mut Input, wanted: usize) {
     }
 }
 
-/// The stated width and height, or 0 where they are unknown.
+/// Returns the stated width and height, or 0 where they are unknown.
 pub(super) fn frame_size(parameters: &codec::Parameters) -> (usize, usize) {
     // SAFETY: the pointer is to the struct inside `parameters`, which is borrowed for this read.
     let stated = unsafe { &*parameters.as_ptr() };
     (stated.width.max(0) as usize, stated.height.max(0) as usize)
 }
 
-/// Of a video stream that no container describes. `configuration` is what FFmpeg calls extradata.
+/// Makes the parameters of a video stream that no container describes. `configuration` is what FFmpeg
+/// calls extradata.
 pub(super) fn parameters(id: codec::Id, configuration: &[u8]) -> Result<codec::Parameters, Error> {
     let mut parameters = codec::Parameters::new();
     parameters.set_medium(media::Type::Video);
@@ -119,7 +120,7 @@ pub(super) fn sample_table(input: &mut Input, stream: usize) -> Vec<Sample> {
     samples.collect()
 }
 
-/// Goes to the last keyframe up to `timestamp`, in the stream's own units. False on failure.
+/// Goes to the last keyframe up to `timestamp`, in the stream's own units. It returns false on failure.
 pub(super) fn seek_back(input: &mut Input, stream: usize, timestamp: i64) -> bool {
     assert!(stream < input.nb_streams() as usize);
     let (stream, direction) = (stream as c_int, ffi::AVSEEK_FLAG_BACKWARD);
@@ -127,7 +128,7 @@ pub(super) fn seek_back(input: &mut Input, stream: usize, timestamp: i64) -> boo
     unsafe { ffi::av_seek_frame(input.as_mut_ptr(), stream, timestamp, direction) >= 0 }
 }
 
-/// Whether an MP4 edit list hides the packet's picture. Later pictures may still refer to it.
+/// Tells whether an MP4 edit list hides the packet's picture. Later pictures may still refer to it.
 pub(super) fn is_cut_by_edit_list(packet: &Packet) -> bool {
     // SAFETY: the pointer is to the `AVPacket` inside `packet`, which is borrowed for this read.
     let flags = unsafe { (*packet.as_ptr()).flags };
@@ -150,7 +151,7 @@ pub(super) fn signal_of_picture(picture: &frame::Video) -> Signal {
     }
 }
 
-/// Reads the two as numbers, since a file may state one that their enums lack.
+/// Reads the transfer and the primaries as numbers, since a file may state one that their enums lack.
 ///
 /// # Safety
 ///

@@ -2,13 +2,13 @@
 
 pub(super) const CAMERA_RAW: &str = "a camera's raw photograph";
 
-/// The major brands of HEIF stills. Those of sequences are not here: they are laid out as MP4 is.
+/// Lists the major brands of HEIF stills. Those of sequences are not here: they are laid out as MP4 is.
 const HEIF_BRANDS: [&[u8]; 11] = [
     b"heic", b"heix", b"heim", b"heis", b"avif", b"avci", b"vvic", b"jpeg", b"mif1", b"mif2",
     b"miaf",
 ];
 
-/// Usual forms that nothing here reads, each by some bytes and their place.
+/// Lists usual formats that nothing here reads, each with an offset and the magic bytes there.
 const UNSUPPORTED: [(usize, &[u8], &str); 15] = [
     (0, b"\xff\x0a", "JPEG XL"),
     (4, b"JXL \r\n", "JPEG XL"),
@@ -29,14 +29,14 @@ const UNSUPPORTED: [(usize, &[u8], &str); 15] = [
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Form {
-    /// Whatever FFmpeg makes of it.
+    /// FFmpeg reads the file as a stream, if it can.
     #[default]
     Stream,
-    /// A HEIC or AVIF still.
+    /// The file is a HEIC or AVIF still.
     Heif,
     Tiff,
     AnimatedWebp,
-    /// With its name.
+    /// Nothing here reads the format with this name.
     Unsupported(&'static str),
 }
 

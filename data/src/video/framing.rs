@@ -15,14 +15,14 @@ const TRANSPORT_PACKET: u64 = 188;
 pub(super) struct Framing {
     pub form: Form,
     pub is_cut_short: bool,
-    /// An MP4 file whose header does not list all of its packets.
+    /// It is set for an MP4 file whose header does not list all of its packets.
     pub is_fragmented: bool,
-    /// The start of a PNG or WebP file's EXIF block. FFmpeg reads that of a JPEG file itself.
+    /// This is the start of a PNG or WebP file's EXIF block. FFmpeg reads that of a JPEG file itself.
     pub exif: Option<Vec<u8>>,
 }
 
 impl Framing {
-    /// `file` is at its start, and is left anywhere.
+    /// Walks through `file`, which must be at its start, and leaves it at any position.
     pub fn of(file: &File) -> io::Result<Self> {
         let left = file.metadata()?.len();
         let mut walk = Walk { file: BufReader::new(file), left, found: Self::default() };
@@ -36,7 +36,7 @@ impl Framing {
     }
 }
 
-/// A step past the end of the file fails with `UnexpectedEof`.
+/// Steps through a file's parts. A step past the end fails with `UnexpectedEof`.
 struct Walk<'a> {
     file: BufReader<&'a File>,
     left: u64,
@@ -84,7 +84,7 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// A header and a segment. A live recording does not state the segment's length.
+    /// Skips a header and a segment. A live recording does not state the segment's length.
     fn matroska(&mut self) -> io::Result<()> {
         for _ in 0..2 {
             let [.., first] = self.bytes::<5>()?;
@@ -101,7 +101,8 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// A large file has several parts. One that was written to a pipe states no length.
+    /// Skips the RIFF parts, of which a large file has several. A file that was written to a pipe
+    /// states no length.
     fn avi(&mut self) -> io::Result<()> {
         while self.left >= 8 && &self.bytes()? == b"RIFF" {
             match u32::from_le_bytes(self.bytes()?) {
@@ -141,13 +142,13 @@ impl Walk<'_> {
         }
     }
 
-    /// Only up to the frame's header. FFmpeg passes over one that it does not know, without a word.
+    /// Walks only up to the frame's header. FFmpeg silently skips a header that it does not know.
     fn jpeg(&mut self) -> io::Result<()> {
         self.skip(2)?;
         while let [0xff, marker, high, low] = self.bytes()? {
             match marker {
                 0xc9..=0xcb => self.found.form = Form::Unsupported("a JPEG with arithmetic coding"),
-                // Tables, comments and the notes of applications.
+                // These are tables, comments and the notes of applications.
                 0xc4 | 0xcc | 0xdb | 0xdd | 0xe0..=0xef | 0xfe => {}
                 _ => break,
             }
@@ -156,16 +157,17 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// Some writers leave out the last byte, which marks the end, so a whole block may be last.
+    /// Walks through the blocks. Some writers leave out the byte that marks the end, so a whole block
+    /// may be last.
     fn gif(&mut self) -> io::Result<()> {
         let palette = |flags: u8| if flags & 0x80 == 0 { 0 } else { 6 << (flags & 7) };
         let [.., flags, _, _] = self.bytes::<13>()?;
         self.skip(palette(flags))?;
         while self.left > 0 {
             match self.bytes()? {
-                // An extension, and its label.
+                // An extension begins with its label.
                 [b'!'] => self.skip(1)?,
-                // A picture: its place, its palette, and the size of its codes.
+                // A picture begins with its place, its palette, and the size of its codes.
                 [b','] => {
                     let [.., flags] = self.bytes::<9>()?;
                     self.skip(palette(flags) + 1)?;
@@ -191,7 +193,7 @@ impl Walk<'_> {
         self.file.seek_relative(count as i64)
     }
 
-    /// The next bytes, up to `count`, without moving on.
+    /// Returns the next bytes, up to `count`, without moving on.
     fn peek(&mut self, count: u64) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.file.by_ref().take(count).read_to_end(&mut bytes)?;

@@ -14,9 +14,9 @@ use gamut_color::transfer::{BT1886_GAMMA, hlg_inverse_oetf, pq_eotf};
 
 use crate::image::Image;
 
-/// The reference white of ITU-R BT.2408. Below, light is in multiples of it.
+/// This is the reference white of ITU-R BT.2408. Below, light is in multiples of it.
 const WHITE_NITS: f64 = 203.0;
-/// HLG's reference display, in ITU-R BT.2100.
+/// This is the peak of HLG's reference display, in ITU-R BT.2100.
 const HLG_PEAK_NITS: f64 = 1000.0;
 const HLG_GAMMA: f64 = 1.2;
 /// Light up to here is kept. More is squeezed into the rest of SDR's range.
@@ -24,9 +24,9 @@ const KNEE: f64 = 0.75;
 /// [`BYTES`] is indexed by the root of light, which spaces its entries finely near black.
 const STEPS_PER_ROOT: f32 = 8192.0;
 
-/// Light by 16-bit signal.
+/// Maps a 16-bit PQ signal to light.
 static PQ: LazyLock<Vec<f32>> = LazyLock::new(|| light_table(pq_eotf));
-/// The display's gamma acts on each channel, as in FFmpeg's `zscale`.
+/// Maps a 16-bit HLG signal to light. The display's gamma acts on each channel, as in FFmpeg's `zscale`.
 static HLG: LazyLock<Vec<f32>> = LazyLock::new(|| {
     light_table(|signal| HLG_PEAK_NITS * hlg_inverse_oetf(signal).powf(HLG_GAMMA))
 });
@@ -41,13 +41,13 @@ fn light_table(nits: fn(f64) -> f64) -> Vec<f32> {
     (0..=u16::MAX).map(|signal| light(signal) as f32).collect()
 }
 
-/// Reinhard's curve above the knee, which it leaves at a slope of 1. It never reaches 1.
+/// Applies Reinhard's curve above the knee, which it leaves at a slope of 1. It never reaches 1.
 fn rolled_off(light: f64) -> f64 {
     let excess = (light - KNEE).max(0.0);
     light.min(KNEE) + excess / (1.0 + excess / (1.0 - KNEE))
 }
 
-/// What light a picture's RGB values stand for, in the numbers of ITU-T H.273.
+/// Says what light a picture's RGB values stand for, in the numbers of ITU-T H.273.
 #[derive(Clone, Copy)]
 pub(super) struct Signal {
     pub transfer: u16,
@@ -57,7 +57,7 @@ pub(super) struct Signal {
 impl Signal {
     pub const UNSTATED: Self = Self { transfer: 2, primaries: 2 };
 
-    /// With what it leaves unstated taken from `other`.
+    /// Fills in what this signal leaves unstated from `other`.
     pub fn or(self, other: Self) -> Self {
         let stated = |own, other| if matches!(own, 0 | 2) { other } else { own };
         Self {
@@ -73,7 +73,7 @@ pub(super) struct ToneMap {
 }
 
 impl ToneMap {
-    /// `None` for SDR. Unknown primaries are taken for BT.2020's.
+    /// Returns the tone map for a signal, or `None` for SDR. Unknown primaries are taken for BT.2020's.
     pub fn of(signal: Signal) -> Option<Self> {
         let light = match signal.transfer {
             16 => &PQ,
@@ -90,7 +90,7 @@ impl ToneMap {
         Some(Self { light, to_bt709: matrix.map(|row| row.map(|entry| entry as f32)) })
     }
 
-    /// `picture` is in `RGB48LE`. Colours that BT.709 lacks are clipped.
+    /// Maps `picture`, which is in `RGB48LE`, to SDR. Colours that BT.709 lacks are clipped.
     pub fn apply(&self, picture: &frame::Video) -> Image {
         let (width, height) = (picture.width() as usize, picture.height() as usize);
         let (mut rgb, bytes) = (vec![0; width * height * 3], &BYTES[..]);
@@ -116,6 +116,6 @@ impl ToneMap {
 #[test]
 fn highlights_keep_their_order_and_come_near_white() {
     let byte = |light: f32| BYTES[(light.sqrt() * STEPS_PER_ROOT) as usize];
-    // Reference white, and then twice and five times as bright.
+    // These are reference white, and then twice and five times as bright.
     assert_eq!([1.0, 2.0, 5.0].map(byte), [241, 251, 254]);
 }

@@ -35,8 +35,8 @@ pub(super) fn read(mut bytes: Vec<u8>, stop: &AtomicBool) -> Result<Image> {
     }
 }
 
-/// The parser refuses a whole file for an item of the type `uri `, in which recent iPhones keep
-/// notes. Under an unknown type it passes over them.
+/// Gives items of the type `uri `, in which recent iPhones keep notes, an unknown type. The parser
+/// skips those, but would refuse the whole file for a `uri ` item.
 fn rename_uri_items(bytes: &mut [u8]) {
     let mut boxes = gamut_isobmff::BoxReader::new(bytes);
     let meta = std::iter::from_fn(|| boxes.next_box().ok()?).find(|found| &found.ty == b"meta");
@@ -60,14 +60,11 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn item(&self, id: u32) -> Result<&'a Item> {
-        self.file
-            .items
-            .iter()
-            .find(|item| item.id == id)
-            .ok_or_else(|| damaged("a part is missing"))
+        let item = self.file.items.iter().find(|item| item.id == id);
+        item.ok_or_else(|| damaged("a part is missing"))
     }
 
-    /// Tiles of one size, row by row. Those at the right and the bottom may overhang.
+    /// Joins tiles of one size, row by row. Those at the right and the bottom may overhang.
     fn grid(&mut self, item: &Item) -> Result<Image> {
         let misfit = || damaged("its tiles do not make up its picture");
         let grid = ImageGrid::parse(&item.payload).map_err(|_| misfit())?;
@@ -100,7 +97,7 @@ impl<'a> Reader<'a> {
         Ok(Image { width, height, rgb })
     }
 
-    /// The file's word on `colours` goes before the coded picture's own.
+    /// Decodes one item. The `colours` that the file states win over the coded picture's own.
     fn coded(&mut self, item: &Item, colours: Option<&NclxColr>) -> Result<Image> {
         check_running(self.stop)?;
         let configuration = properties(item).find_map(|property| match property {
@@ -140,7 +137,7 @@ fn colours(item: &Item) -> Option<&NclxColr> {
     })
 }
 
-/// Cropped, turned and mirrored in the file's order. Its EXIF block only repeats this.
+/// Crops, turns and mirrors the image in the file's order. The EXIF block only repeats this.
 fn transformed(mut image: Image, item: &Item) -> Result<Image> {
     // An encoder may pad a picture beyond its stated size.
     for property in properties(item) {
@@ -164,7 +161,8 @@ fn transformed(mut image: Image, item: &Item) -> Result<Image> {
     })
 }
 
-/// An aperture is a size and the offset of its centre from the picture's, all as fractions.
+/// Crops the image to an aperture, which is a size and the offset of its centre from the picture's,
+/// all as fractions.
 fn within(image: Image, aperture: CleanAperture) -> Result<Image> {
     let span = |whole: usize, fractions: [(u32, u32); 2]| {
         let [length, offset] = fractions.map(|(n, d)| f64::from(n as i32) / f64::from(d));

@@ -1,4 +1,4 @@
-//! Which packets a frame needs, worked out without decoding.
+//! Works out which packets a frame needs, without decoding.
 
 use std::ops::Range;
 
@@ -11,11 +11,11 @@ use super::ffi;
 /// An MPEG-4 packet this small may be a placeholder, for which the decoder gives no picture.
 const MPEG4_PLACEHOLDER_BYTES: usize = 8;
 
-/// What is known about a packet before it is decoded.
+/// Describes what is known about a packet before it is decoded.
 pub(super) struct Entry {
     timestamp: Option<i64>,
     is_key: bool,
-    /// Whether it gives a picture; `None` when only the decoder can tell.
+    /// This tells whether the packet gives a picture. It is `None` if only the decoder can tell.
     is_shown: Option<bool>,
 }
 
@@ -24,7 +24,7 @@ impl Entry {
         let first_byte = packet.data().and_then(<[u8]>::first).copied().unwrap_or(0);
         let is_shown = match codec {
             _ if ffi::is_cut_by_edit_list(packet) => Some(false),
-            // The `show_frame` bit, which is clear in an alternate reference frame.
+            // This is the `show_frame` bit, which is clear in an alternate reference frame.
             Id::VP8 => Some(first_byte & 0x10 != 0),
             Id::MPEG4 => (packet.size() > MPEG4_PLACEHOLDER_BYTES).then_some(true),
             _ => shows_every_packet(codec).then_some(true),
@@ -38,29 +38,30 @@ pub(super) fn shows_every_packet(codec: Id) -> bool {
         || matches!(codec, Id::MJPEG | Id::GIF | Id::PNG | Id::WEBP)
 }
 
-/// A packet by its presentation time, and its place in decoding order.
+/// Identifies a packet by its presentation time, and its place in decoding order.
 #[derive(Clone, Copy)]
 struct Stamp {
     timestamp: i64,
     place: usize,
 }
 
-/// A clip in which every shown packet is one frame with a time of its own.
+/// Indexes a clip in which every shown packet is one frame with a time of its own.
 pub(super) struct Index {
-    /// In display order.
+    /// The frames are in display order.
     frames: Vec<Stamp>,
-    /// In decoding order. The first is the first packet.
+    /// The keyframes are in decoding order. The first is the first packet.
     keyframes: Vec<Stamp>,
     packets: usize,
 }
 
 impl Index {
-    /// `None` when the packets do not tell which frames a full decode would give.
+    /// Indexes a clip, or returns `None` if the packets do not tell which frames a full decode would
+    /// give.
     pub fn of(clip: &Clip) -> Option<Self> {
         Self::of_excerpt(clip).filter(|index| index.reaches(0))
     }
 
-    /// The same for a stretch from a keyframe on, whose first frames may refer to what it lacks.
+    /// Indexes a stretch from a keyframe on, whose first frames may refer to packets that it lacks.
     pub fn of_excerpt(clip: &Clip) -> Option<Self> {
         let (mut frames, mut keyframes) = (Vec::new(), Vec::new());
         for (place, entry) in clip.entries.iter().enumerate() {
@@ -79,7 +80,7 @@ impl Index {
         (starts_cleanly && times_differ).then_some(Self { frames, keyframes, packets })
     }
 
-    /// Whether the clip has `frame`, and all that it refers to.
+    /// Tells whether the clip has `frame`, and all that it refers to.
     pub fn reaches(&self, frame: usize) -> bool {
         self.frames.get(frame).is_some_and(|frame| self.keyframes[0].timestamp <= frame.timestamp)
     }
@@ -92,8 +93,8 @@ impl Index {
         self.frames[frame].timestamp
     }
 
-    /// The places of the packets to decode for `frames`: rising, apart, each from a keyframe.
-    /// Each goes on for `overrun` packets past its last frame, as far as the clip does.
+    /// Returns the ranges of packets to decode for `frames`. They rise, do not touch, and start at
+    /// keyframes. Each goes on for `overrun` packets past its last frame, as far as the clip does.
     pub fn runs(&self, frames: &[usize], overrun: usize) -> Vec<Range<usize>> {
         let mut needed: Vec<_> = frames.iter().map(|&frame| self.run(self.frames[frame])).collect();
         needed.sort_unstable_by_key(|run| run.start);
@@ -108,8 +109,8 @@ impl Index {
         runs
     }
 
-    /// In an open group of pictures, a frame that is stored after a keyframe but shown before it
-    /// refers to the group before.
+    /// Returns the packets that a frame needs. In an open group of pictures, a frame that is stored
+    /// after a keyframe but shown before it refers to the group before.
     fn run(&self, frame: Stamp) -> Range<usize> {
         let precedes = |key: &&Stamp| key.place <= frame.place && key.timestamp <= frame.timestamp;
         self.keyframes.iter().rfind(precedes).map_or(0, |key| key.place)..frame.place + 1

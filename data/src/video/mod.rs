@@ -29,8 +29,6 @@ use std::path::Path;
 use std::sync::Once;
 use std::sync::atomic::AtomicBool;
 
-use crate::image::Image;
-use crate::media::Ffmpeg;
 use clip::Clip;
 use container::VideoFile;
 pub(crate) use encode::{png, write_mp4};
@@ -40,10 +38,12 @@ use index::Index;
 use source::Source;
 use webp::Animation;
 
+use crate::image::Image;
+
 const MAX_PIXELS: usize = 16_384 * 8_192;
 const CONVERT: &str = "convert the file to PNG, JPEG or H.264";
 
-/// What is wrong with one file.
+/// Says what is wrong with one file.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Fault {
     #[error("no such file")]
@@ -89,7 +89,8 @@ type Result<T> = std::result::Result<T, Fault>;
 /// Makes what is kept of a picture as soon as it is decoded, so only one is held at its full size.
 type Keep<'a, T> = &'a dyn Fn(Image) -> T;
 
-/// The frames at the indices that `choose` picks, given the clip's number of frames (at least 1).
+/// Returns the frames at the indices that `choose` picks, given the clip's number of frames (at least
+/// 1).
 ///
 /// `choose` is called again if that number turns out wrong. Setting `stop` ends the work early.
 pub(crate) fn read_frames<T: Clone>(
@@ -141,7 +142,7 @@ pub(crate) fn verify(path: &Path) -> Result<()> {
     }
 }
 
-/// The container's `description` tag.
+/// Returns the container's `description` tag.
 pub(crate) fn description(path: &Path) -> Result<Option<String>> {
     initialise();
     let source = Source::open(path)?;
@@ -151,7 +152,8 @@ pub(crate) fn description(path: &Path) -> Result<Option<String>> {
     })
 }
 
-pub(crate) fn library() -> Ffmpeg {
+/// Returns libavcodec's version, and the common codecs with whether each can be decoded.
+pub(crate) fn library() -> (String, Vec<(&'static str, bool)>) {
     use ffmpeg_next::codec::{Id, decoder, version};
     let [_, major, minor, micro] = version().to_be_bytes();
     let codecs = [
@@ -162,10 +164,8 @@ pub(crate) fn library() -> Ffmpeg {
         ("JPEG", Id::MJPEG),
         ("PNG", Id::PNG),
     ];
-    Ffmpeg {
-        version: format!("{major}.{minor}.{micro}"),
-        decoders: codecs.map(|(name, id)| (name, decoder::find(id).is_some())).into(),
-    }
+    let decoders = codecs.map(|(name, id)| (name, decoder::find(id).is_some()));
+    (format!("{major}.{minor}.{micro}"), decoders.into())
 }
 
 fn check_size(width: usize, height: usize) -> Result<()> {
@@ -230,7 +230,8 @@ mod tests {
         }
     }
 
-    /// The fallback hides a broken index from every test of pixels, at several times the cost.
+    /// The fallback to a full decode hides a broken index from every test of pixels, at several times
+    /// the cost.
     #[test]
     fn common_codecs_are_decoded_from_the_nearest_keyframe() {
         let folder = tempfile::tempdir().unwrap();

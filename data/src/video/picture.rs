@@ -9,7 +9,8 @@ use super::hdr::{Signal, ToneMap};
 use super::{Result, ffi};
 use crate::image::Image;
 
-/// One of the eight ways to turn and mirror a picture: how to find a shown pixel in the stored one.
+/// An orientation is one of the eight ways to turn and mirror a picture. It says how to find a shown
+/// pixel in the stored picture.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Orientation {
     transposed: bool,
@@ -20,7 +21,8 @@ pub(super) struct Orientation {
 }
 
 impl Orientation {
-    /// The nearest one to a display matrix, which shows stored (x, y) at (ax + cy, bx + dy).
+    /// Returns the orientation nearest to a display matrix, which shows stored (x, y) at
+    /// (ax + cy, bx + dy).
     pub fn of(matrix: &[u8]) -> Option<Self> {
         let entry = |at: usize| Some(i32::from_ne_bytes(*matrix.get(4 * at..)?.first_chunk()?));
         let (a, b, c, d) = (entry(0)?, entry(1)?, entry(3)?, entry(4)?);
@@ -29,7 +31,7 @@ impl Orientation {
         Some(Self { transposed, reversed_x: along_x < 0, reversed_y: along_y < 0 })
     }
 
-    /// The one that an EXIF value from 1 to 8 names.
+    /// Returns the orientation that an EXIF value from 1 to 8 names.
     pub fn of_exif(value: usize) -> Option<Self> {
         (1..=8).contains(&value).then_some(Self {
             transposed: value >= 5,
@@ -59,9 +61,9 @@ impl Orientation {
 
 /// Converts the pictures of one clip, whose size and format may change on the way.
 pub(super) struct Converter {
-    /// The container's word, for pictures that carry none of their own.
+    /// The container's orientation applies to pictures that state none of their own.
     orientation: Orientation,
-    /// Likewise.
+    /// The container's signal applies to pictures that state none of their own.
     signal: Signal,
     scaler: Option<scaling::Context>,
 }
@@ -78,21 +80,21 @@ impl Converter {
         Ok(orientation.unwrap_or(self.orientation).apply(stored))
     }
 
-    /// As it is stored, and by `signal` whatever the picture states.
+    /// Converts a picture without turning it, and by `signal`, whatever the picture itself states.
     pub fn unturned(&mut self, picture: &frame::Video, signal: Signal) -> Result<Image> {
         if let Some(tone_map) = ToneMap::of(signal) {
             let exact = Flags::BICUBIC | Flags::ACCURATE_RND | Flags::BITEXACT;
             let deep = self.in_format(picture, Pixel::RGB48LE, exact, Space::BT2020NCL)?;
             return Ok(tone_map.apply(&deep));
         }
-        // The `ffmpeg` program's filter. At equal size it acts on the chroma alone.
+        // The `ffmpeg` program uses this filter. At equal size it acts on the chroma alone.
         let padded = self.in_format(picture, Pixel::RGB24, Flags::BICUBIC, Space::BT470BG)?;
         let (width, height) = (padded.width() as usize, padded.height() as usize);
         let rows = padded.data(0).chunks(padded.stride(0)).map(|row| &row[..width * 3]);
         Ok(Image { width, height, rgb: Vec::from_iter(rows).concat() })
     }
 
-    /// `matrix` is for a picture that states none.
+    /// Converts a picture to the `target` format. `matrix` applies if the picture states none.
     fn in_format(
         &mut self,
         picture: &frame::Video,

@@ -9,17 +9,17 @@ use super::framing::Framing;
 use super::picture::Orientation;
 use super::{Fault, Result, exif};
 
-/// The largest file that is read into memory in one piece. FFmpeg counts its bytes in an `int`.
+/// A file up to this size can be read into memory in one piece. FFmpeg counts its bytes in an `int`.
 const WHOLE_BYTES: u64 = 1 << 30;
 
-/// A file that is as long as it states.
+/// A source is an open file that is as long as it states.
 pub(super) struct Source {
-    /// At its start.
+    /// The file is positioned at its start.
     pub file: File,
     pub form: Form,
-    /// By the EXIF block of a PNG or WebP file.
+    /// This comes from the EXIF block of a PNG or WebP file.
     pub orientation: Orientation,
-    /// An MP4 file whose header does not list all of its packets.
+    /// It is set for an MP4 file whose header does not list all of its packets.
     pub is_fragmented: bool,
 }
 
@@ -48,7 +48,7 @@ impl Source {
     }
 }
 
-/// Looks before it opens, because opening a named pipe waits for a writer.
+/// Opens a regular file. It checks the kind first, because opening a named pipe waits for a writer.
 fn open_regular(path: &Path) -> Result<File> {
     match path.metadata() {
         Err(_) if path.to_string_lossy().contains("://") => Err(Fault::Url),

@@ -35,7 +35,7 @@ const SAMPLE_FORMAT: u16 = 339;
 const SUBSAMPLING: u16 = 530;
 const DNG_VERSION: u16 = 50706;
 
-/// Rising, as the decoder wants them.
+/// These tags lay out the pixels. They are in rising order, as the decoder wants them.
 const LAYOUT: [u16; 16] = [
     WIDTH,
     HEIGHT,
@@ -55,7 +55,7 @@ const LAYOUT: [u16; 16] = [
     SUBSAMPLING,
 ];
 
-/// `file` is at most 1 GiB long.
+/// Decodes the first page of `file`, which is at most 1 GiB long.
 pub(super) fn read(mut file: Vec<u8>) -> Result<Image> {
     let tags = Directory::first(&file).ok_or(Fault::Truncated)?;
     check_whole(&tags, file.len())?;
@@ -83,11 +83,11 @@ fn unsupported_form(tags: &Directory) -> Option<String> {
         [COMPRESSION, BITS, CHANNELS, PLANES, SAMPLE_FORMAT]
             .map(|tag| tags.value(tag).unwrap_or(1));
     let is_readable = match (tags.value(COLOUR_MODEL).unwrap_or(1), channels, bits) {
-        // Grey, and a palette.
+        // These are grey, or have a palette.
         (0 | 1 | 3, 1, 1 | 2 | 4 | 8) | (0 | 1, 1, 16) => true,
-        // RGB, with or without alpha.
+        // These are RGB, with or without alpha.
         (2, 3 | 4, 8 | 16) => true,
-        // Grey with alpha, CMYK and YCbCr.
+        // These are grey with alpha, CMYK and YCbCr.
         (1, 2, 8 | 16) | (5, 4 | 5, 8) | (6, 3, 8) => planes == 1,
         _ => false,
     };
@@ -110,7 +110,7 @@ fn unsupported_form(tags: &Directory) -> Option<String> {
     })
 }
 
-/// A directory of the [`LAYOUT`] tags. Their longer values stay where they are.
+/// Builds a directory of the [`LAYOUT`] tags. Their longer values stay where they are.
 fn layout(tags: &Directory) -> Vec<u8> {
     let short = |number: u16| tags.in_order(number.to_le_bytes());
     let long = |number: u32| tags.in_order(number.to_le_bytes());

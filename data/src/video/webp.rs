@@ -28,7 +28,8 @@ impl<'a> Animation<'a> {
         Ok(Self { decoder, orientation: source.orientation, stop })
     }
 
-    /// Each frame is drawn over those before it, so all up to the last chosen one are decoded.
+    /// Returns the chosen frames. Each is drawn over those before it, so all up to the last one are
+    /// decoded.
     pub fn frames<T: Clone>(
         mut self,
         choose: &dyn Fn(usize) -> Vec<usize>,

@@ -1,4 +1,4 @@
-//! Helpers shared by the test programs.
+//! Holds the helpers that the test programs share.
 #![allow(dead_code, reason = "each test program uses a part")]
 
 use std::fs;
@@ -9,10 +9,10 @@ use baton_data::{
     Dataset, Loader, LoaderOptions, Pixels, Result, Source, Split, Tokenizer, Transform,
 };
 
-/// Its vocabulary: `[PAD] [UNK] [CLS] [SEP] a b c [ ] sep`.
+/// This tokenizer's vocabulary is `[PAD] [UNK] [CLS] [SEP] a b c [ ] sep`.
 pub const TOKENIZER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/common/tokenizer.json");
 
-/// The most that a colour value may differ from the `ffmpeg` program's, on a scale of 255.
+/// A colour value may differ from the `ffmpeg` program's by this much, on a scale of 255.
 const COLOUR_ROUNDING: f32 = 3.01;
 
 pub fn write(folder: &Path, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
@@ -27,7 +27,18 @@ pub fn open_manifest(folder: &Path, name: &str) -> Result<Dataset> {
     Dataset::open(&source, Split::Training)
 }
 
-/// Leaves the central `side` pixels of a frame with that short side as they are, from 0 to 255.
+/// Lists each item as `relative path=caption+caption`.
+pub fn listing(dataset: &Dataset, folder: &Path) -> Vec<String> {
+    let line = |item| {
+        let path = dataset.path(item).unwrap();
+        let captions = dataset.captions(item).collect::<Vec<_>>().join("+");
+        format!("{}={captions}", path.strip_prefix(folder).unwrap().display())
+    };
+    (0..dataset.len()).map(line).collect()
+}
+
+/// Returns options that leave the central `side` pixels of a frame with that short side as they are,
+/// from 0 to 255.
 pub fn options(split: Split, num_frames: usize, side: usize) -> LoaderOptions {
     let mut transform = Transform::new(split, side);
     transform.center_crop = side;
@@ -39,7 +50,7 @@ pub fn loader(dataset: Dataset, options: LoaderOptions) -> Loader {
     Loader::new(dataset, Tokenizer::open(Path::new(TOKENIZER), 8).unwrap(), options)
 }
 
-/// The frames of a dataset that holds only `file`.
+/// Returns the frames of a dataset that holds only `file`.
 pub fn load_file(file: &Path, options: LoaderOptions) -> Result<Vec<f32>> {
     let folder = tempfile::tempdir().unwrap();
     write(folder.path(), "one.csv", format!("path,caption\n\"{}\",a\n", file.display()));
@@ -48,19 +59,19 @@ pub fn load_file(file: &Path, options: LoaderOptions) -> Result<Vec<f32>> {
     Ok(transform.normalised(loader.stream(0, 0..1, 1).next().unwrap()?.sample.unwrap().frames))
 }
 
-/// Of the training transform.
+/// Unwraps the frames of the training transform.
 pub fn bytes(frames: &Pixels) -> &[u8] {
     let Pixels::Bytes(bytes) = frames else { panic!("the frames are not bytes") };
     bytes
 }
 
-/// Of the inference transform.
+/// Unwraps the frames of the inference transform.
 pub fn values(frames: &Pixels) -> &[f32] {
     let Pixels::Normalised(values) = frames else { panic!("the frames are rounded") };
     values
 }
 
-/// A variable that an ignored test cannot do without.
+/// Reads a path from a variable that an ignored test cannot do without.
 pub fn required_path(variable: &str) -> PathBuf {
     std::env::var_os(variable).unwrap_or_else(|| panic!("this test needs {variable}")).into()
 }
@@ -80,13 +91,13 @@ pub fn ffmpeg(folder: &Path, arguments: &str, name: &str) -> PathBuf {
     path
 }
 
-/// Every frame of a file, as the `ffmpeg` program decodes it.
+/// Holds every frame of a file, as the `ffmpeg` program decodes it.
 pub struct FullDecode {
     file: PathBuf,
     width: usize,
     height: usize,
     header_len: usize,
-    /// PPM pictures of one size, end to end.
+    /// These are PPM pictures of one size, end to end.
     pictures: Vec<u8>,
 }
 
@@ -122,8 +133,9 @@ impl FullDecode {
             let expected = &self.pictures[index * self.picture_len() + self.header_len..];
             let differences = frame.iter().enumerate().map(|(at, value)| {
                 let (channel, y, x) = (at / (side * side), at / side % side, at % side);
-                (value - f32::from(expected[((top + y) * self.width + left + x) * 3 + channel]))
-                    .abs()
+                let expected =
+                    f32::from(expected[((top + y) * self.width + left + x) * 3 + channel]);
+                (value - expected).abs()
             });
             let (worst, file) = (differences.fold(0.0, f32::max), self.file.display());
             assert!(worst <= COLOUR_ROUNDING, "{file}, frame {index}: off by {worst}");

@@ -4,24 +4,10 @@ use baton_torch_ext::device::counts_launches;
 use baton_torch_ext::random;
 use tch::{Device, Tensor};
 
-use super::context::Context;
-use super::kept::Kept;
 use super::store::Store;
 use super::tape::Tape;
-use crate::seed::Seed;
-use crate::{Error, LayerId, Result};
-
-#[derive(Clone, Copy)]
-pub struct Call {
-    pub layer: LayerId,
-    pub node: usize,
-    pub micro_batch: usize,
-    pub output_count: usize,
-    pub seed: Seed,
-    pub training: bool,
-    /// Whether a backward pass belongs to it.
-    pub backward: bool,
-}
+use crate::model::{Call, Kept};
+use crate::{Context, Error, Result};
 
 impl Call {
     /// Runs `body` with the device's generator seeded for this pass, if layers draw from that there.
@@ -42,12 +28,11 @@ impl Call {
         kept: Option<&Kept>,
         inputs: &[Tensor],
     ) -> Result<(Vec<Tensor>, Tape)> {
-        let spec = &store.model().layers[self.layer.0];
-        let mut context =
-            Context { store, declared: &spec.parameters, call: *self, kept, uses: Vec::new() };
+        let model = store.model();
+        let mut context = Context { model, store, call: *self, kept, uses: Vec::new() };
         let versions = || inputs.iter().map(Tensor::internal_version);
         let versions_before: Vec<_> = versions().collect();
-        let outputs = spec.layer.forward(&mut context, inputs);
+        let outputs = model.layers[self.layer.0].layer.forward(&mut context, inputs);
         let outputs = outputs.map_err(|error| Error::Failed(error.to_string()))?;
         // Other layers and a second pass read the same data, and would see it or not by the split.
         if self.training && !versions().eq(versions_before) {

@@ -9,23 +9,24 @@ use baton_torch_ext::device::counts_launches;
 use serde::{Deserialize, Serialize};
 use tch::Device;
 
-use super::probe::Form;
+use super::probe::ValueForm;
 use super::profiler::Profiler;
 use crate::{LayerCost, Options};
 
 pub struct CostCache {
     folder: Option<PathBuf>,
-    /// What every cost depends on: the build, the hardware and the options.
+    /// This describes what every cost depends on: the build, the hardware and the options.
     setting: String,
     entries: HashMap<String, Entry>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Entry {
-    /// In full, since a file's name is only its hash. It names the build, so no other reads it.
+    /// The key is stored in full, since a file's name is only its hash. It names the build, so no other
+    /// build reads the entry.
     key: String,
     cost: LayerCost,
-    outputs: Vec<Form>,
+    outputs: Vec<ValueForm>,
 }
 
 impl CostCache {
@@ -44,8 +45,9 @@ impl CostCache {
         }
     }
 
-    /// A file that cannot be read counts as absent.
-    pub fn get(&mut self, key: &str) -> Option<(LayerCost, Vec<Form>)> {
+    /// Looks up a layer's cost and the forms of its outputs. A file that cannot be read counts as
+    /// absent.
+    pub fn get(&mut self, key: &str) -> Option<(LayerCost, Vec<ValueForm>)> {
         let key = format!("{} {key}", self.setting);
         let stored = || serde_json::from_slice::<Entry>(&fs::read(self.file(&key)?).ok()?).ok();
         let entry =
@@ -53,7 +55,7 @@ impl CostCache {
         Some((entry.cost, entry.outputs))
     }
 
-    pub fn put(&mut self, key: String, cost: LayerCost, outputs: Vec<Form>) {
+    pub fn put(&mut self, key: String, cost: LayerCost, outputs: Vec<ValueForm>) {
         let entry = Entry { key: format!("{} {key}", self.setting), cost, outputs };
         if let (Some(folder), Some(file), Ok(text)) =
             (&self.folder, self.file(&entry.key), serde_json::to_vec(&entry))
@@ -70,7 +72,7 @@ impl CostCache {
     }
 }
 
-/// The model names of the CPU and, for a GPU, of the machine's GPUs.
+/// Returns the model names of the CPU and, for a GPU, of the machine's GPUs.
 fn hardware(device: Device) -> Vec<String> {
     let gpus = fs::read_dir("/proc/driver/nvidia/gpus").into_iter().flatten().flatten();
     let gpus = gpus.filter(|_| device.is_cuda()).map(|gpu| gpu.path().join("information"));

@@ -1,5 +1,5 @@
 //! A device's mailbox, and its ways to the other devices: a channel to each in its process, and a
-//! courier to each in another.
+//! transfer thread for those in another.
 //!
 //! Each pair of devices has one order of transfers, set by the schedule. The receiver announces
 //! what it expects next, and a message that arrives out of that order is an error.
@@ -9,21 +9,21 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use baton_torch_ext::memory::{Account, uncharged};
-use baton_torch_ext::stream::{Lane, Ready};
+use baton_torch_ext::stream::{Ready, SideStream};
 use tch::{Device, Tensor};
 
-use super::board::{Board, Inbox, Parcel, Post, Seat};
-use super::courier::{Courier, Errand, uses_nccl};
-use crate::group::Mesh;
+use super::message_bus::{DeviceLocation, Envelope, Inbox, InboxItem, MessageBus};
+use super::transfer_thread::{Transfer, TransferThread, uses_nccl};
 use crate::plan::Message;
+use crate::process_group::Mesh;
 use crate::update::Vote;
 use crate::{Error, Result};
 
-/// What a message carries. The tensor is detached, and `None` says "no gradient".
+/// A payload is what a message carries. The tensor is detached, and `None` says "no gradient".
 #[derive(Default)]
 pub struct Payload {
     pub tensor: Option<Tensor>,
-    /// For a value: whether its producer can use a gradient.
+    /// For a value, this says whether its producer can use a gradient.
     pub wants_gradient: bool,
 }
 
@@ -31,55 +31,55 @@ pub struct Link {
     device: usize,
     job: u64,
     queue_depth: usize,
-    board: Arc<Board>,
+    bus: Arc<MessageBus>,
     inbox: Inbox,
     peers: Vec<Peer>,
-    /// By peer. The one under `None` serves several.
-    couriers: HashMap<Option<usize>, Courier>,
+    /// The transfer threads are keyed by peer. The one under `None` serves several peers.
+    transfer_threads: HashMap<Option<usize>, TransferThread>,
     mailbox: HashMap<Message, (Payload, Ready)>,
-    /// Of the current job's messages from other devices.
+    /// These are the sizes of the current job's messages from other devices.
     arrived_bytes: HashMap<Message, u64>,
 }
 
 #[derive(Default)]
 struct Peer {
     sent: usize,
-    /// How many of our messages it has announced.
+    /// This counts the messages of ours that the peer has announced.
     announced: usize,
     expected: VecDeque<((u64, Message), Option<Account>)>,
-    arrived: VecDeque<Parcel>,
+    arrived: VecDeque<Envelope>,
     votes: VecDeque<Vote>,
-    /// For copies of its messages into this device's memory.
-    lane: Lane,
+    /// This stream copies the peer's messages into this device's memory.
+    stream: SideStream,
 }
 
 impl Link {
-    pub fn new(board: &Arc<Board>, device: usize, inbox: Inbox, queue_depth: usize) -> Self {
+    pub fn new(bus: &Arc<MessageBus>, device: usize, inbox: Inbox, queue_depth: usize) -> Self {
         Self {
             device,
             job: 0,
             queue_depth,
-            board: board.clone(),
+            bus: bus.clone(),
             inbox,
-            peers: board.seats.iter().map(|_| Peer::default()).collect(),
-            couriers: HashMap::new(),
+            peers: bus.devices.iter().map(|_| Peer::default()).collect(),
+            transfer_threads: HashMap::new(),
             mailbox: HashMap::new(),
             arrived_bytes: HashMap::new(),
         }
     }
 
-    /// For a device that has no peers.
+    /// Creates the link of a device that has no peers.
     pub fn alone(memory: Device) -> Self {
-        let (board, mut inboxes) = Board::new(vec![Seat { memory, rank: 0 }], None);
-        Self::new(&board, 0, inboxes.remove(0).1, 0)
+        let (bus, mut inboxes) = MessageBus::new(vec![DeviceLocation { memory, rank: 0 }], None);
+        Self::new(&bus, 0, inboxes.remove(0).1, 0)
     }
 
     pub fn name(&self) -> String {
-        self.board.name(self.device)
+        self.bus.name(self.device)
     }
 
     pub fn mesh(&self) -> Option<Arc<Mesh>> {
-        self.board.mesh.as_ref().map(|(mesh, _)| mesh.clone())
+        self.bus.mesh.as_ref().map(|(mesh, _)| mesh.clone())
     }
 
     pub fn begin(&mut self, job: u64) {
@@ -89,23 +89,23 @@ impl Link {
 
     /// Takes in what has come, and fails if any device has failed in this job or an earlier one.
     pub fn poll(&mut self) -> Result<()> {
-        self.board.mesh.iter().for_each(|(mesh, _)| mesh.pulse.step());
-        while let Ok(post) = self.inbox.try_recv() {
-            self.open(post)?;
+        self.bus.mesh.iter().for_each(|(mesh, _)| mesh.pulse.step());
+        while let Ok(item) = self.inbox.try_recv() {
+            self.open(item)?;
         }
-        self.board.check(self.job)
+        self.bus.check(self.job)
     }
 
     pub fn fail(&mut self, error: Error) -> Error {
         self.mailbox.clear();
-        self.board.raise(self.job, self.device, error)
+        self.bus.raise(self.job, self.device, error)
     }
 
     pub fn is_drained(&self) -> bool {
         self.mailbox.is_empty() && self.awaited().next().is_none()
     }
 
-    /// The messages that were announced and have not been taken in yet.
+    /// Returns the messages that were announced and have not been taken in yet.
     pub fn awaited(&self) -> impl Iterator<Item = Message> {
         self.peers.iter().flat_map(|peer| peer.expected.iter().map(|&((_, message), _)| message))
     }
@@ -127,13 +127,13 @@ impl Link {
         Ok(payload)
     }
 
-    /// Returns once the peer is no more than the queue's depth behind.
+    /// Sends a message, and returns once the peer is no more than the queue's depth behind.
     pub fn send(&mut self, to: usize, message: Message, payload: Payload) -> Result<()> {
         let ready = Ready::after_work_on(self.memory())?;
-        let parcel = Parcel { job: self.job, message, payload, ready };
-        match self.board.is_near(to) {
-            true => self.board.post(self.device, to, Post::Parcel(parcel)),
-            false => self.ask_courier(to, Errand::Send(parcel))?,
+        let envelope = Envelope { job: self.job, message, payload, ready };
+        match self.bus.is_local(to) {
+            true => self.bus.deliver(self.device, to, InboxItem::Message(envelope)),
+            false => self.request_transfer(to, Transfer::Send(envelope))?,
         }
         self.peers[to].sent += 1;
         self.wait_for(|link| {
@@ -142,7 +142,7 @@ impl Link {
         })
     }
 
-    /// From its arrival on, the message is charged to `account`.
+    /// Announces the next message from that device. From its arrival on, it is charged to `account`.
     pub fn expect(
         &mut self,
         from: usize,
@@ -150,34 +150,34 @@ impl Link {
         account: Option<Account>,
     ) -> Result<()> {
         self.peers[from].expected.push_back(((self.job, message), account));
-        match self.board.is_near(from) {
-            true => self.board.post(self.device, from, Post::Expected),
-            false => self.ask_courier(from, Errand::Receive { job: self.job })?,
+        match self.bus.is_local(from) {
+            true => self.bus.deliver(self.device, from, InboxItem::Expected),
+            false => self.request_transfer(from, Transfer::Receive { job: self.job })?,
         }
         self.match_arrivals(from)
     }
 
     /// Gives `vote` to every device, and returns all votes in device order.
     pub fn exchange(&mut self, vote: &Vote) -> Result<Vec<Vote>> {
-        self.board.cast(self.device, vote)?;
+        self.bus.broadcast_vote(self.device, vote)?;
         let devices = 0..self.peers.len();
         devices.map(|from| self.wait_for(|link| link.peers[from].votes.pop_front())).collect()
     }
 
     fn memory(&self) -> Device {
-        self.board.seats[self.device].memory
+        self.bus.devices[self.device].memory
     }
 
-    /// NCCL can deadlock unless all of a GPU's transfers start in the one order of the schedule, so
-    /// they share a courier. So do all transfers without a queue, which is how Gloo tests that.
-    /// Otherwise a slow peer need not hold up the others.
-    fn ask_courier(&mut self, peer: usize, errand: Errand) -> Result<()> {
-        let in_one_order = self.queue_depth == 0 || uses_nccl(&self.board, self.device, peer);
-        let courier = match self.couriers.entry((!in_one_order).then_some(peer)) {
+    /// Hands a request to the peer's transfer thread. NCCL can deadlock unless all of a GPU's transfers
+    /// start in the one order of the schedule, so they share a thread. So do all transfers without a
+    /// queue, which is how Gloo tests that. Otherwise a slow peer need not hold up the others.
+    fn request_transfer(&mut self, peer: usize, transfer: Transfer) -> Result<()> {
+        let in_one_order = self.queue_depth == 0 || uses_nccl(&self.bus, self.device, peer);
+        let thread = match self.transfer_threads.entry((!in_one_order).then_some(peer)) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => place.insert(Courier::start(&self.board, self.device)?),
+            Entry::Vacant(place) => place.insert(TransferThread::start(&self.bus, self.device)?),
         };
-        courier.ask(peer, errand);
+        thread.request(peer, transfer);
         Ok(())
     }
 
@@ -186,34 +186,34 @@ impl Link {
             if let Some(found) = ready(self) {
                 return Ok(found);
             }
-            self.board.check(self.job)?;
-            let post = match &self.board.mesh {
+            self.bus.check(self.job)?;
+            let item = match &self.bus.mesh {
                 Some((mesh, _)) => mesh.pulse.waiting(|| self.inbox.recv()),
                 None => self.inbox.recv(),
             };
-            self.open(post.expect("the board holds a sender to the inbox"))?;
+            self.open(item.expect("the bus holds a sender to the inbox"))?;
         }
     }
 
-    fn open(&mut self, (from, post): (usize, Post)) -> Result<()> {
-        match post {
-            Post::Parcel(parcel) => {
-                self.peers[from].arrived.push_back(parcel);
+    fn open(&mut self, (from, item): (usize, InboxItem)) -> Result<()> {
+        match item {
+            InboxItem::Message(envelope) => {
+                self.peers[from].arrived.push_back(envelope);
                 self.match_arrivals(from)?;
             }
-            Post::Expected => self.peers[from].announced += 1,
-            Post::Vote(vote) => self.peers[from].votes.push_back(vote),
-            Post::Alarm => {}
+            InboxItem::Expected => self.peers[from].announced += 1,
+            InboxItem::Vote(vote) => self.peers[from].votes.push_back(vote),
+            InboxItem::WakeUp => {}
         }
         Ok(())
     }
 
     fn match_arrivals(&mut self, from: usize) -> Result<()> {
         let memory = self.memory();
-        let Peer { expected, arrived, lane, .. } = &mut self.peers[from];
+        let Peer { expected, arrived, stream, .. } = &mut self.peers[from];
         let count = expected.len().min(arrived.len());
-        for ((expected, account), parcel) in expected.drain(..count).zip(arrived.drain(..count)) {
-            let Parcel { job, message, mut payload, mut ready } = parcel;
+        for ((expected, account), envelope) in expected.drain(..count).zip(arrived.drain(..count)) {
+            let Envelope { job, message, mut payload, mut ready } = envelope;
             if expected != (job, message) {
                 let arrived = (job, message);
                 let mismatch = format!("device {from} sent {arrived:?} in place of {expected:?}");
@@ -221,7 +221,7 @@ impl Link {
             }
             if let Some(tensor) = payload.tensor.as_mut().filter(|tensor| tensor.device() != memory)
             {
-                (*tensor, ready) = uncharged(|| lane.copy(tensor, ready, memory))?;
+                (*tensor, ready) = uncharged(|| stream.copy(tensor, ready, memory))?;
             }
             if let Some((account, tensor)) = account.zip(payload.tensor.as_ref()) {
                 account.adopt(tensor)?;

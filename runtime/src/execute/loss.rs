@@ -5,7 +5,8 @@ use tch::{Kind, Tensor};
 
 use crate::{Error, Result};
 
-/// The terms of the loss, one list per micro-batch, or one list in all for a whole-batch loss.
+/// These are the terms of the loss: one run of them per micro-batch, or one in all for a whole-batch
+/// loss.
 #[derive(Default)]
 pub struct Terms(Vec<Tensor>);
 
@@ -23,7 +24,8 @@ impl Terms {
         Ok(())
     }
 
-    /// Zero on a device that does not have the loss. `weights` has one factor per term.
+    /// Returns the weighted sum of the terms, which is zero on a device that does not have the loss.
+    /// `weights` has one factor per term.
     pub fn total(&self, weights: &[f64]) -> Result<f64> {
         if self.0.is_empty() {
             return Ok(0.0);
@@ -33,7 +35,7 @@ impl Terms {
     }
 }
 
-/// The extremes of layers' outputs, which are finite only if all their elements are.
+/// These are the extremes of layers' outputs, which are finite only if all their elements are.
 #[derive(Default)]
 pub struct Extremes {
     places: Vec<(usize, usize)>,
@@ -52,7 +54,7 @@ impl Extremes {
         Ok(())
     }
 
-    /// The earliest (micro-batch, node) with an infinity or a NaN.
+    /// Returns the earliest (micro-batch, node) with an infinity or a NaN.
     pub fn first_non_finite(&self) -> Result<Option<(usize, usize)>> {
         if self.values.is_empty() {
             return Ok(None);

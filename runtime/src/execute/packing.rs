@@ -1,67 +1,65 @@
 //! A bucket's tensors as one, so that they travel in one transfer.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use baton_torch_ext::memory::uncharged;
 use tch::Tensor;
 
 use super::store::Store;
-use crate::plan::{Bucket, Shard};
+use crate::model::DeviceTensors;
+use crate::plan::{Bucket, Layout, Message, Shard};
 use crate::{Model, Parameter, Result};
 
-/// Each part starts as aligned as a tensor of its own would, since kernels choose their path by that.
+/// Each part of a packed tensor starts as aligned as a tensor of its own would, since kernels choose
+/// their path by that.
 const ALIGNMENT: usize = 16;
 
-/// Makes the buckets' messages that one action yields.
+/// A packer makes the buckets' messages that one action yields.
 pub struct Packer<'a> {
-    buckets: &'a [Bucket],
-    /// Each of these serves several messages.
+    layout: &'a Layout,
+    /// The sums and the packed weights are remembered, since each serves several messages.
     sums: HashMap<Parameter, Option<Tensor>>,
     weights: HashMap<usize, Option<Tensor>>,
 }
 
 impl<'a> Packer<'a> {
-    pub fn new(buckets: &'a [Bucket]) -> Self {
-        Self { buckets, sums: HashMap::new(), weights: HashMap::new() }
+    pub fn new(layout: &'a Layout) -> Self {
+        Self { layout, sums: HashMap::new(), weights: HashMap::new() }
     }
 
-    /// The node's share of a bucket's gradients. The store gives it up, or a copy if `is_fixed`.
-    pub fn share(
-        &mut self,
-        model: &Model,
-        store: &mut Store,
-        bucket: usize,
-        node: usize,
-        is_fixed: bool,
-    ) -> Result<Option<Tensor>> {
-        let sum = |&one: &Parameter| {
-            let sum = self.sums.entry(one).or_insert_with(|| store.take_sum(one, node));
-            sum.as_ref().map(Tensor::shallow_clone)
-        };
-        let bucket = &self.buckets[bucket];
-        pack(model, bucket, bucket.parameters.iter().map(sum).collect(), is_fixed)
-    }
-
-    /// It may share the weight's data: a holder copies it before its next vote, and so before the
-    /// owner's next step.
-    pub fn weights(
-        &mut self,
-        model: &Model,
-        store: &Store,
-        index: usize,
-    ) -> Result<Option<Tensor>> {
-        if !self.weights.contains_key(&index) {
-            let bucket = &self.buckets[index];
-            let parts =
-                bucket.parameters.iter().map(|&one| Some(store.weight(one).shallow_clone()));
-            self.weights.insert(index, pack(model, bucket, parts.collect(), false)?);
+    /// Packs a bucket's message, and returns `None` for any other.
+    ///
+    /// The store gives up a share of gradients, or a copy if the node's sums are fixed. Packed weights
+    /// may share a weight's data: a holder copies them before its next vote, and so before the owner's
+    /// next step.
+    pub fn pack(&mut self, store: &mut Store, message: Message) -> Result<Option<Tensor>> {
+        let Layout { buckets, graph, .. } = self.layout;
+        match message {
+            Message::Share { bucket, node, .. } => {
+                let sum = |&one: &Parameter| {
+                    let sum = self.sums.entry(one).or_insert_with(|| store.take_sum(one, node));
+                    sum.as_ref().map(Tensor::shallow_clone)
+                };
+                let sums = buckets[bucket].parameters.iter().map(sum).collect();
+                let is_fixed = store.has_fixed_sums(graph.nodes[node].layer);
+                pack(store.model(), &buckets[bucket], sums, is_fixed)
+            }
+            Message::Weights { bucket, .. } => {
+                if let Entry::Vacant(place) = self.weights.entry(bucket) {
+                    let weight = |&one: &Parameter| Some(store.weight(one).shallow_clone());
+                    let parts = buckets[bucket].parameters.iter().map(weight).collect();
+                    place.insert(pack(store.model(), &buckets[bucket], parts, false)?);
+                }
+                Ok(self.weights[&bucket].as_ref().map(Tensor::shallow_clone))
+            }
+            _ => Ok(None),
         }
-        Ok(self.weights[&index].as_ref().map(Tensor::shallow_clone))
     }
 }
 
-/// The bucket's shard of each of the `whole` tensors. An absent one counts as zeros, and if all are
-/// absent the result is too.
+/// Packs the bucket's shard of each of the `whole` tensors. An absent one counts as zeros, and if all
+/// are absent the result is too.
 fn pack(
     model: &Model,
     bucket: &Bucket,
@@ -84,7 +82,7 @@ fn pack(
     Ok(Some(packed))
 }
 
-/// The parts, as views of the shapes that [`Shard::of`] gives.
+/// Returns the parts of a packed tensor, as views of the shapes that [`Shard::of`] gives.
 pub fn unpack(model: &Model, bucket: &Bucket, packed: &Tensor) -> Result<Vec<(Parameter, Tensor)>> {
     let (flat, mut start) = (packed.f_view([-1])?, 0);
     let part = |&parameter: &Parameter| {

@@ -7,27 +7,26 @@ use baton_torch_ext::autograd::compact;
 use baton_torch_ext::memory::uncharged;
 use tch::Tensor;
 
-use super::call::Call;
 use super::link::Payload;
 use super::replay::{Found, Gradients, Recording};
 use super::run::Run;
 use super::tape::{Tape, WeightWork};
 use super::worker::Worker;
 use crate::Result;
-use crate::model::Input;
+use crate::model::{Call, Input};
 use crate::plan::{Message, Pass, Retain};
 use crate::seed::Seed;
 
-/// The values or gradients that an action computed, under the messages that may carry them.
+/// These are the values or gradients that an action computed, under the messages that may carry them.
 pub type Made = HashMap<Message, Tensor>;
 
-/// What a node has for a micro-batch between two of its actions.
+/// This is what a node has for a micro-batch between two of its actions.
 pub enum Held {
-    /// Only those from other layers: the batch still has the fields.
+    /// The node holds its inputs, but only those from other layers: the batch still has the fields.
     Inputs(Vec<(Message, Payload)>),
     Activations(Tape),
     WeightWork(WeightWork),
-    /// Either of the last two, in the memory of CUDA graphs.
+    /// The node holds its activations or its weight work in the memory of CUDA graphs.
     Recorded(Rc<Recording>),
 }
 
@@ -152,7 +151,7 @@ impl Run<'_> {
             .collect())
     }
 
-    /// Replays the layer if it can. The outputs are then still in the recording.
+    /// Runs the layer forward, as a replay if it can. The outputs are then still in the recording.
     fn run_forward(
         &mut self,
         node: usize,
@@ -167,7 +166,7 @@ impl Run<'_> {
         // A replay copies a small field straight to its place.
         let is_recorded = matches!(found, Found::Recording(_));
         self.fetch_fields(node, &mut inputs, |worker, field| {
-            !is_recorded || worker.wants_lane(field)
+            !is_recorded || worker.wants_side_stream(field)
         })?;
         let Worker { graphs, store, accounts, .. } = &mut *self.worker;
         let recording = match (found, graphs) {
@@ -206,7 +205,8 @@ impl Run<'_> {
         call.seeded(*device, || call.run(store, Some(kept), inputs))
     }
 
-    /// The node's inputs, from the next of `values` and from the batch, whose fields stay there.
+    /// Gathers the node's inputs, from the next of `values` and from the batch, whose fields stay
+    /// there.
     fn inputs<'v>(
         &self,
         node: usize,
@@ -228,7 +228,7 @@ impl Run<'_> {
         Ok(self.graph.nodes[node].inputs.iter().map(input).collect::<Result<_, _>>()?)
     }
 
-    /// Of the fields among `inputs` that belong on this device, brings there those that are `chosen`.
+    /// Brings to this device the `chosen` fields among `inputs`, except those that stay on the host.
     fn fetch_fields(
         &mut self,
         node: usize,
@@ -263,7 +263,8 @@ impl Run<'_> {
         Ok(())
     }
 
-    /// Where each output's gradient starts: from nothing, or for the loss from its scaled weight.
+    /// Returns where each output's gradient starts: from nothing, or for the loss from its scaled
+    /// weight.
     fn loss_gradients(&self, node: usize) -> Gradients {
         let start = |slot: usize| {
             let optimizer = self.job.optimizer.as_ref().filter(|_| self.graph.is_loss(node))?;

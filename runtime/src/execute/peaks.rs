@@ -17,7 +17,7 @@ struct Reading {
 }
 
 impl Peaks {
-    /// Call after each action of that logical device.
+    /// Takes a reading. Call it after each action of that logical device.
     pub fn read(&mut self, worker: &Worker, layout: &Layout, logical: usize) {
         let for_it = |&message: &Message| {
             layout.route(message).is_some_and(|route| route.user.logical == logical)
@@ -26,7 +26,8 @@ impl Peaks {
         self.0.push(Reading { logical, allocated: worker.accounts[logical].take_peak(), awaited });
     }
 
-    /// Zero for the logical devices of other workers. Every message must have arrived.
+    /// Returns each logical device's peak, which is zero for those of other workers. Every message must
+    /// have arrived.
     pub fn finish(self, worker: &Worker) -> Vec<u64> {
         worker.accounts.iter().for_each(|account| _ = account.take_peak());
         let mut peaks = vec![0; worker.accounts.len()];

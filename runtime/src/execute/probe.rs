@@ -9,55 +9,54 @@ use std::time::{Duration, Instant};
 use baton_torch_ext::device::counts_launches;
 use baton_torch_ext::memory::Account;
 use baton_torch_ext::random;
-use baton_torch_ext::stream::Lane;
+use baton_torch_ext::stream::SideStream;
 use serde::{Deserialize, Serialize};
 use tch::{Device, Tensor};
 
-use super::kept::Kept;
 use super::link::{Link, Payload};
 use super::profiler::Profiler;
 use super::run::{Job, Run};
 use super::store::Store;
 use super::worker::Worker;
-use crate::group::wire;
-use crate::model::{Input, Wiring};
+use crate::model::{Input, Kept, Wiring};
 use crate::plan::{Action, Layout, Message, Pass, Retain};
+use crate::process_group::wire;
 use crate::update::{TrustRatios, Verdict};
 use crate::{Batch, LayerCost, Model, Optimizer, Placement, Plan, Progress, Result};
 
-/// After a first round that warms up, rounds go on for this long, within `TIMED_ROUNDS`.
+/// After a first round that warms up, a layer's rounds go on for this long, within `TIMED_ROUNDS`.
 const TIME_PER_LAYER: Duration = Duration::from_millis(1500);
 const TIMED_ROUNDS: std::ops::RangeInclusive<usize> = 1..=12;
 
 /// Writing this much empties the caches that a core has to itself.
 const CORE_CACHE_BYTES: usize = 2 << 20;
 
-/// All that a layer's cost may depend on, of a value that it reads.
+/// This is all that a layer's cost may depend on, of a value that the layer reads.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Form {
+pub struct ValueForm {
     #[serde(flatten)]
     tensor: wire::Form,
     wants_gradient: bool,
 }
 
 pub struct Value {
-    pub form: Form,
-    /// `None` if its producer's cost was known, so that it did not run.
+    pub form: ValueForm,
+    /// The tensor is `None` if its producer's cost was known, so that the producer did not run.
     tensor: Option<Tensor>,
 }
 
 impl Value {
-    pub fn like(form: Form) -> Self {
+    pub fn like(form: ValueForm) -> Self {
         Self { form, tensor: None }
     }
 
     fn of(Payload { tensor, wants_gradient }: Payload) -> Result<Self> {
         let tensor = tensor.expect("every edge carries a value");
-        let form = Form { tensor: wire::Form::of(&tensor)?, wants_gradient };
+        let form = ValueForm { tensor: wire::Form::of(&tensor)?, wants_gradient };
         Ok(Self { form, tensor: Some(tensor) })
     }
 
-    /// A new tensor with the value, or else with noise, or with zeros that are valid indices.
+    /// Returns a new tensor with the value, or else with noise, or with zeros that are valid indices.
     fn materialise(&self, device: Device) -> Result<Tensor> {
         let mut fresh = self.form.tensor.empty(device)?.f_zero_()?;
         match &self.tensor {
@@ -78,7 +77,7 @@ pub struct Probe {
     job: Job,
 }
 
-/// One action's figures. The bytes are counted from an empty account.
+/// A reading has one action's figures. The bytes are counted from an empty account.
 #[derive(Default, Clone, Copy)]
 struct Reading {
     seconds: f64,
@@ -104,14 +103,8 @@ impl Probe {
             batch.pin()?;
         }
         let layers = model.layers.len();
-        let layout = Layout::new(
-            model,
-            graph.clone(),
-            &Placement::apart(model),
-            &vec![0; layers],
-            micro_batches,
-            1,
-        );
+        let (apart, folding) = (Placement::apart(model), vec![0; layers]);
+        let layout = Layout::new(model, graph.clone(), &apart, &folding, micro_batches, 1);
         let job = Job {
             number: 0,
             plan: Arc::new(Plan::unscheduled(layout)),
@@ -131,14 +124,14 @@ impl Probe {
             kept: Kept::default(),
             options,
             link: Link::alone(device),
-            input_lane: Lane::default(),
+            input_stream: SideStream::default(),
             progress: Progress::default(),
             accounts: (0..layers).map(|_| Account::default()).collect(),
         };
         Ok(Self { worker, job })
     }
 
-    /// Equal for nodes that cost the same. `None` if the layer does not say.
+    /// Returns a key that is equal for nodes that cost the same, or `None` if the layer gives none.
     pub fn cost_key(&self, node: usize, inputs: &[Value]) -> Option<String> {
         let (model, layout) = (&self.worker.model, &self.job.plan.layout);
         let (graph, spec) = (&layout.graph, &model.layers[layout.graph.nodes[node].layer.0]);
@@ -203,7 +196,7 @@ impl Probe {
         Ok((cost, outputs))
     }
 
-    /// The forward pass and both backward halves. A whole-batch loss is all in the first.
+    /// Measures the forward pass and both backward halves. A whole-batch loss is all in the first.
     fn round(&mut self, node: usize, inputs: &[Value]) -> Result<([Reading; 3], Vec<Value>)> {
         let layout = &self.job.plan.layout;
         self.worker.kept = Kept::default();
@@ -219,11 +212,8 @@ impl Probe {
         }
         let (micro_batch, backward) = (0, layout.nodes[node].backward);
         let retain = if backward { Retain::Activations } else { Retain::Nothing };
-        let (reading, made) = read(
-            &mut run,
-            Action::Forward { node, micro_batch, pass: Pass::First, retain },
-            &input,
-        )?;
+        let forward = Action::Forward { node, micro_batch, pass: Pass::First, retain };
+        let (reading, made) = read(&mut run, forward, &input)?;
         let outputs = made.into_iter().map(Value::of).collect::<Result<Vec<_>>>()?;
         readings[0] = reading;
         if backward {
@@ -282,13 +272,12 @@ fn read<'v>(
     run.worker.synchronize();
     let seconds = start.elapsed().as_secs_f64();
     let made = layout.yields(0, action).into_iter().map(|message| run.worker.link.take(message));
-    Ok((
-        Reading { seconds, before, peak: account.take_peak(), after: account.live() },
-        made.collect::<Result<_>>()?,
-    ))
+    let reading = Reading { seconds, before, peak: account.take_peak(), after: account.live() };
+    Ok((reading, made.collect::<Result<_>>()?))
 }
 
-/// The mean without the slowest. An update adds up many passes, so a median would be too hopeful.
+/// Returns the mean without the slowest. An update adds up many passes, so a median would be too
+/// hopeful.
 fn usual(mut seconds: Vec<f64>) -> f64 {
     seconds.sort_by(f64::total_cmp);
     seconds.truncate(seconds.len().saturating_sub(1).max(1));

@@ -7,34 +7,34 @@ use std::sync::Arc;
 use tch::Device;
 
 use super::cost_cache::CostCache;
-use super::panics::catching;
 use super::probe::{Probe, Value};
 use crate::error::out_of_memory;
+use crate::panics::catching;
 use crate::{Batch, Error, LayerCost, MeasuredCosts, Model, Options, Result};
 
-/// Measures layers by running them as the executor does, on weights of its own and one layer at
-/// a time. So it disturbs no pipeline, and can measure a model that the machine could not hold.
+/// A profiler measures layers by running them as the executor does, on weights of its own and one layer
+/// at a time. So it disturbs no pipeline, and can measure a model that the machine could not hold.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Profiler {
-    /// Where the layers run.
+    /// The layers run on this device.
     pub device: Device,
-    /// As the pipeline will have them.
+    /// These are the options that the pipeline will have.
     pub options: Options,
-    /// A folder that keeps results between runs. One that cannot be written is left alone.
+    /// This folder keeps results between runs. One that cannot be written is left alone.
     pub cache: Option<PathBuf>,
     /// A layer that by its estimate needs more memory than this is refused, and not run.
     pub most_bytes: u64,
 }
 
 impl Profiler {
-    /// With no cache and no limit.
+    /// Creates a profiler with no cache and no limit on memory.
     pub fn new(device: Device, options: Options) -> Self {
         Self { device, options, cache: None, most_bytes: u64::MAX }
     }
 
-    /// Takes bytes from the `largest` micro-batch that the graph will see, and times from a
-    /// `typical` one. `micro_batches` is their number in an update.
+    /// Measures a graph's layers. It takes bytes from the `largest` micro-batch that the graph will
+    /// see, and times from a `typical` one. `micro_batches` is their number in an update.
     pub fn measure(
         &self,
         model: &Arc<Model>,
@@ -92,11 +92,8 @@ impl Profiler {
                     self.check_size(model, wiring.nodes[node].layer.0, estimate)?;
                     let (cost, outputs) = probe.measure(node, &inputs)?;
                     if let Some(key) = key {
-                        cache.put(
-                            key,
-                            cost,
-                            outputs.iter().map(|output| output.form.clone()).collect(),
-                        );
+                        let forms = outputs.iter().map(|output| output.form.clone()).collect();
+                        cache.put(key, cost, forms);
                     }
                     (cost, outputs)
                 }

@@ -11,40 +11,40 @@ use tch::Tensor;
 use super::link::Payload;
 use super::loss::{Extremes, Terms};
 use super::packing::Packer;
-use super::panics::catching;
 use super::passes::{Held, Made};
 use super::peaks::Peaks;
 use super::worker::Worker;
 use crate::model::Wiring;
+use crate::panics::catching;
 use crate::plan::{Action, Message, Messages};
 use crate::update::Outcome;
 use crate::{Batch, Error, Optimizer, Plan, Result, Span};
 
-/// What the host hands to each device.
+/// A job is what the host hands to each device.
 pub struct Job {
-    /// Counts a pipeline's jobs.
+    /// This is the job's number among its pipeline's jobs.
     pub number: u64,
     pub plan: Arc<Plan>,
     pub batches: Vec<Batch>,
-    /// Present for an update.
+    /// Only an update has an optimizer.
     pub optimizer: Option<Optimizer>,
-    /// Per term of the loss, one over its denominator.
+    /// Each term of the loss has a weight, which is one over its denominator.
     pub term_weights: Vec<f64>,
     pub is_traced: bool,
-    /// Under budgets, each logical device's predicted peak, which CUDA graphs must keep to.
+    /// Under budgets, these are the logical devices' predicted peaks, which CUDA graphs must keep to.
     pub limits: Option<Vec<u64>>,
 }
 
 #[derive(Default)]
 pub struct JobResult {
-    /// The graph's outputs that this device computed: micro-batch, name and value.
+    /// These are the graph's outputs that this device computed, each as micro-batch, name and value.
     pub outputs: Vec<(usize, String, Tensor)>,
-    /// An update's loss and outcome.
+    /// An update gives its loss and its outcome here.
     pub update: Option<(f64, Outcome)>,
     pub spans: Vec<Span>,
-    /// Temporary memory per logical device, zero for those of other workers.
+    /// This is the peak of temporary memory per logical device, and zero for those of other workers.
     pub peak_bytes: Vec<u64>,
-    /// The actions that ran as a CUDA graph.
+    /// This counts the actions that ran as a CUDA graph.
     pub replayed_passes: u64,
 }
 
@@ -153,17 +153,10 @@ impl<'a> Run<'a> {
         // until it is sent. The plan counts the two kinds apart, so the passing ones come first.
         let layout = &self.job.plan.layout;
         wanted.sort_by_key(|&message| layout.destination(message) != self.worker.index);
-        let mut packer = Packer::new(&self.job.plan.layout.buckets);
+        let mut packer = Packer::new(layout);
         for message in wanted {
-            let Worker { model, store, .. } = &mut *self.worker;
-            let tensor = match message {
-                Message::Share { bucket, node, .. } => {
-                    let is_fixed = store.has_fixed_sums(self.graph.nodes[node].layer);
-                    packer.share(model, store, bucket, node, is_fixed)?
-                }
-                Message::Weights { bucket, .. } => packer.weights(model, store, bucket)?,
-                _ => made.remove(&message),
-            };
+            let tensor =
+                packer.pack(&mut self.worker.store, message)?.or_else(|| made.remove(&message));
             let wants_gradient = tensor.as_ref().is_some_and(Tensor::requires_grad);
             let tensor = tensor.map(|tensor| self.hand_over(message, tensor)).transpose()?;
             self.worker.link.put(message, Payload { tensor, wants_gradient });
@@ -192,7 +185,8 @@ impl<'a> Run<'a> {
         &self.worker.model.layers[self.graph.nodes[node].layer.0].label
     }
 
-    /// `vid_blocks[3] on logical device 5 (micro-batch 2 of update 7)`, counting both from 1.
+    /// Names a node's place for an error, counting micro-batches and updates from 1:
+    /// `vid_blocks[3] on logical device 5 (micro-batch 2 of update 7)`.
     pub fn place(&self, node: usize, micro_batch: Option<usize>) -> String {
         if self.job.plan.lists.is_empty() {
             return format!("{}, while its cost was measured,", self.label(node));
@@ -227,14 +221,7 @@ impl<'a> Run<'a> {
         }
         self.worker.synchronize();
         let Worker { model, index, started, .. } = &*self.worker;
-        let span = Span::of(
-            model,
-            &self.job.plan.layout,
-            *index,
-            action,
-            start - *started,
-            start.elapsed(),
-        );
-        self.result.spans.push(span);
+        let (layout, since) = (&self.job.plan.layout, start - *started);
+        self.result.spans.push(Span::of(model, layout, *index, action, since, start.elapsed()));
     }
 }

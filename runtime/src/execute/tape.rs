@@ -6,40 +6,25 @@
 
 use std::collections::BTreeMap;
 
-use baton_torch_ext::autograd::{self, GradientEdge, Saved};
+use baton_torch_ext::autograd::{self, GradientEdge};
 use tch::Tensor;
 
 use super::store::Store;
+use crate::model::Use;
 use crate::{Parameter, Result};
 
-/// A weight with more uses, as in a recurrence, gets one product over all their rows. Each product
-/// reads and writes the whole gradient, which then costs more than joining them.
+/// A weight with more uses than this, as in a recurrence, gets one product over all their rows. Each
+/// product reads and writes the whole gradient, which then costs more than joining them.
 const MOST_PRODUCTS_APART: usize = 2;
 
-/// How a parameter entered a forward pass.
-pub enum Use {
-    Whole(Parameter),
-    /// Only the parts that train. The weight comes with the product's input, `[.., in]`.
-    Linear {
-        weight: Option<(Parameter, Saved)>,
-        bias: Option<Parameter>,
-        /// The start and the width of its part of a joined product.
-        columns: Option<(i64, i64)>,
-    },
-    Rows {
-        table: Parameter,
-        indices: Saved,
-    },
-}
-
-/// A forward pass's activations. An edge is `None` where the tensor needs no gradient.
+/// A tape holds a forward pass's activations. An edge is `None` where the tensor needs no gradient.
 pub struct Tape {
     inputs: Vec<Option<GradientEdge>>,
     outputs: Vec<Option<GradientEdge>>,
     uses: Vec<(GradientEdge, Use)>,
 }
 
-/// Each use of a parameter, with the gradient that reached it.
+/// This holds each use of a parameter, with the gradient that reached it.
 pub struct WeightWork(Vec<(Use, Tensor)>);
 
 impl Tape {
@@ -56,7 +41,8 @@ impl Tape {
         Ok(Self { inputs: edges(sources)?, ..self })
     }
 
-    /// From one gradient per output to one per input. `None` means that there is no gradient.
+    /// Runs the input half, from one gradient per output to one per input. `None` means that there is
+    /// no gradient.
     pub fn input_backward(
         self,
         output_gradients: Vec<Option<Tensor>>,
@@ -96,10 +82,8 @@ impl WeightWork {
                     }
                     biases.extend(bias.map(|bias| (bias, gradient.shallow_clone())));
                     if let Some((weight, input)) = weight {
-                        products
-                            .entry(weight)
-                            .or_default()
-                            .push([gradient, input.get()?.shallow_clone()]);
+                        let factors = [gradient, input.get()?.shallow_clone()];
+                        products.entry(weight).or_default().push(factors);
                     }
                 }
             }

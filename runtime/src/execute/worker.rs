@@ -6,41 +6,42 @@ use std::time::Instant;
 
 use baton_torch_ext::device::counts_launches;
 use baton_torch_ext::memory::Account;
-use baton_torch_ext::stream::{self, Lane, Ready};
+use baton_torch_ext::stream::{self, Ready, SideStream};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use tch::{Device, Tensor};
 
-use super::board::{Board, Seat};
-use super::kept::Kept;
 use super::link::Link;
-use super::panics::catching;
+use super::message_bus::{DeviceLocation, MessageBus};
 use super::replay::Graphs;
 use super::run::{Job, JobResult, Run};
 use super::store::Store;
 use crate::error::with_memory_advice;
+use crate::model::Kept;
+use crate::panics::catching;
 use crate::plan::Shard;
-use crate::{Error, Group, LayerId, Model, Options, Progress, Result, Split};
+use crate::{Error, LayerId, Model, Options, ProcessGroup, Progress, Result, Split};
 
-/// A smaller field is copied in the order of the kernels, since a lane costs more than it hides.
-const FEWEST_ELEMENTS_FOR_A_LANE: usize = 1 << 18;
+/// A field with fewer elements is copied in the order of the kernels, since a side stream costs more
+/// than it hides.
+const FEWEST_ELEMENTS_FOR_A_SIDE_STREAM: usize = 1 << 18;
 
-/// All that one physical device owns. It is made on its thread and never leaves it.
+/// A worker has all that one physical device owns. It is made on its thread and never leaves it.
 pub struct Worker {
-    /// Among the devices of all replicas.
+    /// This is the device's index among the devices of all replicas.
     pub index: usize,
     pub device: Device,
     pub model: Arc<Model>,
     pub options: Options,
     pub started: Instant,
-    /// `None` where every pass is launched plainly.
+    /// This is `None` where every pass is launched plainly.
     pub graphs: Option<Graphs>,
     pub store: Store,
     pub kept: Kept,
     pub link: Link,
-    /// For copies of the batch's large fields to a GPU.
-    pub input_lane: Lane,
+    /// This stream copies the batch's large fields to a GPU.
+    pub input_stream: SideStream,
     pub progress: Progress,
-    /// The temporary memory of each logical device.
+    /// These count the temporary memory of each logical device.
     pub accounts: Vec<Account>,
 }
 
@@ -49,18 +50,18 @@ impl Worker {
         self.link.name()
     }
 
-    /// Whether a copy of this field to the device should run beside the kernels.
-    pub fn wants_lane(&self, field: &Tensor) -> bool {
-        field.device() != self.device && field.numel() >= FEWEST_ELEMENTS_FOR_A_LANE
+    /// Returns whether a copy of this field to the device should run beside the kernels.
+    pub fn wants_side_stream(&self, field: &Tensor) -> bool {
+        field.device() != self.device && field.numel() >= FEWEST_ELEMENTS_FOR_A_SIDE_STREAM
     }
 
-    /// A field of the batch in this device's memory.
+    /// Returns a field of the batch in this device's memory.
     pub fn on_device(&mut self, field: &Tensor) -> Result<Tensor> {
-        if !self.wants_lane(field) {
+        if !self.wants_side_stream(field) {
             return Ok(field.f_to_device_(self.device, field.kind(), true, false)?);
         }
         let (copy, ready) =
-            self.input_lane.copy(field, Ready::after_work_on(field.device())?, self.device)?;
+            self.input_stream.copy(field, Ready::after_work_on(field.device())?, self.device)?;
         ready.admit(&copy)?;
         Ok(copy)
     }
@@ -84,50 +85,50 @@ impl Worker {
 
 type Command = Box<dyn FnOnce(&mut Worker) + Send>;
 
-/// The host's end of the workers. Dropping it stops and joins them, even in mid-update.
+/// This is the host's end of the workers. Dropping it stops and joins them, even in mid-update.
 pub struct Workers {
     commands: Vec<Sender<Command>>,
     threads: Vec<JoinHandle<()>>,
-    board: Arc<Board>,
+    bus: Arc<MessageBus>,
 }
 
-/// One answer to come from each worker.
+/// This stands for one answer to come from each worker.
 pub struct Pending<T>(Vec<Receiver<Result<T>>>);
 
 impl Workers {
-    /// Starts those of this process, and returns once they have made their parameters. `ranks` has
-    /// the process of each of the split's devices.
+    /// Starts the workers of this process, and returns once they have made their parameters. `ranks`
+    /// has the process of each of the split's devices.
     pub fn spawn(
         model: &Arc<Model>,
         split: &Split,
         options: &Options,
-        group: &Group,
+        group: &ProcessGroup,
         ranks: &[usize],
     ) -> Result<Self> {
         let folding = split.folding(model)?;
         let used = folding.iter().max().map_or(1, |highest| highest + 1);
-        let seat = |index: usize| {
+        let location = |index: usize| {
             let listed = index / used * split.devices_per_replica() + index % used;
-            Seat { memory: split.devices[listed], rank: ranks[listed] }
+            DeviceLocation { memory: split.devices[listed], rank: ranks[listed] }
         };
-        let seats: Vec<_> = (0..split.replicas * used).map(seat).collect();
+        let devices: Vec<_> = (0..split.replicas * used).map(location).collect();
         if let Some(idle) =
-            (0..group.size()).find(|&rank| seats.iter().all(|seat| seat.rank != rank))
+            (0..group.size()).find(|&rank| devices.iter().all(|location| location.rank != rank))
         {
             return Err(Error::Invalid(format!(
-                "rank {idle} would have no layer: a replica has {} devices, and the placement only {used}. \
-   Use fewer processes, more replicas or more logical devices",
+                "rank {idle} would have no layer: a replica has {} devices, and the placement only \
+                 {used}. Use fewer processes, more replicas or more logical devices",
                 split.devices_per_replica()
             )));
         }
-        let (board, inboxes) = Board::new(seats, group.mesh());
-        let mut workers = Self { commands: Vec::new(), threads: Vec::new(), board };
+        let (bus, inboxes) = MessageBus::new(devices, group.mesh());
+        let mut workers = Self { commands: Vec::new(), threads: Vec::new(), bus };
         let (started, mut readiness) = (Instant::now(), Vec::new());
-        for (index, posts) in inboxes {
-            let (model, options, board) = (model.clone(), options.clone(), workers.board.clone());
+        for (index, inbox) in inboxes {
+            let (model, options, bus) = (model.clone(), options.clone(), workers.bus.clone());
             let (split, folding, device) =
-                (split.clone(), folding.clone(), board.seats[index].memory);
-            let (commands, inbox) = unbounded::<Command>();
+                (split.clone(), folding.clone(), bus.devices[index].memory);
+            let (commands, queue) = unbounded::<Command>();
             let (ready, is_ready) = bounded(1);
             let serve = move || {
                 baton_torch_ext::device::set_kernel_threads(options.threads);
@@ -143,9 +144,7 @@ impl Workers {
                 let (mut store, graphs) = match prepare() {
                     Ok(prepared) => prepared,
                     Err(error) => {
-                        return drop(
-                            ready.send(Err(with_memory_advice(error, &board.name(index)))),
-                        );
+                        return drop(ready.send(Err(with_memory_advice(error, &bus.name(index)))));
                     }
                 };
                 store.own_only(Shard { replica: index / used, replicas: split.replicas });
@@ -158,13 +157,13 @@ impl Workers {
                     graphs,
                     store,
                     kept: Kept::default(),
-                    link: Link::new(&board, index, posts, split.queue_depth),
-                    input_lane: Lane::default(),
+                    link: Link::new(&bus, index, inbox, split.queue_depth),
+                    input_stream: SideStream::default(),
                     progress: Progress::default(),
                     accounts: folding.iter().map(|_| Account::default()).collect(),
                 };
                 let _ = ready.send(Ok(()));
-                inbox.into_iter().for_each(|command| command(&mut worker));
+                queue.into_iter().for_each(|command| command(&mut worker));
             };
             let thread = thread::Builder::new().name(format!("device-{index}")).spawn(serve);
             workers.threads.push(
@@ -179,20 +178,17 @@ impl Workers {
 
     /// Fails if a device has failed in this job or an earlier one.
     pub fn check(&self, job: u64) -> Result<()> {
-        self.board.check(job)
+        self.bus.check(job)
     }
 
-    /// Whether this process drives that device.
+    /// Returns whether this process drives that device.
     pub fn has(&self, device: usize) -> bool {
-        self.board.is_near(device)
+        self.bus.is_local(device)
     }
 
     pub fn has_a_gpu(&self) -> bool {
-        self.board
-            .seats
-            .iter()
-            .enumerate()
-            .any(|(device, seat)| self.has(device) && seat.memory.is_cuda())
+        let mut devices = self.bus.devices.iter().enumerate();
+        devices.any(|(device, location)| self.has(device) && location.memory.is_cuda())
     }
 
     /// Queues on each worker a command that `make` returns. Workers run commands in order.
@@ -214,7 +210,7 @@ impl Workers {
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        self.board.raise_here(0, Error::Failed("the pipeline was dropped".to_owned()));
+        self.bus.raise_here(0, Error::Failed("the pipeline was dropped".to_owned()));
         self.commands.clear();
         for thread in self.threads.drain(..) {
             let _ = thread.join();
@@ -223,7 +219,7 @@ impl Drop for Workers {
 }
 
 impl<T> Pending<T> {
-    /// The answers in device order, or the first error.
+    /// Waits for the answers, and returns them in device order, or the first error.
     pub fn wait(self) -> Result<Vec<T>> {
         let gone = |_| Err(Error::Failed("a device's thread has ended".to_owned()));
         let answers: Vec<_> =

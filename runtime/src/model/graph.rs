@@ -3,7 +3,7 @@ use std::collections::HashMap;
 use super::{LayerId, Model};
 use crate::{Batch, Error, Result};
 
-/// A way through a model's layers, wired by the names of the tensors they exchange.
+/// A graph is a way through a model's layers, wired by the names of the tensors they exchange.
 ///
 /// An input names a field of the batch or the latest output of that name, so a chain can reuse
 /// one name. A graph that ends in a loss can be trained; one with outputs can be run forward.
@@ -26,13 +26,13 @@ struct Step {
 type Denominator = Box<dyn Fn(&Batch) -> f64 + Send + Sync>;
 
 pub(crate) enum Loss {
-    /// One denominator for each output of the last node.
+    /// A summed loss has one denominator for each output of the last node.
     Summed(Vec<Denominator>),
     WholeBatch,
 }
 
 impl Graph {
-    /// An empty graph whose layers may read these fields of the batch.
+    /// Creates an empty graph whose layers may read these fields of the batch.
     pub fn new(name: &str, fields: &[&str]) -> Self {
         let (name, fields) = (name.to_owned(), owned(fields));
         let (host_fields, steps, outputs) = Default::default();
@@ -153,10 +153,10 @@ fn owned(names: &[&str]) -> Vec<String> {
     names.iter().map(|&name| name.to_owned()).collect()
 }
 
-/// A graph with its names resolved. Nodes are in graph order, producers before consumers.
+/// A wiring is a graph with its names resolved. Nodes are in graph order, producers before consumers.
 pub(crate) struct Wiring {
     pub name: String,
-    /// Among its model's graphs.
+    /// This is the graph's number among its model's graphs.
     pub number: usize,
     pub fields: Vec<String>,
     pub host_fields: Vec<String>,
@@ -164,7 +164,7 @@ pub(crate) struct Wiring {
     pub nodes: Vec<Node>,
     pub edges: Vec<Edge>,
     pub outputs: Vec<(String, Value)>,
-    /// If present, the last node computes it.
+    /// If there is a loss, the last node computes it.
     pub loss: Option<Loss>,
 }
 
@@ -172,7 +172,7 @@ pub(crate) struct Node {
     pub layer: LayerId,
     pub inputs: Vec<Input>,
     pub output_count: usize,
-    /// The edges that leave this node, in the graph order of their consumers.
+    /// These are the edges that leave this node, in the graph order of their consumers.
     pub outgoing: Vec<usize>,
 }
 
@@ -181,14 +181,14 @@ pub(crate) enum Input {
     Edge(usize),
 }
 
-/// One output of one node.
+/// A value is one output of one node.
 #[derive(Clone, Copy)]
 pub(crate) struct Value {
     pub node: usize,
     pub slot: usize,
 }
 
-/// One use of a value.
+/// An edge is one use of a value.
 pub(crate) struct Edge {
     pub value: Value,
     pub consumer: usize,
@@ -202,7 +202,7 @@ impl Wiring {
         }
     }
 
-    /// The edges that enter a node, in the order of its inputs.
+    /// Returns the edges that enter a node, in the order of its inputs.
     pub fn incoming(&self, node: usize) -> impl Iterator<Item = usize> + Clone {
         self.nodes[node].inputs.iter().filter_map(|input| match input {
             Input::Edge(edge) => Some(*edge),
@@ -226,7 +226,7 @@ impl Wiring {
         self.loss.is_some() && node + 1 == self.nodes.len()
     }
 
-    /// The node that waits for all micro-batches, if there is one.
+    /// Returns the node that waits for all micro-batches, if there is one.
     pub fn barrier(&self) -> Option<usize> {
         matches!(self.loss, Some(Loss::WholeBatch)).then(|| self.nodes.len() - 1)
     }

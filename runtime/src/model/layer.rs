@@ -3,7 +3,7 @@ use tch::Tensor;
 
 use crate::{Context, LayerError};
 
-/// The unit of placement, autograd, recomputation and cost.
+/// A layer is the unit of placement, autograd, recomputation and cost.
 ///
 /// A layer holds no tensors: it names its parameters, and reaches them through the [`Context`].
 pub trait Layer: Send + Sync + 'static {
@@ -16,49 +16,50 @@ pub trait Layer: Send + Sync + 'static {
     /// its work is replayed for the other micro-batches.
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError>;
 
-    /// What the layer costs for a micro-batch of `rows` samples, for a plan that has no measured
-    /// costs. By default all layers cost the same and hold no memory.
+    /// Returns what the layer costs for a micro-batch of `rows` samples, for a plan that has no
+    /// measured costs. By default all layers cost the same and hold no memory.
     fn estimate(&self, rows: usize) -> LayerCost {
         LayerCost::from_flops(1e6 * rows as f64)
     }
 
-    /// Whatever decides the layer's cost, besides its type and the shapes of its inputs and
-    /// parameters. A [`Profiler`](crate::Profiler) measures layers that agree in all of these
-    /// once, and remembers the result. A layer that gives `None` is measured every time.
+    /// Returns whatever decides the layer's cost, besides its type and the shapes of its inputs and
+    /// parameters. A [`Profiler`](crate::Profiler) measures layers that agree in all of these once, and
+    /// remembers the result. A layer that gives `None` is measured every time.
     fn cost_key(&self) -> Option<String> {
         None
     }
 }
 
-/// The time and temporary memory that a layer takes for one micro-batch.
+/// These are the time and temporary memory that a layer takes for one micro-batch.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LayerCost {
-    /// Seconds for the forward pass.
+    /// The forward pass takes this many seconds.
     pub forward: f64,
-    /// Seconds for the half of the backward pass that gives the inputs' gradients.
+    /// The half of the backward pass that gives the inputs' gradients takes this many seconds.
     pub input_backward: f64,
-    /// Seconds for the half that adds to the parameters' gradients.
+    /// The half of the backward pass that adds to the parameters' gradients takes this many seconds.
     pub weight_backward: f64,
-    /// Seconds, once per update, for its parameters' gradient norms and optimizer step.
+    /// The parameters' gradient norms and optimizer step take this many seconds, once per update.
     pub step: f64,
-    /// Activations held from the forward pass to the input backward, not counting the inputs.
+    /// This many bytes of activations are held from the forward pass to the input backward, not
+    /// counting the inputs.
     pub saved_bytes: u64,
-    /// What is held from the input backward to the weight backward.
+    /// This many bytes are held from the input backward to the weight backward.
     pub deferred_bytes: u64,
-    /// The most that the forward pass takes beyond what is held when it starts. It counts as at
+    /// This is the most that the forward pass takes beyond what is held when it starts. It counts as at
     /// least the activations and an output.
     pub forward_scratch_bytes: u64,
-    /// The same for the input backward.
+    /// This is the most that the input backward takes beyond what is held when it starts.
     pub input_backward_scratch_bytes: u64,
-    /// The same for the weight backward.
+    /// This is the most that the weight backward takes beyond what is held when it starts.
     pub weight_backward_scratch_bytes: u64,
-    /// The size of the largest output.
+    /// This is the size of the largest output.
     pub output_bytes: u64,
 }
 
 impl LayerCost {
-    /// The times of a layer made of matrix products, at a nominal 70 GFLOP/s (one CPU core).
+    /// Returns the times of a layer made of matrix products, at a nominal 70 GFLOP/s (one CPU core).
     pub fn from_flops(forward_flops: f64) -> Self {
         let seconds = forward_flops / 70e9;
         Self {

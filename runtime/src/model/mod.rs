@@ -1,18 +1,24 @@
 //! A model as the runtime sees it: parameters, layers in named groups, and graphs over them.
 
+mod context;
 mod graph;
+mod kept;
 mod layer;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use context::Context;
+pub(crate) use context::{Call, DeviceTensors, Use};
 pub use graph::Graph;
 pub(crate) use graph::{Input, Loss, Wiring};
+pub(crate) use kept::Kept;
 pub use layer::{Layer, LayerCost};
 
 use crate::{Error, Result};
 
-/// A description of a model. It holds no tensors, and knows nothing of devices.
+/// A model describes parameters, layers and the graphs over them. It holds no tensors, and knows
+/// nothing of devices.
 #[derive(Default)]
 pub struct Model {
     pub(crate) parameters: Vec<ParameterSpec>,
@@ -21,27 +27,28 @@ pub struct Model {
     pub(crate) graphs: Vec<Arc<Wiring>>,
 }
 
-/// Names a parameter of a model.
+/// This handle names a parameter of a model.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Parameter(pub(crate) usize);
 
-/// Names a layer of a model.
+/// This handle names a layer of a model.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct LayerId(pub(crate) usize);
 
-/// A parameter's first value. Random ones depend on the run's seed and the parameter's name alone.
+/// This says what a parameter's first value is. Random ones depend on the run's seed and the
+/// parameter's name alone.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub enum Init {
-    /// This value everywhere.
+    /// Every element has this value.
     Constant(f64),
-    /// Uniform between minus and plus this bound.
+    /// Elements are uniform between minus and plus this bound.
     Uniform(f64),
-    /// Normal with mean zero and this standard deviation.
+    /// Elements are normal, with mean zero and this standard deviation.
     Normal(f64),
 }
 
-/// Declares the parameters of the layer being built.
+/// A scope declares the parameters of the layer being built.
 pub struct Scope<'a> {
     model: &'a mut Model,
     parameters: Vec<Parameter>,
@@ -52,14 +59,15 @@ pub(crate) struct ParameterSpec {
     pub shape: Vec<i64>,
     pub init: Init,
     pub frozen: bool,
-    /// In the order they were added. The first one's device owns the parameter.
+    /// These layers use the parameter, in the order they were added. The first one's device owns the
+    /// parameter.
     pub users: Vec<LayerId>,
 }
 
 pub(crate) struct LayerSpec {
-    /// `None` for a loss.
+    /// A loss has no group.
     pub group: Option<String>,
-    /// For messages: `vid_blocks[3]`.
+    /// Messages call the layer by this label, such as `vid_blocks[3]`.
     pub label: String,
     pub parameters: Vec<Parameter>,
     pub layer: Box<dyn Layer>,
@@ -98,7 +106,7 @@ impl Model {
         Ok(())
     }
 
-    /// Whether an update would change any parameter.
+    /// Returns whether an update would change any parameter.
     pub fn can_train(&self) -> bool {
         self.parameters.iter().any(|spec| !spec.frozen)
     }
@@ -108,13 +116,13 @@ impl Model {
         self.parameters.iter_mut().for_each(|spec| spec.init = Init::Constant(0.0));
     }
 
-    /// Every parameter's name and shape, in name order.
+    /// Returns every parameter's name and shape, in name order.
     pub fn parameter_shapes(&self) -> impl Iterator<Item = (&str, &[i64])> {
         let specs = self.parameters_by_name.values().map(|parameter| &self.parameters[parameter.0]);
         specs.map(|spec| (spec.name.as_str(), spec.shape.as_slice()))
     }
 
-    /// The groups' names, in the order they were started.
+    /// Returns the groups' names, in the order they were started.
     pub(crate) fn groups(&self) -> Vec<&str> {
         let mut groups = Vec::new();
         for group in self.layers.iter().filter_map(|layer| layer.group.as_deref()) {
@@ -125,7 +133,7 @@ impl Model {
         groups
     }
 
-    /// A group's layers, or an error that suggests the nearest name.
+    /// Returns a group's layers, or an error that suggests the nearest name.
     pub(crate) fn group(&self, name: &str) -> Result<Vec<LayerId>> {
         let layers: Vec<_> = self.members(Some(name)).collect();
         if !layers.is_empty() {
@@ -155,7 +163,7 @@ impl Model {
         Ok(parameter)
     }
 
-    /// The layer's parameters that train.
+    /// Returns the layer's parameters that train.
     pub(crate) fn trainable(&self, layer: LayerId) -> impl Iterator<Item = Parameter> {
         let parameters = self.layers[layer.0].parameters.iter().copied();
         parameters.filter(|parameter| !self.parameters[parameter.0].frozen)

@@ -1,49 +1,50 @@
 //! The host's view of a model that is spread over devices.
 
-mod options;
 mod parameters;
 
 use std::collections::{BTreeMap, HashMap};
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
-pub use options::Options;
 use tch::Device;
 
 use crate::execute::{Job, JobResult, Pending, Worker, Workers};
-use crate::group::Audience;
 use crate::model::Loss;
-use crate::{Batch, Error, Group, Model, Optimizer, Plan, Progress, Result, Span, Split};
+use crate::process_group::Audience;
+use crate::{
+    Batch, Error, Model, Optimizer, Options, Plan, ProcessGroup, Progress, Result, Span, Split,
+};
 
-/// What one update did.
+/// A report says what one update did.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct UpdateReport {
-    /// Its number, from 1.
+    /// This is the update's number, from 1.
     pub update: u64,
-    /// The samples in it.
+    /// This is the number of samples in the update.
     pub rows: usize,
-    /// The loss before the step, unscaled.
+    /// This is the loss before the step, unscaled.
     pub loss: f64,
-    /// The learning rate of its step.
+    /// This is the learning rate of the update's step.
     pub learning_rate: f64,
-    /// The global norm of the unscaled gradients, before clipping.
+    /// This is the global norm of the unscaled gradients, before clipping.
     pub gradient_norm: f64,
-    /// The factor on the loss in its backward pass.
+    /// This is the factor on the loss in the update's backward pass.
     pub loss_scale: f64,
-    /// Whether the gradients were not finite, so that no device stepped.
+    /// This says whether the gradients were not finite, so that no device stepped.
     pub skipped: bool,
-    /// The actions of this process's devices, in the [traced updates](Options::traced_updates).
+    /// These are the actions of this process's devices, in the [traced
+    /// updates](Options::traced_updates).
     pub timeline: Vec<Span>,
 }
 
-/// A model with its weights, spread over devices that each have a thread.
+/// A pipeline is a model with its weights, spread over devices that each have a thread.
 ///
 /// After a device has failed, the weights of the last whole update can still be read and saved,
 /// and all else returns that failure.
 pub struct Pipeline {
     workers: Workers,
-    pub(crate) group: Group,
+    pub(crate) group: ProcessGroup,
     pub(crate) model: Arc<Model>,
     split: Split,
     plans: HashMap<(String, usize, usize), Arc<Plan>>,
@@ -52,19 +53,20 @@ pub struct Pipeline {
     peak_bytes: Vec<u64>,
     replayed_passes: u64,
     progress: Progress,
-    /// By name, the steps that the run took before a parameter began to train, if any.
+    /// This has, by name, the steps that the run took before a parameter began to train, if any.
     pub(crate) missed_steps: BTreeMap<String, u64>,
 }
 
 impl Pipeline {
-    /// Creates each parameter on the devices that use it.
+    /// Creates a pipeline in this process alone, with each parameter on the devices that use it.
     pub fn new(model: impl Into<Arc<Model>>, split: Split, options: &Options) -> Result<Self> {
         let own_devices = split.devices.len();
-        Self::in_group(model, split, options, &Group::default(), own_devices)
+        Self::in_group(model, split, options, &ProcessGroup::default(), own_devices)
     }
 
-    /// This process's part of a pipeline that spans a group. It drives `own_devices` of the split's
-    /// devices: those that follow the earlier ranks'. All else must be the same on every rank.
+    /// Creates this process's part of a pipeline that spans a process group. It drives `own_devices` of
+    /// the split's devices: those that follow the earlier ranks'. All else must be the same on every
+    /// rank.
     ///
     /// Every rank then makes the same calls, and gets the same reports and outputs. Each gives
     /// every micro-batch, with what the loss's denominators count, but may leave out any other
@@ -73,7 +75,7 @@ impl Pipeline {
         model: impl Into<Arc<Model>>,
         split: Split,
         options: &Options,
-        group: &Group,
+        group: &ProcessGroup,
         own_devices: usize,
     ) -> Result<Self> {
         let model = model.into();
@@ -102,8 +104,8 @@ impl Pipeline {
         })
     }
 
-    /// For each replica, whether this process reads that field in its micro-batches. Of a call's or
-    /// an update's micro-batches, number `i` goes to replica `i % replicas`.
+    /// Returns, for each replica, whether this process reads that field in its micro-batches. Of a
+    /// call's or an update's micro-batches, number `i` goes to replica `i % replicas`.
     pub fn reads(&self, graph: &str, field: &str) -> Result<Vec<bool>> {
         let layout = self.split.layout(&self.model, graph, self.split.replicas)?;
         let fields = |replica| layout.fields(replica, |device| self.workers.has(device));
@@ -166,19 +168,20 @@ impl Pipeline {
         self.workers.ask(forget).wait().map(drop)
     }
 
-    /// How far training has come.
+    /// Returns how far training has come.
     pub fn progress(&self) -> &Progress {
         &self.progress
     }
 
-    /// Per logical device, the most temporary memory that it has had, by the allocator's count.
-    /// Only this process's devices count. The first peak over a budget is a warning through `tracing`.
+    /// Returns, per logical device, the most temporary memory that it has had, by the allocator's
+    /// count. Only this process's devices count. The first peak over a budget is a warning through
+    /// `tracing`.
     pub fn peak_bytes(&self) -> &[u64] {
         &self.peak_bytes
     }
 
-    /// Per logical device, the most temporary memory in the plan of anything that has run. The CUDA
-    /// graphs of all the model's graphs stay beside that, as far as the budget allows.
+    /// Returns, per logical device, the most temporary memory in the plan of anything that has run. The
+    /// CUDA graphs of all the model's graphs stay beside that, as far as the budget allows.
     pub fn predicted_bytes(&self) -> Vec<u64> {
         let most = |device: usize| {
             let (mut plain, mut for_graphs) = (0, HashMap::new());
@@ -192,8 +195,8 @@ impl Pipeline {
         (0..self.peak_bytes.len()).map(most).collect()
     }
 
-    /// How many forward passes and halves of backward passes this process has run as a
-    /// [CUDA graph](Split::cuda_graphs).
+    /// Returns how many forward passes and halves of backward passes this process has run as a [CUDA
+    /// graph](Split::cuda_graphs).
     pub fn replayed_passes(&self) -> u64 {
         self.replayed_passes
     }
@@ -298,7 +301,8 @@ impl Pipeline {
     }
 }
 
-/// During a capture, no other thread may wait for that GPU or draw from its generator.
+/// Refuses a GPU that is listed twice under CUDA graphs. During a capture, no other thread may wait for
+/// that GPU or draw from its generator.
 fn check_graphs(split: &Split, own: &[Device]) -> Result<()> {
     let is_repeated = |index: &usize| own[*index].is_cuda() && own[..*index].contains(&own[*index]);
     match (0..own.len()).find(is_repeated).filter(|_| split.cuda_graphs) {
@@ -310,12 +314,13 @@ fn check_graphs(split: &Split, own: &[Device]) -> Result<()> {
     }
 }
 
-/// Fails unless all ranks describe the same pipeline.
+/// Returns the rank of each of the split's devices. It fails unless all ranks describe the same
+/// pipeline.
 fn ranks_of_devices(
     model: &Model,
     split: &Split,
     options: &Options,
-    group: &Group,
+    group: &ProcessGroup,
     own_devices: usize,
 ) -> Result<Vec<usize>> {
     let shapes: Vec<_> = model.parameter_shapes().collect();

@@ -6,17 +6,18 @@ use tch::{Device, Kind, Tensor};
 
 use super::Pipeline;
 use crate::execute::{Slot, Worker};
-use crate::group::Audience;
+use crate::process_group::Audience;
 use crate::{Error, Progress, Result};
 
 impl Pipeline {
-    /// A copy of every weight, on the CPU. In a group, rank 0 gets them and the others none.
+    /// Returns a copy of every weight, on the CPU. In a process group, rank 0 gets them and the others
+    /// none.
     pub fn weights(&self) -> Result<BTreeMap<String, Tensor>> {
         self.copies(Slot::Weight)
     }
 
-    /// A copy of the gradients that the last update stepped with, unscaled and clipped. Those of
-    /// a skipped update are neither. In a group, rank 0 gets them.
+    /// Returns a copy of the gradients that the last update stepped with, unscaled and clipped. Those
+    /// of a skipped update are neither. In a process group, rank 0 gets them.
     pub fn gradients(&self) -> Result<BTreeMap<String, Tensor>> {
         self.workers.check(self.jobs)?;
         self.copies(Slot::Gradient)
@@ -37,8 +38,8 @@ impl Pipeline {
         written.wait().map(drop)
     }
 
-    /// The tensors may share their data with the devices, so they hold until the next update only.
-    /// In a group, rank 0 gets them.
+    /// Returns that slot of every parameter. The tensors may share their data with the devices, so they
+    /// hold until the next update only. In a process group, rank 0 gets them.
     pub(crate) fn read(&self, slot: Slot) -> Result<BTreeMap<String, Tensor>> {
         let read =
             || move |worker: &mut Worker| Ok((worker.progress.updates(), worker.store.read(slot)?));

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// One entry in a physical device's list.
+/// An action is one entry in a physical device's list.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Action {
     Forward {
@@ -11,12 +11,12 @@ pub enum Action {
         pass: Pass,
         retain: Retain,
     },
-    /// The forward pass again, from retained inputs, to get the activations back.
+    /// The node runs forward again, from retained inputs, to get the activations back.
     Recompute {
         node: usize,
         micro_batch: usize,
     },
-    /// A whole-batch loss: its forward pass and both halves of its backward pass.
+    /// A whole-batch loss runs its forward pass and both halves of its backward pass.
     Loss {
         node: usize,
     },
@@ -32,28 +32,30 @@ pub enum Action {
         message: Message,
         to: usize,
     },
-    /// Announces that the message is next from that device. Its user is the one who waits.
+    /// The device announces that the message is the next from that peer. The action that uses the
+    /// message is the one that waits.
     Receive {
         message: Message,
         from: usize,
     },
-    /// Adds up the layers' gradients for each parameter that this device owns.
+    /// The device adds up the layers' gradients for each parameter that it owns.
     Reduce,
     /// All devices agree on the update's outcome.
     Verdict,
     Step,
-    /// Takes the stepped values of the parameters that other devices own.
+    /// The device takes the stepped values of the parameters that other devices own.
     Refresh,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Pass {
     First,
-    /// A second trip through the pipeline from the batch, for a micro-batch that retained nothing.
+    /// A replay is a second trip through the pipeline from the batch, for a micro-batch that retained
+    /// nothing.
     Replay,
 }
 
-/// What a forward pass leaves for the backward pass.
+/// This says what a forward pass leaves for the backward pass.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Retain {
     Nothing,
@@ -61,7 +63,7 @@ pub enum Retain {
     Activations,
 }
 
-/// Names a tensor that one action yields and one other action needs, within an update.
+/// A message names a tensor that one action yields and one other action needs, within an update.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Message {
     Value {
@@ -73,13 +75,13 @@ pub enum Message {
         edge: usize,
         micro_batch: usize,
     },
-    /// One node's share of a bucket's gradients, over all of one replica's micro-batches.
+    /// This is one node's share of a bucket's gradients, over all of one replica's micro-batches.
     Share {
         bucket: usize,
         replica: usize,
         node: usize,
     },
-    /// A bucket's new values, for a device that holds a copy.
+    /// These are a bucket's new values, for a device that holds a copy.
     Weights {
         bucket: usize,
         holder: usize,
@@ -104,7 +106,7 @@ impl Action {
         }
     }
 
-    /// Whether the device works during it, and does not just post or wait.
+    /// Returns whether the device works during the action, and does not just post or wait.
     pub fn computes(self) -> bool {
         !matches!(self, Self::Send { .. } | Self::Receive { .. } | Self::Verdict)
     }

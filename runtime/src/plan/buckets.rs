@@ -12,19 +12,19 @@ use tch::{Kind, TchError, Tensor};
 use super::{Placement, Resident};
 use crate::{LayerId, Model, Parameter};
 
-/// One replica's shard of the parameters that have the same users.
+/// A bucket is one replica's shard of the parameters that have the same users.
 pub struct Bucket {
     pub parameters: Vec<Parameter>,
     pub shard: Shard,
     pub bytes: u64,
     pub owner: usize,
-    /// The other devices with a copy.
+    /// These other devices hold a copy.
     pub holders: Vec<usize>,
-    /// The (replica, node)s that add to the gradient, in the order in which they are added.
+    /// These (replica, node) pairs add to the gradient, in this order.
     pub shares: Vec<(usize, usize)>,
 }
 
-/// One replica's run of each parameter's elements. It may be empty.
+/// A shard is one replica's run of each parameter's elements. It may be empty.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Shard {
     pub replica: usize,
@@ -38,7 +38,8 @@ impl Shard {
         self.span(model.parameters[parameter.0].shape.iter().product()).1
     }
 
-    /// The tensor itself for the whole, and else a flat view of a contiguous one.
+    /// Returns this shard of a tensor: the tensor itself for the whole, and else a flat view of a
+    /// contiguous one.
     pub fn of(self, tensor: &Tensor) -> Result<Tensor, TchError> {
         if self == Self::WHOLE {
             return Ok(tensor.shallow_clone());
@@ -47,15 +48,15 @@ impl Shard {
         tensor.f_reshape([-1])?.f_narrow(0, start, length)
     }
 
-    /// The start and the length.
+    /// Returns the shard's start and length among that many elements.
     fn span(self, elements: i64) -> (i64, i64) {
         let start = |replica: usize| elements * replica as i64 / self.replicas as i64;
         (start(self.replica), start(self.replica + 1) - start(self.replica))
     }
 }
 
-/// `device` gives a layer's device in a replica, and `shares` the (replica, node)s at which any of
-/// these layers runs backward.
+/// Sorts the parameters that travel into buckets. `device` gives a layer's device in a replica, and
+/// `shares` the (replica, node)s at which any of these layers runs backward.
 pub fn buckets(
     model: &Model,
     replicas: usize,
@@ -91,8 +92,8 @@ pub fn buckets(
     buckets
 }
 
-/// Per logical device, the most that any replica holds: the optimizer state of what it owns, and
-/// the other replicas' shares of those gradients.
+/// Returns, per logical device, the most that any replica holds: the optimizer state of what it owns,
+/// and the other replicas' shares of those gradients.
 pub fn resident(
     model: &Model,
     placement: &Placement,

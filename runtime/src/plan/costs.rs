@@ -4,12 +4,12 @@ use super::action::{Action, Message, Retain};
 use super::layout::Layout;
 use crate::LayerCost;
 
-/// Whole numbers, so that equal costs give exact ties.
+/// Times are whole numbers, so that equal costs give exact ties.
 pub type Nanoseconds = u64;
 
 pub struct Costs<'a> {
     pub layout: &'a Layout,
-    /// One for each node.
+    /// There is one cost for each node.
     pub of_node: Vec<LayerCost>,
     pub transfer_latency: f64,
     pub transfer_bytes_per_second: f64,
@@ -37,7 +37,7 @@ impl Costs<'_> {
         })
     }
 
-    /// The most that a node's action takes beyond what is held when it starts.
+    /// Returns the most that a node's action takes beyond what is held when it starts.
     pub fn working_bytes(&self, node: usize, action: Action) -> u64 {
         let cost = &self.of_node[node];
         match action {
@@ -47,12 +47,12 @@ impl Costs<'_> {
         }
     }
 
-    /// The size of a value or of its gradient.
+    /// Returns the size of a value or of its gradient.
     pub fn edge_bytes(&self, edge: usize) -> u64 {
         self.of_node[self.layout.graph.producer(edge)].output_bytes
     }
 
-    /// How long a value or its gradient travels, which is no time within a physical device.
+    /// Returns how long a value or its gradient travels, which is no time within a physical device.
     pub fn edge_delay(&self, edge: usize) -> Nanoseconds {
         let Layout { graph, nodes, .. } = self.layout;
         if nodes[graph.producer(edge)].physical == nodes[graph.edges[edge].consumer].physical {
@@ -78,7 +78,7 @@ impl Costs<'_> {
         }
     }
 
-    /// What a node holds for one micro-batch between its forward and backward passes.
+    /// Returns what a node holds for one micro-batch between its forward and backward passes.
     pub fn retained_bytes(&self, node: usize, retain: Retain) -> u64 {
         let inputs = || self.layout.graph.incoming(node).map(|edge| self.edge_bytes(edge)).sum();
         match retain {

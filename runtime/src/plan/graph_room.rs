@@ -13,21 +13,21 @@ use crate::Model;
 const SMALL_BLOCK: u64 = 1 << 20;
 const LARGE_SEGMENT: u64 = 20 << 20;
 
-/// Upper bounds for one node.
+/// These are upper bounds on the bytes that one node's graphs need.
 #[derive(Clone, Copy, Default)]
 pub struct GraphNeeds {
-    /// For one more recording, in a new slot or not.
+    /// One more recording takes this much, in a new slot or not.
     pub slot: u64,
-    /// While a recording is compared with the plain pass.
+    /// Comparing a recording with the plain pass takes this much meanwhile.
     pub check: u64,
-    /// For gradient sums that would otherwise leave with a message.
+    /// The gradient sums that would otherwise leave with a message take this much.
     pub sums: u64,
 }
 
 #[derive(Default)]
 pub struct GraphRoom {
     pub of_node: Vec<GraphNeeds>,
-    /// Per logical device, what graphs for all of its passes would take.
+    /// This is, per logical device, what graphs for all of its passes would take.
     pub wanted: Vec<u64>,
 }
 
@@ -73,7 +73,7 @@ fn needs(model: &Model, costs: &Costs, node: usize) -> GraphNeeds {
     }
 }
 
-/// Per node, the most micro-batches that any replica has between a forward pass and its end.
+/// Returns, per node, the most micro-batches that any replica has between a forward pass and its end.
 fn slots(lists: &[Vec<Action>], nodes: usize) -> Vec<u64> {
     let mut most = vec![0; nodes];
     for list in lists {

@@ -4,7 +4,8 @@
 //! disagree about which messages exist.
 //!
 //! Replicas take the micro-batches in turn, and a whole-batch loss runs in the first replica alone.
-//! A *device* here counts across replicas: physical device `p` of replica `r` is `r * physical_count + p`.
+//! A *device* here counts across replicas: physical device `p` of replica `r` is
+//! `r * physical_count + p`.
 
 use std::sync::Arc;
 
@@ -20,10 +21,10 @@ pub type Messages = SmallVec<[Message; 2]>;
 
 pub struct Layout {
     pub graph: Arc<Wiring>,
-    /// Of all replicas together.
+    /// This counts the micro-batches of all replicas together.
     pub micro_batches: usize,
     pub replicas: usize,
-    /// In one replica, as is the next.
+    /// The logical and the physical devices are counted in one replica.
     pub logical_count: usize,
     pub physical_count: usize,
     pub nodes: Vec<PlacedNode>,
@@ -33,29 +34,30 @@ pub struct Layout {
 pub struct PlacedNode {
     pub logical: usize,
     pub physical: usize,
-    /// Whether a gradient can flow from the loss through this node to a parameter that trains.
+    /// This says whether a gradient can flow from the loss through this node to a parameter that
+    /// trains.
     pub backward: bool,
-    /// Whether a replay runs this node: it has a backward pass, or feeds one that does.
+    /// This says whether a replay runs this node: it has a backward pass, or feeds one that does.
     pub replays: bool,
-    /// Those whose gradients it adds to.
+    /// The node adds to the gradients of these buckets.
     buckets: Vec<usize>,
 }
 
 impl PlacedNode {
-    /// Whether any of its gradient sums leaves in a message.
+    /// Returns whether any of the node's gradient sums leaves in a message.
     pub fn shares_gradients(&self) -> bool {
         !self.buckets.is_empty()
     }
 }
 
-/// The way of a value or of its gradient.
+/// A route is the way of a value or of its gradient.
 pub struct Route {
     pub edge: usize,
     pub maker: Place,
     pub user: Place,
 }
 
-/// A logical device of one replica.
+/// A place is a logical device of one replica.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Place {
     pub logical: usize,
@@ -115,12 +117,12 @@ impl Layout {
         self.replicas * self.physical_count
     }
 
-    /// The most micro-batches that one replica has.
+    /// Returns the most micro-batches that one replica has.
     pub fn turns(&self) -> usize {
         self.micro_batches.div_ceil(self.replicas)
     }
 
-    /// Where the node deals with that micro-batch.
+    /// Returns where the node deals with that micro-batch.
     pub fn place(&self, node: usize, micro_batch: usize) -> Place {
         let PlacedNode { logical, physical, .. } = self.nodes[node];
         let alone = self.replicas == 1 || self.graph.barrier() == Some(node);
@@ -128,7 +130,7 @@ impl Layout {
         Place { logical, device: replica * self.physical_count + physical }
     }
 
-    /// The fields of that micro-batch that layers on these devices read.
+    /// Returns the fields of that micro-batch that layers on these devices read.
     pub fn fields(&self, micro_batch: usize, here: impl Fn(usize) -> bool) -> Vec<String> {
         let nodes = self.graph.nodes.iter().enumerate();
         let nodes = nodes.filter(|&(node, _)| here(self.place(node, micro_batch).device));
@@ -139,7 +141,8 @@ impl Layout {
         self.graph.fields.iter().filter(is_read).cloned().collect()
     }
 
-    /// What must be in the mailbox of `device` before the action can run. The action removes it.
+    /// Returns what must be in the mailbox of `device` before the action can run. The action removes
+    /// it.
     pub fn needs(&self, device: usize, action: Action) -> Messages {
         match action {
             Action::Forward { node, micro_batch, pass, .. } => {
@@ -171,7 +174,7 @@ impl Layout {
         }
     }
 
-    /// What the action leaves in the mailbox of `device`.
+    /// Returns what the action leaves in the mailbox of `device`.
     pub fn yields(&self, device: usize, action: Action) -> Messages {
         let shares = |node: usize| {
             let (buckets, replica) = (&self.nodes[node].buckets, device / self.physical_count);
@@ -213,7 +216,7 @@ impl Layout {
         }
     }
 
-    /// For each of the node's outputs, whether the loss or a message brings it a gradient.
+    /// Returns, for each of the node's outputs, whether the loss or a message brings it a gradient.
     pub fn gets_gradient(&self, node: usize) -> Vec<bool> {
         let mut gets = vec![self.graph.is_loss(node); self.graph.nodes[node].output_count];
         for edge in self.with_gradients(self.graph.nodes[node].outgoing.iter().copied()) {
@@ -222,7 +225,8 @@ impl Layout {
         gets
     }
 
-    /// `None` for the messages of buckets, which are not temporary memory.
+    /// Returns a message's route, or `None` for the messages of buckets, which are not temporary
+    /// memory.
     pub fn route(&self, message: Message) -> Option<Route> {
         let (Message::Value { edge, micro_batch, .. } | Message::Gradient { edge, micro_batch }) =
             message
@@ -237,7 +241,7 @@ impl Layout {
         })
     }
 
-    /// The device whose action needs the message.
+    /// Returns the device whose action needs the message.
     pub fn destination(&self, message: Message) -> usize {
         match message {
             Message::Share { bucket, .. } => self.buckets[bucket].owner,
@@ -256,7 +260,7 @@ impl Layout {
         })
     }
 
-    /// Micro-batch 0 comes first, since its backward pass does.
+    /// Pairs each edge with each micro-batch. Micro-batch 0 comes first, since its backward pass does.
     fn in_every_micro_batch(
         &self,
         edges: impl Iterator<Item = usize> + Clone,

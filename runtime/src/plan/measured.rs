@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 use crate::model::Wiring;
 use crate::{Error, LayerCost, LayerId, Model, Result};
 
-/// The costs of the layers of some of a model's graphs, as a [`Profiler`](crate::Profiler) found
-/// them. They hold for the shapes that it was given, and bound the memory of smaller ones.
+/// These are the costs of the layers of some of a model's graphs, as a [`Profiler`](crate::Profiler)
+/// found them. They hold for the shapes that it was given, and bound the memory of smaller ones.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct MeasuredCosts {
-    /// By graph, one for each node.
+    /// Each graph has, under its name, one cost for each node.
     pub(crate) graphs: BTreeMap<String, Vec<LayerCost>>,
 }
 
@@ -19,7 +19,7 @@ impl MeasuredCosts {
         self.graphs.append(&mut other.graphs);
     }
 
-    /// Estimates if the graph was not measured.
+    /// Returns the cost of each node, from the layers' estimates if the graph was not measured.
     pub(crate) fn of_nodes(
         &self,
         model: &Model,
@@ -38,8 +38,8 @@ impl MeasuredCosts {
         }
     }
 
-    /// Each layer's share of the work on a micro-batch, in any unit. A measured graph decides, and
-    /// of several, one that trains.
+    /// Returns each layer's share of the work on a micro-batch, in any unit. A measured graph decides,
+    /// and of several, one that trains.
     pub(crate) fn layer_loads(&self, model: &Model) -> Vec<f64> {
         let passes = |cost: &LayerCost| cost.forward + cost.input_backward + cost.weight_backward;
         let measured =
@@ -47,11 +47,8 @@ impl MeasuredCosts {
         let Some((graph, costs)) = measured.min_by_key(|(graph, _)| graph.loss.is_none()) else {
             let estimate = |index: usize| {
                 let cost = model.layers[index].layer.estimate(1);
-                if model.trainable(LayerId(index)).next().is_some() {
-                    passes(&cost)
-                } else {
-                    cost.forward
-                }
+                let trains = model.trainable(LayerId(index)).next().is_some();
+                if trains { passes(&cost) } else { cost.forward }
             };
             return (0..model.layers.len()).map(estimate).collect();
         };

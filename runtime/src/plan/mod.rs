@@ -1,9 +1,9 @@
 //! From a model and a split to a schedule: plain data, one list of actions per physical device.
 //!
-//! `layout` gives the dataflow and `buckets` that of parameters, `stages` groups the layers, `retention` says what they keep,
-//! `order` puts their work in order under a `policy`, `transfers` adds the sends and receives,
-//! `simulate` checks and measures the result, and `search` keeps the best one. `tune` does all
-//! that for many placements. `graph_room` adds the memory of CUDA graphs.
+//! `layout` gives the dataflow and `buckets` that of parameters, `stages` groups the layers,
+//! `retention` says what they keep, `order` puts their work in order under a `policy`, `transfers` adds
+//! the sends and receives, `simulate` checks and measures the result, and `search` keeps the best one.
+//! `tune` does all that for many placements. `graph_room` adds the memory of CUDA graphs.
 
 mod action;
 mod buckets;
@@ -17,6 +17,7 @@ mod policy;
 mod retention;
 mod search;
 mod simulate;
+mod span;
 mod stages;
 mod task;
 #[cfg(test)]
@@ -39,55 +40,58 @@ pub use measured::MeasuredCosts;
 pub use placement::{GroupDevices, Placement, Resident};
 pub use policy::Schedule;
 use simulate::Simulation;
+pub use span::Span;
 
-use crate::{Error, Model, Result, Span};
+use crate::{Error, Model, Result};
 
-/// Everything that changes a run's speed and memory. Only the number of replicas changes its
-/// result, and that by rounding.
+/// A split has everything that changes a run's speed and memory. Only the number of replicas changes
+/// its result, and that by rounding.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Split {
-    /// The layers' logical devices.
+    /// The placement gives the layers' logical devices.
     pub placement: Placement,
-    /// The physical devices of all replicas and all processes, each driven by one thread.
-    /// `Device::Cpu` may be listed many times. If a replica has fewer than there are logical
-    /// devices, those are folded onto them, balanced by cost.
+    /// These are the physical devices of all replicas and all processes, each driven by one thread.
+    /// `Device::Cpu` may be listed many times. If a replica has fewer than there are logical devices,
+    /// those are folded onto them, balanced by cost.
     pub devices: Vec<Device>,
-    /// Copies of the pipeline, each on an equal run of `devices`. They take the micro-batches in
-    /// turn, and each keeps the optimizer state of its shard of every parameter.
+    /// There are this many copies of the pipeline, each on an equal run of `devices`. They take the
+    /// micro-batches in turn, and each keeps the optimizer state of its shard of every parameter.
     pub replicas: usize,
-    /// The order of work.
+    /// The schedule sets the order of work.
     pub schedule: Schedule,
-    /// Whether activations are kept for the backward pass.
+    /// This says whether activations are kept for the backward pass.
     pub recompute: Recompute,
-    /// Per logical device, the bytes that temporary tensors may take. `None` sets no limit.
+    /// The budgets are, per logical device, the bytes that temporary tensors may take. `None` sets no
+    /// limit.
     pub budgets: Option<Vec<u64>>,
-    /// What the planner takes the layers to cost. For a graph that is not here, it asks the layers.
+    /// This is what the planner takes the layers to cost. For a graph that is not here, it asks the
+    /// layers.
     pub costs: MeasuredCosts,
-    /// The seconds that the planner assumes any message between physical devices to take.
+    /// The planner assumes that any message between physical devices takes this many seconds.
     pub transfer_latency: f64,
-    /// The speed that the planner assumes between physical devices. By default it is infinite.
+    /// This is the speed that the planner assumes between physical devices. By default it is infinite.
     pub transfer_bytes_per_second: f64,
-    /// How many messages a device may send to another before that one expects them. With 0, every
-    /// send waits for its receive.
+    /// A device may send this many messages to another before that one expects them. With 0, every send
+    /// waits for its receive.
     pub queue_depth: usize,
-    /// Whether GPUs capture each layer's passes and replay them, in the memory that the budgets leave.
-    /// A layer that cannot be replayed runs plainly, with a warning through `tracing`. No other pipeline
-    /// of the process may be at work on those GPUs meanwhile.
+    /// This says whether GPUs capture each layer's passes and replay them, in the memory that the
+    /// budgets leave. A layer that cannot be replayed runs plainly, with a warning through `tracing`.
+    /// No other pipeline of the process may be at work on those GPUs meanwhile.
     pub cuda_graphs: bool,
 }
 
-/// What becomes of activations between a forward pass and its backward pass.
+/// This says what becomes of activations between a forward pass and its backward pass.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Recompute {
-    /// Kept where the budgets allow.
+    /// Activations are kept where the budgets allow.
     #[default]
     Auto,
-    /// Never kept: each layer runs forward again from its saved inputs, or as for `Replay` if
-    /// even those do not fit.
+    /// Activations are never kept: each layer runs forward again from its saved inputs, or as for
+    /// `Replay` if even those do not fit.
     Always,
-    /// Always kept.
+    /// Activations are always kept.
     Never,
     /// Under a whole-batch loss, nothing is saved: each micro-batch goes through the pipeline a
     /// second time. Under a summed loss this is `Always`.
@@ -95,7 +99,7 @@ pub enum Recompute {
 }
 
 impl Split {
-    /// A split with the automatic schedule and no memory limit.
+    /// Creates a split with the automatic schedule and no memory limit.
     pub fn new(placement: Placement, devices: Vec<Device>) -> Self {
         Self {
             placement,
@@ -112,7 +116,7 @@ impl Split {
         }
     }
 
-    /// For each logical device, the index of the physical one that runs it, among a replica's.
+    /// Returns, for each logical device, the index of the physical one that runs it, among a replica's.
     pub fn folding(&self, model: &Model) -> Result<Vec<usize>> {
         let (devices, replicas) = (self.devices.len(), self.replicas);
         if replicas == 0 || !devices.is_multiple_of(replicas) {
@@ -123,8 +127,8 @@ impl Split {
         self.placement.fold(model, &self.costs, self.devices_per_replica())
     }
 
-    /// Per logical device, the most that it holds throughout training in any replica, when layers
-    /// compute in this dtype.
+    /// Returns, per logical device, the most that it holds throughout training in any replica, when
+    /// layers compute in this dtype.
     pub fn resident(&self, model: &Model, compute: Kind) -> Vec<Resident> {
         buckets::resident(model, &self.placement, self.replicas.max(1), compute)
     }
@@ -148,7 +152,7 @@ impl Split {
     }
 }
 
-/// A checked schedule for one run of a graph, with its simulated time and memory.
+/// A plan is a checked schedule for one run of a graph, with its simulated time and memory.
 ///
 /// Making one touches no device, so a split may name more devices than the machine has.
 pub struct Plan {
@@ -159,15 +163,15 @@ pub struct Plan {
     peak_bytes: Vec<u64>,
 }
 
-/// A layer of a planned graph.
+/// This is a layer of a planned graph.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct PlacedLayer {
-    /// As `group[index]`, or `loss`.
+    /// The name is `group[index]`, or `loss`.
     pub name: String,
-    /// Its logical device.
+    /// This is the layer's logical device.
     pub device: usize,
-    /// The earlier layers whose outputs it reads, by their places in [`Plan::layers`].
+    /// These are the earlier layers whose outputs the layer reads, by their places in [`Plan::layers`].
     pub inputs: Vec<usize>,
 }
 
@@ -219,13 +223,13 @@ impl Plan {
         Ok(Self { layout, lists, graph_room, simulation, peak_bytes })
     }
 
-    /// A layout with no actions, for whoever runs them one by one.
+    /// Creates a plan with a layout and no actions, for whoever runs them one by one.
     pub(crate) fn unscheduled(layout: Layout) -> Self {
         let (lists, graph_room, simulation, peak_bytes) = Default::default();
         Self { layout, lists, graph_room, simulation, peak_bytes }
     }
 
-    /// The graph's layers, producers before consumers.
+    /// Returns the graph's layers, producers before consumers.
     pub fn layers(&self, model: &Model) -> Vec<PlacedLayer> {
         let Layout { graph, nodes, .. } = &self.layout;
         let placed = |node: usize| PlacedLayer {
@@ -236,7 +240,7 @@ impl Plan {
         (0..graph.nodes.len()).map(placed).collect()
     }
 
-    /// The simulated actions of every device, timed from the start of the run.
+    /// Returns the simulated actions of every device, timed from the start of the run.
     pub fn timeline(&self, model: &Model) -> Vec<Span> {
         let mut spans = Vec::new();
         for (device, (list, times)) in self.lists.iter().zip(&self.simulation.times).enumerate() {
@@ -250,28 +254,30 @@ impl Plan {
         spans
     }
 
-    /// The simulated time from the first forward pass to the end of the last action.
+    /// Returns the simulated time from the first forward pass to the end of the last action.
     pub fn seconds(&self) -> f64 {
         self.simulation.length as f64 / 1e9
     }
 
-    /// Per physical device of every replica, the share of that time in which it computes nothing.
+    /// Returns, per physical device of every replica, the share of [`Self::seconds`] in which it
+    /// computes nothing.
     pub fn idle_shares(&self) -> Vec<f64> {
         let length = self.simulation.length.max(1) as f64;
         self.simulation.busy.iter().map(|&busy| 1.0 - busy as f64 / length).collect()
     }
 
-    /// Per logical device, the predicted peak of temporary memory, with what CUDA graphs may take.
+    /// Returns, per logical device, the predicted peak of temporary memory, with what CUDA graphs may
+    /// take.
     pub fn peak_bytes(&self) -> &[u64] {
         &self.peak_bytes
     }
 
-    /// The same without the graphs.
+    /// Returns what [`Self::peak_bytes`] does, without the CUDA graphs.
     pub(crate) fn plain_peak_bytes(&self) -> &[u64] {
         &self.simulation.peak_bytes
     }
 
-    /// The share of first forward passes that run a second time, to save memory.
+    /// Returns the share of first forward passes that run a second time, to save memory.
     pub fn recomputed_share(&self) -> f64 {
         let count = |verbs: &[&str]| {
             self.lists.iter().flatten().filter(|action| verbs.contains(&action.verb())).count()

@@ -16,23 +16,23 @@ use super::retention::Retention;
 use super::stages::{Neighbour, Stage};
 use super::task::{Phase, Task};
 
-/// An action of a physical device, with its simulated times.
+/// This is an action of a physical device, with its simulated times.
 pub struct Timed {
     pub device: usize,
     pub action: Action,
     pub start: Nanoseconds,
-    /// When its results may be sent.
+    /// The action's results may be sent at this time.
     pub end: Nanoseconds,
 }
 
 pub struct Order {
-    /// In the order their tasks were started, so each follows all that it depends on.
+    /// The actions are in the order their tasks were started, so each follows all that it depends on.
     pub actions: Vec<Timed>,
-    /// Per logical device, the most bytes that its stages held between tasks.
+    /// This is, per logical device, the most bytes that its stages held between tasks.
     pub most_held: Vec<u64>,
 }
 
-/// `room` is what each logical device may hold between tasks.
+/// Puts the stages' actions in order. `room` is what each logical device may hold between tasks.
 pub fn order(
     costs: &Costs,
     stages: &[Stage],
@@ -76,16 +76,16 @@ pub fn order(
     play.order
 }
 
-/// How far one stage has come. The lists hold end times, one for each task started.
+/// This says how far one stage has come. The lists hold end times, one for each task started.
 #[derive(Default)]
 struct State {
     forwards: Vec<Nanoseconds>,
     replays: Vec<Nanoseconds>,
     backwards: Vec<Nanoseconds>,
     weights: usize,
-    /// Whether the next backward pass's activations have been recomputed.
+    /// This says whether the next backward pass's activations have been recomputed.
     recomputed: bool,
-    /// Bytes per micro-batch.
+    /// The stage holds this many bytes for each micro-batch.
     held: Vec<u64>,
 }
 
@@ -188,7 +188,7 @@ impl Play<'_> {
         allowed.then_some(task)
     }
 
-    /// The micro-batch that is next to run backward here, once it has run forward.
+    /// Returns the micro-batch that is next to run backward here, once it has run forward.
     fn awaiting_backward(&self, stage: usize) -> Option<usize> {
         let state = &self.states[stage];
         let activated = state.forwards.len().min(self.retention.replay_from) + state.replays.len();
@@ -242,7 +242,7 @@ impl Play<'_> {
         task.micro_batch == oldest || self.fits(task, reserved)
     }
 
-    /// The oldest micro-batch that is not finished on the task's logical device, and the bytes
+    /// Returns the oldest micro-batch that is not finished on the task's logical device, and the bytes
     /// that must stay free for its forward passes in that device's other stages.
     fn oldest(&self, task: Task) -> (usize, u64) {
         let Stage { logical, physical, .. } = self.stages[task.stage];
@@ -273,7 +273,7 @@ impl Play<'_> {
         after <= before || self.held[logical] + after - before + reserved <= self.room[logical]
     }
 
-    /// What the task's stage holds for its micro-batch once it has run.
+    /// Returns what the task's stage holds for its micro-batch once it has run.
     fn held_after(&self, task: Task) -> u64 {
         let (costs, layout) = (self.costs, self.costs.layout);
         let held = |node: usize| match task.phase {

@@ -4,38 +4,39 @@ use tch::Kind;
 
 use crate::{Error, LayerId, MeasuredCosts, Model, Result};
 
-/// The most logical devices a placement may have.
+/// A placement may have at most this many logical devices.
 const MAX_DEVICES: usize = 4096;
 
-/// The logical device of every layer of one model.
+/// A placement gives the logical device of every layer of one model.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Placement {
     of_layer: Vec<usize>,
     device_count: usize,
 }
 
-/// Where the layers of one group go.
+/// This says where the layers of one group go.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum GroupDevices {
-    /// All on this logical device.
+    /// All layers go on this logical device.
     All(usize),
-    /// One logical device for each layer, in order. Surplus entries are ignored.
+    /// Each layer goes on its own entry's logical device, in order. Surplus entries are ignored.
     Each(Vec<usize>),
 }
 
-/// What a logical device holds throughout training, beside its temporary tensors.
+/// This is what a logical device holds throughout training, beside its temporary tensors.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Resident {
-    /// The f32 weights, and their copies in a lower compute precision.
+    /// These are the bytes of the f32 weights, and of their copies in a lower compute precision.
     pub parameter_bytes: u64,
-    /// The gradients and the optimizer's two moments, of the parameters that train.
+    /// These are the bytes of the gradients and the optimizer's two moments, for the parameters that
+    /// train.
     pub optimizer_bytes: u64,
 }
 
 impl Resident {
-    /// Both together.
+    /// Returns the parameters' and the optimizer's bytes together.
     pub fn total(self) -> u64 {
         self.parameter_bytes + self.optimizer_bytes
     }
@@ -96,7 +97,7 @@ impl Placement {
         Self::balanced_by(model, &MeasuredCosts::default(), device_count)
     }
 
-    /// As [`Self::balanced`], by measured costs where there are any.
+    /// Does what [`Self::balanced`] does, by measured costs where there are any.
     pub fn balanced_by(model: &Model, costs: &MeasuredCosts, device_count: usize) -> Result<Self> {
         checked_count(device_count)?;
         let loads = costs.layer_loads(model);
@@ -117,19 +118,19 @@ impl Placement {
         Ok(Self::of_layers(model, of_layer, device_count))
     }
 
-    /// The number of logical devices, of which some may be empty.
+    /// Returns the number of logical devices, of which some may be empty.
     pub fn device_count(&self) -> usize {
         self.device_count
     }
 
-    /// Each group with the logical devices of its layers, as [`Self::new`] takes them.
+    /// Returns each group with the logical devices of its layers, as [`Self::new`] takes them.
     pub fn groups<'a>(&self, model: &'a Model) -> Vec<(&'a str, Vec<usize>)> {
         let devices =
             |group| model.group(group).into_iter().flatten().map(|layer| self.of(layer)).collect();
         model.groups().into_iter().map(|group| (group, devices(group))).collect()
     }
 
-    /// One entry per logical device, when layers compute in this dtype.
+    /// Returns what each logical device holds throughout training, when layers compute in this dtype.
     pub fn resident(&self, model: &Model, compute: Kind) -> Vec<Resident> {
         let mut devices = vec![Resident::default(); self.device_count];
         for spec in &model.parameters {
@@ -148,12 +149,12 @@ impl Placement {
         devices
     }
 
-    /// `of_layer` has an entry for every layer. Those of losses are overruled.
+    /// Creates a placement from a device for every layer. The entries of losses are overruled.
     pub(crate) fn of_layers(model: &Model, of_layer: Vec<usize>, device_count: usize) -> Self {
         Self { of_layer, device_count }.with_losses(model)
     }
 
-    /// Every layer on a logical device of its own, losses too.
+    /// Puts every layer on a logical device of its own, losses too.
     pub(crate) fn apart(model: &Model) -> Self {
         Self { of_layer: (0..model.layers.len()).collect(), device_count: model.layers.len() }
     }
@@ -162,7 +163,8 @@ impl Placement {
         self.of_layer[layer.0]
     }
 
-    /// The physical device of each logical one: heaviest first, each onto the least loaded.
+    /// Returns the physical device of each logical one. The heaviest goes first, each onto the least
+    /// loaded.
     pub(crate) fn fold(
         &self,
         model: &Model,
@@ -208,7 +210,8 @@ impl Placement {
     }
 }
 
-/// How many layers come before the second one that reads only the batch. Zero for a chain.
+/// Returns how many layers come before the second one that reads only the batch. That is zero for a
+/// chain.
 fn first_branch(model: &Model) -> usize {
     let sources = model.graphs.iter().flat_map(|graph| {
         let nodes = graph.nodes.iter().enumerate();
@@ -217,7 +220,7 @@ fn first_branch(model: &Model) -> usize {
     sources.map(|(_, node)| node.layer.0).filter(|&layer| layer > 0).min().unwrap_or(0)
 }
 
-/// The device of each load, in runs whose heaviest is as light as can be, and that run's load.
+/// Returns the device of each load, in runs whose heaviest is as light as can be, and that run's load.
 fn even_runs(loads: &[f64], device_count: usize) -> (Vec<usize>, f64) {
     let cut = |most: f64| -> Vec<usize> {
         let (mut device, mut load) = (0, 0.0);

@@ -15,51 +15,51 @@
 
 use super::layout::Layout;
 
-/// The order in which devices work through an update's micro-batches.
+/// A schedule is the order in which devices work through an update's micro-batches.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Schedule {
-    /// Whichever order is fastest in the simulator and fits the budgets: one of those below, or
-    /// one that also fills idle time with recomputation and further forward passes.
+    /// The planner takes whichever order is fastest in the simulator and fits the budgets: one of those
+    /// below, or one that also fills idle time with recomputation and further forward passes.
     #[default]
     Auto,
-    /// All forward passes, then all backward passes.
+    /// All forward passes run first, and then all backward passes.
     GPipe,
-    /// Once the pipeline is full, one forward pass for each backward pass.
+    /// Once the pipeline is full, one forward pass runs for each backward pass.
     OneForwardOneBackward,
-    /// As 1F1B, with the weight gradients left for moments when a device would be idle.
+    /// This is 1F1B with the weight gradients left for moments when a device would be idle.
     ZeroBubble,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct Policy {
-    /// How many micro-batches a stage may have in flight, as a multiple of its depth. `None`:
-    /// all of them, and a device runs nothing backward until its forward passes are done.
+    /// A stage may have this many micro-batches in flight, as a multiple of its depth. With `None` it
+    /// may have all of them, and a device runs nothing backward until its forward passes are done.
     pub lead: Option<usize>,
-    /// Which goes first when a forward and a backward pass are both ready.
+    /// This says whether a forward pass goes first when a backward pass is ready too.
     pub prefers_forward: bool,
     pub defers_weights: bool,
-    /// Whether a stage may recompute before the gradient it waits for has come.
+    /// This says whether a stage may recompute before the gradient it waits for has come.
     pub recomputes_early: bool,
 }
 
 impl Policy {
-    /// Whether every micro-batch runs forward before any runs backward.
+    /// Returns whether every micro-batch runs forward before any runs backward.
     pub fn holds_all(self, layout: &Layout) -> bool {
         self.lead.is_none() || layout.graph.barrier().is_some()
     }
 }
 
 impl Schedule {
-    /// The one to try when there is time for no more.
+    /// Returns the policy to try when there is time for no more.
     pub(super) fn likeliest_policy(self) -> Policy {
         match self {
             Self::Auto => Policy { recomputes_early: true, ..Self::ZeroBubble.likeliest_policy() },
             named => named.policies()[0],
         }
     }
-    /// The planner keeps the fastest. Of equally fast ones it keeps the first, so those that hold
-    /// less memory come first.
+    /// Returns the policies to try, of which the planner keeps the fastest. Of equally fast ones it
+    /// keeps the first, so those that hold less memory come first.
     pub(super) fn policies(self) -> Vec<Policy> {
         let in_step = Policy {
             lead: Some(1),

@@ -5,29 +5,31 @@ use super::costs::Costs;
 use super::layout::Layout;
 use super::stages::Stage;
 
-/// The early micro-batches get the memory, because they run backward first and so free it first.
+/// A retention says what each forward pass keeps. The early micro-batches get the memory, because they
+/// run backward first and so free it first.
 pub struct Retention {
-    /// Per node, how many leading micro-batches keep their activations. The others keep inputs.
+    /// This says, per node, how many leading micro-batches keep their activations. The others keep
+    /// inputs.
     kept: Vec<usize>,
     /// Micro-batches from this one on retain nothing at first, and are replayed.
     pub replay_from: usize,
 }
 
-/// A way to choose a [`Retention`] for the room that each logical device has.
+/// A strategy is a way to choose a [`Retention`] for the room that each logical device has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Strategy {
     KeepAll,
     RecomputeAsNeeded,
-    /// Every layer, on the devices whose room is limited.
+    /// Every layer is recomputed on the devices whose room is limited.
     RecomputeWhereShort,
     RecomputeAll,
-    /// Only under a whole-batch loss, as is the next.
+    /// This and `ReplayAll` apply only under a whole-batch loss.
     ReplayAsNeeded,
     ReplayAll,
 }
 
 impl Strategy {
-    /// What it comes to when room is unlimited.
+    /// Returns the strategy that this one comes to when room is unlimited.
     pub fn given_all_room(self) -> Self {
         match self {
             Self::RecomputeAsNeeded | Self::RecomputeWhereShort | Self::ReplayAsNeeded => {
@@ -39,7 +41,8 @@ impl Strategy {
 }
 
 impl Retention {
-    /// `all_in_flight` says that every micro-batch runs forward before any runs backward.
+    /// Chooses what to keep in that room. `all_in_flight` says that every micro-batch runs forward
+    /// before any runs backward.
     pub fn choose(
         strategy: Strategy,
         costs: &Costs,
@@ -92,7 +95,8 @@ impl Retention {
         }
     }
 
-    /// A replay is a second forward pass already, so it is never followed by a third.
+    /// Returns whether the node is recomputed for that micro-batch. A replay is a second forward pass
+    /// already, so it is never followed by a third.
     pub fn recomputes(&self, node: usize, micro_batch: usize) -> bool {
         (self.kept[node]..self.replay_from).contains(&micro_batch)
     }
@@ -128,7 +132,7 @@ impl Retention {
     }
 }
 
-/// The nodes of a logical device that hold memory per micro-batch.
+/// Returns the nodes of a logical device that hold memory per micro-batch.
 fn retaining<'a>(
     layout: &'a Layout,
     stages: &'a [Stage],

@@ -13,7 +13,7 @@ use super::stages::{Stage, stages};
 use super::transfers::with_transfers;
 use crate::{Error, Result};
 
-/// How often one policy is tried again with less room before it counts as not fitting.
+/// One policy is tried again with less room this often before it counts as not fitting.
 const ATTEMPTS: usize = 8;
 
 /// With more forward passes than this, an attempt takes a good part of a second. The search then
@@ -28,11 +28,12 @@ const RESOLUTION: Nanoseconds = 100;
 pub struct Candidate {
     pub lists: Vec<Vec<Action>>,
     pub simulation: Simulation,
-    /// Per logical device, the most bytes that its stages held between tasks.
+    /// This is, per logical device, the most bytes that its stages held between tasks.
     most_held: Vec<u64>,
 }
 
-/// A pure function of its arguments. `budgets` has one entry per logical device.
+/// Returns the best candidate, as a pure function of the arguments. `budgets` has one entry per logical
+/// device.
 pub fn search(
     costs: &Costs,
     budgets: &[u64],
@@ -112,8 +113,9 @@ impl Search<'_> {
         }
     }
 
-    /// The scheduler counts only what stages hold between tasks, and the simulator adds scratch and
-    /// messages. So each device's room is lowered by what it overshot, until the plan fits.
+    /// Fits a candidate to the budgets. The scheduler counts only what stages hold between tasks, and
+    /// the simulator adds scratch and messages. So each device's room is lowered by what it overshot,
+    /// until the plan fits.
     fn squeeze<'c>(
         &self,
         policy: Policy,
@@ -158,7 +160,8 @@ impl Search<'_> {
         Ok(Candidate { lists, simulation, most_held: order.most_held })
     }
 
-    /// A policy that fills idle time does not get more memory for a gain too small to measure.
+    /// Returns whether `one` is better than `other`. A policy that fills idle time does not get more
+    /// memory for a gain too small to measure.
     fn beats(&self, policy: Policy, one: &Candidate, other: &Candidate) -> bool {
         let (rank, other_rank) = (self.rank(one), self.rank(other));
         let bytes = |candidate: &Candidate| candidate.simulation.peak_bytes.iter().sum::<u64>();
@@ -168,13 +171,14 @@ impl Search<'_> {
         rank < other_rank && !(policy.recomputes_early && marginal && bytes(one) > bytes(other))
     }
 
-    /// The lowest is the best: by the bytes that it lacks, then by its length, then by its work.
+    /// Ranks a candidate by the bytes that it lacks, then by its length, then by its work. The lowest
+    /// is the best.
     fn rank(&self, candidate: &Candidate) -> (u64, Nanoseconds, Nanoseconds) {
         let Simulation { length, busy, .. } = &candidate.simulation;
         (self.shortfall(candidate).1, *length, busy.iter().sum())
     }
 
-    /// The logical device that is furthest over its budget, and by how many bytes.
+    /// Returns the logical device that is furthest over its budget, and by how many bytes.
     fn shortfall(&self, candidate: &Candidate) -> (usize, u64) {
         let peaks = candidate.simulation.peak_bytes.iter().zip(self.budgets);
         let excesses = peaks.map(|(peak, &budget)| peak.saturating_sub(budget)).enumerate();

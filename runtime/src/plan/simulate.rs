@@ -14,15 +14,16 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, Default)]
 pub struct Simulation {
     pub length: Nanoseconds,
-    /// Per device of every replica.
+    /// This is the time that each device of every replica spends computing.
     pub busy: Vec<Nanoseconds>,
-    /// Temporary bytes per logical device, in the replica that takes the most.
+    /// This is the peak of temporary bytes per logical device, in the replica that takes the most.
     pub peak_bytes: Vec<u64>,
-    /// Per device, the start and end of each of its actions that computes.
+    /// These are, per device, the start and end of each of its actions that computes.
     pub times: Vec<Vec<(Nanoseconds, Nanoseconds)>>,
 }
 
-/// Fails if the lists would get stuck, or would leave any work undone or any message unread.
+/// Simulates the lists. It fails if they would get stuck, or would leave any work undone or any message
+/// unread.
 pub fn simulate(costs: &Costs, lists: &[Vec<Action>]) -> Result<Simulation> {
     let layout = costs.layout;
     let mut walk = Walk {
@@ -67,14 +68,14 @@ fn refusal(reason: String) -> Error {
     Error::Invalid(format!("the schedule is refused: {reason}"))
 }
 
-/// What a node has for a micro-batch between two of its actions.
+/// This is what a node has for a micro-batch between two of its actions.
 #[derive(Clone, Copy, PartialEq)]
 enum Holding {
     Retained(Retain),
     WeightWork,
 }
 
-/// Who is charged, and how many bytes.
+/// A charge says who is charged, and how many bytes.
 type Charge = Option<(Place, u64)>;
 
 #[derive(Clone, Copy)]
@@ -92,13 +93,13 @@ struct Walk<'a> {
     /// A device sends its buckets one after another. They are far larger than other messages.
     links_free_at: Vec<Nanoseconds>,
     mailboxes: Vec<FxHashMap<Message, Delivery>>,
-    /// Devices that may be able to go on.
+    /// These devices may be able to go on.
     runnable: Vec<usize>,
-    /// Per node and micro-batch.
+    /// There is one holding per node and micro-batch.
     holdings: Vec<Vec<Option<Holding>>>,
-    /// Per node and replica, the micro-batches for which its last action has run.
+    /// This counts, per node and replica, the micro-batches for which its last action has run.
     finished: Vec<Vec<usize>>,
-    /// Per replica and logical device.
+    /// These are the bytes held now, per replica and logical device.
     bytes: Vec<Vec<u64>>,
     result: Simulation,
 }
@@ -225,7 +226,8 @@ impl Walk<'_> {
         delivery.ok_or_else(|| refusal(format!("{action:?} comes before its input {message:?}")))
     }
 
-    /// A message is charged to its user if that is on this device, else to its maker.
+    /// Puts a message into a device's mailbox. It is charged to its user if that is on this device,
+    /// else to its maker.
     fn deliver(&mut self, device: usize, message: Message, at: Nanoseconds) {
         let (costs, layout) = (self.costs, self.costs.layout);
         let charge = layout.route(message).map(|Route { edge, maker, user }| {

@@ -2,18 +2,18 @@
 
 use super::costs::{Costs, Nanoseconds};
 
-/// Nodes on one logical device that no path leaves and re-enters.
+/// A stage is a run of nodes on one logical device that no path leaves and re-enters.
 pub struct Stage {
-    /// In graph order.
+    /// The nodes are in graph order.
     pub nodes: Vec<usize>,
     pub logical: usize,
     pub physical: usize,
     pub producers: Vec<Neighbour>,
     pub consumers: Vec<Neighbour>,
-    /// The most physical devices that a micro-batch visits from here on, this one included. It is
-    /// how many micro-batches the stage must have in flight to keep them all busy.
+    /// This is the most physical devices that a micro-batch visits from here on, this one included. It
+    /// is how many micro-batches the stage must have in flight to keep them all busy.
     pub depth: usize,
-    /// Whether this is a whole-batch loss.
+    /// This says whether the stage is a whole-batch loss.
     pub barrier: bool,
     pub backward: bool,
     pub replays: bool,
@@ -25,7 +25,7 @@ pub struct Neighbour {
     pub delay: Nanoseconds,
 }
 
-/// Producers come before their consumers.
+/// Returns the graph's stages, producers before their consumers.
 ///
 /// A node joins a stage only if that makes the stage wait for nothing new. So two towers stay
 /// apart even where they share a device, and neither holds up the other.

@@ -17,7 +17,7 @@ pub enum Phase {
     Forward(Pass),
     Loss,
     Recompute,
-    /// `recomputed`: a `Recompute` task came first. Otherwise each layer is recomputed just
+    /// `recomputed` says that a `Recompute` task came first. Otherwise each layer is recomputed just
     /// before its own backward pass, so that only one layer's activations are live at a time.
     Backward {
         recomputed: bool,

@@ -5,7 +5,7 @@ use tch::{Device, Tensor};
 use super::*;
 use crate::{Context, Graph, Init, Layer, LayerCost, LayerError};
 
-/// One micro-batch's activations in one layer.
+/// These are the bytes of one micro-batch's activations in one layer.
 const UNIT: u64 = 1000;
 
 struct Costed(LayerCost);
@@ -33,7 +33,8 @@ fn even_cost() -> LayerCost {
     }
 }
 
-/// Towers of layers that meet in a loss that costs nothing. Each tower lists its layers' devices.
+/// Builds towers of layers that meet in a loss that costs nothing. Each tower lists its layers'
+/// devices.
 fn towers(devices: &[&[usize]], cost: LayerCost, whole_batch: bool) -> (Model, Split) {
     let mut model = Model::default();
     let names = &["a", "b"][..devices.len()];

@@ -6,8 +6,9 @@ use super::costs::Nanoseconds;
 use super::layout::Layout;
 use super::order::Timed;
 
-/// The lists are views of one sequence in which each send is directly followed by its receive.
-/// So both ends of a link see one order, and no transfer needs a buffer to go through.
+/// Returns each device's list. The lists are views of one sequence in which each send is directly
+/// followed by its receive. So both ends of a link see one order, and no transfer needs a buffer to go
+/// through.
 pub fn with_transfers(layout: &Layout, timed: Vec<Timed>) -> Vec<Vec<Action>> {
     let ending: &[Action] = match layout.graph.loss {
         Some(_) => &[Action::Reduce, Action::Verdict, Action::Step, Action::Refresh],
@@ -15,12 +16,8 @@ pub fn with_transfers(layout: &Layout, timed: Vec<Timed>) -> Vec<Vec<Action>> {
     };
     let last = Nanoseconds::MAX;
     let ending = ending.iter().flat_map(|&action| {
-        (0..layout.physical_count).map(move |device| Timed {
-            device,
-            action,
-            start: last,
-            end: last,
-        })
+        let at_last = move |device| Timed { device, action, start: last, end: last };
+        (0..layout.physical_count).map(at_last)
     });
     let mut sequence = Vec::with_capacity(2 * layout.replicas * timed.len());
     for Timed { device, action, start, end } in timed.into_iter().chain(ending) {
@@ -49,8 +46,8 @@ pub fn with_transfers(layout: &Layout, timed: Vec<Timed>) -> Vec<Vec<Action>> {
     lists
 }
 
-/// The scheduler numbers a replica's turns. This gives the action its micro-batch, or gives `None`
-/// if the replica has no such action.
+/// Gives the action its micro-batch in that replica, since the scheduler numbers a replica's turns. It
+/// returns `None` if the replica has no such action.
 fn in_replica(layout: &Layout, mut action: Action, replica: usize) -> Option<Action> {
     match &mut action {
         Action::Forward { micro_batch, .. }

@@ -7,11 +7,12 @@ use crate::{Error, LayerId, Model, Result};
 
 /// Up to this many placements, all are considered.
 const MOST_TO_ENUMERATE: usize = 5000;
-/// Beyond that, the search ends when it has planned about this many forward passes.
+/// With too many placements to enumerate, the search ends when it has planned about this many forward
+/// passes.
 const EFFORT: usize = 150_000;
 
 impl Split {
-    /// Placements with one logical device for each of a replica's physical ones, fastest first.
+    /// Returns placements with one logical device for each of a replica's physical ones, fastest first.
     /// The list is empty if none that was tried fits.
     ///
     /// `budgets` gives a placement's bytes for temporary tensors, below zero where even its
@@ -61,10 +62,10 @@ impl Split {
     }
 }
 
-/// The device of each movable layer.
+/// An assignment gives the device of each movable layer.
 type Assignment = Vec<usize>;
 
-/// The lowest is the best.
+/// A rank orders assignments, and the lowest is the best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     missing_bytes: u64,
@@ -76,12 +77,12 @@ struct Search<'a> {
     model: &'a Model,
     split: &'a Split,
     graph: &'a str,
-    /// Micro-batches, and rows in each.
+    /// These are the number of micro-batches and the rows in each.
     shape: (usize, usize),
     budgets: &'a dyn Fn(&Placement) -> Vec<i64>,
-    /// The layers that belong to a group.
+    /// Only the layers that belong to a group can be moved.
     movable: Vec<usize>,
-    /// The seconds that each of them takes at least, per update.
+    /// Each movable layer takes at least this many seconds per update.
     work: Vec<f64>,
     tried: HashMap<Assignment, Rank>,
 }
@@ -140,7 +141,7 @@ impl Search<'_> {
         ])
     }
 
-    /// One layer moved, or two swapped.
+    /// Returns the assignments that have one layer moved, or two swapped.
     fn neighbours(&self, current: &Assignment) -> Vec<Assignment> {
         let mut neighbours = Vec::new();
         for layer in 0..current.len() {
@@ -161,7 +162,7 @@ impl Search<'_> {
         neighbours
     }
 
-    /// No plan is shorter than the work of its busiest device.
+    /// Returns a lower bound on a plan's length: none is shorter than the work of its busiest device.
     fn least_nanoseconds(&self, assignment: &Assignment) -> u64 {
         let mut busy = vec![0.0; self.split.devices_per_replica()];
         assignment.iter().zip(&self.work).for_each(|(&device, work)| busy[device] += work);
@@ -203,8 +204,8 @@ impl Search<'_> {
     }
 }
 
-/// Every way to share out the layers, with the devices numbered in order of first use. `None` if
-/// there are too many.
+/// Returns every way to share out the layers, with the devices numbered in order of first use. It
+/// returns `None` if there are too many.
 fn all_assignments(layers: usize, devices: usize) -> Option<Vec<Assignment>> {
     let mut all = vec![Vec::new()];
     for _ in 0..layers {

@@ -22,34 +22,35 @@ pub(super) const TENSOR_FILES: [&str; 2] = [WEIGHTS, OPTIMIZER];
 pub(super) const MOMENTS: [(&str, Slot); 2] =
     [("exp_avg/", Slot::FirstMoment), ("exp_avg_sq/", Slot::SecondMoment)];
 
-/// A folder with a pipeline's weights, optimizer state and progress, keyed by parameter name, and
-/// with whatever state the caller needs to go on. No file is used before its checksum is checked.
+/// A checkpoint is a folder with a pipeline's weights, optimizer state and progress, keyed by parameter
+/// name, and with whatever state the caller needs to go on. No file is used before its checksum is
+/// checked.
 pub struct Checkpoint {
     folder: PathBuf,
     state: State,
-    /// The tensor files that are known to match their checksums.
+    /// These tensor files are known to match their checksums.
     verified: Mutex<Vec<&'static str>>,
     fetch: Option<Fetch>,
-    /// So that no tensor file is fetched twice.
+    /// The local copies are kept, so that no tensor file is fetched twice.
     fetched: Mutex<BTreeMap<&'static str, File>>,
 }
 
-/// Gives a local copy of a file, open at its start.
+/// Such a function gives a local copy of a file, open at its start.
 type Fetch = fn(&Path) -> io::Result<File>;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct State {
-    /// The CRC-32 of each tensor file.
+    /// This has the CRC-32 of each tensor file.
     pub files: BTreeMap<String, u32>,
     pub progress: Progress,
-    /// Format 1 lacks it, so there every weight with moments takes the run's count of steps.
+    /// Format 1 lacks this field, so there every weight with moments takes the run's count of steps.
     #[serde(default)]
     pub missed_steps: BTreeMap<String, u64>,
     pub caller: Value,
 }
 
 impl Checkpoint {
-    /// Takes a [`Snapshot`] and writes it, with no copy in memory. In a group every rank calls
+    /// Takes a [`Snapshot`] and writes it, with no copy in memory. In a process group every rank calls
     /// this, and rank 0 writes.
     pub fn save(pipeline: &Pipeline, folder: &Path, caller_state: &impl Serialize) -> Result<()> {
         let (snapshot, group) = (Snapshot::take(pipeline, caller_state)?, &pipeline.group);
@@ -64,8 +65,9 @@ impl Checkpoint {
         Self::of_state(folder, &text, None)
     }
 
-    /// The same for one in a place that is no folder, such as a bucket. `fetch` gives a local copy
-    /// of one of its files, open at its start. Of its errors, only `NotFound` counts as damage.
+    /// Does what [`Self::open`] does for a checkpoint in a place that is no folder, such as a bucket.
+    /// `fetch` gives a local copy of one of its files, open at its start. Of its errors, only
+    /// `NotFound` counts as damage.
     pub fn open_with(folder: &Path, fetch: fn(&Path) -> io::Result<File>) -> Result<Self> {
         let (path, mut text) = (folder.join(STATE), Vec::new());
         let read = fetch(&path).and_then(|mut file| file.read_to_end(&mut text));
@@ -84,23 +86,23 @@ impl Checkpoint {
         TENSOR_FILES.into_iter().try_for_each(|name| self.tensors(name).map(drop))
     }
 
-    /// Where it is.
+    /// Returns where the checkpoint is.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    /// How far training had come.
+    /// Returns how far training had come.
     pub fn progress(&self) -> &Progress {
         &self.state.progress
     }
 
-    /// The state that the caller saved with it.
+    /// Returns the state that the caller saved with the checkpoint.
     pub fn caller_state<T: DeserializeOwned>(&self) -> Result<T> {
         T::deserialize(&self.state.caller)
             .map_err(|error| foreign(&self.folder.join(STATE), &error))
     }
 
-    /// The f32 weights, by parameter name.
+    /// Returns the f32 weights, by parameter name.
     pub fn weights(&self) -> Result<TensorFile> {
         self.tensors(WEIGHTS)
     }
@@ -193,7 +195,8 @@ impl State {
     }
 }
 
-/// An error of the system says nothing about a file's contents, unless it is that the file is gone.
+/// Tells a damaged file from one that cannot be read now. An error of the system says nothing about a
+/// file's contents, unless it is that the file is gone.
 fn unread(path: &Path, fault: Fault) -> Error {
     let system = fault.downcast_ref::<io::Error>().filter(|error| error.raw_os_error().is_some());
     // A link may lead to a disk that is not mounted.
@@ -214,7 +217,7 @@ fn unfetched(path: &Path, error: &io::Error) -> Error {
     }
 }
 
-/// For a state that matches its checksum, and yet is not what was expected.
+/// Returns the error for a state that matches its checksum, and yet is not what was expected.
 fn foreign(path: &Path, error: &serde_json::Error) -> Error {
     Error::file(path, format!("another program or version saved it: {error}"))
 }

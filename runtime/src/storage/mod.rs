@@ -1,7 +1,6 @@
-//! Tensors and training state on disk. Nothing in these files depends on a split.
+//! Keeps tensors and training state on disk. Nothing in these files depends on a split.
 
 mod checkpoint;
-mod pickle;
 mod safetensors_format;
 mod snapshot;
 mod tensor_file;

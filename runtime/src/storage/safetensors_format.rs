@@ -11,7 +11,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::tensor_file::{Entry, Fault};
 
-/// The limit that the format sets.
+/// The format sets this limit on a header's size.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 const WRITTEN_AT_ONCE: i64 = 1 << 18;
 const VERSION_KEY: &str = "baton_format";
@@ -56,7 +56,7 @@ pub fn entries(file: &File, first_bytes: &[u8]) -> Result<(BTreeMap<String, Entr
     Ok((entries, header.metadata().as_ref().is_some_and(|notes| notes.contains_key(VERSION_KEY))))
 }
 
-/// What a failed download leaves under the name of a weights file.
+/// Guesses what a failed download has left under the name of a weights file.
 fn what_else(first_bytes: &[u8]) -> &'static str {
     match first_bytes.trim_ascii_start() {
         [] => "it is empty",

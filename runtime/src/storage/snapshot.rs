@@ -13,23 +13,23 @@ use super::tensor_file::Fault;
 use crate::execute::Slot;
 use crate::{Error, Pipeline, Result};
 
-/// What a [`Checkpoint`](crate::Checkpoint) will hold, between two updates.
+/// A snapshot is what a [`Checkpoint`](crate::Checkpoint) will hold, between two updates.
 ///
 /// It shares the devices' tensors, so training waits until it is written or dropped. To write on
 /// another thread while training goes on, call [`Self::into_owned`].
 pub struct Snapshot<'pipeline> {
-    /// For each of [`TENSOR_FILES`].
+    /// There is one map of tensors for each of [`TENSOR_FILES`].
     tensors: [BTreeMap<String, Tensor>; 2],
     state: State,
     pipeline: PhantomData<&'pipeline ()>,
 }
 
 impl<'pipeline> Snapshot<'pipeline> {
-    /// The ending of a folder that is being written. Only a killed process leaves one behind.
+    /// A folder that is being written has this extension. Only a killed process leaves one behind.
     pub const PARTIAL_EXTENSION: &'static str = "partial";
 
-    /// The weights, optimizer state and progress, with whatever the caller needs to go on. In a
-    /// group every rank calls this, and only the snapshot of rank 0 has the tensors.
+    /// Takes the weights, optimizer state and progress, with whatever the caller needs to go on. In a
+    /// process group every rank calls this, and only the snapshot of rank 0 has the tensors.
     pub fn take(pipeline: &'pipeline Pipeline, caller_state: &impl Serialize) -> Result<Self> {
         let (weights, mut moments) = (pipeline.read(Slot::Weight)?, BTreeMap::new());
         for (prefix, slot) in MOMENTS {
@@ -43,7 +43,8 @@ impl<'pipeline> Snapshot<'pipeline> {
         Ok(Self { tensors: [weights, moments], state, pipeline: PhantomData })
     }
 
-    /// Its size on disk, and in memory once it is owned: up to three times the weights'.
+    /// Returns the snapshot's size on disk, and in memory once it is owned: up to three times the
+    /// weights'.
     pub fn bytes(&self) -> u64 {
         self.tensors.iter().flat_map(BTreeMap::values).map(|tensor| 4 * tensor.numel() as u64).sum()
     }

@@ -9,10 +9,10 @@ use tch::{Kind, Tensor};
 use super::{safetensors_format, torch_format};
 use crate::{Error, Result};
 
-/// What is wrong with a file, without its path.
+/// A fault says what is wrong with a file, without its path.
 pub(super) type Fault = Box<dyn std::error::Error>;
 
-/// A file of named tensors, read one at a time: safetensors, or the state dict in a file that
+/// This is a file of named tensors, read one at a time: safetensors, or the state dict in a file that
 /// PyTorch's `torch.save` wrote. Nothing in a file is ever run.
 pub struct TensorFile {
     path: PathBuf,
@@ -21,16 +21,16 @@ pub struct TensorFile {
     is_from_baton: bool,
 }
 
-/// A tensor in a file. Its bytes are known to lie inside the file.
+/// An entry describes a tensor in a file. Its bytes are known to lie inside the file.
 pub(super) struct Entry {
-    /// Or the name of a dtype that cannot be read.
+    /// This is the dtype, or else the name of one that cannot be read.
     pub kind: Result<Kind, String>,
     pub shape: Vec<i64>,
-    /// In elements. Without them, the tensor is contiguous.
+    /// The strides are in elements. Without them, the tensor is contiguous.
     pub strides: Option<Vec<i64>>,
     pub start: u64,
     pub length: u64,
-    /// The CRC-32 of just those bytes, where the file has one.
+    /// This is the CRC-32 of just the tensor's bytes, where the file has one.
     pub checksum: Option<u32>,
 }
 
@@ -41,7 +41,7 @@ impl TensorFile {
         Self::find_tensors(path).map_err(|fault| Error::file(path, fault))
     }
 
-    /// The same for a file that is open already, which messages then call `path`.
+    /// Does what [`Self::open`] does for a file that is open already, which messages then call `path`.
     pub fn from_file(file: File, path: &Path) -> Result<Self> {
         Self::find_in(file, path).map_err(|fault| Error::file(path, fault))
     }
@@ -75,22 +75,22 @@ impl TensorFile {
         write().map_err(|fault| Error::file(path, fault))
     }
 
-    /// Where the file is.
+    /// Returns where the file is.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Whether it has the mark of a file that Baton wrote.
+    /// Returns whether the file has the mark of one that Baton wrote.
     pub fn is_from_baton(&self) -> bool {
         self.is_from_baton
     }
 
-    /// Every tensor's shape, by name.
+    /// Returns every tensor's shape, by name.
     pub fn shapes(&self) -> BTreeMap<String, Vec<i64>> {
         self.entries.iter().map(|(name, entry)| (name.clone(), entry.shape.clone())).collect()
     }
 
-    /// The CRC-32 of the whole file.
+    /// Returns the CRC-32 of the whole file.
     pub(super) fn checksum(&self) -> Result<u32> {
         let (mut checksum, mut buffer, mut done) = (crc32fast::Hasher::new(), vec![0; 1 << 20], 0);
         loop {
@@ -105,7 +105,7 @@ impl TensorFile {
         }
     }
 
-    /// One tensor, contiguous, in the dtype it is stored in.
+    /// Reads one tensor, contiguous, in the dtype it is stored in.
     pub fn read(&self, name: &str) -> Result<Tensor> {
         let read = || -> Result<_, Fault> {
             let entry = self.entries.get(name).ok_or(format!("it has no tensor `{name}`"))?;

@@ -7,21 +7,21 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::io::{BufReader, Read, Seek};
 
+use baton_pickle::{Id, Pickle, Value};
 use tch::Kind;
 use zip::{CompressionMethod, ZipArchive};
 
-use super::pickle::{Id, Pickle, Value};
 use super::tensor_file::{Entry, Fault};
 
 const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
 const OLD_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
-/// Where trainers keep the weights, if those are not all that they saved. The last is DeepSpeed's.
+/// Trainers keep the weights under these keys, if they saved more than those. The last is DeepSpeed's.
 const NESTS: [&str; 4] = ["state_dict", "model_state_dict", "model", "module"];
 const MAX_DIMENSIONS: usize = 16;
 /// A stride of zero lets a few bytes stand for any number of elements.
 const MAX_REPEATED_ELEMENTS: u64 = 1 << 24;
 
-/// Where a storage's bytes are in the file.
+/// Says where a storage's bytes are in the file.
 struct Extent {
     start: u64,
     length: u64,
@@ -35,7 +35,7 @@ pub fn is_torch(first_bytes: &[u8]) -> bool {
         || first_bytes.windows(OLD_MAGIC.len()).any(|bytes| bytes == OLD_MAGIC)
 }
 
-/// The tensors of the file's state dict. The optimizer's and all else are passed over.
+/// Returns the tensors of the file's state dict. The optimizer's state and all else are passed over.
 pub fn entries(file: &File, first_bytes: &[u8]) -> Result<BTreeMap<String, Entry>, Fault> {
     let form = if first_bytes.starts_with(ZIP_MAGIC) { zip_form } else { old_form };
     let (pickle, storages) = form(file)?;
@@ -117,7 +117,7 @@ fn old_form(file: &File) -> Result<(Pickle, Storages), Fault> {
     Ok((pickle, storages))
 }
 
-/// Storage, offset, shape and strides, if the value is a tensor or a parameter.
+/// Returns the storage, offset, shape and strides, if the value is a tensor or a parameter.
 fn tensor_arguments(pickle: &Pickle, id: Id) -> Option<[Id; 4]> {
     let (function, arguments) = match pickle.call(id)? {
         ("_rebuild_parameter" | "_rebuild_parameter_with_state", [data, ..]) => {
@@ -138,7 +138,7 @@ struct Storage<'a> {
     bytes: u64,
 }
 
-/// The device that a storage was on does not matter.
+/// Reads a storage's persistent id. The device that it was on does not matter.
 fn storage(pickle: &Pickle, id: Id) -> Option<Storage<'_>> {
     let &Value::Persistent(id) = pickle.value(id) else { return None };
     let [_, class, key, _device, elements, view @ ..] = pickle.sequence(id)? else { return None };
@@ -169,7 +169,7 @@ fn count(pickle: &Pickle, id: Id) -> Option<u64> {
     pickle.integer(id)?.try_into().ok()
 }
 
-/// `None` unless every element lies inside its storage.
+/// Locates a tensor in the file. It returns `None` unless every element lies inside its storage.
 fn entry(pickle: &Pickle, arguments: [Id; 4], storages: &Storages) -> Option<Entry> {
     let [stored, offset, shape, strides] = arguments;
     let counts = |id| -> Option<Vec<u64>> {

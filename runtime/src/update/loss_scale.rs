@@ -4,29 +4,33 @@ use serde::{Deserialize, Serialize};
 
 const LARGEST_SCALE: f64 = (1_u64 << 24) as f64;
 
-/// The factor on the loss. Whatever the rule, an update whose gradients overflow is skipped.
+/// This is the rule for the factor on the loss. Whatever the rule, an update whose gradients overflow
+/// is skipped.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub enum LossScaling {
-    /// Always this factor.
+    /// The scale is always this factor.
     Static(f64),
-    /// OpenSeq2Seq's rule: from 2^24, halved on overflow and doubled after 2,000 updates without.
+    /// Under OpenSeq2Seq's backoff rule the scale starts at 2^24, and is halved on overflow and doubled
+    /// after 2,000 updates without one.
     Backoff,
-    /// OpenSeq2Seq's rule: from 1, set so that the largest gradient is unlikely to pass 2^16.
+    /// Under OpenSeq2Seq's log-max rule the scale starts at 1, and is set so that the largest gradient
+    /// is unlikely to pass 2^16.
     LogMax,
-    /// DeepSpeed's rule: from 2^16, halved on overflow and doubled after 1,000 updates without.
+    /// Under DeepSpeed's rule the scale starts at 2^16, and is halved on overflow and doubled after
+    /// 1,000 updates without one.
     Dynamic,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct ScaleState {
-    /// `None` until a rule that adapts has seen an update.
+    /// The scale is `None` until a rule that adapts has seen an update.
     scale: Option<f64>,
     updates_since_overflow: u64,
     log_max: LogMaxAverages,
 }
 
-/// Moving averages of x = log2(largest unscaled gradient), before bias correction.
+/// These are moving averages of x = log2(largest unscaled gradient), before bias correction.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 struct LogMaxAverages {
     count: u64,
@@ -45,7 +49,8 @@ impl ScaleState {
         }
     }
 
-    /// `largest_gradient` is unscaled, and `None` after an overflow. Only `LogMax` reads its value.
+    /// Adapts the scale after an update. `largest_gradient` is unscaled, and `None` after an overflow.
+    /// Only `LogMax` reads its value.
     pub fn observe(&mut self, rule: LossScaling, largest_gradient: Option<f64>) {
         let scale = self.current(rule);
         let good = largest_gradient.map_or(0, |_| self.updates_since_overflow + 1);
@@ -66,7 +71,7 @@ impl ScaleState {
 }
 
 impl LogMaxAverages {
-    /// Returns the next scale.
+    /// Adds `x` to the averages, and returns the next scale.
     fn observe(&mut self, x: f64) -> f64 {
         self.count += 1;
         let count = self.count as f64;

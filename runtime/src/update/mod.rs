@@ -14,29 +14,29 @@ pub(crate) use verdict::{
     GradientSize, Outcome, StepSize, TrustRatios, Verdict, Vote, trust_ratios,
 };
 
-/// AdamW or LAMB, with the rules that hold for all devices at once.
+/// The optimizer is AdamW or LAMB, with the rules that hold for all devices at once.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Optimizer {
-    /// The learning rate of the update that follows the given progress. Every device calls it on
-    /// its own thread, ahead of the host, so it must depend on its argument alone.
+    /// This gives the learning rate of the update that follows the given progress. Every device calls
+    /// it on its own thread, ahead of the host, so it must depend on its argument alone.
     pub learning_rate: Arc<dyn Fn(&Progress) -> f64 + Send + Sync>,
-    /// The decay of the first and of the second moment.
+    /// These are the decay rates of the first and of the second moment.
     pub betas: (f64, f64),
-    /// Added to the root of the second moment.
+    /// Epsilon is added to the root of the second moment.
     pub epsilon: f64,
-    /// Decoupled weight decay.
+    /// The weight decay is decoupled from the gradient.
     pub weight_decay: f64,
-    /// Whether the parameter of this name decays.
+    /// This says whether the parameter of this name decays.
     pub decays: Arc<dyn Fn(&str) -> bool + Send + Sync>,
-    /// How the first steps make up for moments that start at zero.
+    /// This says how the first steps make up for moments that start at zero.
     pub bias_correction: BiasCorrection,
     /// If set, this is LAMB: each parameter's step is multiplied by the norm of its weight over that
     /// of the step before the learning rate, kept within this range. If a norm is zero, that is 1.
     pub trust_ratio: Option<RangeInclusive<f64>>,
     /// If set, all gradients are scaled down together so that their global norm is at most this.
     pub max_gradient_norm: Option<f64>,
-    /// How the loss is scaled before the backward pass.
+    /// This says how the loss is scaled before the backward pass.
     pub loss_scaling: LossScaling,
 }
 
@@ -54,20 +54,21 @@ impl std::fmt::Debug for Optimizer {
     }
 }
 
-/// Where Adam's factors `1 - beta^t` go.
+/// This says where Adam's factors `1 - beta^t` go.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum BiasCorrection {
-    /// Into the moments, as in PyTorch.
+    /// The factors go into the moments, as in PyTorch.
     Moments,
-    /// Into the learning rate, as in TensorFlow. Epsilon then weighs more in the first steps.
+    /// The factors go into the learning rate, as in TensorFlow. Epsilon then weighs more in the first
+    /// steps.
     LearningRate,
-    /// Nowhere.
+    /// The factors are left out.
     Off,
 }
 
 impl Optimizer {
-    /// A constant learning rate, and PyTorch's defaults for the rest.
+    /// Creates AdamW with a constant learning rate, and PyTorch's defaults for the rest.
     pub fn adamw(learning_rate: f64) -> Self {
         Self {
             learning_rate: Arc::new(move |_| learning_rate),
@@ -82,7 +83,7 @@ impl Optimizer {
         }
     }
 
-    /// An update's step, for a parameter whose moments missed that many of the earlier ones.
+    /// Returns an update's step, for a parameter whose moments missed that many of the earlier ones.
     pub(crate) fn corrected(&self, step: &Step, missed: u64) -> Step {
         let number = step.number - missed;
         let [first, second] =
@@ -96,7 +97,8 @@ impl Optimizer {
     }
 }
 
-/// How far training has come. Every device derives the same one from each update's verdict.
+/// The progress says how far training has come. Every device derives the same one from each update's
+/// verdict.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
     updates: u64,
@@ -106,12 +108,12 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// The updates run so far, skipped ones included.
+    /// Returns the number of updates run so far, skipped ones included.
     pub fn updates(&self) -> u64 {
         self.updates
     }
 
-    /// The updates that changed the weights.
+    /// Returns the number of updates that changed the weights.
     pub fn applied(&self) -> u64 {
         self.applied
     }

@@ -9,26 +9,27 @@ use serde::{Deserialize, Serialize};
 
 use super::{Optimizer, Progress};
 use crate::error::NOT_FINITE;
-use crate::group::wire::bits;
+use crate::process_group::wire::bits;
 use crate::{Error, Model, Parameter, Result};
 
 const MAX_SKIPS_IN_A_ROW: u32 = 50;
 
-/// What one device saw.
+/// A vote says what one device saw.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Vote {
-    /// Zero on a device that does not have the loss.
+    /// The loss is zero on a device that does not have it.
     #[serde(with = "bits")]
     pub loss: f64,
-    /// Of the parameters that the device owns.
+    /// These are the gradients' sizes for the parameters that the device owns.
     pub gradients: Vec<GradientSize>,
-    /// The first (micro-batch, node) whose output was not finite, if those are checked.
+    /// This is the first (micro-batch, node) whose output was not finite, if those are checked.
     pub non_finite: Option<(usize, usize)>,
-    /// Only in the second vote that LAMB takes, since replicas own parts of one parameter.
+    /// Only LAMB's second vote has the steps' sizes. It is needed since replicas own parts of one
+    /// parameter.
     pub steps: Vec<StepSize>,
 }
 
-/// The squared norms that a trust ratio is made of, over one shard.
+/// These are the squared norms that a trust ratio is made of, over one shard.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct StepSize {
     #[serde(with = "Number")]
@@ -39,10 +40,10 @@ pub struct StepSize {
     pub direction_square: f64,
 }
 
-/// Empty for AdamW.
+/// These are LAMB's trust ratios by parameter. AdamW has none.
 pub type TrustRatios = HashMap<Parameter, f64>;
 
-/// A parameter's shards are added in the order given.
+/// Returns each parameter's trust ratio. A parameter's shards are added in the order given.
 pub fn trust_ratios(sizes: &[StepSize], range: &RangeInclusive<f64>) -> TrustRatios {
     let mut squares: HashMap<Parameter, [f64; 2]> = HashMap::new();
     for size in sizes {
@@ -57,24 +58,25 @@ pub fn trust_ratios(sizes: &[StepSize], range: &RangeInclusive<f64>) -> TrustRat
     squares.into_iter().map(|(parameter, squares)| (parameter, ratio(squares))).collect()
 }
 
-/// Of a gradient that still carries the loss scale.
+/// This is the size of a gradient that still carries the loss scale.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct GradientSize {
     #[serde(with = "Number")]
     pub parameter: Parameter,
     #[serde(with = "bits")]
     pub norm: f64,
-    /// Zero unless the loss scaling reads it.
+    /// The largest magnitude is left at zero unless the loss scaling reads it.
     #[serde(with = "bits")]
     pub largest: f64,
 }
 
-/// A parameter's number means something only between ranks, so the public type has no such impl.
+/// This serialises a parameter as its number. That means something only between ranks, so the public
+/// type has no such impl.
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Parameter")]
 struct Number(usize);
 
-/// All votes together.
+/// A verdict sums up all the votes.
 #[derive(Debug, Clone)]
 pub struct Verdict {
     pub loss: f64,
@@ -83,13 +85,14 @@ pub struct Verdict {
     scaled_largest: f64,
 }
 
-/// What a verdict means for the weights.
+/// An outcome is what a verdict means for the weights.
 pub struct Outcome {
-    /// Before [bias correction](Optimizer::corrected). `None` if the update is skipped.
+    /// This is the step before [bias correction](Optimizer::corrected), or `None` if the update is
+    /// skipped.
     pub step: Option<adamw::Step>,
     pub learning_rate: f64,
     pub loss_scale: f64,
-    /// Unscaled, before clipping.
+    /// The norm is unscaled, and taken before clipping.
     pub gradient_norm: f64,
     pub next: Progress,
 }

@@ -27,7 +27,7 @@ fn restore(folder: &Path, rig: &mut Rig) -> Result<()> {
     Checkpoint::open(folder)?.restore(&mut rig.pipeline)
 }
 
-/// The file and the reason for which restoring fails. The pipeline must be left as it was.
+/// Returns the file and the reason for which restoring fails. The pipeline must be left as it was.
 fn refusal(folder: &Path, net: &Net) -> (String, String) {
     let mut rig = Rig::new(net, net.unsplit());
     let before = bits(&rig.weights());

@@ -9,7 +9,7 @@ use tch::{Device, Tensor};
 
 use crate::support::*;
 
-/// Four stages. The second passes `x` to `fault` in a micro-batch whose field `faulty` is set.
+/// Builds four stages. The second passes `x` to `fault` in a micro-batch whose field `faulty` is set.
 pub fn faulty(fault: fn(&Tensor) -> Vec<Tensor>) -> Net {
     let mut net = chain(4, 0.1);
     net.layers[1] = Node::new("middle", "x faulty -> x", move |_, inputs| {
@@ -18,7 +18,7 @@ pub fn faulty(fault: fn(&Tensor) -> Vec<Tensor>) -> Net {
     net
 }
 
-/// Five updates, with a fault in the second micro-batch of the third.
+/// Yields five updates, with a fault in the second micro-batch of the third.
 pub fn updates_with_a_fault() -> impl Iterator<Item = Vec<Batch>> {
     updates(0..5).zip(1..).map(|(batches, update)| {
         let mark = |(batch, index): (Batch, i32)| {
@@ -28,7 +28,7 @@ pub fn updates_with_a_fault() -> impl Iterator<Item = Vec<Batch>> {
     })
 }
 
-/// The failure's message, which must be the same under every variant of the split.
+/// Returns the failure's message, which must be the same under every variant of the split.
 fn failure(net: &Net, options: &Options) -> String {
     let mut healthy = Rig::new(net, net.unsplit());
     healthy.train(updates_with_a_fault().take(2)).unwrap();

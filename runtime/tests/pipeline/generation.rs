@@ -8,7 +8,7 @@ use tch::{Device, Tensor};
 
 use crate::support::*;
 
-/// Gives the sum of all inputs so far.
+/// This layer gives the sum of all inputs so far.
 struct RunningSum;
 
 impl Layer for RunningSum {

@@ -8,13 +8,13 @@ use tch::Tensor;
 
 use crate::support::*;
 
-/// The bytes that a layer claims for one micro-batch's activation.
+/// A layer claims this many bytes for one micro-batch's activation.
 const UNIT: u64 = 1000;
 
-/// Aliases of one device's tensors. An alias is dropped once nothing else has its data.
+/// A census holds aliases of one device's tensors. An alias is dropped once nothing else has its data.
 #[derive(Default)]
 struct Census {
-    /// Only the device's own thread holds these, so their number does not depend on timing.
+    /// Only the device's own thread holds the activations, so their number does not depend on timing.
     activations: Vec<Tensor>,
     most_activations: u64,
     outputs: Vec<Tensor>,
@@ -28,7 +28,7 @@ impl Census {
     }
 }
 
-/// A layer with one activation, which both halves of its backward pass need.
+/// Builds a layer with one activation, which both halves of its backward pass need.
 fn counted(index: usize, census: Arc<Mutex<Census>>) -> Node {
     let name = format!("layer{index}");
     let weight = name.clone();

@@ -10,7 +10,7 @@ use crate::support::*;
 
 const RATE: f64 = 0.05;
 
-/// `table` is tied across two devices, and `idle` gets no gradient.
+/// Builds a net in which `table` is tied across two devices, and `idle` gets no gradient.
 fn net() -> Net {
     let head = Node::new("head", "x -> x", |ops, inputs| {
         vec![ops.linear(&inputs[0], "table", None).narrow(1, 0, WIDTH)]
@@ -32,7 +32,7 @@ fn optimizer(correction: BiasCorrection, trust: Option<[f64; 2]>) -> Optimizer {
     })
 }
 
-/// The change of one weight in step number `step`.
+/// Returns the change of one weight in step number `step`.
 fn change(
     optimizer: &Optimizer,
     step: i32,

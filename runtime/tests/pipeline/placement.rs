@@ -19,7 +19,7 @@ impl Layer for Idle {
     }
 }
 
-/// Why a model of seven `blocks` and a `head` cannot be placed so on two devices.
+/// Returns why a model of seven `blocks` and a `head` cannot be placed so on two devices.
 fn refusal(groups: &[(&str, GroupDevices)]) -> String {
     let mut model = Model::default();
     for group in [["blocks"; 7].as_slice(), &["head"]].concat() {

@@ -14,7 +14,7 @@ use tch::{Device, Kind, Tensor};
 use crate::support::draw::Draw;
 use crate::support::*;
 
-/// A layer that scales its columns, and counts its forward passes.
+/// This layer scales its columns, and counts its forward passes.
 struct Counted {
     weight: Parameter,
     passes: Arc<AtomicUsize>,

@@ -24,7 +24,7 @@ pub fn for_each_seed(default: Range<u64>, mut case: impl FnMut(u64)) {
     assert!(failed.is_empty(), "the seeds {failed:?} fail");
 }
 
-/// A net, a split that fits, and three updates of ragged micro-batches.
+/// Draws a net, a split that fits, and three updates of ragged micro-batches.
 pub fn problem(seed: u64) -> (Net, Split, Vec<Vec<Batch>>) {
     let mut draw = Draw::new(seed);
     let net = draw.net(9);
@@ -42,7 +42,7 @@ pub fn problem(seed: u64) -> (Net, Split, Vec<Vec<Batch>>) {
     (net, split, updates)
 }
 
-/// For each layer that ran twice: how, and whether for every micro-batch.
+/// Returns, for each layer that ran twice, how it did, and whether for every micro-batch.
 fn second_passes(report: &UpdateReport, micro_batches: usize) -> Vec<(&'static str, bool)> {
     let again =
         report.timeline.iter().filter(|span| ["recompute", "replay"].contains(&span.action));

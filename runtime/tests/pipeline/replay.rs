@@ -44,7 +44,7 @@ fn even_updates() -> Vec<Vec<Batch>> {
     (0..4).map(|seed| batches(seed, &[3; 4])).collect()
 }
 
-/// A dense layer, then this one, then another.
+/// Builds a net of a dense layer, then `odd`, then another dense layer.
 fn around(odd: Node) -> Net {
     let layers = vec![dense("first", "x -> x"), odd, dense("last", "x -> x")];
     Net::summed(layers, squared_error("x y"))

@@ -142,7 +142,7 @@ fn planning_runs_no_layer_and_a_kept_pass_runs_once() {
     assert_eq!(counts, [1; 16]);
 }
 
-/// The only test that uses libtorch's shared generator.
+/// This is the only test that uses libtorch's shared generator.
 #[test]
 fn evaluation_and_recomputation_disturb_no_random_numbers() {
     let net = chain(3, 0.5);

@@ -7,7 +7,8 @@ use tch::{Kind, Tensor};
 
 use crate::support::*;
 
-/// Each layer adds its factor times a scalar parameter to `x`, so that is its gradient.
+/// Builds a net in which each layer adds its factor times a scalar parameter to `x`, so that is its
+/// gradient.
 fn slopes(terms: &[(&'static str, f64)]) -> Net {
     let layer = |(index, &(name, factor)): (usize, &(&'static str, f64))| {
         let node = Node::new(&format!("layer{index}"), "x -> x", move |ops, inputs| {
@@ -19,7 +20,7 @@ fn slopes(terms: &[(&'static str, f64)]) -> Net {
     Net::summed(terms.iter().enumerate().map(layer).collect(), loss)
 }
 
-/// Three stages. Where the field `gate` is zero, one gradient of the first is not finite.
+/// Builds three stages. Where the field `gate` is zero, one gradient of the first is not finite.
 fn fragile() -> Rig {
     let root = Node::new("root", "x gate -> x", |ops, inputs| {
         let parameter = ops.parameter("root");

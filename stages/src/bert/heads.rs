@@ -11,7 +11,7 @@ use crate::nn::{LayerNorm, Linear, LinearInit, linear_cost};
 pub const TOKEN_BIAS: &str = "cls.predictions.bias";
 pub const IGNORED_LABEL: i64 = -100;
 
-/// `[tokens, width]` and the rows to read, to logits for just those.
+/// The heads take `[tokens, width]` and the rows to read, and give logits for just those rows.
 pub struct Heads {
     final_norm: Option<LayerNorm>,
     transform: Linear,
@@ -27,16 +27,12 @@ pub struct Heads {
 impl Heads {
     pub fn new(scope: &mut Scope, vocabulary: i64, design: Design) -> Self {
         let (Design { width, epsilon, .. }, init) = (design, LinearInit::Normal(design.deviation));
+        let name = |part| format!("cls.predictions.transform.{part}");
         let final_norm = || LayerNorm::new(scope, "bert.encoder.FinalLayerNorm", width, epsilon);
         Self {
             final_norm: design.normalises_first.then(final_norm),
-            transform: Linear::new(scope, "cls.predictions.transform.dense", &[width, width], init),
-            transform_norm: LayerNorm::new(
-                scope,
-                "cls.predictions.transform.LayerNorm",
-                width,
-                epsilon,
-            ),
+            transform: Linear::new(scope, &name("dense"), &[width, width], init),
+            transform_norm: LayerNorm::new(scope, &name("LayerNorm"), width, epsilon),
             words: Embeddings::table(scope, EMBEDDINGS, "word", vocabulary, &design),
             token_bias: scope.parameter(TOKEN_BIAS, &[vocabulary], Init::Constant(0.0)),
             pooler: Linear::new(scope, "bert.pooler.dense", &[width, width], init),
@@ -71,7 +67,7 @@ impl Layer for Heads {
     }
 }
 
-/// Both logits and both labels, to the sum of each cross-entropy.
+/// The loss takes both heads' logits and labels, and gives the sum of each cross-entropy.
 pub struct Loss;
 
 impl Layer for Loss {
@@ -86,7 +82,7 @@ impl Layer for Loss {
     }
 }
 
-/// The same inputs, to [`SCORES`](super::SCORES).
+/// This layer takes both heads' logits and labels, and gives [`SCORES`](super::SCORES).
 pub struct Scores;
 
 impl Layer for Scores {

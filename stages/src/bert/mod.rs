@@ -10,67 +10,50 @@ use baton_runtime::{Batch, Error, Graph, Model, Result};
 use tch::Tensor;
 
 use crate::encoder::{Block, Design, Embeddings, Names};
-use crate::tokens::{self, Asking, GRID_FIELDS, ID_FIELDS};
+use crate::tokens::{self, GRID_FIELDS, ID_FIELDS, Queries};
 
-/// The graph whose outputs are `token_logits` `[masked, vocabulary]`, in the order of the sequences'
-/// masks, and `next_logits` `[rows, 2]`.
+/// This names the graph whose outputs are `token_logits` `[masked, vocabulary]`, in the order of the
+/// sequences' masks, and `next_logits` `[rows, 2]`.
 pub const PREDICT: &str = "predict";
 
 const EMBEDDINGS: &str = "bert.embeddings";
 const SEGMENTS: &str = "token_segments";
-/// The rows of `[tokens, width]` that the heads read: the masked ones, and each sequence's first.
+/// These fields list the rows of `[tokens, width]` that the heads read: the masked ones, and each
+/// sequence's first.
 const ROW_FIELDS: [&str; 2] = ["masked_rows", "first_rows"];
 const LABEL_FIELDS: [&str; 2] = ["token_labels", "next_labels"];
 
-const NAMES_AFTER: Names = Names {
-    attention: [
-        "attention.self.query",
-        "attention.self.key",
-        "attention.self.value",
-        "attention.output.dense",
-    ],
-    attention_norm: "attention.output.LayerNorm",
-    feed_forward: ["intermediate.dense", "output.dense"],
-    feed_forward_norm: "output.LayerNorm",
-};
-/// Other names, so that weights of the one kind are refused by a model of the other.
-const NAMES_BEFORE: Names = Names {
-    attention_norm: "PreAttentionLayerNorm",
-    feed_forward_norm: "PostAttentionLayerNorm",
-    ..NAMES_AFTER
-};
-
-/// The default is BERT-large with LayerNorm first.
+/// These are BERT's sizes and switches. The default is BERT-large with LayerNorm first.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Config {
-    /// Rows of the word embedding.
+    /// The word embedding has this many rows.
     pub vocabulary: i64,
-    /// Rows of the position embedding.
+    /// The position embedding has this many rows.
     pub positions: i64,
-    /// Rows of the segment embedding: at least 2.
+    /// The segment embedding has this many rows, which are at least 2.
     pub segments: i64,
-    /// Of a token's state.
+    /// This is the width of a token's state.
     pub width: i64,
-    /// Inside the feed-forward part.
+    /// This is the width inside the feed-forward part.
     pub hidden: i64,
-    /// Of attention. They divide the width.
+    /// This is the number of attention heads, which divides the width.
     pub heads: i64,
-    /// The size of the group `layers`.
+    /// This is the size of the group `layers`.
     pub layers: usize,
-    /// Of the embeddings and of each sublayer's result.
+    /// This is the dropout on the embeddings and on each sublayer's result.
     pub dropout: f64,
-    /// Of attention's probabilities.
+    /// This is the dropout on attention's probabilities.
     pub attention_dropout: f64,
-    /// Of the first weights.
+    /// This is the standard deviation of the first weights.
     pub deviation: f64,
-    /// Of every LayerNorm.
+    /// This is the epsilon of every LayerNorm.
     pub epsilon: f64,
-    /// Whether LayerNorm comes before each sublayer and after the last layer, as in DeepSpeed's
-    /// BERT. In Google's it follows each residual.
+    /// This says whether LayerNorm comes before each sublayer and after the last layer, as in
+    /// DeepSpeed's BERT. In Google's it follows each residual.
     pub normalises_first: bool,
-    /// The longest sequence of each phase. Each has a [`training_graph`] and a [`scoring_graph`], so
-    /// that each can have costs of its own.
+    /// These are the lengths of each phase's longest sequence. Each phase has a [`training_graph`] and
+    /// a [`scoring_graph`], so that each can have costs of its own.
     pub lengths: Vec<usize>,
 }
 
@@ -94,18 +77,19 @@ impl Default for Config {
     }
 }
 
-/// The graph that ends in the loss: the mean over the update's masked tokens, plus that over its pairs.
+/// Names the graph that ends in the loss: the mean over the update's masked tokens, plus that over its
+/// pairs.
 pub fn training_graph(length: usize) -> String {
     format!("train-{length}")
 }
 
-/// The graph whose outputs are [`SCORES`].
+/// Names the graph whose outputs are [`SCORES`].
 pub fn scoring_graph(length: usize) -> String {
     format!("score-{length}")
 }
 
-/// For each masked token its cross-entropy and whether the best guess is right, then the same for
-/// each pair's next-sentence label. All are f32.
+/// These outputs give each masked token's cross-entropy and whether the best guess is right, then the
+/// same for each pair's next-sentence label. All are f32.
 pub const SCORES: [&str; 4] = ["token_losses", "token_hits", "next_losses", "next_hits"];
 
 /// Describes the model, with [`PREDICT`] and the graphs of each length.
@@ -124,10 +108,15 @@ pub fn model(config: &Config) -> Result<Model> {
     ];
     let embeddings =
         model.layer("embeddings", |scope| Embeddings::new(scope, EMBEDDINGS, &tables, design));
-    let names = if config.normalises_first { NAMES_BEFORE } else { NAMES_AFTER };
+    let mut names = Names::default();
+    if config.normalises_first {
+        // Other names, so that weights of the one kind are refused by a model of the other.
+        names.attention_norm = "PreAttentionLayerNorm";
+        names.feed_forward_norm = "PostAttentionLayerNorm";
+    }
     let layer = |index: usize| {
         let prefix = format!("bert.encoder.layer.{index}");
-        model.layer("layers", |scope| Block::new(scope, &prefix, &names, design, Asking::All))
+        model.layer("layers", |scope| Block::new(scope, &prefix, &names, design, Queries::All))
     };
     let layers: Vec<_> = (0..config.layers).map(layer).collect();
     let heads = model.layer("heads", |scope| heads::Heads::new(scope, config.vocabulary, design));
@@ -150,14 +139,10 @@ pub fn model(config: &Config) -> Result<Model> {
     ];
     model.graph(to_logits(PREDICT).outputs(&logits))?;
     for &length in &config.lengths {
-        model.graph(to_logits(&training_graph(length)).padded_by(pad_for_training).summed_loss(
-            loss,
-            &labelled,
-            &denominators,
-        ))?;
-        model.graph(
-            to_logits(&scoring_graph(length)).then(scores, &labelled, &SCORES).outputs(&SCORES),
-        )?;
+        let training = to_logits(&training_graph(length)).padded_by(pad_for_training);
+        model.graph(training.summed_loss(loss, &labelled, &denominators))?;
+        let scoring = to_logits(&scoring_graph(length)).then(scores, &labelled, &SCORES);
+        model.graph(scoring.outputs(&SCORES))?;
     }
     Ok(model)
 }
@@ -166,31 +151,32 @@ fn pad(batch: Batch) -> Batch {
     tokens::pad_list(tokens::pad(batch), SEGMENTS, 0)
 }
 
-/// Also the masked rows, with labels that the loss ignores. Other graphs give a result for each.
+/// Pads as [`pad`] does, and also the masked rows, with labels that the loss ignores. Other graphs give
+/// a result for each masked row, so there those are not padded.
 fn pad_for_training(batch: Batch) -> Batch {
     let batch = tokens::pad_list(pad(batch), ROW_FIELDS[0], 0);
     tokens::pad_list(batch, LABEL_FIELDS[0], heads::IGNORED_LABEL)
 }
 
-/// Whether the parameter of this name has weight decay: biases and LayerNorms have none.
+/// Returns whether the parameter of this name has weight decay: biases and LayerNorms have none.
 pub fn decays(name: &str) -> bool {
     !(name.ends_with("bias") || name.contains("LayerNorm"))
 }
 
-/// `[CLS] A [SEP] B [SEP]`, as the model sees it.
+/// A sequence is `[CLS] A [SEP] B [SEP]`, as the model sees it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Sequence {
-    /// Without padding.
+    /// The token ids have no padding.
     pub ids: Vec<u32>,
-    /// Where B starts.
+    /// B starts at this position.
     pub second_start: usize,
-    /// Each position that is to be predicted, with its true id.
+    /// This lists each position that is to be predicted, with its true id.
     pub masks: Vec<(usize, u32)>,
-    /// Whether B is from elsewhere, and does not follow A.
+    /// This says whether B is from elsewhere, and does not follow A.
     pub is_random: bool,
 }
 
-/// A micro-batch for any of the graphs.
+/// Builds a micro-batch for any of the graphs.
 pub fn batch(sequences: &[Sequence]) -> Result<Batch> {
     let is_sound = |Sequence { ids, masks, .. }: &Sequence| {
         !masks.is_empty() && masks.iter().all(|&(position, _)| position < ids.len())
@@ -199,10 +185,8 @@ pub fn batch(sequences: &[Sequence]) -> Result<Batch> {
         let fault = "a micro-batch needs sequences that each have a masked position within them";
         return Err(Error::Invalid(fault.to_owned()));
     }
-    let [mut segments, mut masked_rows, mut first_rows, mut token_labels, mut next_labels]: [Vec<
-        i64,
-    >;
-        5] = Default::default();
+    let [mut segments, mut masked_rows, mut first_rows, mut token_labels, mut next_labels] =
+        <[Vec<i64>; 5]>::default();
     for Sequence { ids, second_start, masks, is_random } in sequences {
         let first = segments.len();
         segments.extend((0..ids.len()).map(|position| i64::from(position >= *second_start)));

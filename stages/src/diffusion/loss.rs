@@ -6,7 +6,7 @@ use tch::{Kind, Tensor};
 use super::schedule::{LOG_SNR_LIMIT, shares};
 use super::{COUNTED, NOISE, Noised, PREDICTION, field};
 
-/// Half the rate at which the log signal-to-noise ratio falls.
+/// The loss's weight is half the rate at which the log signal-to-noise ratio falls.
 const WEIGHT: f64 = LOG_SNR_LIMIT;
 
 pub(super) struct NoiseError;
@@ -36,7 +36,7 @@ fn weighted_sum(noise: &Tensor, counted: &Tensor, prediction: &Tensor) -> Tensor
     ((prediction - noise) * counted).square().sum(None) * WEIGHT
 }
 
-/// How many values a micro-batch has, without its padding.
+/// Returns how many values a micro-batch has, without its padding.
 fn values(batch: &Batch) -> f64 {
     let count = |(noise, counted): (&Tensor, &Tensor)| {
         counted.sum(Kind::Double).double_value(&[]) * (noise.numel() / counted.numel()) as f64
@@ -44,19 +44,19 @@ fn values(batch: &Batch) -> f64 {
     batch.field(NOISE).zip(batch.field(COUNTED)).map_or(0.0, count)
 }
 
-/// A micro-batch's part of the loss, from its outputs of [`PREDICT`](super::PREDICT): a sum, and
-/// the number of values to divide it by.
+/// Returns a micro-batch's part of the loss, from its outputs of [`PREDICT`](super::PREDICT): a sum,
+/// and the number of values to divide it by.
 pub fn loss_terms(batch: &Batch, outputs: &Batch) -> Result<(f64, f64)> {
     let prediction = field(outputs, PREDICTION)?.f_to_kind(Kind::Double)?;
     let sum = weighted_sum(&field(batch, NOISE)?, &field(batch, COUNTED)?, &prediction);
     Ok((sum.f_double_value(&[])?, values(batch)))
 }
 
-/// The loss of the best predictor that only scales the noisy value, by a factor that depends on
-/// the time. A model that does no better has learned nothing of the data but its size.
+/// This measures the loss of the best predictor that only scales the noisy value, by a factor that
+/// depends on the time. A model that does no better has learned nothing of the data but its size.
 #[derive(Debug, Default)]
 pub struct ScalingBaseline {
-    /// Each example's time, and its sums of noisy², noisy x noise and noise².
+    /// This has each example's time, and its sums of noisy², noisy x noise and noise².
     examples: Vec<(f64, [f64; 3])>,
     clean_squares: f64,
     values: usize,
@@ -74,7 +74,8 @@ impl ScalingBaseline {
         Ok(())
     }
 
-    /// On the examples so far, with the factor `s / (a² m + s²)` for their mean square `m`.
+    /// Returns the loss on the examples so far, with the factor `s / (a² m + s²)` for their mean square
+    /// `m`.
     pub fn loss(&self) -> f64 {
         let mean_square = self.clean_squares / self.values as f64;
         let error = |&(time, [noisy, mixed, noise]): &(f64, [f64; 3])| {

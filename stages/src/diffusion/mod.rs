@@ -14,30 +14,31 @@ use baton_runtime::{Batch, Error, Result};
 pub use loss::{ScalingBaseline, loss_terms};
 use tch::Tensor;
 
-/// The graph that ends in the loss.
+/// This names the graph that ends in the loss.
 pub const TRAIN: &str = "train";
-/// The graph that takes the same micro-batches, and whose output is [`PREDICTION`].
+/// This names the graph that takes the micro-batches of [`TRAIN`], and whose output is [`PREDICTION`].
 pub const PREDICT: &str = "predict";
 
-/// The field that has the noisy values.
+/// This names the field that has the noisy values.
 pub const NOISY: &str = "noisy";
-/// The output that has the predicted noise, in the shape of [`NOISY`].
+/// This names the output that has the predicted noise, in the shape of [`NOISY`].
 pub const PREDICTION: &str = "prediction";
 
 const NOISE: &str = "noise";
-/// Each example's [`schedule::level`].
+/// This field has each example's [`schedule::level`].
 const LEVEL: &str = "level";
-/// 1 where [`NOISY`] has a value and 0 where it has padding, in a shape that broadcasts to it.
+/// This field is 1 where [`NOISY`] has a value and 0 where it has padding, in a shape that broadcasts
+/// to it.
 const COUNTED: &str = "counted";
 
-/// A value, and what makes it noisy.
+/// This is a value, with what makes it noisy.
 #[derive(Debug)]
 pub struct Noised {
-    /// In f32.
+    /// The clean value is in f32.
     pub clean: Tensor,
-    /// Standard normal, in the same shape.
+    /// The noise is standard normal, in the shape of the value.
     pub noise: Tensor,
-    /// From 0, where the value is nearly clean, to 1, where it is nearly all noise.
+    /// The time runs from 0, where the value is nearly clean, to 1, where it is nearly all noise.
     pub time: f64,
 }
 
@@ -48,7 +49,7 @@ impl Noised {
     }
 }
 
-/// The field [`LEVEL`].
+/// Builds the field [`LEVEL`].
 fn levels(times: impl Iterator<Item = f64>) -> Tensor {
     Tensor::from_slice(&times.map(|time| schedule::level(time) as f32).collect::<Vec<_>>())
 }

@@ -6,20 +6,20 @@ use tch::Tensor;
 
 pub const STANDARD_NORMAL: Init = Init::Normal(1.0);
 
-/// A linear map without a bias, divided by the root of its fan-in.
+/// This is a linear map without a bias, divided by the root of its fan-in.
 pub struct Scaled {
     weight: Parameter,
     scale: f64,
 }
 
 impl Scaled {
-    /// `shape` is `[out, in]`, where `in` may have several dimensions.
+    /// Declares the weight, whose `shape` is `[out, in]`, where `in` may have several dimensions.
     pub fn new(scope: &mut Scope, name: &str, shape: &[i64]) -> Self {
         let weight = scope.parameter(&format!("{name}.weight"), shape, STANDARD_NORMAL);
         Self { weight, scale: (shape[1..].iter().product::<i64>() as f64).sqrt().recip() }
     }
 
-    /// For a map whose outputs are then added up in groups of `terms`.
+    /// Rescales a map whose outputs are then added up `terms` at a time.
     pub fn summed_over(self, terms: f64) -> Self {
         Self { scale: self.scale / terms.sqrt(), ..self }
     }

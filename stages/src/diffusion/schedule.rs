@@ -7,24 +7,24 @@ use tch::Tensor;
 /// The log signal-to-noise ratio falls evenly from this to minus this.
 pub(super) const LOG_SNR_LIMIT: f64 = 10.0;
 
-/// `ln(a² / s²)`.
+/// Returns the log signal-to-noise ratio, `ln(a² / s²)`.
 fn log_snr(time: f64) -> f64 {
     LOG_SNR_LIMIT * level(time)
 }
 
-/// What a model is told of the time: the log signal-to-noise ratio, on a scale from 1 to -1.
+/// Returns what a model is told of the time: the log signal-to-noise ratio, on a scale from 1 to -1.
 pub fn level(time: f64) -> f64 {
     1.0 - 2.0 * time
 }
 
-/// `(a, s)`.
+/// Returns `(a, s)`, the shares of the value and of the noise at that time.
 pub fn shares(time: f64) -> (f64, f64) {
     let root_of_sigmoid = |value: f64| (1.0 + (-value).exp()).sqrt().recip();
     (root_of_sigmoid(log_snr(time)), root_of_sigmoid(-log_snr(time)))
 }
 
-/// Deterministic DDIM: takes `noise` from time 1 to time 0 in equal steps. `predict` gives the
-/// noise in a value at a time.
+/// Samples by deterministic DDIM, which takes `noise` from time 1 to time 0 in equal steps. `predict`
+/// gives the noise in a value at a time.
 pub fn sample<E>(
     noise: &Tensor,
     steps: usize,

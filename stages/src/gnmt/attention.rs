@@ -8,7 +8,7 @@ use super::lstm::{Lstm, State, first_rows, inherited};
 use super::{AttentionType, Config};
 use crate::nn::FLOAT;
 
-/// Gives the cell's output and the context for the upper layers, both `[tokens, width]`.
+/// This layer gives the cell's output and the context for the upper layers, both `[tokens, width]`.
 ///
 /// It reads the target's embeddings and steps, and then:
 ///
@@ -28,17 +28,17 @@ pub struct Attention {
     config: Config,
 }
 
-/// The encoded sources on a grid. A sentence's hypotheses share its row.
+/// A memory has the encoded sources on a grid. A sentence's hypotheses share its row.
 struct Memory {
-    /// `[sentences, 1, longest, attention width]`, with the bias added.
+    /// The keys are `[sentences, 1, longest, attention width]`, with the bias added.
     keys: Tensor,
-    /// `[sentences, longest, encoder width]`.
+    /// The values are `[sentences, longest, encoder width]`.
     values: Tensor,
-    /// `[sentences, 1, longest]`, to add to the scores.
+    /// The mask is `[sentences, 1, longest]`, and is added to the scores.
     mask: Tensor,
 }
 
-/// What one step leaves for the next.
+/// This is what one step leaves for the next.
 struct Carried {
     state: State,
     attended: Tensor,
@@ -65,7 +65,7 @@ impl Attention {
         }
     }
 
-    /// From the encoded source `[tokens, width]`, the cells and the mask.
+    /// Builds the memory from the encoded source `[tokens, width]`, the cells and the mask.
     fn memory(&self, context: &mut Context, [encoded, cells, mask]: [&Tensor; 3]) -> Memory {
         let spread = |packed: &Tensor| {
             packed.index_select(0, &cells.flatten(0, 1)).unflatten(0, cells.size())
@@ -75,7 +75,7 @@ impl Attention {
         Memory { keys: spread(&keys).unsqueeze(1), values: spread(encoded), mask }
     }
 
-    /// The layer's outputs, and what its last step leaves. Each sentence has `hypotheses` rows.
+    /// Returns the layer's outputs, and what its last step leaves. Each sentence has `hypotheses` rows.
     fn run(
         &self,
         context: &mut Context,
@@ -158,7 +158,7 @@ impl Layer for Attention {
 impl Memory {
     const NAMES: [&str; 3] = ["keys", "values", "mask"];
 
-    /// From `query` `[sentences * hypotheses, attention width]` to each row's context.
+    /// Returns each row's context for `query` `[sentences * hypotheses, attention width]`.
     fn attend(&self, query: &Tensor, hypotheses: i64, scorer: &Tensor) -> Tensor {
         let query = query.view([self.keys.size()[0], hypotheses, 1, query.size()[1]]);
         let scores = (&self.keys + query).tanh_().matmul(scorer);
@@ -169,7 +169,8 @@ impl Memory {
         Self { keys: change(&self.keys), values: change(&self.values), mask: change(&self.mask) }
     }
 
-    /// `survivors` rise, so it changes only in a step that follows a sentence's end.
+    /// Returns the kept memory of the `survivors`. Those rise, so it changes only in a step that
+    /// follows a sentence's end.
     fn resumed(context: &mut Context, survivors: &Tensor) -> Option<Self> {
         let [keys, values, mask] = Self::NAMES.map(|name| context.kept(name));
         let all = Self { keys: keys?, values: values?, mask: mask? };

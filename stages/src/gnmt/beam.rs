@@ -2,33 +2,33 @@
 
 use super::END;
 
-/// How translations are searched for.
+/// A beam says how translations are searched for.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Beam {
-    /// How many hypotheses are kept, from 1. One is greedy decoding, which knows no penalty.
+    /// This many hypotheses are kept, and at least one. One is greedy decoding, which knows no penalty.
     pub width: usize,
     /// Hypotheses rank by log-probability over `((5 + length) / 6)` to this power, from 0.
     pub length_penalty: f64,
 }
 
-/// What a search found.
+/// A translation is what a search found.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Translation {
-    /// Without the closing mark.
+    /// The tokens are without the closing mark.
     pub tokens: Vec<u32>,
-    /// Of the tokens and of that mark, with no penalty.
+    /// This is the log-probability of the tokens and of the closing mark, with no penalty.
     pub log_probability: f64,
-    /// False if the limit on its length came before the mark.
+    /// This is false if the limit on the length came before the closing mark.
     pub has_ended: bool,
 }
 
 impl Beam {
-    /// Always the likeliest token.
+    /// This beam always takes the likeliest token.
     pub const GREEDY: Self = Self { width: 1, length_penalty: 0.0 };
 
-    /// How many of a hypothesis's likeliest tokens can enter the beam. The penalty treats all alike
-    /// but the closing mark, which it may push down past one more.
+    /// Returns how many of a hypothesis's likeliest tokens can enter the beam. The penalty treats all
+    /// alike but the closing mark, which it may push down past one more.
     pub(super) fn candidates(self) -> usize {
         self.width + usize::from(self.width > 1)
     }
@@ -40,7 +40,7 @@ impl Beam {
 
 pub(super) struct Search {
     beam: Beam,
-    /// From the best. Those that have ended stay, and go on competing.
+    /// The hypotheses are in order, from the best. Those that have ended stay, and go on competing.
     pool: Vec<Hypothesis>,
     steps: usize,
     limit: usize,
@@ -50,21 +50,21 @@ pub(super) struct Search {
 #[derive(Default)]
 pub(super) struct Hypothesis {
     pub so_far: Translation,
-    /// The place, among the last step's open hypotheses, of the one that it extends.
+    /// This is the place, among the last step's open hypotheses, of the one that it extends.
     pub parent: usize,
 }
 
 struct Extension {
     score: f64,
     log_probability: f64,
-    /// In the pool.
+    /// This is the place in the pool of the hypothesis that is extended.
     of: usize,
-    /// The parent and the token. `None` for a hypothesis that had ended before.
+    /// These are the parent and the token, or `None` for a hypothesis that had ended before.
     step: Option<(usize, u32)>,
 }
 
 impl Search {
-    /// It takes at most `limit` steps.
+    /// Starts a search that takes at most `limit` steps.
     pub fn new(beam: Beam, limit: usize) -> Self {
         Self { beam, pool: vec![Hypothesis::default()], steps: 0, limit, is_done: false }
     }
@@ -73,12 +73,13 @@ impl Search {
         self.is_done
     }
 
-    /// The hypotheses that the next step extends. A search that is not done has at least one.
+    /// Yields the hypotheses that the next step extends. A search that is not done has at least one.
     pub fn open(&self) -> impl Iterator<Item = &Hypothesis> {
         self.pool.iter().filter(|hypothesis| !hypothesis.so_far.has_ended)
     }
 
-    /// `candidates` gives the likeliest tokens after each open hypothesis, by its place among them.
+    /// Takes one step. `candidates` gives the likeliest tokens after each open hypothesis, by its place
+    /// among them.
     pub fn advance<I: Iterator<Item = (u32, f32)>>(&mut self, candidates: impl Fn(usize) -> I) {
         let (mut extensions, mut parent) = (Vec::new(), 0);
         for (of, Hypothesis { so_far, .. }) in self.pool.iter().enumerate() {
@@ -121,7 +122,7 @@ impl Search {
         Hypothesis { so_far, parent: step.map_or(0, |(parent, _)| parent) }
     }
 
-    /// Whether further steps would leave the best in its place. One that has ended never loses
+    /// Returns whether further steps would leave the best in its place. One that has ended never loses
     /// score, and no other can gain more than the penalty of its greatest length gives it.
     fn is_decided(&self, best_score: f64) -> bool {
         let falls_short = |Hypothesis { so_far, .. }: &Hypothesis| {

@@ -2,53 +2,56 @@
 
 use baton_runtime::Init;
 
-/// The default is the published model, with vocabularies of 32,768.
+/// These are GNMT's sizes and switches. The default is the published model, with vocabularies of
+/// 32,768.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
-    /// One bidirectional layer, then forward ones.
+    /// The encoder has one bidirectional layer, then forward ones.
     pub encoder: Stack,
-    /// One layer with attention, then those that read its context.
+    /// The decoder has one layer with attention, then those that read its context.
     pub decoder: Stack,
-    /// Which context the decoder's upper layers read.
+    /// This says which context the decoder's upper layers read.
     pub attention: AttentionType,
-    /// The width in which queries meet keys.
+    /// Queries meet keys in this width.
     pub attention_width: i64,
-    /// Whether the decoder's layers from the third add their input to their output. The encoder's
-    /// always do.
+    /// This says whether the decoder's layers from the third add their input to their output. The
+    /// encoder's always do.
     pub decoder_residuals: bool,
-    /// The length of a sentence, with both its marks, that cost estimates assume. It is no limit.
+    /// This is the length of a sentence, with both its marks, that cost estimates assume. It is no
+    /// limit.
     pub planned_length: usize,
 }
 
-/// An embedding and the LSTM layers on it.
+/// A stack is an embedding and the LSTM layers on it.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Stack {
-    /// The number of token ids.
+    /// This is the number of token ids.
     pub vocabulary: i64,
-    /// The width of a token's embedding.
+    /// This is the width of a token's embedding.
     pub embedding_width: i64,
-    /// The units of each LSTM.
+    /// Each LSTM has this many units.
     pub width: i64,
-    /// At least two.
+    /// This is the number of layers, which is at least two.
     pub layers: usize,
-    /// The probability of dropping an element of a cell's input.
+    /// This is the probability of dropping an element of a cell's input.
     pub input_dropout: f64,
-    /// The same for its output. The state that the next step reads stays whole.
+    /// This is the probability of dropping an element of a cell's output. The state that the next step
+    /// reads stays whole.
     pub output_dropout: f64,
-    /// A constant that is added to the forget gate.
+    /// This constant is added to the forget gate.
     pub forget_bias: f64,
     /// Weights start uniform within this bound, or else within Glorot's. Biases start at zero.
     pub initial_bound: Option<f64>,
 }
 
-/// The context that the decoder's upper layers read at a step.
+/// This says which context the decoder's upper layers read at a step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum AttentionType {
-    /// That of the step before.
+    /// The upper layers read the context of the step before.
     Gnmt,
-    /// That of the same step.
+    /// The upper layers read the context of the same step.
     GnmtV2,
 }
 
@@ -76,14 +79,14 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The tokens that an estimate takes a micro-batch of `rows` to have, on each side.
+    /// Returns the tokens that an estimate takes a micro-batch of `rows` to have, on each side.
     pub(super) fn planned_tokens(&self, rows: usize) -> u64 {
         (rows * self.planned_length) as u64
     }
 }
 
 impl Stack {
-    /// For a matrix between these two widths.
+    /// Returns the first values of a matrix between these two widths.
     pub(super) fn init(&self, [outputs, inputs]: [i64; 2]) -> Init {
         Init::Uniform(self.initial_bound.unwrap_or((6.0 / (outputs + inputs) as f64).sqrt()))
     }

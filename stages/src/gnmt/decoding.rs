@@ -8,16 +8,16 @@ use super::beam::{Beam, Search, Translation};
 use super::packing::{TARGET_IDS, TARGET_STEPS, with_sources};
 use super::{Config, START, values_and_ids};
 
-/// The graph that encodes the sources, and decodes from `<S>`.
+/// This names the graph that encodes the sources, and decodes from `<S>`.
 pub const FIRST_STEP: &str = "first_step";
 pub const NEXT_STEP: &str = "next_step";
 
-/// `[sentences, hypotheses]`: the row of the step before that each row goes on from.
+/// This field `[sentences, hypotheses]` has the row of the step before that each row goes on from.
 pub const PARENTS: &str = "parents";
-/// `[sentences]`: their places among those of the step before.
+/// This field `[sentences]` has the sentences' places among those of the step before.
 pub const SURVIVORS: &str = "survivors";
 pub const CANDIDATE_COUNT: &str = "candidate_count";
-/// Both are `[rows, candidate count]`, from the likeliest.
+/// Both outputs are `[rows, candidate count]`, from the likeliest.
 pub const CANDIDATES: [&str; 2] = ["log_probabilities", "tokens"];
 
 /// Translates micro-batches of sources side by side, and gives one result for each source, in order.
@@ -63,12 +63,12 @@ pub fn translate<E: From<Error>>(
         .collect())
 }
 
-/// One micro-batch's searches, and how they lie in the rows of the current step.
+/// This holds one micro-batch's searches, and how they lie in the rows of the current step.
 struct Decoding {
     searches: Vec<Search>,
-    /// The searches that have rows.
+    /// These searches have rows.
     present: Vec<usize>,
-    /// The rows of each.
+    /// Each search that is present has this many rows.
     hypotheses: usize,
     candidates: usize,
 }
@@ -94,7 +94,8 @@ impl Decoding {
         with_sources(self.batch(&starts, &parents), &sources)
     }
 
-    /// Leaves out the searches that are done, and as many rows as none of the others needs.
+    /// Builds the next step's batch. It leaves out the searches that are done, and as many rows as none
+    /// of the others needs.
     fn next_batch(&mut self) -> Batch {
         let search = |place: usize| &self.searches[self.present[place]];
         let survivors: Vec<_> =
@@ -115,8 +116,8 @@ impl Decoding {
         self.batch(&tokens, &parents).with(SURVIVORS, Tensor::from_slice(&survivors))
     }
 
-    /// A step is planned from the layers' estimates, which take a row for a whole sentence in
-    /// training. So it counts as one row, and all steps share a plan.
+    /// Builds a step's batch. A step is planned from the layers' estimates, which take a row for a
+    /// whole sentence in training. So it counts as one row, and all steps share a plan.
     fn batch(&self, tokens: &[i64], parents: &[i64]) -> Batch {
         let grid = [self.present.len() as i64, self.hypotheses as i64];
         Batch::new(1)

@@ -7,7 +7,7 @@ use super::lstm::{Lstm, State};
 use super::{Config, Stack};
 use crate::nn::FLOAT;
 
-/// Ids `[tokens]` to `[tokens, width]`.
+/// This layer maps ids `[tokens]` to `[tokens, width]`.
 pub struct Embedding {
     table: Parameter,
     width: i64,
@@ -39,7 +39,8 @@ impl Layer for Embedding {
     }
 }
 
-/// The encoder's first layer. It reads embeddings, steps and mirror, and gives `[tokens, 2 * width]`.
+/// This is the encoder's first layer. It reads embeddings, steps and mirror, and gives
+/// `[tokens, 2 * width]`.
 pub struct Bidirectional {
     forward: Lstm,
     backward: Lstm,
@@ -71,7 +72,7 @@ impl Layer for Bidirectional {
     }
 }
 
-/// Any other layer of the encoder or the decoder, to `[tokens, width]`.
+/// This is any layer of the encoder or the decoder but their first. It gives `[tokens, width]`.
 ///
 /// It reads the layer below and the steps. In the decoder the attention's context follows, and in
 /// a decoding step the rows' parents, whose state it then goes on from.
@@ -83,7 +84,7 @@ pub struct Recurrent {
 }
 
 impl Recurrent {
-    /// `index` counts from the bidirectional layer, which is 0.
+    /// Builds a layer of the encoder. `index` counts from the bidirectional layer, which is 0.
     pub fn of_encoder(scope: &mut Scope, config: &Config, index: usize) -> Self {
         let stack = config.encoder.clone();
         let inputs = if index == 1 { 2 * stack.width } else { stack.width };
@@ -91,7 +92,7 @@ impl Recurrent {
         Self { lstm, is_residual: index > 1, stack, config: config.clone() }
     }
 
-    /// `index` counts from the layer above the attention, which is 0.
+    /// Builds a layer of the decoder. `index` counts from the layer above the attention, which is 0.
     pub fn of_decoder(scope: &mut Scope, config: &Config, index: usize) -> Self {
         let stack = config.decoder.clone();
         let inputs = stack.width + config.encoder.width;

@@ -17,7 +17,8 @@ pub struct Lstm {
     forget_bias: f64,
 }
 
-/// Both are `[rows, width]`. Before a sentence's first token there is none, which counts as zeros.
+/// The hidden state and the cell are both `[rows, width]`. Before a sentence's first token there is no
+/// state, which counts as zeros.
 pub struct State {
     pub hidden: Tensor,
     cell: Tensor,
@@ -37,7 +38,8 @@ impl Lstm {
         }
     }
 
-    /// From `[tokens, inputs]` to `[tokens, width]`, and the state after the last of the `steps`.
+    /// Maps `[tokens, inputs]` to `[tokens, width]`, and also returns the state after the last of the
+    /// `steps`.
     pub fn run(
         &self,
         context: &mut Context,
@@ -54,7 +56,7 @@ impl Lstm {
         (Tensor::cat(&outputs, 0), state.expect("a sentence has at least one token"))
     }
 
-    /// The inputs' share of each step's gates, from one product for all steps.
+    /// Returns the inputs' share of each step's gates, from one product for all steps.
     pub fn input_gates(
         &self,
         context: &mut Context,
@@ -71,7 +73,7 @@ impl Lstm {
         gates.split_with_sizes(steps, 0)
     }
 
-    /// `before` may have more rows than `gates`: those of sentences that have ended.
+    /// Takes one step. `before` may have more rows than `gates`: those of sentences that have ended.
     pub fn step(&self, context: &mut Context, gates: Tensor, before: Option<State>) -> State {
         let rows = gates.size()[0];
         let before = before.map(|State { hidden, cell }| {
@@ -82,7 +84,7 @@ impl Lstm {
         State { hidden, cell }
     }
 
-    /// With `more_inputs` that reach the gates through another weight.
+    /// Estimates the cost, with `more_inputs` that reach the gates through another weight.
     pub fn estimate(&self, tokens: u64, more_inputs: i64) -> LayerCost {
         let (inputs, width) = ((self.inputs + more_inputs) as u64, self.width as u64);
         let mut cost = LayerCost::from_flops((8 * tokens * width * (inputs + width)) as f64);
@@ -95,7 +97,7 @@ impl Lstm {
 }
 
 impl State {
-    /// What the last decoding step kept, in the rows of this one. `None` at the first step.
+    /// Returns what the last decoding step kept, in the rows of this one, or `None` at the first step.
     pub fn resumed(context: &Context, parents: &Tensor) -> Option<Self> {
         let [hidden, cell] = ["hidden", "cell"].map(|name| inherited(context, name, parents));
         Some(Self { hidden: hidden?, cell: cell? })
@@ -107,12 +109,13 @@ impl State {
     }
 }
 
-/// The rows of a kept tensor that `parents` `[sentences, hypotheses]` name.
+/// Returns the rows of a kept tensor that `parents` `[sentences, hypotheses]` name.
 pub fn inherited(context: &Context, name: &str, parents: &Tensor) -> Option<Tensor> {
     Some(context.kept(name)?.index_select(0, &parents.flatten(0, 1)))
 }
 
-/// No view is made of a tensor that has just these rows, since a view's gradient is a copy.
+/// Returns a tensor's first rows. No view is made of a tensor that has just these rows, since a view's
+/// gradient is a copy.
 pub fn first_rows(tensor: &Tensor, rows: i64) -> Tensor {
     if tensor.size()[0] == rows { tensor.shallow_clone() } else { tensor.narrow(0, 0, rows) }
 }

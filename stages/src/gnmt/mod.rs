@@ -26,29 +26,29 @@ use packing::{
     TARGET_IDS, TARGET_STEPS,
 };
 
-/// The id of `</S>`.
+/// This is the id of `</S>`.
 pub const END: u32 = 1;
-/// The id of `<S>`.
+/// This is the id of `<S>`.
 pub const START: u32 = 2;
 
-/// The graph that ends in the loss: the cross-entropy per target token of the whole update.
+/// This names the graph that ends in the loss: the cross-entropy per target token of the whole update.
 pub const TRAIN: &str = "train";
-/// The graph that [`score`] runs.
+/// This names the graph that [`score`] runs.
 pub const SCORE: &str = "score";
 
 const SCORES: [&str; 2] = ["losses", "guesses"];
 
-/// A source sentence and its translation.
+/// A pair is a source sentence and its translation.
 pub type Pair = [Vec<u32>; 2];
 
-/// How the model did on a target that it was shown. Each list has an entry for every piece, and
-/// one for the closing [`END`].
+/// This says how the model did on a target that it was shown. Each list has an entry for every piece,
+/// and one for the closing [`END`].
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Scored {
-    /// Minus the log-probability of the token.
+    /// Each loss is minus the log-probability of the token.
     pub losses: Vec<f32>,
-    /// The likeliest token in its place.
+    /// Each guess is the likeliest token in that place.
     pub guesses: Vec<u32>,
 }
 
@@ -87,7 +87,7 @@ pub fn model(config: &Config) -> Result<Model> {
     Ok(model)
 }
 
-/// A micro-batch for [`TRAIN`] and [`SCORE`].
+/// Builds a micro-batch for [`TRAIN`] and [`SCORE`].
 pub fn batch(pairs: &[Pair]) -> Result<Batch> {
     if pairs.is_empty() {
         return Err(Error::Invalid("a micro-batch needs at least one pair".to_owned()));
@@ -110,7 +110,7 @@ pub fn score(pipeline: &mut Pipeline, micro_batches: &[&[Pair]]) -> Result<Vec<S
     Ok(scored)
 }
 
-/// Two outputs of a graph, flattened.
+/// Returns two outputs of a graph, flattened.
 fn values_and_ids(output: &Batch, names: [&str; 2]) -> Result<(Vec<f32>, Vec<u32>)> {
     let [values, ids] =
         names.map(|name| output.field(name).expect("the graph gives it").flatten(0, -1));
@@ -148,7 +148,7 @@ impl Layers {
         }
     }
 
-    /// From the source's fields to `source`.
+    /// Wires the encoder, from the source's fields to `source`.
     fn encode(&self, graph: Graph) -> Graph {
         let graph = graph.then(self.source_embedding, &[SOURCE_IDS], &["source"]);
         let inputs = ["source", SOURCE_STEPS, SOURCE_MIRROR];
@@ -158,8 +158,8 @@ impl Layers {
             .fold(graph, |graph, &layer| graph.then(layer, &inputs[..2], &["source"]))
     }
 
-    /// From the target's fields to `logits`. The attention also reads `attends`, and every
-    /// recurrent layer `parents`.
+    /// Wires the decoder, from the target's fields to `logits`. The attention also reads `attends`, and
+    /// every recurrent layer `parents`.
     fn decode(&self, graph: Graph, attends: &[&str], parents: &[&str]) -> Graph {
         let graph = graph.then(self.target_embedding, &[TARGET_IDS], &["target"]);
         let inputs = [&["target", TARGET_STEPS], attends, parents].concat();

@@ -7,7 +7,7 @@ use tch::{Kind, Reduction, Tensor};
 use super::Config;
 use crate::nn::{FLOAT, linear_cost};
 
-/// `[tokens, width]` to logits `[tokens, vocabulary]`.
+/// This layer maps `[tokens, width]` to logits `[tokens, vocabulary]`.
 pub struct Projection {
     weight: Parameter,
     config: Config,
@@ -38,15 +38,16 @@ impl Layer for Projection {
 
 #[derive(Debug, Clone, Copy)]
 pub enum Reading {
-    /// With the labels, to the sum of the tokens' losses.
+    /// The readout takes the labels too, and gives the sum of the tokens' losses.
     Loss,
-    /// With the labels, to each token's loss and the likeliest id in its place.
+    /// The readout takes the labels too, and gives each token's loss and the likeliest id in its place.
     Scores,
-    /// With a count on the host, to the log-probabilities and ids of that many likeliest tokens.
+    /// The readout takes a count on the host too, and gives the log-probabilities and ids of that many
+    /// likeliest tokens.
     Candidates,
 }
 
-/// Reads the logits, in f32.
+/// This layer reads the logits, in f32.
 pub struct Readout {
     pub reading: Reading,
     pub config: Config,

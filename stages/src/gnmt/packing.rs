@@ -11,32 +11,36 @@ use tch::Tensor;
 
 use super::{END, Pair, START};
 
-/// `[source tokens]`.
+/// This field `[source tokens]` has the ids that the encoder reads.
 pub const SOURCE_IDS: &str = "source_ids";
-/// The rows of each step. Like [`TARGET_STEPS`] it stays on the host, which runs the loop.
+/// This field has the number of rows of each step. Like [`TARGET_STEPS`] it stays on the host, which
+/// runs the loop.
 pub const SOURCE_STEPS: &str = "source_steps";
-/// `[source tokens]`: the token that is as far from its sentence's end as this one from its start.
+/// This field `[source tokens]` has, for each token, the one that is as far from its sentence's end as
+/// this one is from its start.
 pub const SOURCE_MIRROR: &str = "source_mirror";
-/// `[sentences, longest source]`: the token in each cell, with the sentences in the decoder's order.
+/// This field `[sentences, longest source]` has the token in each cell, with the sentences in the
+/// decoder's order.
 pub const MEMORY_CELLS: &str = "memory_cells";
-/// `[sentences, 1, longest source]`: zero, or minus infinity past a sentence's end.
+/// This field `[sentences, 1, longest source]` is zero, or minus infinity past a sentence's end.
 pub const MEMORY_MASK: &str = "memory_mask";
-/// `[target tokens]`: what the decoder reads.
+/// This field `[target tokens]` has what the decoder reads.
 pub const TARGET_IDS: &str = "target_ids";
 pub const TARGET_STEPS: &str = "target_steps";
-/// `[target tokens]`: what the decoder should answer.
+/// This field `[target tokens]` has what the decoder should answer.
 pub const LABELS: &str = "labels";
 
 pub struct Packing {
-    /// The sentences, from the longest.
+    /// This lists the sentences, from the longest.
     order: Vec<usize>,
-    /// For each sentence, the rows of its tokens.
+    /// This lists, for each sentence, the rows of its tokens.
     rows: Vec<Vec<usize>>,
     steps: Vec<i64>,
 }
 
 impl Packing {
-    /// The decoder reads `<S>` and the pieces, and answers with the pieces and `</S>`.
+    /// Packs the targets. The decoder reads `<S>` and the pieces, and answers with the pieces and
+    /// `</S>`.
     pub fn of_targets(pairs: &[Pair]) -> Self {
         Self::new(pairs.iter().map(|[_, target]| target.len() + 1).collect())
     }
@@ -56,12 +60,12 @@ impl Packing {
         Self { order, rows, steps }
     }
 
-    /// A sentence's values, out of one for each token.
+    /// Picks a sentence's values, out of one for each token.
     pub fn unpack<T: Copy>(&self, packed: &[T], sentence: usize) -> Vec<T> {
         self.rows[sentence].iter().map(|&row| packed[row]).collect()
     }
 
-    /// `values` gives one for each token of a sentence.
+    /// Puts values into packed order. `values` gives one for each token of a sentence.
     fn pack<I: Iterator<Item = i64>>(&self, values: impl Fn(usize) -> I) -> Tensor {
         let mut packed = vec![0; self.steps.iter().sum::<i64>() as usize];
         for (sentence, rows) in self.rows.iter().enumerate() {

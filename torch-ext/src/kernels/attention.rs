@@ -8,14 +8,14 @@ use crate::random::seeded;
 
 pub(super) static FUSED_DROPOUT: Vetted = Vetted::new("fused attention with dropout", agrees);
 
-/// Whether libtorch's attention may drop probabilities by itself for such tensors. It draws from the
-/// device's generator, so the caller must be [`seeded`].
+/// Returns whether libtorch's attention may drop probabilities by itself for such tensors. It draws
+/// from the device's generator, so the caller must be [`seeded`].
 pub fn attention_can_drop(device: Device, kind: Kind) -> bool {
     FUSED_DROPOUT.serves(device, kind) || (device == Device::Cpu && rehearses_gpu())
 }
 
-/// With the identity for its values, attention gives its probabilities, and so shows which it
-/// dropped. The plain path then drops the same.
+/// Compares the fused attention with the plain path. With the identity for its values, attention gives
+/// its probabilities, and so shows which it dropped. The plain path then drops the same.
 fn agrees(device: Device, kind: Kind) -> Result<bool, TchError> {
     const RATE: f64 = 0.25;
     const SHAPE: [i64; 4] = [2, 3, 32, 32];

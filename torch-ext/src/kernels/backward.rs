@@ -12,17 +12,18 @@ use torch_sys::C_tensor;
 use crate::autograd::Saved;
 use crate::ffi;
 
-/// From the output's gradient, which is contiguous, to one for each input.
+/// A rule maps the output's gradient, which is contiguous, to one for each input.
 type Rule = Box<dyn Fn(&Tensor) -> Vec<Tensor> + Send>;
 
-/// Whether autograd is following any of these.
+/// Returns whether autograd is following any of these tensors.
 pub fn is_wanted(inputs: &[&Tensor]) -> bool {
     // SAFETY: the tensor is live.
     inputs.iter().any(|input| unsafe { ffi::baton_records(input.as_ptr()) })
 }
 
-/// What `rule` holds is freed as soon as it has run, like the tensors that autograd saves itself.
-/// `reads` are those among them that the caller has too: the pass fails if one has been changed.
+/// Makes `rule` the backward pass of `output`. What it holds is freed as soon as it has run, like the
+/// tensors that autograd saves itself. `reads` are those among them that the caller has too: the pass
+/// fails if one has been changed.
 pub fn set(
     output: &Tensor,
     inputs: &[&Tensor],
@@ -78,10 +79,11 @@ mod tests {
 
     #[test]
     fn a_kernel_refuses_a_change_in_place_to_what_its_backward_pass_reads() {
-        use crate::kernels::{Group, Projections, Rows, grouped_attention, layer_norm};
+        use crate::kernels::{AttentionGroup, Projections, Rows, grouped_attention, layer_norm};
         let ones = |shape: &[i64]| Tensor::ones(shape, tch::kind::FLOAT_CPU);
-        let all = || vec![Group { queries: Rows::run(0, 2), keys: Rows::run(0, 2) }];
-        let kernels: [&dyn Fn(&Tensor) -> Option<Tensor>; 2] =
+        let all = || vec![AttentionGroup { queries: Rows::run(0, 2), keys: Rows::run(0, 2) }];
+        type Kernel<'a> = &'a dyn Fn(&Tensor) -> Option<Tensor>;
+        let kernels: [Kernel; 2] =
             [&|input| Some(layer_norm(input, &ones(&[24]), &ones(&[24]), 1e-6)), &|input| {
                 grouped_attention(Projections::Joined(input), 1, None, all)
             }];

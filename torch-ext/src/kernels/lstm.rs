@@ -19,7 +19,7 @@ unsafe extern "C" {
     ) -> Status;
 }
 
-/// The next hidden state and cell, both f32 `[rows, width]`.
+/// Returns the next hidden state and cell, both f32 `[rows, width]`.
 ///
 /// `gates` are the input's share, f32 `[rows, 4 * width]` in the order input, forget, cell, output.
 /// `before` has the last hidden state's share, in any precision, and the last cell. Without it both
@@ -74,7 +74,7 @@ fn gives_the_plain_results(path: Path, device: Device) -> Result<bool, TchError>
     Ok(agrees)
 }
 
-/// The gradients and the last state of a first step, and of a second that has lost some rows.
+/// Returns the gradients and the last state of a first step, and of a second that has lost some rows.
 fn two_steps(path: Path, device: Device) -> Result<Vec<Tensor>, TchError> {
     const WIDTH: i64 = 6;
     let waves = wave(&[11, 4 * WIDTH], Kind::Float, device)?.f_mul_scalar(3.0)?;
@@ -92,7 +92,8 @@ fn two_steps(path: Path, device: Device) -> Result<Vec<Tensor>, TchError> {
 mod tests {
     use super::*;
 
-    /// On the CPU it has no fused kernel, but takes its gates in the same order.
+    /// Runs libtorch's own cell. On the CPU that has no fused kernel, but takes its gates in the same
+    /// order.
     fn of_libtorch(gates: &Tensor, before: Option<[&Tensor; 2]>) -> Result<[Tensor; 2], TchError> {
         let (rows, columns) = gates.size2()?;
         let zeros = |shape: [i64; 2]| Tensor::zeros(shape, tch::kind::FLOAT_CPU);

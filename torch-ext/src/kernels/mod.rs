@@ -8,8 +8,8 @@
 //! input that it reads has been changed in place.
 
 mod attention;
+mod attention_groups;
 mod backward;
-mod groups;
 mod lstm;
 mod products;
 #[cfg(test)]
@@ -19,7 +19,7 @@ pub mod vetted;
 mod x86;
 
 pub use attention::attention_can_drop;
-pub use groups::{Group, Projections, Rows};
+pub use attention_groups::{AttentionGroup, Projections, Rows};
 pub use lstm::lstm_cell;
 pub use products::linear_of_cast;
 use tch::{Device, Kind, Tensor};
@@ -36,7 +36,7 @@ macro_rules! try_kernel {
     };
 }
 
-/// Whether this CPU has the instructions of Baton's own kernels.
+/// Returns whether this CPU has the instructions of Baton's own kernels.
 pub fn are_available() -> bool {
     #[cfg(target_arch = "x86_64")]
     return is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
@@ -44,24 +44,24 @@ pub fn are_available() -> bool {
     false
 }
 
-/// Whether those kernels are the ones that run for f32 on this device.
+/// Returns whether Baton's own kernels are the ones that run for f32 on this device.
 pub fn run_on(device: Device) -> bool {
     are_available() && !counts_launches(device)
 }
 
-/// `input` `[.., in]` times the transposed `weight` `[out, in]`, plus `bias`. Autograd follows
+/// Returns `input` `[.., in]` times the transposed `weight` `[out, in]`, plus `bias`. Autograd follows
 /// only `input`: the others must need no gradient. The result is never a view.
 pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
     try_kernel!(linear(input, weight, bias));
     products::linear(input, weight, bias)
 }
 
-/// What to do with a running sum.
+/// This says what to do with a running sum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Sum {
-    /// Overwrite it, whatever it holds.
+    /// The sum is overwritten, whatever it holds.
     Start,
-    /// Add to it.
+    /// The sum is added to.
     Continue,
 }
 
@@ -71,7 +71,7 @@ pub fn weight_gradient(sum: &mut Tensor, mode: Sum, gradient: &Tensor, input: &T
     products::add_product(sum, mode, &as_rows(gradient).tr(), &as_rows(input));
 }
 
-/// The same for its bias.
+/// Puts into the f32 `sum` `[out]` the gradient of [`linear`]'s bias, from that of its output.
 pub fn bias_gradient(sum: &mut Tensor, mode: Sum, gradient: &Tensor) {
     try_kernel!(bias_gradient(sum, mode, gradient));
     accumulate(sum, mode, &as_rows(gradient).sum_dim_intlist(0, false, Kind::Float));
@@ -85,20 +85,21 @@ pub fn accumulate(sum: &mut Tensor, mode: Sum, term: &Tensor) {
     }
 }
 
-/// The exact GELU.
+/// Applies the exact GELU.
 pub fn gelu(input: &Tensor) -> Tensor {
     try_kernel!(gelu(input));
     input.gelu("none")
 }
 
-/// Over the last dimension.
+/// Applies LayerNorm over the last dimension.
 pub fn layer_norm(input: &Tensor, weight: &Tensor, bias: &Tensor, epsilon: f64) -> Tensor {
     try_kernel!(layer_norm(input, weight, bias, epsilon));
     input.layer_norm(weight.size(), Some(weight), Some(bias), epsilon, false)
 }
 
-/// Attention within groups of rows, with no mask and no copies. `None` where there is no kernel
-/// for these tensors: `groups` is then not called, and the caller uses libtorch's attention.
+/// Computes attention within each attention group, with no mask and no copies. It returns `None` where
+/// there is no kernel for these tensors: `groups` is then not called, and the caller uses libtorch's
+/// attention.
 ///
 /// The result has the queries' shape, with zeros in a row that no group asks for. `factors`
 /// `[groups, heads, most queries, most keys]` multiply the probabilities, as dropout does.
@@ -107,13 +108,13 @@ pub fn grouped_attention(
     projections: Projections<&Tensor>,
     heads: i64,
     factors: Option<&Tensor>,
-    groups: impl FnOnce() -> Vec<Group>,
+    groups: impl FnOnce() -> Vec<AttentionGroup>,
 ) -> Option<Tensor> {
     try_kernel!(attention(projections, heads, factors, groups).map(Some));
     None
 }
 
-/// `[.., width]` as a matrix.
+/// Reshapes `[.., width]` into a matrix.
 fn as_rows(tensor: &Tensor) -> Tensor {
     let mut shape = tensor.size();
     let width = shape.pop().expect("a linear layer's input has a last dimension");

@@ -18,8 +18,8 @@ pub(super) fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> 
     output.internal_unsafe_view(with_last(input.size(), weight.size()[0]))
 }
 
-/// As [`linear`](super::linear), for an f32 `input` that `cast` has in the weight's half precision.
-/// Autograd follows `input`, whose gradient is never rounded to that precision on a GPU.
+/// Does what [`linear`](super::linear) does, for an f32 `input` that `cast` has in the weight's half
+/// precision. Autograd follows `input`, whose gradient is never rounded to that precision on a GPU.
 pub fn linear_of_cast(
     input: &Tensor,
     cast: &Tensor,

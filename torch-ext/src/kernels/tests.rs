@@ -6,7 +6,7 @@ use super::*;
 use crate::device::set_kernel_threads;
 use crate::random;
 
-/// Each call of a test draws other values.
+/// Returns normal noise. Each call within a test draws other values.
 pub fn noise(shape: &[i64]) -> Tensor {
     thread_local!(static SEED: Cell<u64> = const { Cell::new(0) });
     let blank = Tensor::empty(shape, tch::kind::FLOAT_CPU);
@@ -103,18 +103,18 @@ fn a_wrong_shape_gets_libtorchs_message() {
     let _ = linear(&noise(&[4, 8]), &noise(&[8, 16]), None);
 }
 
-/// Groups of many sizes that share keys, and rows that ask for nothing.
+/// Returns attention groups of many sizes that share keys, and leave out rows that ask for nothing.
 #[cfg(target_arch = "x86_64")]
-fn groups() -> Vec<Group> {
+fn groups() -> Vec<AttentionGroup> {
     vec![
-        Group { queries: Rows::run(0, 1), keys: Rows::run(0, 150) },
-        Group { queries: Rows::spaced(1, 2, 67), keys: Rows::spaced(3, 9, 8).after(0) },
-        Group { queries: Rows::spaced(2, 2, 2), keys: Rows::run(140, 1) },
-        Group { queries: Rows::run(140, 5), keys: Rows::run(100, 16) },
+        AttentionGroup { queries: Rows::run(0, 1), keys: Rows::run(0, 150) },
+        AttentionGroup { queries: Rows::spaced(1, 2, 67), keys: Rows::spaced(3, 9, 8).after(0) },
+        AttentionGroup { queries: Rows::spaced(2, 2, 2), keys: Rows::run(140, 1) },
+        AttentionGroup { queries: Rows::run(140, 5), keys: Rows::run(100, 16) },
     ]
 }
 
-/// In f32 by the kernel, and in f64 one group at a time.
+/// Computes attention in f32 by the kernel, and in f64 one attention group at a time.
 #[cfg(target_arch = "x86_64")]
 fn attend(inputs: &[Tensor], heads: i64, factors: Option<&Tensor>) -> Tensor {
     let (projections, parts) = match inputs {
@@ -133,7 +133,7 @@ fn attend(inputs: &[Tensor], heads: i64, factors: Option<&Tensor>) -> Tensor {
         parts[part].index_select(0, &index(rows)).unflatten(1, [heads, -1]).transpose(0, 1)
     };
     let mut output = parts[0].zeros_like();
-    for (number, Group { queries, keys }) in groups().into_iter().enumerate() {
+    for (number, AttentionGroup { queries, keys }) in groups().into_iter().enumerate() {
         let scores = take(0, queries).matmul(&take(1, keys).transpose(1, 2));
         let mut weights = (scores / ((output.size()[1] / heads) as f64).sqrt()).softmax(2, None);
         if let Some(factors) = factors {

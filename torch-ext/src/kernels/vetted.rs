@@ -11,7 +11,7 @@ use crate::memory::uncharged;
 
 static ALL: [&Vetted; 3] = [&products::F32_RESULTS, &attention::FUSED_DROPOUT, &lstm::FUSED_CELL];
 
-/// The precisions that layers compute in.
+/// These are the precisions that layers compute in.
 const KINDS: [Kind; 3] = [Kind::Float, Kind::Half, Kind::BFloat16];
 /// libtorch numbers its devices in a signed byte.
 const MOST_GPUS: usize = i8::MAX as usize;
@@ -20,10 +20,10 @@ const UNCHECKED: u8 = 0;
 const SERVES: u8 = 1;
 const REFUSED: u8 = 2;
 
-/// One such operation.
+/// This is an operation that only CUDA has, with its verdicts per GPU and precision.
 pub(super) struct Vetted {
     name: &'static str,
-    /// For layers that compute in that precision.
+    /// This compares the operation with the plain path, for layers that compute in that precision.
     agrees: fn(Device, Kind) -> Result<bool, TchError>,
     verdicts: [[AtomicU8; KINDS.len()]; MOST_GPUS],
 }
@@ -46,8 +46,8 @@ impl Vetted {
         Some(&self.verdicts.get(gpu)?[KINDS.iter().position(|&known| known == kind)?])
     }
 
-    /// Why it cannot serve, if it cannot. A lack of memory says nothing of it, and is an error: taking
-    /// the plain path for that would change one GPU's bits.
+    /// Returns why the operation cannot serve, if it cannot. A lack of memory says nothing of it, and
+    /// is an error: taking the plain path for that would change one GPU's bits.
     fn fault(&self, device: Device, kind: Kind) -> Result<Option<String>, TchError> {
         let fault = format!("{} in {kind:?} disagrees with the plain path", self.name);
         match uncharged(|| (self.agrees)(device, kind)) {
@@ -86,7 +86,7 @@ pub fn settle(device: Device, kind: Kind) -> Result<(), TchError> {
     Ok(())
 }
 
-/// The gradient of a scalar at each of `inputs`, computed on this thread.
+/// Returns the gradient of a scalar at each of `inputs`, computed on this thread.
 pub(super) fn gradients(loss: &Tensor, inputs: &[Tensor]) -> Result<Vec<Tensor>, TchError> {
     let missing = || TchError::Torch("it gives no gradient".to_owned());
     let edge = |tensor| GradientEdge::of(tensor)?.ok_or_else(missing);
@@ -95,14 +95,14 @@ pub(super) fn gradients(loss: &Tensor, inputs: &[Tensor]) -> Result<Vec<Tensor>,
     found.into_iter().map(|gradient| gradient.ok_or_else(missing)).collect()
 }
 
-/// Whether no element is further from the expected one than this share of the largest.
+/// Returns whether no element is further from the expected one than this share of the largest.
 pub(super) fn is_close(got: &Tensor, expected: &Tensor, share: f64) -> Result<bool, TchError> {
     let distance = got.f_to_kind(Kind::Float)?.f_sub(expected)?.f_abs()?;
     let limit = expected.f_abs()?.f_max()?.f_mul_scalar(share)?;
     Ok(distance.f_le_tensor(&limit)?.f_logical_not()?.f_sum(None)?.f_int64_value(&[])? == 0)
 }
 
-/// Values between -1 and 1 that `kind` holds exactly, in f32.
+/// Returns values between -1 and 1 that `kind` holds exactly, in f32.
 pub(super) fn wave(shape: &[i64], kind: Kind, device: Device) -> Result<Tensor, TchError> {
     let steps = Tensor::f_arange(shape.iter().product::<i64>(), (Kind::Float, device))?;
     steps.f_square()?.f_sin()?.f_view(shape)?.f_to_kind(kind)?.f_to_kind(Kind::Float)

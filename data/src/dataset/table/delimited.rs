@@ -1,4 +1,4 @@
-//! CSV and its relatives, as spreadsheets and scripts save them.
+//! Reads CSV and its relatives, as spreadsheets and scripts save them.
 
 use std::io::Read;
 use std::path::Path;
@@ -10,17 +10,17 @@ use crate::{Error, Result};
 const DELIMITERS: [u8; 4] = [b',', b'\t', b';', b'|'];
 const QUOTED_CHARACTERS: usize = 80;
 
-/// The first line that names every wanted column. It also settles the delimiter.
+/// The header is the first line that names every wanted column. It also settles the delimiter.
 struct Header<const N: usize> {
     byte: usize,
     delimiter: u8,
-    /// The number of cells, without unnamed ones at the end.
+    /// The header has this many cells, without unnamed ones at the end.
     width: usize,
-    /// Where each wanted column is.
+    /// These are the indices of the wanted columns.
     places: [usize; N],
 }
 
-/// The text is `head` and then `rest`.
+/// Calls `visit` with each row's line and cells. The text is `head` and then `rest`.
 pub(super) fn read<const N: usize>(
     path: &Path,
     head: &[u8],

@@ -1,4 +1,4 @@
-//! One JSON object a line.
+//! Reads a table that has one JSON object on each line.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -62,7 +62,7 @@ pub(super) fn cells<'a, const N: usize>(
     Ok(cells)
 }
 
-/// Not a map, which would keep only the last of two equal keys.
+/// Parses an object's members into a list, since a map would keep only the last of two equal keys.
 fn members(line: &str) -> std::result::Result<Vec<(String, Value)>, String> {
     let mut parser = serde_json::Deserializer::from_str(line);
     let members =

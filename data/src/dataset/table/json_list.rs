@@ -1,4 +1,4 @@
-//! One JSON list of objects, as `json.dump` and pandas' `orient="records"` write it.
+//! Reads one JSON list of objects, as `json.dump` and pandas' `orient="records"` write it.
 
 use std::cell::Cell;
 use std::fmt;
@@ -13,7 +13,8 @@ use super::json_lines::{Members, cells};
 use super::{Accepted, MAX_ROW_BYTES, row_too_long, trim};
 use crate::{Error, Result};
 
-/// A title above a header may begin with a bracket too.
+/// Tells whether the text begins as a list of objects. A bracket is not enough, since a title above a
+/// CSV header may begin with one too.
 pub(super) fn is_start(text: &str) -> bool {
     trim(text).strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['{', ']']))
 }
@@ -43,7 +44,7 @@ pub(super) fn read<const N: usize>(
     })
 }
 
-/// How far the parser has read, which takes a byte at a time.
+/// Tracks how far the parser has read. The parser takes one byte at a time.
 struct Place {
     line: Cell<u64>,
     row_bytes: Cell<usize>,

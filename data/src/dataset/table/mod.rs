@@ -1,5 +1,5 @@
-//! The one reader of tables with named columns: CSV with any common delimiter, JSON Lines, or a JSON
-//! list of objects.
+//! Reads every table with named columns: CSV with any common delimiter, JSON Lines, or a JSON list of
+//! objects.
 //!
 //! Rows stream through, so memory does not grow with the file. Cells stay text, so ids keep their
 //! leading zeros.
@@ -21,10 +21,10 @@ pub(super) const NOT_UTF8: &str = "the text is not UTF-8; save the file as UTF-8
 /// The header must lie within this many bytes of the start.
 const HEAD_BYTES: u64 = 64 << 10;
 const MAX_ROW_BYTES: usize = 1 << 20;
-/// Of a cell that is used, such as a caption.
+/// This limits a cell that is used, such as a caption.
 const MAX_CELL_BYTES: usize = 64 << 10;
 
-/// A visitor's answer to a row. A refusal ends the reading, and gains the file's name and the line.
+/// A visitor answers each row with this. A refusal ends the reading, and gains the file's name and line.
 type Accepted = std::result::Result<(), String>;
 
 /// Calls `visit` with the trimmed cells of each row under `columns`, which are in lower case.
@@ -55,11 +55,8 @@ pub(super) fn read<const N: usize>(
             return Ok(());
         }
         if let Some(long) = cells.iter().position(|cell| cell.len() > MAX_CELL_BYTES) {
-            let limit = MAX_CELL_BYTES >> 10;
-            return Err(format!(
-                "`{}` is over the limit of {limit} KiB; shorten it",
-                columns[long]
-            ));
+            let (column, limit) = (columns[long], MAX_CELL_BYTES >> 10);
+            return Err(format!("`{column}` is over the limit of {limit} KiB; shorten it"));
         }
         complete += 1;
         visit(cells)
@@ -73,13 +70,8 @@ pub(super) fn read<const N: usize>(
         delimited::read(path, &head, rest, columns, sort_row)?;
     }
     if complete == 0 {
-        return Err(Error::in_file(
-            path,
-            format!(
-                "no row has all of {}. Give those names to the columns or keys",
-                listed(&columns)
-            ),
-        ));
+        let fix = "Give those names to the columns or keys";
+        return Err(Error::in_file(path, format!("no row has all of {}. {fix}", listed(&columns))));
     }
     Ok(dropped)
 }
@@ -89,7 +81,7 @@ pub fn is_json_list(path: &Path) -> bool {
     open(path).is_ok_and(|(head, _)| json_list::is_start(&String::from_utf8_lossy(&head)))
 }
 
-/// The first bytes of a text and the rest.
+/// Returns the first bytes of a text and the rest.
 fn open(path: &Path) -> io::Result<(Vec<u8>, impl Read)> {
     let mut text = crate::text::decoded(storage::open(path)?);
     let mut head = Vec::new();
@@ -106,7 +98,7 @@ pub(super) fn trim(text: &str) -> &str {
     text.trim_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}')
 }
 
-/// Whether a header cell or key names `column`: ` Page Dir` names `page_dir`.
+/// Tells whether a header cell or key names `column`: ` Page Dir` names `page_dir`.
 fn names_column(name: &str, column: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = char> {
         name.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase)

@@ -13,13 +13,13 @@ pub(super) struct Rows<R> {
     parser: csv::Reader<Recorder<R>>,
     delimiter: char,
     row: StringRecord,
-    /// Where the row that was read last begins.
+    /// The row that was read last begins on this line.
     line: u64,
     lines: LineCounter,
 }
 
 impl<R: Read> Rows<R> {
-    /// `text` starts at the line numbered `line`.
+    /// Starts to read `text`, whose first line has the number `line`.
     pub fn new(text: R, delimiter: u8, line: u64) -> Self {
         let recorder = Recorder { text, bytes: Vec::new(), claimed: 0 };
         Self {
@@ -39,7 +39,7 @@ impl<R: Read> Rows<R> {
         &self.row
     }
 
-    /// Moves to the next row. False at the end.
+    /// Moves to the next row. It returns false at the end.
     pub fn advance(&mut self) -> Result<bool, String> {
         let start = self.parser.position().byte();
         let result = self.parser.read_record(&mut self.row);
@@ -56,8 +56,9 @@ impl<R: Read> Rows<R> {
         match result {
             Ok(true) if written.contains(&b'"') => {
                 let written = str::from_utf8(written).map_err(|_| NOT_UTF8)?;
-                let cells = keep_plain_quotes(written, &self.row, self.delimiter)?;
-                cells.into_iter().for_each(|cells| self.row = cells);
+                if let Some(cells) = keep_plain_quotes(written, &self.row, self.delimiter)? {
+                    self.row = cells;
+                }
                 Ok(true)
             }
             Ok(is_row) => Ok(is_row),
@@ -71,9 +72,9 @@ pub(super) fn parser<R: Read>(delimiter: u8, text: R) -> csv::Reader<R> {
     ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(text)
 }
 
-/// The parser forgives a stray opening quote: it drops it, and reads on to the next quote, however
-/// far that is. So a cell such as `"Wow" she said` is put back as it was written, and one that has
-/// run over a delimiter or a line is refused. `None` when the row needs no change.
+/// Restores a cell such as `"Wow" she said` as it was written, and refuses one whose quote has run
+/// over a delimiter or a line. The parser forgives a stray opening quote: it drops it, and reads on
+/// to the next quote, however far that is. The result is `None` if the row needs no change.
 fn keep_plain_quotes(
     mut written: &str,
     row: &StringRecord,
@@ -102,7 +103,7 @@ fn keep_plain_quotes(
     }))
 }
 
-/// From the opening quote that starts `text` to just past the closing one.
+/// Returns the length from the opening quote that starts `text` to just past the closing one.
 fn quoted_length(text: &str) -> Option<usize> {
     let mut length = 0;
     // A doubled quote reads as one quoted stretch that ends where the next begins.
@@ -112,7 +113,7 @@ fn quoted_length(text: &str) -> Option<usize> {
     Some(length)
 }
 
-/// Lines end with LF, CRLF or CR.
+/// Counts lines, which end with LF, CRLF or CR.
 pub(super) struct LineCounter {
     line: u64,
     after_return: bool,
@@ -121,7 +122,7 @@ pub(super) struct LineCounter {
 impl LineCounter {
     pub const FIRST: Self = Self { line: 1, after_return: false };
 
-    /// Returns the line that follows these bytes.
+    /// Counts these bytes, and returns the number of the line that follows them.
     pub fn pass(&mut self, bytes: &[u8]) -> u64 {
         for &byte in bytes {
             self.line += u64::from(byte == b'\r' || (byte == b'\n' && !self.after_return));
@@ -131,7 +132,7 @@ impl LineCounter {
     }
 }
 
-/// Keeps what the parser has read until a row claims it, and ends the text in too long a row.
+/// Keeps what the parser has read until a row claims it, and cuts the text off if a row is too long.
 struct Recorder<R> {
     text: R,
     bytes: Vec<u8>,

@@ -18,31 +18,31 @@ use tch::{Kind, Tensor};
 use tracing::warn;
 use trial::Trial;
 
-use super::call::Call;
 use super::run::Job;
 use super::store::Store;
-use crate::model::Input;
+use crate::model::{Call, Input};
 use crate::plan::Layout;
 use crate::{Plan, Result};
 
-/// Of one node. Each graph takes some of the driver's memory, which no account sees.
+/// A node has graphs for at most this many forms of inputs. Each graph takes some of the driver's
+/// memory, which no account sees.
 const MOST_FORMS: usize = 32;
-/// Of the forms that one node has met only once.
+/// A node remembers at most this many forms that it has met only once.
 const MOST_SIGHTINGS: usize = 1024;
 
-/// Each input's shape and dtype, and whether it wants a gradient.
+/// A form lists each input's shape and dtype, and whether it wants a gradient.
 type Form = Vec<(Vec<i64>, Kind, bool)>;
 
-/// One physical device's.
+/// These are the CUDA graphs of one physical device.
 pub struct Graphs {
-    /// By the number of the model's graph, and the node.
+    /// The nodes are keyed by the number of the model's graph, and by the node's index in it.
     nodes: FxHashMap<(usize, usize), NodeGraphs>,
     recorder: Recorder,
-    /// The current job's [`Job::limits`].
+    /// These are the current job's [`Job::limits`].
     limits: Option<Vec<u64>>,
-    /// Per logical device, of the fixed sums that count as graphs' memory.
+    /// This has, per logical device, the bytes of the fixed sums that count as graphs' memory.
     sum_bytes: Vec<u64>,
-    /// What has been said, so that nothing is said twice.
+    /// These warnings have been given, and are not given twice.
     warnings: BTreeSet<String>,
 }
 
@@ -50,23 +50,23 @@ pub struct Graphs {
 struct NodeGraphs {
     logical: usize,
     met_once: FxHashSet<Form>,
-    /// Each has a number.
+    /// These are the forms that the node has met more than once, each with its number.
     forms: FxHashMap<Form, usize>,
     slots: Vec<Slot>,
     is_refused: bool,
 }
 
 struct Slot {
-    /// By the form's number. Whoever else holds one is using the slot.
+    /// The recordings are keyed by their form's number. Whoever else holds one is using the slot.
     recordings: FxHashMap<usize, Rc<Recording>>,
     pool: Pool,
 }
 
-/// What there is for a forward pass.
+/// This is what [`Graphs::find`] has for a forward pass.
 pub enum Found {
     Nothing,
     Recording(Rc<Recording>),
-    /// Room for [`Graphs::record`].
+    /// There is no recording, but there is room for [`Graphs::record`] to make one.
     Vacancy(Vacancy),
 }
 
@@ -86,7 +86,7 @@ impl Graphs {
         })
     }
 
-    /// Before each job. Drops all graphs if they leave its plan too little memory.
+    /// Prepares for a job, and drops all graphs if they leave its plan too little memory.
     pub fn begin(&mut self, job: &Job, store: &mut Store) {
         self.limits.clone_from(&job.limits);
         self.nodes.values_mut().filter(|node| node.is_refused).for_each(|node| node.slots.clear());
@@ -157,7 +157,7 @@ impl Graphs {
         Found::Nothing
     }
 
-    /// `None` if the layer cannot be replayed, which is then said.
+    /// Records the layer's passes. If the layer cannot be replayed, it warns and returns `None`.
     pub fn record(
         &mut self,
         plan: &Plan,
@@ -191,7 +191,7 @@ impl Graphs {
         }
     }
 
-    /// From now on the node runs plainly, but for the micro-batches that it has under way.
+    /// Makes the node run plainly from now on, but for the micro-batches that it has under way.
     pub fn refuse(&mut self, layout: &Layout, store: &Store, node: usize, reason: &str) {
         let entry = self.entry(layout, node);
         entry.is_refused = true;
@@ -205,7 +205,7 @@ impl Graphs {
         self.nodes.entry((layout.graph.number, node)).or_insert_with(new)
     }
 
-    /// Whether that many more bytes keep the logical device within what has been predicted.
+    /// Returns whether that many more bytes keep the logical device within what has been predicted.
     fn fits(&self, plan: &Plan, logical: usize, more: u64) -> bool {
         let here = self.nodes.values().filter(|node| node.logical == logical);
         let pools: u64 = here.flat_map(|node| &node.slots).map(|slot| slot.pool.bytes()).sum();

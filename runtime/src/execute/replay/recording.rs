@@ -9,14 +9,14 @@ use baton_torch_ext::graph::{Graph, Pool, Recorder, input_like};
 use baton_torch_ext::lists;
 use tch::{Device, Tensor};
 
-use crate::execute::call::Call;
 use crate::execute::store::Store;
+use crate::model::Call;
 use crate::{Error, Result};
 
-/// One for each input or output of a layer. `None` says "no gradient".
+/// There is one gradient for each input or output of a layer. `None` says "no gradient".
 pub type Gradients = Vec<Option<Tensor>>;
 
-/// Its tensors are places in the pool.
+/// A recording has a layer's passes as CUDA graphs. Its tensors are places in the pool.
 pub struct Recording {
     device: Device,
     forward: Graph,
@@ -38,8 +38,8 @@ struct Backward {
 }
 
 impl Recording {
-    /// `gradients` are like those that the outputs will get. The layer's sums must be fixed, and may
-    /// be added to.
+    /// Captures the layer's passes. `gradients` are like those that the outputs will get. The layer's
+    /// sums must be fixed, and may be added to.
     pub fn capture(
         call: &Call,
         store: &mut Store,
@@ -86,7 +86,7 @@ impl Recording {
         })
     }
 
-    /// An input may be in the host's pinned memory.
+    /// Replays the forward pass. An input may be in the host's pinned memory.
     pub fn forward(&self, call: &Call, inputs: &[Tensor]) -> Result<()> {
         for (port, input) in self.inputs.iter().zip(inputs) {
             lists::copy([(&port.place, input)])?;
@@ -94,17 +94,17 @@ impl Recording {
         call.seeded(self.device, || Ok(self.forward.replay()?))
     }
 
-    /// Copies of those of the last forward pass.
+    /// Returns copies of the inputs of the last forward pass.
     pub fn inputs(&self) -> Result<Vec<Tensor>> {
         self.inputs.iter().map(Port::read).collect()
     }
 
-    /// Copies of those of the last forward pass.
+    /// Returns copies of the outputs of the last forward pass.
     pub fn outputs(&self) -> Result<Vec<Tensor>> {
         self.outputs.iter().map(Port::read).collect()
     }
 
-    /// Whether just those outputs have a gradient that had one in the capture.
+    /// Returns whether just those outputs have a gradient that had one in the capture.
     pub fn takes(&self, gradients: &Gradients) -> bool {
         let places = self.backward.iter().flat_map(|backward| &backward.output_gradients);
         self.outputs.iter().zip(places).zip(gradients).all(|((output, place), gradient)| {

@@ -7,33 +7,33 @@ use tch::{Kind, Tensor};
 
 use super::recording::{Gradients, Recording, copy, each};
 use crate::error::first_line;
-use crate::execute::call::Call;
-use crate::execute::panics::catching;
 use crate::execute::store::Store;
+use crate::model::Call;
+use crate::panics::catching;
 use crate::{Error, Result};
 
 pub struct Trial<'a> {
     pub call: Call,
-    /// On the device.
+    /// The inputs are on the device already.
     pub inputs: &'a [Tensor],
-    /// For each output, whether a gradient comes back for it if it can have one.
+    /// This says, for each output, whether a gradient comes back for it if it can have one.
     pub gets_gradient: &'a [bool],
-    /// The most that the recording may take.
+    /// The recording may take at most this many bytes.
     pub bytes: u64,
 }
 
-/// What the plain passes gave.
+/// This is what the plain passes gave.
 struct Expected {
     outputs: Vec<Tensor>,
-    /// Noise, since the real ones are yet to come.
+    /// The outputs' gradients are noise, since the real ones are yet to come.
     output_gradients: Gradients,
     input_gradients: Gradients,
     sums: Vec<Tensor>,
 }
 
 impl Trial<'_> {
-    /// The inner error says why the layer has no recording. Either way the gradient `sums`, which
-    /// are the layer's fixed ones, are left as they were.
+    /// Makes the recording and checks it. The inner error says why the layer has no recording. Either
+    /// way the gradient `sums`, which are the layer's fixed ones, are left as they were.
     pub fn run(
         &self,
         store: &mut Store,

@@ -9,9 +9,9 @@ use crate::{Parameter, Result};
 
 #[derive(Default)]
 pub struct Casts {
-    /// Of one weight, or of several that are joined along their first dimension.
+    /// Each cast is of one weight, or of several that are joined along their first dimension.
     joined: FxHashMap<Box<[Parameter]>, Tensor>,
-    /// Each part of those, with its f32 weight.
+    /// This pairs each part of the casts with its f32 weight.
     parts: Vec<[Tensor; 2]>,
     pub are_stale: bool,
 }

@@ -15,6 +15,7 @@ use casts::Casts;
 use rustc_hash::FxHashMap;
 use tch::{Device, Kind, Tensor};
 
+use crate::model::DeviceTensors;
 use crate::plan::Shard;
 use crate::seed::Seed;
 use crate::update::GradientSize;
@@ -23,13 +24,13 @@ use crate::{Init, LayerId, Model, Parameter, Result};
 pub struct Store {
     model: Arc<Model>,
     device: Device,
-    compute_kind: Kind,
-    /// What this replica steps of each parameter. Gradients and moments have only that part.
+    compute: Kind,
+    /// This replica steps this shard of each parameter. Gradients and moments have only that part.
     shard: Shard,
     entries: BTreeMap<Parameter, Entry>,
-    /// The current update's gradients, one for each node that uses the parameter.
+    /// These are the current update's gradients, one for each node that uses the parameter.
     sums: FxHashMap<(Parameter, usize), Tensor>,
-    /// The memory of those that CUDA graphs add to.
+    /// This is the memory of the sums that CUDA graphs add to.
     lasting_sums: FxHashMap<(Parameter, LayerId), Tensor>,
     casts: RefCell<Casts>,
     constants: RefCell<FxHashMap<String, Tensor>>,
@@ -37,17 +38,17 @@ pub struct Store {
 
 struct Entry {
     weight: Tensor,
-    /// False for the copy of a parameter that another device steps.
+    /// This is false for the copy of a parameter that another device steps.
     owned: bool,
-    /// The last update's, until the next one takes its memory over.
+    /// This is the last update's gradient, until the next update takes its memory over.
     gradient: Option<Tensor>,
-    /// Made by the first update, so that inference holds none.
+    /// The first update makes the moments, so that inference holds none.
     moments: Option<[Tensor; 2]>,
-    /// The steps that the run had taken when those began.
+    /// The run had taken this many steps when the moments began.
     missed_steps: u64,
 }
 
-/// One of the tensors that a parameter has.
+/// A slot names one of the tensors that a parameter has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Slot {
     Weight,
@@ -62,11 +63,11 @@ impl Store {
         model: Arc<Model>,
         here: impl Fn(LayerId) -> bool,
         device: Device,
-        compute_kind: Kind,
+        compute: Kind,
         seed: u64,
     ) -> Result<Self> {
         baton_torch_ext::device::warm_up(device)?;
-        baton_torch_ext::kernels::vetted::settle(device, compute_kind)?;
+        baton_torch_ext::kernels::vetted::settle(device, compute)?;
         let mut entries = BTreeMap::new();
         for (index, spec) in model.parameters.iter().enumerate() {
             if !spec.users.iter().any(|&user| here(user)) {
@@ -91,17 +92,7 @@ impl Store {
         }
         let (sums, lasting_sums, casts, constants) = Default::default();
         let shard = Shard::WHOLE;
-        Ok(Self {
-            model,
-            device,
-            compute_kind,
-            shard,
-            entries,
-            sums,
-            lasting_sums,
-            casts,
-            constants,
-        })
+        Ok(Self { model, device, compute, shard, entries, sums, lasting_sums, casts, constants })
     }
 
     /// Leaves the rest of each parameter for the other replicas to step.
@@ -126,43 +117,12 @@ impl Store {
         self.device
     }
 
-    pub fn trains(&self, parameter: Parameter) -> bool {
-        !self.model.parameters[parameter.0].frozen
-    }
-
-    pub fn weight(&self, parameter: Parameter) -> &Tensor {
-        &self.entries[&parameter].weight
-    }
-
-    /// These weights in the compute precision, joined along their first dimension.
-    pub fn compute_weight(&self, parameters: &[Parameter]) -> Tensor {
-        let weights = || parameters.iter().map(|&one| self.weight(one)).collect::<Vec<_>>();
-        match (self.compute_kind, parameters) {
-            (Kind::Float, &[alone]) => self.weight(alone).shallow_clone(),
-            (Kind::Float, _) => Tensor::cat(&weights(), 0),
-            (kind, _) => {
-                let known = self.casts.borrow().get(parameters);
-                let add = || self.casts.borrow_mut().add(parameters, &weights(), kind);
-                known.unwrap_or_else(|| uncharged(add))
-            }
-        }
-    }
-
-    /// Comes before each job, since the weights may have changed.
+    /// Casts the weights again if they have changed. Call it before each job.
     pub fn renew_casts(&mut self) -> Result<()> {
         self.casts.get_mut().renew()
     }
 
-    pub fn constant(&self, name: &str, make: impl FnOnce(Device) -> Tensor) -> Tensor {
-        if let Some(known) = self.constants.borrow().get(name) {
-            return known.shallow_clone();
-        }
-        let made = uncharged(|| make(self.device));
-        self.constants.borrow_mut().insert(name.to_owned(), made.shallow_clone());
-        made
-    }
-
-    /// The owned shards of that slot. They share their data with the store.
+    /// Returns the owned shards of that slot. They share their data with the store.
     pub fn read(&self, slot: Slot) -> Result<Vec<(Parameter, Tensor)>> {
         let owned = self.entries.iter().filter(|(_, entry)| entry.owned);
         let shared = |(&parameter, entry): (&Parameter, &Entry)| {
@@ -179,7 +139,7 @@ impl Store {
 
     /// Copies in what this device holds of a whole tensor.
     pub fn write(&mut self, parameter: Parameter, slot: Slot, value: &Tensor) -> Result<()> {
-        let (steps, shard) = (self.trains(parameter), self.shard);
+        let (steps, shard) = (!self.model.parameters[parameter.0].frozen, self.shard);
         let Some(entry) = self.entries.get_mut(&parameter) else { return Ok(()) };
         let target = match slot {
             Slot::Weight => return self.refresh(parameter, Shard::WHOLE, value),
@@ -190,7 +150,7 @@ impl Store {
         Ok(target.f_copy_(&shard.of(value)?)?)
     }
 
-    /// By name. A parameter that is absent has missed none.
+    /// Sets, by name, the steps that each parameter has missed. One that is absent has missed none.
     pub fn set_missed_steps(&mut self, missed: &BTreeMap<String, u64>) {
         for (parameter, entry) in &mut self.entries {
             let name = &self.model.parameters[parameter.0].name;
@@ -242,6 +202,34 @@ impl Store {
         Ok(sizes
             .map(|((&(parameter, _), norm), largest)| GradientSize { parameter, norm, largest })
             .collect())
+    }
+}
+
+impl DeviceTensors for Store {
+    fn weight(&self, parameter: Parameter) -> &Tensor {
+        &self.entries[&parameter].weight
+    }
+
+    fn compute_weight(&self, parameters: &[Parameter]) -> Tensor {
+        let weights = || parameters.iter().map(|&one| self.weight(one)).collect::<Vec<_>>();
+        match (self.compute, parameters) {
+            (Kind::Float, &[alone]) => self.weight(alone).shallow_clone(),
+            (Kind::Float, _) => Tensor::cat(&weights(), 0),
+            (kind, _) => {
+                let known = self.casts.borrow().get(parameters);
+                let add = || self.casts.borrow_mut().add(parameters, &weights(), kind);
+                known.unwrap_or_else(|| uncharged(add))
+            }
+        }
+    }
+
+    fn constant(&self, name: &str, make: Box<dyn FnOnce(Device) -> Tensor + '_>) -> Tensor {
+        if let Some(known) = self.constants.borrow().get(name) {
+            return known.shallow_clone();
+        }
+        let made = uncharged(|| make(self.device));
+        self.constants.borrow_mut().insert(name.to_owned(), made.shallow_clone());
+        made
     }
 }
 

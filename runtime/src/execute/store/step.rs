@@ -24,7 +24,7 @@ struct Stepped<'a> {
 }
 
 impl Store {
-    /// Of the steps that plain AdamW would take, in one transfer.
+    /// Returns the sizes of the steps that plain AdamW would take, read back in one transfer.
     pub fn step_sizes(&self, step: &Step, optimizer: &Optimizer) -> Result<Vec<StepSize>> {
         let stepped = self.stepped(step, optimizer)?;
         if stepped.is_empty() {
@@ -73,7 +73,7 @@ impl Store {
 }
 
 impl Stepped<'_> {
-    /// The squared norms of the weight, and of the step before the learning rate.
+    /// Returns the squared norms of the weight, and of the step before the learning rate.
     fn squares(&self) -> Result<Tensor> {
         let Step { number, betas: (beta1, beta2), weight_decay, epsilon, .. } = self.step;
         let [first_bias, second_bias] = [beta1, beta2].map(|beta| 1.0 - beta.powf(number as f64));

@@ -9,6 +9,7 @@ use baton_torch_ext::memory::uncharged;
 use tch::{Device, Kind, Tensor};
 
 use super::Store;
+use crate::model::DeviceTensors;
 use crate::plan::Shard;
 use crate::{LayerId, Parameter, Result};
 
@@ -17,8 +18,8 @@ use crate::{LayerId, Parameter, Result};
 const MOST_JOINED_BYTES: i64 = 32 << 20;
 
 impl Store {
-    /// Comes before a node adds to its sums. On a GPU they start as zeros, so that the first
-    /// micro-batch launches what the others do. A CPU is spared that pass: see [`Accumulator`].
+    /// Opens a node's sums, before the node adds to them. On a GPU they start as zeros, so that the
+    /// first micro-batch launches what the others do. A CPU is spared that pass: see [`Accumulator`].
     pub fn open_sums(&mut self, layer: LayerId, node: usize) -> Result<()> {
         if !counts_launches(self.device) {
             return Ok(());
@@ -91,8 +92,8 @@ impl Store {
         self.add_terms(node, &terms)
     }
 
-    /// For gradients `[rows, width]` with equally many rows. Few or large ones are added in place. The
-    /// others share one product, whose parts are returned.
+    /// Sums the rows of biases' gradients `[rows, width]`, which have equally many rows. Few or large
+    /// ones are added in place. The others share one product, whose parts are returned.
     fn sum_rows(
         &mut self,
         node: usize,
@@ -102,7 +103,7 @@ impl Store {
         let (kind, rows) = (gradients[0].kind(), gradients[0].size()[0]);
         // A bias is the weight of an input that is always one.
         let length = (rows as u64).next_power_of_two() as i64;
-        let ones = |device| Tensor::ones([length, 1], (kind, device));
+        let ones = Box::new(|device| Tensor::ones([length, 1], (kind, device)));
         let ones =
             self.constant(&format!("{length} ones of {kind:?}"), ones).f_narrow(0, 0, rows)?;
         if biases.len() > 2 {
@@ -126,7 +127,7 @@ impl Store {
         Ok(Vec::new())
     }
 
-    /// In the order given.
+    /// Adds each term to its parameter's sum, in the order given.
     fn add_terms(&mut self, node: usize, terms: &[(Parameter, Tensor)]) -> Result<()> {
         let mut together: Vec<(Parameter, Tensor, &Tensor)> = Vec::new();
         let add = |all: &[(_, Tensor, &Tensor)]| lists::add(all.iter().map(|it| (&it.1, it.2)));
@@ -155,14 +156,15 @@ impl Store {
     }
 }
 
-/// One sum. Unless it was opened as zeros, the first addition overwrites it.
+/// An accumulator adds to one sum. Unless the sum was opened as zeros, the first addition overwrites
+/// it.
 pub struct Accumulator {
     sum: Tensor,
     mode: Sum,
 }
 
 impl Accumulator {
-    /// For a linear layer's weight, from its output's gradient and its input.
+    /// Adds the gradient of a linear layer's weight, from its output's gradient and its input.
     pub fn add_product(self, gradient: &Tensor, input: &Tensor) {
         kernels::weight_gradient(&mut self.sum.flatten(1, -1), self.mode, gradient, input);
     }

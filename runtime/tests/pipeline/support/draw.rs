@@ -13,15 +13,15 @@ use super::{Net, Node, Ops, SCHEDULES, VOCABULARY, WIDTH, changed};
 
 pub struct Draw {
     pub random: ChaCha8Rng,
-    /// The names that a layer may read: `[rows, WIDTH]` floats and masks, and `[rows]` integers.
+    /// A layer may read these names: `[rows, WIDTH]` floats and masks, and `[rows]` integers.
     floats: Vec<String>,
     masks: Vec<String>,
     integers: Vec<String>,
-    /// The names of the parameters so far, with their shapes.
+    /// These are the names of the parameters so far, with their shapes.
     parameters: Vec<(String, Vec<i64>)>,
 }
 
-/// One operation on a layer's running value. A `usize` is the position of one of its inputs.
+/// A step is one operation on a layer's running value. A `usize` is the position of one of its inputs.
 enum Step {
     Linear { weight: String, bias: Option<String> },
     WholeMatrix(String),
@@ -36,7 +36,7 @@ enum Step {
 }
 
 enum Output {
-    /// The running value after this many steps, so that 0 passes an input through.
+    /// The output is the running value after this many steps, so that 0 passes an input through.
     After(usize),
     Integers(usize),
     Mask(usize),
@@ -80,7 +80,7 @@ impl Draw {
         }
     }
 
-    /// Any placement, in any order or in runs, folded onto any number of physical devices.
+    /// Draws any placement, in any order or in runs, folded onto any number of physical devices.
     pub fn split(&mut self, net: &Net, most_devices: usize) -> Split {
         let random = &mut self.random;
         let logical = random.random_range(1..=most_devices);
@@ -101,7 +101,7 @@ impl Draw {
         })
     }
 
-    /// Per logical device, a share of what the split takes without limits.
+    /// Draws, per logical device, a share of what the split takes without limits.
     pub fn budgets(&mut self, unlimited: &Plan) -> Vec<u64> {
         let share = |&peak: &u64| (peak as f64 * self.random.random_range(0.2..1.1)) as u64;
         unlimited.peak_bytes().iter().map(share).collect()
@@ -178,7 +178,7 @@ impl Draw {
         }
     }
 
-    /// Mostly the latest value, so that paths grow long.
+    /// Picks a float for the node to read. It is mostly the latest, so that paths grow long.
     fn float(&mut self, node: &mut Node) -> usize {
         let latest = node.inputs.is_empty() && self.random.random_bool(0.7);
         let name = if latest { self.floats.last() } else { self.floats.choose(&mut self.random) };
@@ -189,7 +189,7 @@ impl Draw {
         read(node, self.integers.choose(&mut self.random).unwrap())
     }
 
-    /// A new parameter, or one that this layer or another has already.
+    /// Picks a new parameter, or one that this layer or another has already.
     fn parameter(&mut self, node: &mut Node, shape: &[i64]) -> String {
         let known: Vec<_> = self.parameters.iter().filter(|(_, known)| known == shape).collect();
         let parameter = match known.choose(&mut self.random) {
@@ -201,7 +201,7 @@ impl Draw {
         parameter.0
     }
 
-    /// Some figures are zero, which makes ties.
+    /// Draws a layer's cost. Some figures are zero, which makes ties.
     fn cost(&mut self) -> LayerCost {
         let mut pick = |choices: &[u64]| *choices.choose(&mut self.random).unwrap();
         changed(LayerCost::default(), |cost| {
@@ -215,7 +215,7 @@ impl Draw {
     }
 }
 
-/// A denominator that is zero in some updates.
+/// Counts the ids that are zero, as a denominator that is itself zero in some updates.
 fn zero_ids(batch: &Batch) -> f64 {
     batch.field("ids").unwrap().eq(0).sum(None).double_value(&[])
 }
@@ -225,7 +225,7 @@ fn read(node: &mut Node, name: &str) -> usize {
     node.inputs.len() - 1
 }
 
-/// The first input, and what it is after each step.
+/// Returns the first input, and what it is after each step.
 fn run(steps: &[Step], ops: &mut dyn Ops, inputs: &[Tensor]) -> Vec<Tensor> {
     let mut values = vec![inputs[0].shallow_clone()];
     for step in steps {

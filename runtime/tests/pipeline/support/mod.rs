@@ -26,13 +26,13 @@ pub type Tensors = BTreeMap<String, Tensor>;
 pub const SCHEDULES: [Schedule; 4] =
     [Schedule::Auto, Schedule::GPipe, Schedule::OneForwardOneBackward, Schedule::ZeroBubble];
 
-/// `value` after `change`, for the runtime's structs, which cannot be written as literals.
+/// Returns `value` after `change`, for the runtime's structs, which cannot be written as literals.
 pub fn changed<T>(mut value: T, change: impl FnOnce(&mut T)) -> T {
     change(&mut value);
     value
 }
 
-/// That many copies of the split, with no limits on memory.
+/// Returns that many copies of the split, with no limits on memory.
 pub fn replicated(split: &Split, replicas: usize) -> Split {
     changed(split.clone(), |split| {
         (split.devices, split.replicas, split.budgets) =
@@ -40,7 +40,7 @@ pub fn replicated(split: &Split, replicas: usize) -> Split {
     })
 }
 
-/// The split under every schedule, with activations kept, recomputed and replayed.
+/// Yields the split under every schedule, with activations kept, recomputed and replayed.
 pub fn variants(split: &Split) -> impl Iterator<Item = Split> {
     let modes = [Recompute::Never, Recompute::Always, Recompute::Replay];
     let pairs = SCHEDULES.into_iter().flat_map(move |schedule| modes.map(|mode| (schedule, mode)));
@@ -70,7 +70,7 @@ pub fn bits(tensors: &Tensors) -> BTreeMap<String, Vec<u32>> {
     tensors.iter().map(|(name, tensor)| (name.clone(), bits(tensor))).collect()
 }
 
-/// The message of the error that `result` must be.
+/// Returns the message of the error that `result` must be.
 #[track_caller]
 pub fn message<T>(result: baton_runtime::Result<T>) -> String {
     result.err().expect("it should have failed").to_string()

@@ -9,10 +9,10 @@ use baton_runtime::{
 };
 use tch::{Device, Tensor};
 
-/// The field that tells every layer which micro-batch it has.
+/// This field tells every layer which micro-batch it has.
 pub const INDEX: &str = "index";
 
-/// A [`Context`], or plain autograd in its place. Parameters go by name.
+/// These are the operations of a [`Context`], or of plain autograd in its place. Parameters go by name.
 pub trait Ops {
     fn parameter(&mut self, name: &str) -> Tensor;
     fn linear(&mut self, input: &Tensor, weight: &str, bias: Option<&str>) -> Tensor;
@@ -23,7 +23,7 @@ pub trait Ops {
 
 type Body = Arc<dyn Fn(&mut dyn Ops, &[Tensor]) -> Vec<Tensor> + Send + Sync>;
 
-/// One layer, in a group of its own.
+/// A node is one layer, in a group of its own.
 #[derive(Clone)]
 pub struct Node {
     pub name: String,
@@ -31,14 +31,15 @@ pub struct Node {
     pub outputs: Vec<String>,
     pub parameters: Vec<(String, Vec<i64>)>,
     pub frozen: bool,
-    /// Whether its passes are noted, for which it reads the micro-batch's index on the host.
+    /// This says whether the node's passes are noted, for which it reads the micro-batch's index on the
+    /// host.
     is_noted: bool,
     pub cost: LayerCost,
     pub body: Body,
 }
 
 impl Node {
-    /// `wires` reads `inputs -> outputs`, as in `x mask -> y`. A loss has only inputs.
+    /// Creates a node. `wires` reads `inputs -> outputs`, as in `x mask -> y`. A loss has only inputs.
     pub fn new(
         name: &str,
         wires: &str,
@@ -66,16 +67,16 @@ impl Node {
 
 pub type Denominator = fn(&Batch) -> f64;
 
-/// Has the graph `train`, and `evaluate`, which gives the last layer's outputs.
+/// A net has the graph `train`, and the graph `evaluate`, which gives the last layer's outputs.
 #[derive(Clone)]
 pub struct Net {
     pub layers: Vec<Node>,
     pub loss: Node,
-    /// `None` for a whole-batch loss.
+    /// A whole-batch loss has no denominators.
     pub denominators: Option<Vec<Denominator>>,
 }
 
-/// Per (layer's name, micro-batch), the dropout masks of each forward pass that ran.
+/// This has, per (layer's name, micro-batch), the dropout masks of each forward pass that ran.
 pub type Passes = HashMap<(String, usize), Vec<Vec<Tensor>>>;
 
 impl Net {
@@ -87,13 +88,14 @@ impl Net {
         Self { layers, loss, denominators: None }
     }
 
-    /// For CUDA graphs. Every layer then takes each micro-batch for the first.
+    /// Stops the noting of passes, for CUDA graphs. Every layer then takes each micro-batch for the
+    /// first.
     pub fn without_notes(mut self) -> Self {
         self.layers.iter_mut().chain([&mut self.loss]).for_each(|node| node.is_noted = false);
         self
     }
 
-    /// One physical device for each logical one. `devices` has an entry per layer.
+    /// Returns a split with one physical device for each logical one. `devices` has an entry per layer.
     pub fn split(&self, devices: &[usize]) -> Split {
         assert_eq!(devices.len(), self.layers.len());
         let groups = self.layers.iter().zip(devices);
@@ -139,7 +141,7 @@ fn outputs(node: &Node) -> Vec<&str> {
     node.outputs.iter().map(String::as_str).collect()
 }
 
-/// The inputs that no earlier node gives.
+/// Returns the inputs that no earlier node gives.
 fn fields<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> Vec<&'a str> {
     let (mut fields, mut given) = (Vec::new(), Vec::new());
     for node in nodes {
@@ -149,7 +151,7 @@ fn fields<'a>(nodes: impl IntoIterator<Item = &'a Node>) -> Vec<&'a str> {
     fields
 }
 
-/// A node as a runtime layer, which notes each of its forward passes.
+/// This is a node as a runtime layer, which notes each of its forward passes.
 struct Recorded {
     node: Node,
     parameters: HashMap<String, Parameter>,

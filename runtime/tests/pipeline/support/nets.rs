@@ -10,7 +10,7 @@ use super::{Net, Node, Rig, variants};
 pub const WIDTH: i64 = 6;
 pub const VOCABULARY: i64 = 11;
 
-/// A linear layer and a tanh over the sum of its inputs.
+/// Builds a linear layer and a tanh over the sum of its inputs.
 pub fn dense(name: &str, wires: &str) -> Node {
     dense_with_dropout(name, wires, 0.0)
 }
@@ -35,7 +35,8 @@ pub fn squared_error(wires: &str) -> Node {
     Node::new("loss", wires, |_, inputs| vec![(&inputs[0] - &inputs[1]).square().sum(None)])
 }
 
-/// Row `i` of the first input should match row `i` of the second, at a learned temperature.
+/// Builds a loss under which row `i` of the first input should match row `i` of the second, at a
+/// learned temperature.
 pub fn contrastive(wires: &str) -> Node {
     let node = Node::new("loss", wires, |ops, inputs| {
         let scores = inputs[0].matmul(&inputs[1].tr()) * ops.parameter("temperature").exp();
@@ -45,13 +46,13 @@ pub fn contrastive(wires: &str) -> Node {
     node.with("temperature", &[])
 }
 
-/// Dense layers `layer0`, `layer1` and so on, from `x` towards `y`.
+/// Builds dense layers `layer0`, `layer1` and so on, from `x` towards `y`.
 pub fn chain(length: usize, dropout: f64) -> Net {
     let layer = |index| dense_with_dropout(&format!("layer{index}"), "x -> x", dropout);
     Net::summed((0..length).map(layer).collect(), squared_error("x y"))
 }
 
-/// Two layers over `ids` and two over `x`, which meet in a whole-batch loss.
+/// Builds two layers over `ids` and two over `x`, which meet in a whole-batch loss.
 pub fn two_towers(dropout: f64) -> Net {
     let layers = vec![
         embed("words", "ids -> text"),
@@ -62,7 +63,7 @@ pub fn two_towers(dropout: f64) -> Net {
     Net::whole_batch(layers, contrastive("text video"))
 }
 
-/// Floats `x` and `y` `[..shape, WIDTH]`, and integers `ids` and `labels` `[..shape]`.
+/// Draws floats `x` and `y` `[..shape, WIDTH]`, and integers `ids` and `labels` `[..shape]`.
 pub fn batch(seed: u64, shape: &[i64]) -> Batch {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
     let count = shape.iter().product::<i64>();
@@ -78,7 +79,7 @@ pub fn batch(seed: u64, shape: &[i64]) -> Batch {
     batch
 }
 
-/// One batch, cut into micro-batches of these numbers of rows.
+/// Draws one batch, cut into micro-batches of these numbers of rows.
 pub fn batches(seed: u64, rows: &[i64]) -> Vec<Batch> {
     let whole = batch(seed, &[rows.iter().sum()]);
     let part = |index: usize| {
@@ -89,7 +90,7 @@ pub fn batches(seed: u64, rows: &[i64]) -> Vec<Batch> {
     (0..rows.len()).map(part).collect()
 }
 
-/// The updates of these numbers, each of four micro-batches.
+/// Yields the updates of these numbers, each of four micro-batches.
 pub fn updates(numbers: std::ops::Range<u64>) -> impl Iterator<Item = Vec<Batch>> {
     numbers.map(|number| batches(number, &[2, 3, 2, 1]))
 }

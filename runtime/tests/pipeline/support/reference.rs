@@ -11,7 +11,7 @@ use super::net::{Net, Node, Ops, Passes};
 pub struct Reference<'a> {
     net: &'a Net,
     weights: Tensors,
-    /// Where the dropout masks come from: each layer's first pass in the runtime.
+    /// The dropout masks come from each layer's first pass in the runtime.
     passes: &'a Passes,
 }
 
@@ -28,7 +28,7 @@ impl<'a> Reference<'a> {
         Self { net, weights: weights.iter().map(leaf).collect(), passes }
     }
 
-    /// The latest output of each name.
+    /// Returns the latest output of each name.
     pub fn values(&self, micro_batch: usize, batch: &Batch) -> Values {
         let mut values = Values::new();
         for node in &self.net.layers {
@@ -38,7 +38,7 @@ impl<'a> Reference<'a> {
         values
     }
 
-    /// The loss, and the gradient of every parameter that trains.
+    /// Returns the loss, and the gradient of every parameter that trains.
     pub fn loss_and_gradients(self, batches: &[Batch]) -> (Tensor, Tensors) {
         let loss = self.loss(batches);
         if loss.requires_grad() {

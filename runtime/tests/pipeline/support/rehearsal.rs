@@ -11,7 +11,7 @@ pub fn rehearse(arguments: &[&str]) {
     assert!(output.status.success() && !stdout.contains(" 0 passed"), "{stdout}\n{stderr}");
 }
 
-/// Runs the calling test again in that way, and `body` only then.
+/// Runs the calling test again as [`rehearse`] does, and `body` only then.
 pub fn as_on_a_gpu(body: impl FnOnce()) {
     match std::env::var_os("BATON_REHEARSE_GPU") {
         Some(_) => body(),

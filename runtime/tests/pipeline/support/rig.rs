@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use baton_runtime::{Batch, Group, Optimizer, Options, Pipeline, Result, Split, UpdateReport};
+use baton_runtime::{
+    Batch, Optimizer, Options, Pipeline, ProcessGroup, Result, Split, UpdateReport,
+};
 use tch::Tensor;
 
 use super::net::{INDEX, Net, Passes};
@@ -12,10 +14,10 @@ use super::{Tensors, Watchdog, assert_close, assert_near};
 pub struct Rig {
     pub pipeline: Pipeline,
     pub optimizer: Optimizer,
-    /// The forward passes of the latest call.
+    /// These are the forward passes of the latest call.
     pub passes: Arc<Mutex<Passes>>,
     net: Net,
-    /// Last, so that it also watches the pipeline's drop.
+    /// The watchdog comes last, so that it also watches the pipeline's drop.
     _watchdog: Watchdog,
 }
 
@@ -26,14 +28,14 @@ impl Rig {
 
     pub fn with_options(net: &Net, split: Split, options: &Options) -> Self {
         let own_devices = split.devices.len();
-        Self::in_group(net, split, options, &Group::default(), own_devices)
+        Self::in_group(net, split, options, &ProcessGroup::default(), own_devices)
     }
 
     pub fn in_group(
         net: &Net,
         split: Split,
         options: &Options,
-        group: &Group,
+        group: &ProcessGroup,
         own_devices: usize,
     ) -> Self {
         let (_watchdog, passes) = (Watchdog::start(), Arc::default());

@@ -17,7 +17,7 @@ impl Write for Log {
     }
 }
 
-/// The lines with `part` in them that are said during `body`.
+/// Returns the lines with `part` in them that are said during `body`.
 pub fn warnings_with(part: &str, body: impl FnOnce()) -> Vec<String> {
     static LISTENING: Once = Once::new();
     LISTENING.call_once(|| tracing_subscriber::fmt().with_writer(|| Log).init());

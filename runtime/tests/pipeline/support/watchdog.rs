@@ -3,10 +3,10 @@ use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 use std::{process, thread};
 
-/// Far more than any test needs, so that only a hang reaches it.
+/// This is far more time than any test needs, so that only a hang reaches it.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Ends the process, naming the test, unless it is dropped in time.
+/// A watchdog ends the process, naming the test, unless it is dropped in time.
 pub struct Watchdog {
     _alive: Sender<()>,
 }

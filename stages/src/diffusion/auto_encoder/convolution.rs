@@ -9,7 +9,7 @@ use crate::diffusion::scaled::Scaled;
 
 const OFFSETS: [i64; 3] = [-1, 0, 1];
 
-/// Puts each position's neighbours side by side, and then multiplies. Its weight is
+/// This convolution puts each position's neighbours side by side, and then multiplies. Its weight is
 /// `[out, 3, 3, in]`.
 pub struct Widening(Scaled);
 
@@ -25,8 +25,8 @@ impl Widening {
     }
 }
 
-/// Multiplies for all nine taps, and then adds up what each position's neighbours have for it. Its
-/// weight is `[3 * 3 * out, in]`.
+/// This convolution multiplies for all nine taps, and then adds up what each position's neighbours have
+/// for it. Its weight is `[3 * 3 * out, in]`.
 pub struct Narrowing(Scaled);
 
 impl Narrowing {
@@ -41,7 +41,7 @@ impl Narrowing {
     }
 }
 
-/// Each position gets the value that lies this far from it, or zero beyond the edge.
+/// Gives each position the value that lies this far from it, or zero beyond the edge.
 fn shifted(grid: &Tensor, down: i64, right: i64) -> Tensor {
     match (down, right) {
         (0, 0) => grid.shallow_clone(),

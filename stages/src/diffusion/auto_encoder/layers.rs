@@ -9,11 +9,11 @@ use super::{Config, Norm};
 use crate::diffusion::scaled::Scaled;
 use crate::nn::{FLOAT, linear_cost};
 
-/// Added to the variance, so that a constant row gives zeros.
+/// Epsilon is added to the variance, so that a constant row gives zeros.
 const EPSILON: f64 = 1e-5;
 const EXPANSION: i64 = 4;
 
-/// From images, and for the decoder also their latents, to a grid.
+/// This layer turns images, and for the decoder also their latents, into a grid.
 pub struct Entry {
     patches: Scaled,
     latents: Option<Scaled>,
@@ -66,7 +66,7 @@ impl Layer for Entry {
     }
 }
 
-/// A residual block. In the decoder it also reads each image's noise level.
+/// This is a residual block. In the decoder it also reads each image's noise level.
 pub struct Block {
     up: Widening,
     down: Narrowing,
@@ -116,7 +116,7 @@ impl Layer for Block {
     }
 }
 
-/// From the encoder's grid to latents.
+/// This layer turns the encoder's grid into latents.
 pub struct Latents {
     map: Scaled,
     config: Config,
@@ -144,7 +144,7 @@ impl Layer for Latents {
     }
 }
 
-/// From the decoder's grid to the predicted noise, in the shape of the images.
+/// This layer turns the decoder's grid into the predicted noise, in the shape of the images.
 pub struct Pixels {
     map: Scaled,
     config: Config,

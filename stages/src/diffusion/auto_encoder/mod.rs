@@ -15,51 +15,52 @@ use super::loss::NoiseError;
 use super::{COUNTED, LEVEL, NOISE, NOISY, Noised, PREDICT, PREDICTION, TRAIN};
 use super::{field, levels, schedule};
 
-/// The graph from an [`image_batch`] to [`LATENT`].
+/// This names the graph from an [`image_batch`] to [`LATENT`].
 pub const ENCODE: &str = "encode";
-/// The graph from a [`latent_batch`] to [`PREDICTION`].
+/// This names the graph from a [`latent_batch`] to [`PREDICTION`].
 pub const DENOISE: &str = "denoise";
-/// The output of [`ENCODE`].
+/// This names the output of [`ENCODE`].
 pub const LATENT: &str = "latent";
 
 const IMAGE: &str = "image";
 const GRID: &str = "grid";
 
-/// The sizes. The default ones are the published.
+/// These are the auto-encoder's sizes. The default ones are the published.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Config {
-    /// An image's width and height.
+    /// These are an image's width and height.
     pub resolution: [i64; 2],
-    /// A patch's width and height.
+    /// These are a patch's width and height.
     pub patch: [i64; 2],
-    /// The values that stand for one patch.
+    /// This many values stand for one patch.
     pub latent_channels: i64,
-    /// From images to latents.
+    /// The encoder goes from images to latents.
     pub encoder: Half,
-    /// From latents and noisy images to noise.
+    /// The decoder goes from latents and noisy images to noise.
     pub decoder: Half,
-    /// What the blocks standardise.
+    /// This says what the blocks standardise.
     pub norm: Norm,
 }
 
-/// The values that a block's norm takes together.
+/// This says which values a block's norm takes together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Norm {
-    /// One channel along one row, as published. No block then sees the noise that is the same along
-    /// a row, so that stays in a sample, as stripes that are stronger the fewer patches a row has.
+    /// The norm takes one channel along one row, as published. No block then sees the noise that is the
+    /// same along a row, so that stays in a sample, as stripes that are stronger the fewer patches a
+    /// row has.
     Row,
-    /// All channels of one patch.
+    /// The norm takes all channels of one patch.
     Channels,
 }
 
-/// The sizes of the encoder or of the decoder.
+/// These are the sizes of the encoder or of the decoder.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Half {
-    /// Channels between its blocks.
+    /// This many channels go between the half's blocks.
     pub width: i64,
-    /// Residual blocks.
+    /// The half has this many residual blocks.
     pub layers: usize,
 }
 
@@ -77,12 +78,12 @@ impl Default for Config {
 }
 
 impl Config {
-    /// `[height, width, 3]`.
+    /// Returns an image's shape, `[height, width, 3]`.
     pub fn image_shape(&self) -> [i64; 3] {
         [self.resolution[1], self.resolution[0], 3]
     }
 
-    /// `[rows, columns, channels]`.
+    /// Returns a latent's shape, `[rows, columns, channels]`.
     pub fn latent_shape(&self) -> [i64; 3] {
         let [columns, rows] = [0, 1].map(|axis| self.resolution[axis] / self.patch[axis]);
         [rows, columns, self.latent_channels]
@@ -142,8 +143,8 @@ pub fn model(config: &Config) -> Result<Model> {
     Ok(model)
 }
 
-/// A micro-batch for [`TRAIN`] and [`PREDICT`]. Each example has the image that the encoder sees,
-/// and the one to denoise. In training they are the same.
+/// Builds a micro-batch for [`TRAIN`] and [`PREDICT`]. Each example has the image that the encoder
+/// sees, and the one to denoise. In training they are the same.
 pub fn batch(examples: &[(&Tensor, &Noised)]) -> Result<Batch> {
     let images: Vec<_> = examples.iter().map(|(image, _)| *image).collect();
     let noise: Vec<_> = examples.iter().map(|(_, noised)| &noised.noise).collect();
@@ -155,12 +156,12 @@ pub fn batch(examples: &[(&Tensor, &Noised)]) -> Result<Batch> {
         .with(COUNTED, Tensor::from_slice(&[1_f32])))
 }
 
-/// A micro-batch for [`ENCODE`], of images along a first dimension.
+/// Builds a micro-batch for [`ENCODE`], of images along a first dimension.
 pub fn image_batch(images: Tensor) -> Batch {
     Batch::new(images.size()[0] as usize).with(IMAGE, images)
 }
 
-/// A micro-batch for [`DENOISE`], of latents and noisy images along a first dimension.
+/// Builds a micro-batch for [`DENOISE`], of latents and noisy images along a first dimension.
 pub fn latent_batch(latents: Tensor, noisy: Tensor, time: f64) -> Batch {
     let rows = latents.size()[0] as usize;
     let levels = levels(std::iter::repeat_n(time, rows));

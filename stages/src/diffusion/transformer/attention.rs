@@ -9,17 +9,17 @@ use crate::nn::attention;
 
 const ROTARY_BASE: f64 = 10_000.0;
 
-/// Where the rows of a stream stand in their sequences.
+/// This says where the rows of a stream stand in their sequences.
 pub struct Places {
-    /// `[sequences or 1, 1, rows, 1]`.
+    /// The positions are `[sequences or 1, 1, rows, 1]`.
     positions: Tensor,
     cosines: Tensor,
-    /// Negated in the first half.
+    /// The sines are negated in the first half of a head.
     sines: Tensor,
 }
 
 impl Places {
-    /// From whole numbers `[sequences or 1, rows]`, for heads of this even width.
+    /// Makes the places from whole numbers `[sequences or 1, rows]`, for heads of this even width.
     pub fn new(positions: &Tensor, head_width: i64) -> Self {
         let (positions, pairs) = (positions.unsqueeze(1).unsqueeze(3), head_width / 2);
         let pair = Tensor::arange(pairs, (Kind::Float, positions.device()));
@@ -32,7 +32,7 @@ impl Places {
         }
     }
 
-    /// For the rows of `stream`, one after another from the position `first`.
+    /// Makes the places of the rows of `stream`, one after another from the position `first`.
     pub fn from(first: i64, stream: &Tensor, head_width: i64) -> Self {
         let options = (Kind::Int64, stream.device());
         let positions = Tensor::arange_start(first, first + stream.size()[1], options);
@@ -46,7 +46,8 @@ impl Places {
     }
 }
 
-/// Rotated keys, and values, of a sequence from its start. Both are `[sequences, heads, rows, _]`.
+/// A memory has the rotated keys and the values of a sequence, from its start. Both are
+/// `[sequences, heads, rows, _]`.
 pub struct Memory {
     keys: Tensor,
     values: Tensor,
@@ -103,7 +104,8 @@ impl Attention {
         Memory { keys, values: self.split(&self.value.apply(context, clean)) }
     }
 
-    /// Each row sees the memory up to its own position, and so never the padding at the end.
+    /// Attends from `stream` to `memory`. Each row sees the memory up to its own position, and so never
+    /// the padding at the end.
     pub fn attend(
         &self,
         context: &mut Context,

@@ -9,10 +9,10 @@ use tch::Tensor;
 use super::{Config, DENOISE, EXTEND, with_clean_rows};
 use crate::diffusion::{LEVEL, NOISY, PREDICTION, field, levels, schedule};
 
-/// One sequence in the making.
+/// A generator holds one sequence in the making.
 pub struct Generator<'a> {
     pipeline: &'a mut Pipeline,
-    /// The clean rows that the blocks have not seen yet.
+    /// These are the clean rows that the blocks have not seen yet.
     unseen: Batch,
 }
 

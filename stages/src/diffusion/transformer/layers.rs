@@ -11,15 +11,15 @@ use super::attention::{Attention, Memory, Places};
 use crate::diffusion::scaled::{STANDARD_NORMAL, Scaled};
 use crate::nn::{FLOAT, linear_cost};
 
-/// Added to the deviation.
+/// Epsilon is added to the deviation.
 const EPSILON: f64 = 1e-3;
 
-/// What a block keeps for the queries of each stream.
+/// A block keeps its memory for the queries of each stream under these names.
 const FOR_CLEAN: &str = "self-attention";
 const FOR_NOISY: &str = "cross-attention";
 
-/// From noisy latents and their levels to the noisy stream. Given tokens, latents and which of the
-/// two each row is, it also makes the clean stream.
+/// This layer turns noisy latents and their levels into the noisy stream. Given tokens, latents and
+/// which of the two each row is, it also makes the clean stream.
 pub struct Embed {
     tokens: Parameter,
     clean: Scaled,
@@ -65,7 +65,8 @@ impl Layer for Embed {
     }
 }
 
-/// Updates the noisy stream, and the clean one too if it is given and a later block will read it.
+/// A block updates the noisy stream, and the clean one too if it is given and a later block will read
+/// it.
 ///
 /// Its inputs say what it does:
 /// - both streams and the noisy rows' positions: whole sequences;
@@ -75,7 +76,7 @@ pub struct Block {
     up: Scaled,
     down: Scaled,
     cross_attention: Attention,
-    /// The last block has none.
+    /// The last block has no self-attention.
     self_attention: Option<Attention>,
     config: Config,
 }
@@ -116,7 +117,8 @@ impl Block {
         (memorise(context, &self.cross_attention, FOR_NOISY), updated)
     }
 
-    /// Both streams share the MLP, which works beside the attention and not after it.
+    /// Adds the attention's and the MLP's results to a stream. Both streams share the MLP, which works
+    /// beside the attention and not after it.
     fn updated(
         &self,
         context: &mut Context,
@@ -168,7 +170,7 @@ impl Layer for Block {
     }
 }
 
-/// The predicted noise: a correction of the noisy latents.
+/// This layer gives the predicted noise, as a correction of the noisy latents.
 pub struct Head {
     map: Scaled,
     config: Config,

@@ -16,40 +16,40 @@ use tch::Tensor;
 use super::loss::NoiseError;
 use super::{COUNTED, LEVEL, NOISE, NOISY, Noised, PREDICT, PREDICTION, TRAIN, levels};
 
-/// Adds clean rows to those that the blocks keep, and denoises the latent after them.
+/// This graph adds clean rows to those that the blocks keep, and denoises the latent after them.
 const EXTEND: &str = "extend";
-/// Denoises the latent after the kept rows.
+/// This graph denoises the latent after the kept rows.
 const DENOISE: &str = "denoise";
 
-/// For each row of the clean stream: a token, a latent, and which of the two counts.
+/// These fields have, for each row of the clean stream, a token, a latent, and which of the two counts.
 const CLEAN_FIELDS: [&str; 3] = ["tokens", "latents", "is_latent"];
-/// Of the noisy rows.
+/// This field has the positions of the noisy rows.
 const POSITIONS: &str = "positions";
 const STREAMS: [&str; 2] = ["noisy_stream", "clean_stream"];
 
-/// The sizes. The default ones are the published.
+/// These are the transformer's sizes. The default ones are the published.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Config {
-    /// Of both streams: at least 3.
+    /// Both streams have this width, which is at least 3.
     pub width: i64,
-    /// The values in one latent.
+    /// One latent has this many values.
     pub latent_width: i64,
-    /// Token ids are below this.
+    /// All token ids are below this number.
     pub vocabulary: i64,
-    /// Blocks: at least 1.
+    /// This is the number of blocks, which is at least 1.
     pub layers: usize,
-    /// The width inside the MLP.
+    /// This is the width inside the MLP.
     pub hidden: i64,
-    /// Attention heads.
+    /// This is the number of attention heads.
     pub heads: i64,
-    /// Of one head's queries and keys: an even number.
+    /// One head's queries and keys have this width, which is even.
     pub key_width: i64,
-    /// Of one head's values.
+    /// One head's values have this width.
     pub value_width: i64,
-    /// The prompt's length that estimates of cost assume.
+    /// Estimates of cost assume a prompt of this many tokens.
     pub planned_tokens: u64,
-    /// The sequence's length that they assume.
+    /// Estimates of cost assume a sequence of this many latents.
     pub planned_latents: u64,
 }
 
@@ -102,7 +102,7 @@ pub fn model(config: &Config) -> Result<Model> {
     Ok(model)
 }
 
-/// A micro-batch for [`TRAIN`] and [`PREDICT`], of prompts and their sequences.
+/// Builds a micro-batch for [`TRAIN`] and [`PREDICT`], of prompts and their sequences.
 pub fn batch(examples: &[(&[u32], &Noised)]) -> Result<Batch> {
     let (mut clean, mut noisy, mut noise, mut counted) =
         (Vec::new(), Vec::new(), Vec::new(), Vec::new());

@@ -5,7 +5,8 @@ use std::ops::{Add, Div, Mul, Sub};
 
 pub const LANES: usize = 8;
 
-/// Only the unsafe constructors make one, so a value shows that the CPU has AVX2 and FMA.
+/// This is a register of eight floats. Only the unsafe constructors make one, so a value shows that the
+/// CPU has AVX2 and FMA.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Lanes(pub __m256);
@@ -29,7 +30,7 @@ impl Lanes {
     }
 
     instructions! {
-        /// `self * factor + addend`, rounded once.
+        /// Returns `self * factor + addend`, rounded once.
         pub fn mul_add(self, factor: Self, addend: Self) -> Self {
             Self(_mm256_fmadd_ps(self.0, factor.0, addend.0))
         }
@@ -42,32 +43,32 @@ impl Lanes {
             Self(_mm256_andnot_ps(_mm256_set1_ps(-0.0), self.0))
         }
 
-        /// `negative` in the lanes whose sign bit is set, and `positive` in the others.
+        /// Returns `negative` in the lanes whose sign bit is set, and `positive` in the others.
         pub fn choose(self, negative: Self, positive: Self) -> Self {
             Self(_mm256_blendv_ps(positive.0, negative.0, self.0))
         }
 
-        /// With `filler` in all lanes from number `count` on.
+        /// Returns these lanes with `filler` in all from number `count` on.
         pub fn keep_first(self, count: usize, filler: f32) -> Self {
             let numbers = Self(_mm256_setr_ps(0.5, 1.5, 2.5, 3.5, 4.5, 5.5, 6.5, 7.5));
             (numbers - Self::splat(count as f32)).choose(self, Self::splat(filler))
         }
 
-        /// The sum of all lanes, in every lane.
+        /// Returns the sum of all lanes, in every lane.
         pub fn total(self) -> Self {
             let halves = self + Self(_mm256_permute2f128_ps::<1>(self.0, self.0));
             let pairs = halves + Self(_mm256_permute_ps::<0b01_00_11_10>(halves.0));
             pairs + Self(_mm256_permute_ps::<0b10_11_00_01>(pairs.0))
         }
 
-        /// The largest of all lanes, in every lane.
+        /// Returns the largest of all lanes, in every lane.
         pub fn largest(self) -> Self {
             let halves = self.max(Self(_mm256_permute2f128_ps::<1>(self.0, self.0)));
             let pairs = halves.max(Self(_mm256_permute_ps::<0b01_00_11_10>(halves.0)));
             pairs.max(Self(_mm256_permute_ps::<0b10_11_00_01>(pairs.0)))
         }
 
-        /// The sum of the lanes of each.
+        /// Returns the sum of the lanes of each of four registers.
         pub fn totals(four: [Self; 4]) -> [f32; 4] {
             let [a, b, c, d] = four;
             let sums = _mm256_hadd_ps(_mm256_hadd_ps(a.0, b.0), _mm256_hadd_ps(c.0, d.0));
@@ -79,7 +80,7 @@ impl Lanes {
             _mm256_cvtss_f32(self.0)
         }
 
-        /// Highest power first.
+        /// Evaluates a polynomial whose coefficients start with the highest power's.
         pub fn polynomial(self, coefficients: &[f32]) -> Self {
             let mut sum = Self::splat(coefficients[0]);
             for &coefficient in &coefficients[1..] {
@@ -88,8 +89,9 @@ impl Lanes {
             sum
         }
 
-        /// For exponents up to zero. A NaN stays one. Below -60 the result is zero, which keeps
-        /// later products clear of subnormal numbers: some CPUs are very slow with those.
+        /// Returns the exponential, for exponents up to zero. A NaN stays one. Below -60 the result is
+        /// zero, which keeps later products clear of subnormal numbers: some CPUs are very slow with
+        /// those.
         pub fn exp(self) -> Self {
             // ln 2 in two parts, of which the first times a small integer is exact.
             const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];

@@ -52,7 +52,7 @@ pub fn layer_norm(input: &Tensor, weight: &Tensor, bias: &Tensor, epsilon: f64) 
 struct Norm {
     input: Matrix,
     weight: Matrix,
-    /// Per row, the mean and one over the deviation.
+    /// Each row has its mean and one over its deviation here.
     moments: Matrix,
     width: usize,
 }

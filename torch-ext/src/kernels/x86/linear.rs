@@ -89,7 +89,7 @@ pub fn bias_gradient(sum: &Tensor, mode: Sum, gradient: &Tensor) -> Option<()> {
     Some(())
 }
 
-/// For these vectors of each row.
+/// Puts the sum of all rows into `sum`, for just these vectors of each row.
 #[target_feature(enable = "avx2,fma")]
 unsafe fn add_rows(sum: Matrix, mode: Sum, from: Matrix, rows: usize, vectors: Range<usize>) {
     // Few enough for the CPU to prefetch each as a stream of its own.

@@ -23,7 +23,7 @@ use tch::Tensor;
 use super::backward;
 use crate::ffi;
 
-/// Whether the CPU has the instructions, and all these are f32, in its memory and not empty.
+/// Returns whether the CPU has the instructions, and all these are f32, in its memory and not empty.
 fn serves<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
     // SAFETY: the tensor is live.
     let fits = |tensor: &Tensor| unsafe { ffi::baton_is_dense_cpu_f32(tensor.as_ptr()) };
@@ -34,13 +34,13 @@ fn empty(shape: &[i64]) -> Tensor {
     Tensor::empty(shape, tch::kind::FLOAT_CPU)
 }
 
-/// The number of rows of `[.., width]`, and the width. A scalar is one row of one.
+/// Returns the number of rows of `[.., width]`, and the width. A scalar is one row of one.
 fn rows_and_width(shape: &[i64]) -> (usize, usize) {
     let (&width, leading) = shape.split_last().unwrap_or((&1, &[]));
     (leading.iter().product::<i64>() as usize, width as usize)
 }
 
-/// A matrix in memory. One of its steps is 1.
+/// This is a matrix in memory. One of its steps is 1.
 #[derive(Clone, Copy)]
 struct Matrix {
     data: *mut f32,
@@ -52,7 +52,7 @@ struct Matrix {
 unsafe impl Sync for Matrix {}
 
 impl Matrix {
-    /// The data of a contiguous tensor, in rows of this width.
+    /// Views the data of a contiguous tensor, in rows of this width.
     fn of(tensor: &Tensor, width: usize) -> Self {
         Self::dense(tensor.data_ptr().cast(), width)
     }
@@ -67,7 +67,7 @@ impl Matrix {
         Self { data: self.data, row_step: self.column_step, column_step: self.row_step }
     }
 
-    /// The part that starts at this element.
+    /// Returns the part that starts at this element.
     #[inline(always)]
     fn at(self, row: usize, column: usize) -> Self {
         Self {
@@ -76,7 +76,7 @@ impl Matrix {
         }
     }
 
-    /// In a matrix whose rows are contiguous.
+    /// Returns the address of an element, in a matrix whose rows are contiguous.
     #[inline(always)]
     fn address(self, row: usize, column: usize) -> *mut f32 {
         self.data.wrapping_add(row * self.row_step + column)

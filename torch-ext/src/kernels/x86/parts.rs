@@ -8,7 +8,8 @@ use crate::ffi;
 /// Fewer operations than this are not worth waking a thread for.
 const LEAST_OPERATIONS: usize = 1 << 18;
 
-/// The items `0..total`, in parts whose bounds depend on the sizes and the thread count alone.
+/// This cuts the items `0..total` into parts whose bounds depend on the sizes and the thread count
+/// alone.
 #[derive(Clone, Copy)]
 pub struct Parts {
     pub count: usize,
@@ -16,7 +17,7 @@ pub struct Parts {
 }
 
 impl Parts {
-    /// No part is empty.
+    /// Cuts the items into as many parts as are worthwhile. No part is empty.
     pub fn new(total: usize, operations_per_item: usize) -> Self {
         let worthwhile = (total.saturating_mul(operations_per_item) / LEAST_OPERATIONS).min(total);
         Self { count: worthwhile.clamp(1, tch::get_num_threads() as usize), total }

@@ -12,7 +12,7 @@ pub struct Operands {
 }
 
 impl Operands {
-    /// From this column on.
+    /// Returns the operands from this column on.
     pub fn at(self, column: usize) -> Self {
         let [queries, keys, values] =
             [self.queries, self.keys, self.values].map(|matrix| matrix.at(0, column));
@@ -22,19 +22,19 @@ impl Operands {
 
 pub struct Block<'a> {
     pub inputs: Operands,
-    /// The head's width, in whole vectors' worth of floats.
+    /// This is the head's width in floats, which fill whole vectors.
     pub head: usize,
-    /// Row numbers.
+    /// The queries and the keys are listed by their row numbers.
     pub queries: &'a [usize],
     pub keys: &'a [usize],
-    /// `[queries, keys]`.
+    /// The factors on the probabilities are `[queries, keys]`.
     pub factors: Option<Matrix>,
-    /// Each `[queries, keys]`, with rows that are filled up to whole vectors.
+    /// Each scratch matrix is `[queries, keys]`, with rows that are filled up to whole vectors.
     pub scratch: [Matrix; 2],
 }
 
 impl Block<'_> {
-    /// Adds to the queries' rows of `output`.
+    /// Adds the attention's result to the queries' rows of `output`.
     #[target_feature(enable = "avx2,fma")]
     pub unsafe fn forward(&self, output: Matrix) {
         let weights = self.probabilities();
@@ -42,7 +42,7 @@ impl Block<'_> {
         add_mixtures((output, self.queries), weights, (self.inputs.values, self.keys), self.head);
     }
 
-    /// From the output's `gradient`, adds to those of the inputs.
+    /// Adds to the gradients of the inputs, given the output's `gradient`.
     #[target_feature(enable = "avx2,fma")]
     pub unsafe fn backward(&self, gradient: Matrix, to: Operands) {
         let &Self { inputs, head, queries, keys, .. } = self;
@@ -105,7 +105,7 @@ impl Block<'_> {
         Lanes::splat((self.head as f32).sqrt().recip())
     }
 
-    /// The first column of each vector in a row of scratch.
+    /// Yields the first column of each vector in a row of scratch.
     #[inline(always)]
     fn vectors(&self) -> impl Iterator<Item = usize> {
         (0..self.keys.len().div_ceil(LANES)).map(|vector| vector * LANES)

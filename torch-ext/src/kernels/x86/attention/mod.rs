@@ -1,4 +1,4 @@
-//! Attention within groups of rows, read and written where they lie.
+//! Attention within each attention group's rows, read and written where they lie.
 //!
 //! Nothing is saved but the inputs: the backward pass works the probabilities out again.
 
@@ -13,7 +13,7 @@ use tch::Tensor;
 use super::lanes::LANES;
 use super::parts::Parts;
 use super::{Matrix, backward, empty, rows_and_width, serves};
-use crate::kernels::{Group, Projections, with_last};
+use crate::kernels::{AttentionGroup, Projections, with_last};
 
 /// The scores of this many queries are held at once.
 const MOST_QUERIES: usize = 60;
@@ -22,7 +22,7 @@ pub fn attention(
     projections: Projections<&Tensor>,
     heads: i64,
     factors: Option<&Tensor>,
-    groups: impl FnOnce() -> Vec<Group>,
+    groups: impl FnOnce() -> Vec<AttentionGroup>,
 ) -> Option<Tensor> {
     let inputs = match &projections {
         Projections::Joined(joined) => std::slice::from_ref(joined),
@@ -56,17 +56,17 @@ pub fn attention(
     Some(output)
 }
 
-/// Arguments that were checked against each other.
+/// A job holds arguments that were checked against each other.
 struct Job {
-    /// One or three, contiguous.
+    /// There are one or three inputs, all contiguous.
     inputs: Vec<Tensor>,
     factors: Option<Tensor>,
-    groups: Vec<Group>,
+    groups: Vec<AttentionGroup>,
     heads: usize,
     head: usize,
-    /// The most queries and the most keys in a group.
+    /// These are the most queries and the most keys in an attention group.
     most: [usize; 2],
-    /// Of a query and a key that it sees.
+    /// This counts the pairs of a query and a key that it sees.
     pairs: usize,
 }
 
@@ -75,14 +75,14 @@ impl Job {
         inputs: &[Tensor],
         [heads, head]: [usize; 2],
         factors: Option<&Tensor>,
-        groups: Vec<Group>,
+        groups: Vec<AttentionGroup>,
     ) -> Self {
         let sizes: Vec<_> = inputs.iter().map(|input| rows_and_width(&input.size())).collect();
         let fits = |&(_, width): &(usize, usize)| width * sizes.len() == 3 * heads * head;
         assert!(sizes.iter().all(fits), "rows of {sizes:?} are not made of {heads} heads");
         let key_rows = sizes.iter().rev().take(2).map(|size| size.0).min().unwrap_or(0);
         let (mut most, mut pairs) = ([0, 0], 0);
-        for Group { queries, keys } in &groups {
+        for AttentionGroup { queries, keys } in &groups {
             let within =
                 queries.iter().all(|row| row < sizes[0].0) && keys.iter().all(|row| row < key_rows);
             let [queries, keys] = [queries, keys].map(|rows| rows.iter().count());
@@ -96,22 +96,15 @@ impl Job {
             );
         }
         let inputs = inputs.iter().map(Tensor::detach).collect();
-        Self {
-            inputs,
-            factors: factors.map(|factors| factors.detach().contiguous()),
-            groups,
-            heads,
-            head,
-            most,
-            pairs,
-        }
+        let factors = factors.map(|factors| factors.detach().contiguous());
+        Self { inputs, factors, groups, heads, head, most, pairs }
     }
 
     fn width(&self) -> usize {
         self.heads * self.head
     }
 
-    /// Of the inputs, or of tensors shaped like them.
+    /// Returns the operands in the inputs, or in tensors shaped like them.
     fn operands(&self, tensors: &[Tensor]) -> Operands {
         let [queries, keys, values] = [0, 1, 2].map(|part| match tensors {
             [joined] => Matrix::of(joined, 3 * self.width()).at(0, part * self.width()),
@@ -120,8 +113,8 @@ impl Job {
         Operands { queries, keys, values }
     }
 
-    /// Gives `body` each block with its head's first column. Threads share out the heads, so no
-    /// two write to one place, and every sum is taken in the groups' order.
+    /// Gives `body` each block with its head's first column. Threads share out the heads, so no two
+    /// write to one place, and every sum is taken in the attention groups' order.
     fn for_each_block(&self, body: impl Fn(&Block, usize) + Sync) {
         let &Self { ref groups, heads, head, most: [most_queries, most_keys], .. } = self;
         let parts = Parts::new(heads, 4 * self.pairs * head);

@@ -3,15 +3,15 @@
 use crate::kernels::x86::Matrix;
 use crate::kernels::x86::lanes::{LANES, Lanes};
 
-/// Some rows of a matrix.
+/// This is a matrix with the numbers of some of its rows.
 pub type Listed<'a> = (Matrix, &'a [usize]);
 
 /// Three rows of four vectors take 12 of the 16 registers.
 const ROWS: usize = 3;
 const ACROSS: usize = 4;
 
-/// `to[i][j]` becomes the dot product of `left[i]` and `right[j]`, over `width` columns. Each row
-/// of `to` is written up to a multiple of four.
+/// Sets `to[i][j]` to the dot product of `left[i]` and `right[j]`, over `width` columns. Each row of
+/// `to` is written up to a multiple of four.
 #[target_feature(enable = "avx2,fma")]
 pub unsafe fn dots(to: Matrix, (left, rows): Listed, right: Listed, width: usize) {
     for (chunk, rows) in rows.chunks(ROWS).enumerate() {
@@ -85,7 +85,7 @@ unsafe fn mix_rows<const R: usize>(
     }
 }
 
-/// `R` rows of `N` vectors.
+/// Adds the mixtures for `R` rows of `N` vectors.
 #[inline(always)]
 unsafe fn mix<const R: usize, const N: usize>(
     to: Matrix,

@@ -20,10 +20,11 @@ use crate::memory::uncharged;
 /// A packed block of the right operand is at most this deep and wide, to stay in the L2 cache.
 const DEPTH: usize = 768;
 const WIDTH: usize = 64;
-/// The most rows of the left operand that one packed block is used for.
+/// One packed block is used for at most this many rows of the left operand.
 const HEIGHT: usize = 128 * ROWS;
 
-/// `output = addend + left * right`. The rows of `output` and of `addend` are contiguous.
+/// A product describes `output = addend + left * right`. The rows of `output` and of `addend` are
+/// contiguous.
 #[derive(Clone, Copy)]
 pub struct Product {
     pub rows: usize,
@@ -31,13 +32,14 @@ pub struct Product {
     pub columns: usize,
     pub left: Matrix,
     pub right: Matrix,
-    /// It may be `output` itself, or one row with a `row_step` of zero.
+    /// The addend may be `output` itself, or one row with a `row_step` of zero.
     pub addend: Option<Matrix>,
     pub output: Matrix,
 }
 
 impl Product {
-    /// No size is zero. The result has the same bits for any number of threads.
+    /// Computes the product, in which no size may be zero. The result has the same bits for any number
+    /// of threads.
     pub unsafe fn run(self) {
         static USES_AVX512: LazyLock<bool> = LazyLock::new(|| {
             // SAFETY: the CPU has the instructions.
@@ -74,15 +76,15 @@ impl Product {
         self.left.column_step != 1
     }
 
-    /// The room for a block of the right operand and for one of the left, in whole cache lines. It
-    /// grows with every size, so a plan for the largest shapes holds for all.
+    /// Returns the room for a block of the right operand and for one of the left, in whole cache lines.
+    /// It grows with every size, so a plan for the largest shapes holds for all.
     fn packed_floats(&self) -> [usize; 2] {
         let depth = self.depth.min(DEPTH).next_multiple_of(16);
         let rows = if self.packs_left() { self.rows.min(HEIGHT).next_multiple_of(ROWS) } else { 0 };
         [depth * WIDTH, depth * rows]
     }
 
-    /// The product that gives one rectangle of the output.
+    /// Returns the product that gives one rectangle of the output.
     #[inline(always)]
     fn part(&self, [top, side]: [usize; 2], [rows, columns]: [usize; 2]) -> Self {
         Self {
@@ -133,8 +135,8 @@ impl Product {
     }
 }
 
-/// Whether the kernel gives the bits of AVX2's, on whole and ragged tiles, for both layouts of the
-/// left operand, and with and without an addend. If not, it says so.
+/// Returns whether the kernel gives the bits of AVX2's, on whole and ragged tiles, for both layouts of
+/// the left operand, and with and without an addend. If not, it says so.
 unsafe fn agrees_with_avx2<K: Kernel>() -> bool {
     let (rows, depth, columns) = (2 * ROWS + 1, 37, WIDTH + 19);
     let wave = |count: usize| Vec::from_iter((0..count).map(|index| (1.7 * index as f32).sin()));

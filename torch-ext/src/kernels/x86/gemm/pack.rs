@@ -9,11 +9,11 @@ use super::Matrix;
 use super::tile::{Kernel, ROWS};
 use crate::kernels::x86::lanes::LANES;
 
-/// Rows of a source that are read side by side. Their step is often a multiple of the page size,
+/// This many rows of a source are read side by side. Their step is often a multiple of the page size,
 /// so that more would evict each other from the L1 cache.
 const STREAMS: usize = 8;
 
-/// Panels of [`ROWS`] rows, from a source whose columns are contiguous.
+/// Packs panels of [`ROWS`] rows, from a source whose columns are contiguous.
 #[inline(always)]
 pub unsafe fn left(source: Matrix, rows: usize, depth: usize, to: *mut f32) -> Matrix {
     let (source, packed) =
@@ -40,7 +40,7 @@ pub unsafe fn left(source: Matrix, rows: usize, depth: usize, to: *mut f32) -> M
     packed
 }
 
-/// Panels of the kernel's columns. The last is filled up with zeros.
+/// Packs panels of the kernel's columns. The last is filled up with zeros.
 #[inline(always)]
 pub unsafe fn right<K: Kernel>(
     source: Matrix,
@@ -88,7 +88,7 @@ pub unsafe fn right<K: Kernel>(
     packed
 }
 
-/// From 8 rows of 4 to 4 rows of 8.
+/// Transposes 8 rows of 4 into 4 rows of 8.
 #[inline(always)]
 unsafe fn transpose(from: Matrix, to: Matrix) {
     let mut rows = [_mm256_setzero_ps(); 4];

@@ -8,7 +8,7 @@ use crate::device::set_kernel_threads;
 use crate::kernels::tests::{assert_close, noise};
 use crate::kernels::x86::serves;
 
-/// The tile of AVX-512 in the instructions of AVX2, so that every CPU tests its geometry.
+/// This is the tile of AVX-512 in the instructions of AVX2, so that every CPU tests its geometry.
 struct Wide;
 
 impl Kernel for Wide {
@@ -54,7 +54,7 @@ fn every_tile_layout_and_thread_count_gives_the_same_product() {
     }
 }
 
-/// Forgets the last step of every sum.
+/// This kernel forgets the last step of every sum.
 struct Faulty;
 
 impl Kernel for Faulty {

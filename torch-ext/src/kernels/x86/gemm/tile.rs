@@ -4,23 +4,24 @@ use std::arch::x86_64::*;
 
 use super::{Matrix, Product};
 
-/// Of a tile.
+/// A tile has this many rows.
 pub const ROWS: usize = 6;
-/// Floats in a cache line.
+/// A cache line holds this many floats.
 const LINE: usize = 16;
-/// Steps of depth for each line that is fetched ahead.
+/// One line is fetched ahead for every so many steps of depth.
 const STEPS_PER_FETCH: usize = 8;
 
-/// One instruction set's tile.
+/// A kernel multiplies with one instruction set's tile.
 pub trait Kernel {
-    /// Of a tile.
+    /// The kernel's tile has this many columns.
     const COLUMNS: usize;
 
-    /// The right operand of `block` is packed, and the left one is packed or has contiguous rows.
+    /// Multiplies a block whose right operand is packed, and whose left one is packed or has contiguous
+    /// rows.
     unsafe fn multiply(block: &Product, next: Lookahead);
 }
 
-/// Its sums take 12 of the 16 registers.
+/// The AVX2 kernel's sums take 12 of the 16 registers.
 pub struct Avx2;
 
 impl Kernel for Avx2 {
@@ -33,7 +34,7 @@ impl Kernel for Avx2 {
     }
 }
 
-/// Its sums take 24 of the 32 registers.
+/// The AVX-512 kernel's sums take 24 of the 32 registers.
 pub struct Avx512;
 
 impl Kernel for Avx512 {
@@ -45,7 +46,7 @@ impl Kernel for Avx512 {
     }
 }
 
-/// A register of floats, laid out like an array of them.
+/// A vector is a register of floats, laid out like an array of them.
 pub trait Vector: Copy {
     const LANES: usize = size_of::<Self>() / size_of::<f32>();
     unsafe fn splat(value: f32) -> Self;
@@ -77,9 +78,9 @@ macro_rules! vector {
 vector!(__m256, _mm256_set1_ps, _mm256_add_ps, _mm256_fmadd_ps);
 vector!(__m512, _mm512_set1_ps, _mm512_add_ps, _mm512_fmadd_ps);
 
-/// Fetches a block into the L2 cache, a line at a time, without waiting for it.
+/// A lookahead fetches a block into the L2 cache, a line at a time, without waiting for it.
 pub struct Lookahead {
-    /// Its contiguous runs that are still to come, as rows.
+    /// These are the block's contiguous runs that are still to come, as rows.
     runs: Matrix,
     count: usize,
     length: usize,
@@ -107,7 +108,7 @@ impl Lookahead {
     }
 }
 
-/// With tiles that are `N` vectors wide.
+/// Multiplies a block with tiles that are `N` vectors wide.
 #[inline(always)]
 pub unsafe fn in_tiles<V: Vector, const N: usize>(block: &Product, mut next: Lookahead) {
     for top in (0..block.rows).step_by(ROWS) {
@@ -123,7 +124,7 @@ pub unsafe fn in_tiles<V: Vector, const N: usize>(block: &Product, mut next: Loo
     }
 }
 
-/// One row of tiles, `R` high.
+/// Multiplies one row of tiles, `R` high.
 #[inline(always)]
 unsafe fn strip_of<V: Vector, const N: usize, const R: usize>(
     strip: Product,

@@ -1,0 +1,147 @@
+//! Describes FrozenInTime without data or weights, which is all that planning and benchmarking need.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use baton_data::{Dataset, Source, Split, Tokenizer, TokenizerFile, model_file};
+use baton_runtime::Model;
+use baton_stages::frozen_in_time;
+use baton_torch_ext::random;
+use baton_trainer::setup::scatter;
+use baton_trainer::{Example, Job, Workload, bad_input};
+use tch::{Kind, Tensor};
+
+use super::config::{FREEZE, FrozenInTimeConfig, LoaderConfig, TEXT_MODEL};
+use crate::model::Tokens;
+
+pub struct Architecture<'a> {
+    pub job: &'a Job,
+    pub settings: &'a FrozenInTimeConfig,
+    pub sizes: frozen_in_time::Config,
+    /// This is the text model's `config.json`.
+    pub text_config: PathBuf,
+}
+
+impl<'a> Architecture<'a> {
+    pub fn open(job: &'a Job) -> Result<Self> {
+        let settings = FrozenInTimeConfig::of(job)?;
+        let text_config = model_file(&settings.text.model, "config.json")
+            .map_err(|error| job.fault(TEXT_MODEL, error))?;
+        let mut sizes = settings.model.clone();
+        settings.text.size(&mut sizes.text, &text_config)?;
+        Ok(Self { job, settings, sizes, text_config })
+    }
+
+    pub fn model(&self) -> Result<Model> {
+        let mut model = frozen_in_time::model(&self.sizes)
+            .map_err(|error| self.job.fault(TEXT_MODEL, error))?;
+        for group in &self.settings.freeze {
+            model.freeze(group).map_err(|error| self.job.fault(FREEZE, error))?;
+        }
+        Ok(model)
+    }
+
+    pub fn tower(&self, tower: frozen_in_time::Tower) -> Result<Model> {
+        frozen_in_time::tower(&self.sizes, tower).map_err(|error| self.job.fault(TEXT_MODEL, error))
+    }
+
+    pub fn tokenizer_file(&self) -> Result<TokenizerFile> {
+        TokenizerFile::of_model(&self.settings.text.model)
+            .map_err(|error| self.job.fault(TEXT_MODEL, error))
+    }
+
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        let text = &self.sizes.text;
+        let tokenizer = Tokenizer::new(&self.tokenizer_file()?, text.max_tokens as usize)?;
+        let (tokens, rows) = (tokenizer.vocabulary_size(), text.vocabulary);
+        if tokens as i64 > rows {
+            let fault =
+                format!("its tokenizer has {tokens} tokens, but its `vocab_size` is {rows}");
+            return Err(self.job.fault(TEXT_MODEL, fault));
+        }
+        Ok(tokenizer)
+    }
+
+    /// Describes one update, of no more than `samples`.
+    pub fn training(&self, tokens: &Tokens, samples: usize) -> Result<Workload> {
+        let counts = [self.job.pipeline.micro_batches, samples, 1];
+        self.workload(frozen_in_time::TRAIN, &self.settings.training, counts, tokens)
+    }
+
+    /// Describes one call's micro-batches, of no more than `samples`. Without an inference loader,
+    /// they have the shapes of training.
+    pub fn inference(
+        &self,
+        tokens: &Tokens,
+        samples: usize,
+        captions_per_clip: usize,
+    ) -> Result<Workload> {
+        let (settings, pipeline) = (self.settings, &self.job.pipeline);
+        let loader = settings.inference.as_ref().unwrap_or(&settings.training);
+        // Each window of a clip is a row.
+        let samples = if loader.window_stride.is_some() { usize::MAX } else { samples };
+        let counts = [pipeline.inference_micro_batches_per_call, samples, captions_per_clip];
+        self.workload(frozen_in_time::EMBED, loader, counts, tokens)
+    }
+
+    fn workload(
+        &self,
+        graph: &'static str,
+        loader: &LoaderConfig,
+        [micro_batches, samples, captions_per_clip]: [usize; 3],
+        tokens: &Tokens,
+    ) -> Result<Workload> {
+        let (longest, vocabulary) =
+            (self.sizes.text.max_tokens as usize, self.sizes.text.vocabulary as usize);
+        let tokens = tokens.clone().unwrap_or(longest..=longest);
+        if *tokens.end() > longest {
+            return Err(bad_input!(
+                "--caption-tokens goes up to {}, but `max_length` is {longest}",
+                tokens.end()
+            ));
+        }
+        let rows = loader.batch_size.min(samples);
+        let side = self.sizes.video.image_size;
+        let shape = [rows as i64, loader.frames as i64, 3, side, side];
+        let kind = match (graph, loader.transform.split) {
+            (frozen_in_time::TRAIN, Split::Training) => Kind::Uint8,
+            _ => Kind::Float,
+        };
+        let (low, high) = if kind == Kind::Uint8 { (0.0, 256.0) } else { (-2.0, 2.0) };
+        let generate = move |example: Example| {
+            let number = if let Example::Typical(number) = example { number } else { 0 };
+            let captions = rows * captions_per_clip;
+            let caption = |index: usize| {
+                let length = match example {
+                    Example::Largest => longest,
+                    Example::Typical(_) => tokens.start() + scatter(index, tokens.clone().count()),
+                };
+                let id = |position: usize| scatter(index * longest + position, vocabulary) as u32;
+                (0..length).map(id).collect()
+            };
+            let captions: Vec<_> =
+                (number * captions..(number + 1) * captions).map(caption).collect();
+            let clips = Tensor::f_empty(shape, tch::kind::FLOAT_CPU)?;
+            let clips = random::uniform(clips, number as u64, low, high)?.f_to_kind(kind)?;
+            Ok(frozen_in_time::batch(&captions, clips)?)
+        };
+        let input_bytes = kind.elt_size_in_bytes() as u64 * shape.iter().product::<i64>() as u64;
+        let micro_batches = micro_batches.min(samples.div_ceil(rows));
+        Ok(Workload::new(graph, [micro_batches, rows], input_bytes, generate))
+    }
+}
+
+/// Returns the most captions that a clip of the validation set has. It is `None` if only the set
+/// could say, and the set is absent.
+pub fn captions_per_clip(settings: &FrozenInTimeConfig) -> Option<usize> {
+    let Some(loader) = &settings.inference else { return Some(1) };
+    match &loader.source {
+        Source::WebVid { .. } | Source::Synthetic => Some(1),
+        Source::MsrVtt { cut, .. } if cut == "jsfusion" => Some(1),
+        source => Some(most_captions(&Dataset::open(source, loader.split).ok()?)),
+    }
+}
+
+pub fn most_captions(dataset: &Dataset) -> usize {
+    (0..dataset.len()).map(|item| dataset.captions(item).len()).max().unwrap_or(1)
+}

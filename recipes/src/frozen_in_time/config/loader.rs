@@ -1,0 +1,217 @@
+//! Reads the video-text loaders of the `data_loader` block.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use baton_data::{ColourJitter, Dataset, Loading, Source, Split, Transform};
+use baton_stages::frozen_in_time::VideoConfig;
+use baton_trainer::config::{NOT_NEGATIVE, POSITIVE, SHARE, Section, as_count};
+
+use super::Dialect;
+
+const MAX_BATCH_SIZE: usize = 65536;
+pub const MAX_FRAME_SIDE: usize = 4096;
+pub const MAX_FRAMES: usize = 1024;
+
+const SPLITS: [(&str, Split); 5] = [
+    ("training", Split::Training),
+    ("inference", Split::Inference),
+    ("train", Split::Training),
+    ("val", Split::Inference),
+    ("test", Split::Inference),
+];
+
+#[derive(Debug, Clone)]
+pub struct LoaderConfig {
+    /// This is the dotted path of the loader's block.
+    pub key: String,
+    pub source: Source,
+    /// These are the keys that name folders, with their values.
+    pub folders: Vec<(String, PathBuf)>,
+    /// The loader reads this part of the dataset.
+    pub split: Split,
+    /// It decides how frames and captions are picked.
+    pub sampling: Split,
+    pub window_stride: Option<NonZeroUsize>,
+    subsample: f64,
+    pub shuffle: bool,
+    pub workers: usize,
+    pub batch_size: usize,
+    pub frames: usize,
+    pub loading: Loading,
+    pub transform: Transform,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Layout {
+    WebVid,
+    MsrVtt,
+    Manifest,
+    Synthetic,
+}
+
+impl LoaderConfig {
+    pub fn subsampled(&self, dataset: Dataset, seed: u64) -> Dataset {
+        if self.subsample < 1.0 { dataset.subsample(self.subsample, seed) } else { dataset }
+    }
+
+    /// Tells whether each micro-batch but an epoch's last holds a multiple of `run` rows.
+    pub fn has_whole_runs(&self, run: usize) -> bool {
+        let leaves_files_out = self.sampling == Split::Inference && self.loading == Loading::Lax;
+        self.batch_size.is_multiple_of(run) && !leaves_files_out
+    }
+
+    /// Reads the training loader, and the inference loader if there is one.
+    pub fn read_both(
+        root: &Section,
+        dialect: Dialect,
+        model: &VideoConfig,
+    ) -> (Self, Option<Self>) {
+        let loaders = root.section_or_list_of_one("data_loader");
+        loaders.choice("type", &[("TextVideoDataLoader", ())]);
+        let name = if dialect == Dialect::Original { "args" } else { "training" };
+        let block = loaders.section(name);
+        let mut training = Self::read(&block, &loaders.path_of(name), Split::Training, model);
+        let validation_batch = block.count("val_batch_size", 1..=MAX_BATCH_SIZE);
+        // The original validates on another split of its training set, which a manifest lacks.
+        let has_splits = !matches!(training.source, Source::Manifest { .. });
+        let inference = match loaders.value("inference") {
+            Some(_) => {
+                let (block, key) = (loaders.section("inference"), loaders.path_of("inference"));
+                Some(Self::read(&block, &key, Split::Inference, model))
+            }
+            None if dialect == Dialect::Original && has_splits => {
+                let mut loader = training.clone();
+                [loader.split, loader.sampling, loader.transform.split] = [Split::Inference; 3];
+                loader.batch_size = validation_batch.unwrap_or(loader.batch_size);
+                Some(loader)
+            }
+            None => None,
+        };
+        let validates_too = inference.as_ref().is_some_and(|it| it.key == training.key);
+        if !validates_too {
+            block.without_effect(&["val_batch_size"]);
+        }
+        if training.window_stride.take().is_some() && !validates_too {
+            let key = format!("{}.sliding_window_stride", training.key);
+            root.fault(&key, "must be -1: only inference has windows");
+        }
+        (training, inference)
+    }
+
+    /// Reads one loader. `role` is what it is used for, which is also its `split` unless it names
+    /// another.
+    fn read(block: &Section, key: &str, role: Split, model: &VideoConfig) -> Self {
+        block.require(&["dataset_name", "batch_size"]);
+        block.without_effect(&["reader", "prefetch_factor"]);
+        block.section("text_params").without_effect(&["model", "input", "caption_sample"]);
+        let expected = "a whole number from 1, or -1 for no windows";
+        let window_stride =
+            block.parsed("sliding_window_stride", expected, |value| match value.as_i64() {
+                Some(-1) => Some(None),
+                _ => NonZeroUsize::new(as_count(value)?).map(Some),
+            });
+        let subsample = block.number("subsample", POSITIVE).unwrap_or(1.0);
+        if subsample > 1.0 {
+            block.without_effect(&["subsample"]);
+        }
+        if role == Split::Inference {
+            block.without_effect(&["shuffle"]);
+        }
+        let video = block.section("video_params");
+        video.without_effect(&["stride", "extraction_fps", "extraction_res"]);
+        let frames = video.count("num_frames", 1..=MAX_FRAMES).unwrap_or(model.max_frames as usize);
+        if frames as i64 > model.max_frames {
+            let most =
+                format!("`arch.args.video_params.num_frames`, which is {}", model.max_frames);
+            video.fault("num_frames", format!("is {frames}, and must be at most {most}"));
+        }
+        let transforms = block.section("tsfm_params");
+        for section in [&video, &transforms] {
+            let size = section.count("input_res", 1..=MAX_FRAME_SIDE);
+            if size.is_some_and(|size| size as i64 != model.image_size) {
+                let wanted =
+                    format!("`arch.args.video_params.img_size`, which is {}", model.image_size);
+                section.fault("input_res", format!("must equal {wanted}"));
+            }
+        }
+        let split = block.choice("split", &SPLITS).unwrap_or(role);
+        let (source, folders) = read_source(block);
+        let loadings = [("strict", Loading::Strict), ("lax", Loading::Lax)];
+        Self {
+            key: key.to_owned(),
+            source,
+            folders,
+            split,
+            sampling: if role == Split::Inference { role } else { split },
+            window_stride: window_stride.flatten(),
+            subsample,
+            shuffle: block.flag("shuffle").unwrap_or(true) && role == Split::Training,
+            workers: block.count("num_workers", 0..=4096).unwrap_or(1),
+            batch_size: block.count("batch_size", 1..=MAX_BATCH_SIZE).unwrap_or(1),
+            frames,
+            loading: video.choice("loading", &loadings).unwrap_or(Loading::Strict),
+            transform: read_transform(
+                &transforms,
+                block.choice("tsfm_split", &SPLITS).unwrap_or(split),
+                model,
+            ),
+        }
+    }
+}
+
+fn read_source(block: &Section) -> (Source, Vec<(String, PathBuf)>) {
+    use Layout::*;
+    let layouts =
+        [("WebVid", WebVid), ("MSRVTT", MsrVtt), ("Manifest", Manifest), ("synthetic", Synthetic)];
+    let layout = block.choice("dataset_name", &layouts).unwrap_or(Synthetic);
+    let (needed, unused): (&[_], &[_]) = match layout {
+        WebVid | MsrVtt => (&["data_dir", "cut"], &["manifest"]),
+        Manifest => (&["manifest"], &["cut", "metadata_dir"]),
+        Synthetic => (&[], &["data_dir", "metadata_dir", "manifest", "cut"]),
+    };
+    block.require(needed);
+    block.without_effect(unused);
+    let mut folders = Vec::new();
+    let mut folder = |key| {
+        let path = block.path(key).filter(|_| !unused.contains(&key))?;
+        folders.push((block.path_of(key), path.clone()));
+        Some(path)
+    };
+    let data_dir = folder("data_dir").unwrap_or_else(|| ".".into());
+    let metadata_dir = folder("metadata_dir").unwrap_or_else(|| data_dir.clone());
+    let cut = || block.text("cut").unwrap_or_default();
+    let source = match layout {
+        WebVid => Source::WebVid { data_dir, metadata_dir, cut: cut() },
+        MsrVtt => Source::MsrVtt { data_dir, metadata_dir, cut: cut() },
+        Manifest => {
+            Source::Manifest { data_dir, manifest: block.path("manifest").unwrap_or_default() }
+        }
+        Synthetic => Source::Synthetic,
+    };
+    (source, folders)
+}
+
+fn read_transform(block: &Section, split: Split, model: &VideoConfig) -> Transform {
+    let mut transform = Transform::new(split, model.image_size as usize);
+    if let Some([least, most]) = block.numbers("randcrop_scale", SHARE) {
+        if least > most {
+            block.fault("randcrop_scale", "must give the smaller share first");
+        }
+        transform.randcrop_scale = (least, most);
+    }
+    let channels = |key, range| Some(block.numbers(key, range)?.map(|value| value as f32));
+    transform.center_crop =
+        block.count("center_crop", 1..=MAX_FRAME_SIDE).unwrap_or(transform.center_crop);
+    if let Some([brightness, saturation, hue]) = channels("color_jitter", NOT_NEGATIVE) {
+        if hue > 0.5 {
+            block
+                .fault("color_jitter", "is brightness, saturation and hue, and hue is at most 0.5");
+        }
+        transform.jitter = ColourJitter { brightness, saturation, hue };
+    }
+    transform.flip = block.flag("flip").unwrap_or(transform.flip);
+    transform.norm_mean = channels("norm_mean", f64::MIN..=f64::MAX).unwrap_or(transform.norm_mean);
+    transform.norm_std = channels("norm_std", POSITIVE).unwrap_or(transform.norm_std);
+    transform
+}

@@ -1,0 +1,328 @@
+//! Reads the blocks that describe FrozenInTime and its data.
+
+mod dialect;
+mod loader;
+mod optimizer;
+mod recuts;
+#[cfg(test)]
+mod tests;
+
+use std::cell::RefCell;
+use std::num::NonZeroU32;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use baton_stages::frozen_in_time;
+use baton_stages::frozen_in_time::weights::Inflation;
+use baton_stages::frozen_in_time::{LossKind, Negatives, TextConfig, VideoConfig};
+use baton_stages::retrieval::{Metrics, Ties};
+use baton_trainer::config::{
+    BELOW_ONE, Notes, POSITIVE, SHARE, Section, TrainerConfig, as_choice, as_list, as_text,
+    read_document, refuse,
+};
+use baton_trainer::error::OrBadInput;
+use baton_trainer::{ConfigInput, Job, ParsedConfig};
+pub use dialect::Dialect;
+pub use loader::LoaderConfig;
+use loader::{MAX_FRAME_SIDE, MAX_FRAMES};
+use optimizer::OptimizerConfig;
+use tch::Kind;
+
+pub const NAME: &str = "FrozenInTime";
+pub const TEXT_MODEL: &str = "arch.args.text_params.model";
+pub const LOAD_CHECKPOINT: &str = "arch.args.load_checkpoint";
+pub const FREEZE: &str = "arch.args.freeze";
+pub const METRIC_GROUPS: [&str; 2] = ["t2v_metrics", "v2t_metrics"];
+/// The validation loss has this group and name among the metrics.
+pub const VALIDATION_LOSS: [&str; 2] = ["validation", "loss"];
+
+/// A resume does not warn of changes to these keys. Data may move, since its fingerprint is compared
+/// instead.
+const SAFE_TO_CHANGE: [&str; 11] = [
+    "arch.precision",
+    LOAD_CHECKPOINT,
+    "arch.args.load_temporal_fix",
+    "arch.args.video_params.pretrained",
+    "arch.args.video_params.weights",
+    "arch.args.text_params.pretrained",
+    TEXT_MODEL,
+    "val_batch_size",
+    "num_workers",
+    "data_dir",
+    "metadata_dir",
+];
+
+const MAX_WIDTH: usize = 65536;
+pub const MAX_LAYERS: usize = 512;
+const MAX_TOKENS: usize = 65536;
+
+/// Each `arch_config` has a patch size, and a ViT that `pretrained` loads by default.
+const BACKBONES: [(&str, (i64, &str)); 2] = [
+    ("base_patch16_224", (16, "google/vit-base-patch16-224")),
+    ("base_patch32_224", (32, "google/vit-base-patch32-224-in21k")),
+];
+
+#[derive(Debug)]
+pub struct FrozenInTimeConfig {
+    pub dialect: Dialect,
+    /// Its text tower is not sized yet: see [`TextParams::size`].
+    pub model: frozen_in_time::Config,
+    pub text: TextParams,
+    /// This is the hub name or the folder of the ViT to start from.
+    pub vit: Option<String>,
+    pub load_checkpoint: Option<PathBuf>,
+    pub inflation: Inflation,
+    pub freeze: Vec<String>,
+    precision: Kind,
+    pub training: LoaderConfig,
+    pub inference: Option<LoaderConfig>,
+    /// These are some of [`METRIC_GROUPS`].
+    pub metrics: Vec<&'static str>,
+    /// If validation has a loss, each of its batches has this many pairs.
+    pub validation_loss_pairs: Option<usize>,
+    pub ties: Ties,
+    pub optimizer: OptimizerConfig,
+    pub epochs: u64,
+    pub max_samples_per_epoch: usize,
+}
+
+#[derive(Debug)]
+pub struct TextParams {
+    /// This is a hub name or folder.
+    pub model: String,
+    pub pretrained: bool,
+    max_length: Option<usize>,
+    layers: Option<usize>,
+    dropout: Option<f64>,
+    attention_dropout: Option<f64>,
+}
+
+pub fn read(
+    ConfigInput { document, root, pipeline, .. }: ConfigInput,
+) -> Result<ParsedConfig, String> {
+    if let Some(loaders) = document["data_loader"].as_array().filter(|list| list.len() != 1) {
+        return Err(format!(
+            "`data_loader` is a list of {}, and Baton takes one loader. Keep one of them, or list their files in one `Manifest`",
+            loaders.len()
+        ));
+    }
+    let (dialect, block) = (Dialect::of(document), root.section("trainer"));
+    let mut settings = FrozenInTimeConfig::read(root, &block, dialect);
+    if let Some(devices) = dialect.read_devices(root) {
+        pipeline.spread(devices, settings.cut_batches(devices));
+    }
+    if let Negatives::RunInBatch(run) = settings.model.negatives
+        && settings.training.has_whole_runs(run.get() as usize)
+    {
+        settings.model.negatives = Negatives::RunInMicroBatch(run);
+    }
+    block.without_effect(&["run_name", "neptune"]);
+    let mut trainer = TrainerConfig::read(&block, &settings.metric_names());
+    trainer.save_period.get_or_insert(1);
+    trainer.init_val |= dialect == Dialect::Original && block.value("init_val").is_none();
+    trainer.max_failed_share =
+        block.number("max_failed_share", SHARE).unwrap_or(trainer.max_failed_share);
+    let mut parsed = ParsedConfig::new(trainer);
+    (parsed.precision, parsed.freeze_key) = (settings.precision, FREEZE);
+    parsed.training_paths.clone_from(&settings.training.folders);
+    parsed.shared_paths.extend(settings.inference.iter().flat_map(|loader| loader.folders.clone()));
+    parsed.first_checkpoint =
+        settings.load_checkpoint.clone().map(|path| (LOAD_CHECKPOINT.to_owned(), path));
+    let epochs = (!settings.optimizer.schedule.spans_the_run()).then_some("trainer.epochs");
+    let own_block = settings.inference.iter().filter(|loader| loader.key != settings.training.key);
+    let batch = own_block.map(|loader| format!("{}.batch_size", loader.key));
+    parsed.keys_safe_to_change =
+        SAFE_TO_CHANGE.into_iter().chain(epochs).map(String::from).chain(batch).collect();
+    Ok(parsed.with_model(settings))
+}
+
+impl FrozenInTimeConfig {
+    pub fn of(job: &Job) -> Result<&Self> {
+        job.model(NAME)
+    }
+
+    fn read(root: &Section, trainer: &Section, dialect: Dialect) -> Self {
+        let original = dialect == Dialect::Original;
+        let arch = root.section("arch");
+        arch.choice("type", &[("FrozenInTime", ())]);
+        let args = arch.section("args");
+        let mut model = frozen_in_time::Config::default();
+        let vit = read_video(&args.section("video_params"), &mut model.video);
+        model.projection_dim =
+            args.size("projection_dim", MAX_WIDTH).unwrap_or(model.projection_dim);
+        model.projects =
+            args.choice("projection", &[("minimal", true), ("", false)]).unwrap_or(true);
+        if !model.projects {
+            args.without_effect(&["projection_dim"]);
+            model.projection_dim = model.video.width;
+        }
+        if original {
+            model.text.epsilon = 1e-12;
+        }
+        read_loss(&root.section("loss"), &mut model, original);
+
+        let (training, inference) = LoaderConfig::read_both(root, dialect, &model.video);
+        model.video.planned_frames = training.frames as i64;
+        // Only training sends bytes.
+        model.video.norm_mean = training.transform.norm_mean;
+        model.video.norm_std = training.transform.norm_std;
+
+        let inflations = [
+            ("zeros", Inflation::Zeros),
+            ("interp", Inflation::Nearest),
+            ("bilinear", Inflation::Linear),
+        ];
+        let precisions = [
+            ("32.32", Kind::Float),
+            ("16.16", Kind::Half),
+            ("16.32", Kind::Half),
+            ("bf16", Kind::BFloat16),
+        ];
+        let metrics =
+            root.parsed("metrics", "a list of \"t2v_metrics\", \"v2t_metrics\" or both", |list| {
+                let group = |name: &_| as_choice(name, &METRIC_GROUPS.map(|group| (group, group)));
+                as_list(list, group).filter(|groups| !groups.is_empty())
+            });
+        let has_loss = original && model.loss == LossKind::NormSoftmax;
+        let own_validation = inference.as_ref().filter(|loader| loader.key == training.key);
+        let precision = if original { Kind::Float } else { Kind::Half };
+        let ties = [("averaged", Ties::Averaged), ("published", Ties::Published)];
+        trainer.require(&["epochs"]);
+        Self {
+            dialect,
+            validation_loss_pairs: has_loss
+                .then_some(own_validation.unwrap_or(&training).batch_size),
+            model,
+            text: TextParams::read(&args.section("text_params")),
+            vit,
+            load_checkpoint: args.path("load_checkpoint"),
+            inflation: args.choice("load_temporal_fix", &inflations).unwrap_or(Inflation::Zeros),
+            freeze: args
+                .parsed("freeze", "a list of groups", |list| as_list(list, as_text))
+                .unwrap_or_default(),
+            precision: arch.choice("precision", &precisions).unwrap_or(precision),
+            training,
+            inference,
+            metrics: metrics.unwrap_or(METRIC_GROUPS.into()),
+            ties: trainer.choice("ties", &ties).unwrap_or(Ties::Averaged),
+            optimizer: OptimizerConfig::read(root, dialect),
+            epochs: trainer.steps("epochs", 1).unwrap_or(1),
+            max_samples_per_epoch: trainer
+                .count("max_samples_per_epoch", 1..=usize::MAX)
+                .unwrap_or(usize::MAX),
+        }
+    }
+
+    /// Cuts the loaders' batches into as many equal micro-batches as they can have, up to `most`.
+    /// Returns how many a training batch has.
+    fn cut_batches(&mut self, most: usize) -> usize {
+        let cut = |loader: &mut LoaderConfig| {
+            let parts = (1..=most).rfind(|&parts| loader.batch_size.is_multiple_of(parts));
+            loader.batch_size /= parts.unwrap_or(1);
+            parts.unwrap_or(1)
+        };
+        self.inference.as_mut().map(cut);
+        cut(&mut self.training)
+    }
+
+    pub fn loaders(&self) -> impl Iterator<Item = &LoaderConfig> + Clone {
+        [&self.training].into_iter().chain(&self.inference)
+    }
+
+    /// Lists the figures that `trainer.monitor` may name.
+    fn metric_names(&self) -> Vec<String> {
+        let groups = self.metrics.iter();
+        let names = groups.flat_map(|group| Metrics::NAMES.map(|name| format!("{group}@{name}")));
+        names.chain(self.validation_loss_pairs.map(|_| VALIDATION_LOSS.join("@"))).collect()
+    }
+}
+
+impl TextParams {
+    fn read(block: &Section) -> Self {
+        block.without_effect(&["input"]);
+        Self {
+            model: block.expanded("model").unwrap_or_else(|| "distilbert-base-uncased".to_owned()),
+            pretrained: block.flag("pretrained").unwrap_or(true),
+            max_length: block.count("max_length", 3..=MAX_TOKENS),
+            layers: block.count("num_layers", 1..=MAX_LAYERS),
+            dropout: block.number("dropout", BELOW_ONE),
+            attention_dropout: block.number("attention_dropout", BELOW_ONE),
+        }
+    }
+
+    /// Sizes the tower from a DistilBERT's `config.json`, over which these parameters win.
+    pub fn size(&self, text: &mut TextConfig, file: &Path) -> Result<()> {
+        let document = read_document(file).or_bad_input()?;
+        let notes = RefCell::new(Notes::default());
+        let block = Section::root(&document, &notes);
+        block.choice("model_type", &[("distilbert", ())]);
+        block.choice("activation", &[("gelu", ())]);
+        text.vocabulary = block.size("vocab_size", 1 << 24).unwrap_or(text.vocabulary);
+        text.positions =
+            block.size("max_position_embeddings", MAX_TOKENS).unwrap_or(text.positions);
+        text.width = block.size("dim", MAX_WIDTH).unwrap_or(text.width);
+        text.hidden = block.size("hidden_dim", 4 * MAX_WIDTH).unwrap_or(text.hidden);
+        text.heads = block.size("n_heads", MAX_WIDTH).unwrap_or(text.heads);
+        text.layers =
+            self.layers.or(block.count("n_layers", 1..=MAX_LAYERS)).unwrap_or(text.layers);
+        text.dropout = self.dropout.or(block.number("dropout", BELOW_ONE)).unwrap_or(text.dropout);
+        let attention_dropout =
+            self.attention_dropout.or(block.number("attention_dropout", BELOW_ONE));
+        text.attention_dropout = attention_dropout.unwrap_or(text.attention_dropout);
+        text.max_tokens =
+            self.max_length.map_or(text.max_tokens.min(text.positions), |length| length as i64);
+        if text.max_tokens > text.positions {
+            let wanted = format!("`arch.args.text_params.max_length` ({})", text.max_tokens);
+            let problem = format!("is {}, which is less than {wanted}", text.positions);
+            block.fault("max_position_embeddings", problem);
+        }
+        // The file is Hugging Face's, and has many keys that say nothing about the tower.
+        block.without_effect(&block.keys());
+        drop(block);
+        refuse(file, &notes.into_inner().faults)
+    }
+}
+
+/// Returns the ViT to start from, if any.
+fn read_video(block: &Section, video: &mut VideoConfig) -> Option<String> {
+    block.without_effect(&["model", "vit_init"]);
+    block.choice("attention_style", &[("frozen-in-time", ())]);
+    let (patch_size, vit) = block.choice("arch_config", &BACKBONES).unwrap_or(BACKBONES[0].1);
+    video.patch_size = block.size("patch_size", MAX_FRAME_SIDE).unwrap_or(patch_size);
+    video.image_size = block.size("img_size", MAX_FRAME_SIDE).unwrap_or(video.image_size);
+    video.width = block.size("embed_dim", MAX_WIDTH).unwrap_or(video.width);
+    video.heads = block.size("num_heads", MAX_WIDTH).unwrap_or(video.heads);
+    video.layers = block.count("num_layers", 1..=MAX_LAYERS).unwrap_or(video.layers);
+    video.max_frames = block.size("num_frames", MAX_FRAMES).unwrap_or(video.max_frames);
+    let multiples = [
+        ("embed_dim", video.width, "num_heads", video.heads),
+        ("img_size", video.image_size, "patch_size", video.patch_size),
+    ];
+    for (whole_key, whole, part_key, part) in multiples {
+        if whole % part != 0 {
+            let problem = format!("is {whole}, and must be a multiple of `{part_key}` ({part})");
+            block.fault(whole_key, problem);
+        }
+    }
+    let time_inits = [("zeros", true), ("random", false), ("rand", false)];
+    video.zero_time_attention = block.choice("time_init", &time_inits).unwrap_or(true);
+    let weights = block.expanded("weights").unwrap_or_else(|| vit.to_owned());
+    block.flag("pretrained").unwrap_or(true).then_some(weights)
+}
+
+fn read_loss(block: &Section, model: &mut frozen_in_time::Config, original: bool) {
+    let kinds = [
+        ("CrossEntropy", (LossKind::CrossEntropy, 0.07)),
+        ("NormSoftmaxLoss", (LossKind::NormSoftmax, 0.05)),
+    ];
+    let (kind, temperature) =
+        block.choice("type", &kinds).unwrap_or(kinds[usize::from(original)].1);
+    let args = block.section("args");
+    let negatives = [("micro_batch", Negatives::MicroBatch), ("batch", Negatives::Batch)];
+    model.loss = kind;
+    model.temperature = args.number("temperature", POSITIVE).unwrap_or(temperature);
+    let run = |pairs: usize| NonZeroU32::new(pairs.try_into().ok()?).map(Negatives::RunInBatch);
+    model.negatives = args
+        .choice_or_count("negatives", &negatives, 2, run)
+        .unwrap_or(negatives[usize::from(original)].1);
+}

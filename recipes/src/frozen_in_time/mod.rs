@@ -1,0 +1,59 @@
+//! Trains FrozenInTime for video-text retrieval, and searches clips with it.
+
+mod architecture;
+mod check;
+mod clips;
+mod config;
+mod demo;
+mod embed;
+mod embedding;
+mod feed;
+mod first_weights;
+mod gallery;
+mod init;
+mod loading;
+mod matches;
+mod published_sizes;
+mod search;
+mod task;
+mod trained;
+
+use baton_stages::frozen_in_time::weights::published_names;
+use baton_trainer::Recipe;
+use baton_trainer::config::RateSchedule;
+use serde_json::{Value, json};
+
+use crate::model::{Embed, Model};
+
+pub const MODEL: Model = {
+    let mut recipe = Recipe::new(config::NAME, &["arch"], config::read, task::open);
+    recipe.manual = "docs/published.md";
+    recipe.kept_files = |_, run| {
+        let is_whole = task::KEPT_FILES.iter().all(|name| run.join(name).is_file());
+        Vec::from_iter(is_whole.then(|| (config::TEXT_MODEL.to_owned(), run.join("text"))))
+    };
+    Model {
+        commands: &[demo::COMMAND, init::COMMAND, search::index::COMMAND, search::COMMAND],
+        adapt_for_eval: trained::drop_training_set,
+        embed: Some(Embed { adapt: trained::drop_training_set, run: embed::run }),
+        check: Some(check::run),
+        draw_findings: gallery::draw,
+        // An index's lone text tower is none, and neither is an optimizer's state.
+        is_export: |file| {
+            let has = |tower| file.shapes().keys().any(|name| name.starts_with(tower));
+            has("text_model.") && has("video_model.")
+        },
+        // Its trainers wrap the names in prefixes.
+        export_names: |file| {
+            let is_own = file.shapes().keys().any(|name| name.contains("video_model."));
+            is_own.then(|| published_names(file))
+        },
+        ..Model::new(recipe, specimens, task::run_samples)
+    }
+};
+
+fn specimens() -> Vec<Value> {
+    let with_schedule =
+        |name| json!({"lr_scheduler": {"type": name}, "data_loader": {"inference": {}}});
+    RateSchedule::names().map(with_schedule).chain([json!({"n_gpu": 1})]).collect()
+}

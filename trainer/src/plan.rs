@@ -1,0 +1,120 @@
+//! Shows what a split would take, with no dataset and no weights.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+
+use anyhow::Result;
+use baton_runtime::{Plan, Span};
+use bytesize::ByteSize;
+use serde_json::{Value, json};
+
+use crate::job::{Job, Use};
+use crate::session::Outcome;
+use crate::setup::{Purpose, Setup, predicted_bytes};
+use crate::text::{counted, percent, table};
+use crate::timetable::TEXT_COLUMNS;
+use crate::{report, text};
+
+/// Shows a job's memory, speed and timetable, with no dataset and no weights. `html` also gets a page
+/// that draws them.
+pub fn plan(job: &Job, html: Option<&Path>) -> Result<Outcome> {
+    html.map_or(Ok(()), |file| report::check_target(file, "--html"))?;
+    let setup = Setup::of_spec(job, job.open(Use::Plan)?.spec()?, Purpose::Plan)?;
+    let plans = setup.checked_plans()?;
+    let mut outcome = describe(&setup, &plans)?;
+    outcome.text = format!("{}: {}", text::printable(&job.name), outcome.text);
+    if let Some(file) = html {
+        report::write_plan(file, &job.name, &setup.view(&plans)?)?;
+        outcome.text += &format!("\nWrote {}", file.display());
+    }
+    Ok(outcome)
+}
+
+pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
+    let (plan, work) = (&plans[0], &setup.workloads[0]);
+    let (timeline, idle_shares) = (plan.timeline(&setup.model), plan.idle_shares());
+    let mut devices =
+        Vec::from_iter(setup.devices(plans, None)?.iter().map(|device| json!(device)));
+    let heads = "device on parameters optimizer budget predicted busy idle layers recomputed";
+    let mut rows = vec![Vec::from_iter(heads.split(' ').map(String::from))];
+    let groups = setup.split.placement.groups(&setup.model);
+    let resident = setup.split.resident(&setup.model, setup.options.compute);
+    let (folding, predicted) = (setup.split.folding(&setup.model)?, predicted_bytes(plans));
+    let budgets = setup.memory.budgets(&setup.model, &setup.split)?;
+    let mut spans_of_layers: HashMap<&String, Vec<&Span>> = HashMap::new();
+    for (layer, span) in timeline.iter().filter_map(|span| Some((span.layer.as_ref()?, span))) {
+        spans_of_layers.entry(layer).or_default().push(span);
+    }
+    for (index, device) in devices.iter_mut().enumerate() {
+        let here = groups.iter().flat_map(|(group, devices)| {
+            let own = (0..devices.len()).filter(|&layer| devices[layer] == index);
+            own.map(move |layer| (*group, layer))
+        });
+        let layers: Vec<Layer> = here.collect();
+        let spans = layers.iter().filter_map(|layer| spans_of_layers.get(&label(layer)));
+        let spans: Vec<&Span> = spans.flatten().copied().collect();
+        let twice = spans.iter().filter(|span| matches!(span.action, "recompute" | "replay"));
+        let twice: BTreeSet<_> = twice.filter_map(|span| span.layer.clone()).collect();
+        let recomputed: Vec<Layer> =
+            layers.iter().copied().filter(|layer| twice.contains(&label(layer))).collect();
+        let busy_time: std::time::Duration = spans.iter().map(|span| span.duration).sum();
+        let busy = busy_time.as_secs_f64() / (plan.seconds() * setup.split.replicas as f64);
+        let idle = idle_shares[folding[index]];
+
+        device["layers"] = layers.iter().map(label).collect();
+        device["recomputed_layers"] = recomputed.iter().map(label).collect();
+        device["parameter_bytes"] = resident[index].parameter_bytes.into();
+        device["optimizer_bytes"] = resident[index].optimizer_bytes.into();
+        (device["busy_share"], device["idle_share"]) = (busy.into(), idle.into());
+        let mut row = vec![index.to_string(), folding[index].to_string()];
+        let held = &resident[index];
+        let sizes = [held.parameter_bytes, held.optimizer_bytes, budgets[index], predicted[index]];
+        row.extend(sizes.map(|bytes| ByteSize(bytes).to_string()));
+        row.extend([percent(busy), percent(idle)]);
+        row.extend([runs(&layers, &groups), runs(&recomputed, &groups)]);
+        rows.push(row);
+    }
+    let samples = work.samples();
+    let idle_share = idle_shares.iter().sum::<f64>() / idle_shares.len() as f64;
+    let text = format!(
+        "{}\n\n{}\n\n{}\n\nAn update of {} takes {}: {:.1} samples a second, with the devices idle for {} of the time.\n\
+         The loader holds up to {} of inputs besides.",
+        setup.describe(),
+        table(&rows, 8),
+        setup.timetable(plan, TEXT_COLUMNS),
+        counted(samples, "sample"),
+        text::seconds(plan.seconds()),
+        samples as f64 / plan.seconds(),
+        percent(idle_share),
+        ByteSize(setup.memory.loader_bytes)
+    );
+    let json = json!({
+        "devices": Value::from(devices),
+        "update_seconds": plan.seconds(),
+        "samples_per_second": samples as f64 / plan.seconds(),
+        "idle_share": idle_share,
+        "recomputed_share": plan.recomputed_share(),
+        "loader_bytes": setup.memory.loader_bytes,
+    });
+    Ok(Outcome { json, text })
+}
+
+/// A layer is known by its group and its index in that group.
+type Layer<'a> = (&'a str, usize);
+
+fn label((group, index): &Layer) -> String {
+    format!("{group}[{index}]")
+}
+
+/// Names the layers by their consecutive runs, as in `blocks[3-5] head`.
+fn runs(layers: &[Layer], groups: &[(&str, Vec<usize>)]) -> String {
+    let name = |run: &[Layer]| {
+        let ((group, first), (_, last)) = (run[0], run[run.len() - 1]);
+        match groups.iter().any(|(name, devices)| *name == group && devices.len() == run.len()) {
+            true => group.to_owned(),
+            false if first == last => format!("{group}[{first}]"),
+            false => format!("{group}[{first}-{last}]"),
+        }
+    };
+    layers.chunk_by(|a, b| a.0 == b.0 && a.1 + 1 == b.1).map(name).collect::<Vec<_>>().join(" ")
+}

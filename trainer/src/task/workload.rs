@@ -1,0 +1,48 @@
+//! Describes work by its shapes, so that it can be measured and planned without data.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use baton_runtime::Batch;
+
+/// A workload is one update or one forward run of a graph, with inputs that stand in for a dataset's.
+#[derive(Clone)]
+pub struct Workload {
+    /// It names one of the model's graphs.
+    pub graph: String,
+    /// The work has this many micro-batches.
+    pub micro_batches: usize,
+    /// The largest of them has this many rows.
+    pub rows: usize,
+    pub(crate) trains: bool,
+    pub(crate) input_bytes: u64,
+    pub(crate) generate: Rc<dyn Fn(Example) -> Result<Batch>>,
+}
+
+impl Workload {
+    /// Describes a workload. `generate` makes a micro-batch, whose tensors take about `input_bytes`
+    /// at most.
+    pub fn new(
+        graph: &str,
+        [micro_batches, rows]: [usize; 2],
+        input_bytes: u64,
+        generate: impl Fn(Example) -> Result<Batch> + 'static,
+    ) -> Self {
+        let (graph, generate) = (graph.to_owned(), Rc::new(generate));
+        Self { graph, micro_batches, rows, trains: false, input_bytes, generate }
+    }
+
+    /// Counts the rows of all micro-batches.
+    pub fn samples(&self) -> usize {
+        self.micro_batches * self.rows
+    }
+}
+
+/// Says which stand-in micro-batch is wanted.
+#[derive(Clone, Copy)]
+pub enum Example {
+    /// It has the largest shapes that the config allows, and decides the memory.
+    Largest,
+    /// It has the usual lengths, and decides the time. The number tells micro-batches apart.
+    Typical(usize),
+}
