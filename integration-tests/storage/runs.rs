@@ -101,7 +101,7 @@ fn ranks_signals_and_the_other_commands_work_with_a_bucket() {
     let exported = cloud.download("out").read("run/best.safetensors");
     assert!(exported == local.export("run --best"));
     for (out, cause) in
-        [("checkpoints/a", "among a run's checkpoints"), ("config.json", "no earlier export")]
+        [("checkpoints/a", "among a run's checkpoints"), ("config.json", "a run's own files")]
     {
         let end = cloud.run(cloud.command(&scratch, &format!("export {run} --out {run}/{out}")));
         cloud.assert_failed(&end, 2, &[cause]);
