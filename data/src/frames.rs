@@ -149,10 +149,12 @@ mod media {
 mod media {
     use super::{Decoded, Image, Path, Result, Size, unsupported};
 
+    /// Fails, since this build has no FFmpeg.
     pub fn read(_: &Path, _: Size, _: &dyn Fn(usize) -> Vec<usize>) -> Result<Decoded<Vec<f32>>> {
         Err(unsupported())
     }
 
+    /// Fails in the same way.
     pub fn description(_: &Path) -> Result<Decoded<Option<String>>> {
         Err(unsupported())
     }

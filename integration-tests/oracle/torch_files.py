@@ -53,7 +53,12 @@ def main(folder: Path) -> None:
         old = folder / f"old-{protocol}.pth"
         torch.save(checkpoint, old, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
     # The keys of DeepSpeed's mp_rank_00_model_states.pt.
-    engine = {"module": state, "buffer_names": [], "optimizer": None, "ds_config": {"fp16": {}}}
+    engine: dict[str, object] = {
+        "module": state,
+        "buffer_names": [],
+        "optimizer": None,
+        "ds_config": {"fp16": {}},
+    }
     torch.save(engine | {"param_shapes": [{"whole": shared.shape}]}, folder / "deepspeed.pth")
     torch.save(layer, folder / "module.pt")
     # From here on, every storage is tagged as a GPU's.
