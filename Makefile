@@ -51,7 +51,7 @@ test-dry-gpus: test-setup nccl-binary
 # For ranks on dry GPUs. Only Baton's own crates are compiled again, and without optimisation.
 nccl-binary: setup python-tools
 	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --features nccl --bin baton \
-		$(foreach crate,torch-ext runtime stages trainer recipes cli,--config profile.$(CHECK_PROFILE).package.baton-$(crate).opt-level=0)
+		$(foreach crate,torch-ext runtime stages trainer cli,--config profile.$(CHECK_PROFILE).package.baton-$(crate).opt-level=0)
 	cp target/$(CHECK_PROFILE)/baton target/$(CHECK_PROFILE)/baton-nccl
 
 test-full: test test-samples test-install

@@ -1,5 +1,8 @@
 //! These runs take minutes each. They download DistilBERT and ViT, and need about 16 GiB of memory.
 
+#[path = "own_trainer.rs"]
+mod own_trainer;
+
 use crate::memory::check_devices;
 use crate::published::{TARGET, lay_out_datasets};
 use crate::support::{Scratch, column, repository, sample};

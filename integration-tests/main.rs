@@ -20,7 +20,6 @@ mod init;
 mod memory;
 mod nothing_lost;
 mod nothing_misread;
-mod own_trainer;
 mod pairs;
 mod planning;
 mod pretrained;
