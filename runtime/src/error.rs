@@ -92,9 +92,30 @@ pub(crate) fn first_line(error: &impl ToString) -> String {
     text.trim_start_matches("Internal torch error: ").lines().next().unwrap_or_default().to_owned()
 }
 
+/// Returns in one line why a transfer failed.
+pub(crate) fn cause(error: &impl ToString) -> String {
+    let (text, first) = (error.to_string(), first_line(error));
+    if first.starts_with("NCCL error") {
+        // The first line has the place in libtorch's source, and the cause comes after it.
+        let lines =
+            text.lines().skip(1).take_while(|line| !line.starts_with("Exception raised from"));
+        let words: Vec<_> = lines.flat_map(str::split_whitespace).collect();
+        return if words.is_empty() { first } else { words.join(" ") };
+    }
+    // Gloo starts with the place in its source, in brackets, and ends with advice.
+    match first.strip_prefix('[').and_then(|rest| rest.split_once("] ")) {
+        Some((_, rest)) => rest.split(". ").next().unwrap_or_default().to_owned(),
+        None => first,
+    }
+}
+
 /// Returns the error in one line, if memory has run out.
 pub(crate) fn out_of_memory(error: &Error) -> Option<String> {
     let line = Some(first_line(error)).filter(|line| line.contains("out of memory"))?;
+    // NCCL's message ends with the cause.
+    if line.contains("Last error:") {
+        return Some(line);
+    }
     // CUDA's message goes on about its allocator's settings.
     Some(line.split(". ").take(3).collect::<Vec<_>>().join(". ").trim_end_matches('.').to_owned())
 }

@@ -31,6 +31,22 @@ void run(Backend* backend, const at::Tensor* tensor, Start&& start) {
   TORCH_CHECK(work->wait(is_gloo(backend) ? kNever : kNoTimeout), "the transfer was aborted");
 }
 
+// Gloo cannot abort a collective. But a receive that times out closes all connections, which fails it.
+void disconnect(Backend* backend) {
+  auto& gloo = static_cast<c10d::ProcessGroupGloo&>(*backend->inner);
+  std::vector<at::Tensor> nothing{at::empty({1})};
+  // A tag chooses among the network interfaces.
+  for (size_t tag = 0; tag < gloo.getOptions()->devices.size(); ++tag) {
+    for (int peer = 0; peer < gloo.getSize(); ++peer) {
+      try {
+        if (peer != gloo.getRank()) gloo.recv(nothing, peer, tag)->wait(std::chrono::milliseconds(1));
+      } catch (const std::exception&) {
+        // It has timed out, or that connection was closed already.
+      }
+    }
+  }
+}
+
 }  // namespace
 
 extern "C" {
@@ -90,18 +106,34 @@ const char* baton_backend_receive(Backend* backend, const at::Tensor* tensor, in
   });
 }
 
-const char* baton_backend_sum(Backend* backend, const at::Tensor* tensor) {
+const char* baton_backend_all_to_all(Backend* backend, const at::Tensor* from, const at::Tensor* to) {
   return guarded([&] {
-    run(backend, tensor, [&](auto& tensors) { return backend->inner->allreduce(tensors); });
+    run(backend, from, [&](auto& tensors) {
+      at::Tensor output = *to;
+      std::vector<int64_t> equal_parts;
+      c10d::AllToAllOptions options;
+      options.timeout = kNever;
+      return backend->inner->alltoall_base(output, tensors[0], equal_parts, equal_parts, options);
+    });
+  });
+}
+
+const char* baton_backend_check(Backend* backend) {
+  return guarded([&] {
+    if (!backend->last_error || backend->inner->getError() == c10d::ErrorType::SUCCESS) return;
+    throw std::runtime_error(backend->last_error());
   });
 }
 
 const char* baton_backend_abort(Backend* backend) {
   return guarded([&] {
+    if (backend->aborted.exchange(true)) return;
+    // Without the lock, which an operation holds for as long as it waits for its communicator.
     if (!is_gloo(backend)) return backend->inner->abort();
     std::lock_guard lock(backend->mutex);
-    backend->aborted = true;
-    for (c10d::Work* work : backend->running) work->abort();
+    for (c10d::Work* work : backend->running) {
+      c10d::isP2POp(work->retrieveOpType()) ? work->abort() : disconnect(backend);
+    }
   });
 }
 }

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <mutex>
 #include <set>
@@ -31,5 +32,7 @@ struct Backend {
   // Held while an operation starts, and not while it is waited for.
   std::mutex mutex;
   std::set<c10d::Work*> running;
-  bool aborted = false;
+  std::atomic<bool> aborted = false;
+  // A backend that can fail between calls has this, which then says why.
+  std::string (*last_error)() = nullptr;
 };

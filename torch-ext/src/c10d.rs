@@ -44,12 +44,18 @@ unsafe extern "C" {
         prefix: *const c_char,
         rank: c_int,
         size: c_int,
+        most_blocks: c_int,
         out: *mut *mut Opaque,
     ) -> Status;
     fn baton_backend_free(backend: *mut Opaque);
     fn baton_backend_send(backend: *mut Opaque, tensor: *const C_tensor, to: c_int) -> Status;
     fn baton_backend_receive(backend: *mut Opaque, tensor: *const C_tensor, from: c_int) -> Status;
-    fn baton_backend_sum(backend: *mut Opaque, tensor: *const C_tensor) -> Status;
+    fn baton_backend_all_to_all(
+        backend: *mut Opaque,
+        from: *const C_tensor,
+        to: *const C_tensor,
+    ) -> Status;
+    fn baton_backend_check(backend: *mut Opaque) -> Status;
     fn baton_backend_abort(backend: *mut Opaque) -> Status;
 }
 
@@ -136,19 +142,35 @@ impl Backend {
         Ok(Self(backend))
     }
 
-    /// Forms an NCCL backend. The ranks that use this `name` meet in their first operation.
+    /// Forms an NCCL backend. The ranks that use this `name` meet in their first operation, and each
+    /// operation has at most that many thread blocks.
     #[cfg(feature = "nccl")]
-    pub fn nccl(store: &Store, name: &str, rank: usize, size: usize) -> Result<Self, TchError> {
+    pub fn nccl(
+        store: &Store,
+        name: &str,
+        rank: usize,
+        size: usize,
+        most_blocks: usize,
+    ) -> Result<Self, TchError> {
         let (name, mut backend) = (CString::new(name)?, ptr::null_mut());
         // SAFETY: the store is live, the name is a C string, and the shim writes one pointer.
-        unsafe { baton_nccl_new(store.0, name.as_ptr(), rank as _, size as _, &mut backend) }
-            .check()?;
+        unsafe {
+            baton_nccl_new(
+                store.0,
+                name.as_ptr(),
+                rank as _,
+                size as _,
+                most_blocks as _,
+                &mut backend,
+            )
+        }
+        .check()?;
         Ok(Self(backend))
     }
 
     /// Fails, since this build has no NCCL.
     #[cfg(not(feature = "nccl"))]
-    pub fn nccl(_: &Store, _: &str, _: usize, _: usize) -> Result<Self, TchError> {
+    pub fn nccl(_: &Store, _: &str, _: usize, _: usize, _: usize) -> Result<Self, TchError> {
         Err(TchError::Torch("this build lacks the `nccl` feature".to_owned()))
     }
 
@@ -164,10 +186,17 @@ impl Backend {
         unsafe { baton_backend_receive(self.0, tensor.as_ptr(), from as _) }.check()
     }
 
-    /// Adds up all ranks' tensors, in place. Unlike a transfer, it works with a single rank.
-    pub fn sum(&self, tensor: &Tensor) -> Result<(), TchError> {
-        // SAFETY: the backend and the tensor are live.
-        unsafe { baton_backend_sum(self.0, tensor.as_ptr()) }.check()
+    /// Gives row `i` of `outgoing` to rank `i`, and fills row `i` of `incoming` from that rank. All
+    /// ranks' tensors have one shape.
+    pub fn all_to_all(&self, outgoing: &Tensor, incoming: &Tensor) -> Result<(), TchError> {
+        // SAFETY: the backend and the tensors are live.
+        unsafe { baton_backend_all_to_all(self.0, outgoing.as_ptr(), incoming.as_ptr()) }.check()
+    }
+
+    /// Fails if an NCCL operation has failed after its call had returned.
+    pub fn check(&self) -> Result<(), TchError> {
+        // SAFETY: the backend is live.
+        unsafe { baton_backend_check(self.0) }.check()
     }
 
     /// Makes the transfers that are waiting fail, and all later ones.
@@ -181,6 +210,30 @@ impl Drop for Backend {
     fn drop(&mut self) {
         // SAFETY: nothing else owns the handle, and no call is using it.
         unsafe { baton_backend_free(self.0) }
+    }
+}
+
+/// Sets what NCCL and libtorch read from the environment, in a build with NCCL. Call it before the first
+/// backend, while no other thread reads the environment from C. What the user has set stays, but for
+/// the interface of a group that is `on_loopback`.
+pub fn prepare_nccl(on_loopback: bool) {
+    let defaults = [
+        // A GPU has several communicators at work, whose kernels must start in the host's order.
+        ("NCCL_LAUNCH_ORDER_IMPLICIT", "1"),
+        // With deterministic kernels, libtorch would set this itself, on a thread in mid-run.
+        ("NCCL_ALGO", "^NVLS"),
+        // libtorch would end the process at an error, before the ranks could save.
+        ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"),
+    ];
+    let unset = defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
+    // NCCL prefers any other interface to loopback.
+    let interface = ("NCCL_SOCKET_IFNAME", "lo");
+    let interface = Some(interface).filter(|(name, value)| {
+        on_loopback && std::env::var_os(name).is_none_or(|known| known != *value)
+    });
+    for (name, value) in unset.chain(interface).filter(|_| HAS_NCCL) {
+        // SAFETY: Rust's own readers take a lock, and the caller answers for those in C.
+        unsafe { std::env::set_var(name, value) };
     }
 }
 

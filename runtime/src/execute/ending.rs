@@ -1,11 +1,12 @@
-//! The actions that end an update: reduce, verdict, step and refresh.
+//! The actions that end an update: collectives, reduce, verdict, step and refresh.
+
+use tch::Tensor;
 
 use super::link::Payload;
-use super::packing::unpack;
 use super::run::Run;
 use super::worker::Worker;
 use crate::error::NOT_FINITE;
-use crate::plan::{Action, Message};
+use crate::plan::{Action, Collective, Message};
 use crate::update::{TrustRatios, Verdict, Vote, trust_ratios};
 use crate::{Error, LossScaling, Optimizer, Result};
 
@@ -15,22 +16,42 @@ impl Run<'_> {
         action: Action,
         needed: Vec<(Message, Payload)>,
     ) -> Result<()> {
-        let Worker { model, store, .. } = &mut *self.worker;
-        let (buckets, mut parts) = (&self.job.plan.layout.buckets, Vec::new());
-        for (message, payload) in needed {
-            if let (Message::Share { bucket, .. } | Message::Weights { bucket, .. }, Some(packed)) =
-                (message, payload.tensor)
-            {
-                let unpacked = unpack(model, &buckets[bucket], &packed)?.into_iter();
-                parts.extend(unpacked.map(|part| (buckets[bucket].shard, part)));
+        let Worker { store, link, .. } = &mut *self.worker;
+        for (message, Payload { tensor, .. }) in needed {
+            match (message, tensor) {
+                (Message::Share { bucket, .. }, Some(share)) => {
+                    let _ = store.flat_gradients(bucket)?.f_add_(&share)?;
+                }
+                (Message::Weights { bucket, .. }, Some(weights)) => {
+                    store.flat_weights(bucket).f_copy_(&weights)?;
+                }
+                _ => {}
             }
         }
         match action {
-            Action::Reduce => store.reduce(parts.into_iter().map(|(_, share)| share).collect()),
+            Action::Start(collective @ Collective::ReduceScatter { bucket }) => {
+                link.start(collective, store.flat_gradients(bucket)?)
+            }
+            Action::Start(collective @ Collective::AllGather { bucket }) => {
+                link.start(collective, store.flat_weights(bucket))
+            }
+            Action::Reduce => store.reduce(),
             Action::Step => self.step(),
-            _ => parts.into_iter().try_for_each(|(shard, (parameter, value))| {
-                store.refresh(parameter, shard, &value)
-            }),
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns the buffer that a tied bucket's message carries, and `None` for any other message.
+    ///
+    /// It is the store's own. Its receiver reads it before its next vote, and so before it changes.
+    pub fn buffer_for(&mut self, message: Message) -> Result<Option<Tensor>> {
+        let store = &mut self.worker.store;
+        match message {
+            Message::Share { bucket, node } => {
+                store.flat_sums(bucket, self.graph.nodes[node].layer).map(Some)
+            }
+            Message::Weights { bucket, .. } => Ok(Some(store.flat_weights(bucket))),
+            _ => Ok(None),
         }
     }
 
@@ -47,6 +68,8 @@ impl Run<'_> {
             },
             steps: Vec::new(),
         };
+        // An aborted transfer lets a GPU go on with whatever its buffer held.
+        self.worker.link.poll()?;
         let verdict = Verdict::of(&self.worker.link.exchange(&vote)?, &self.worker.model);
         if let Some((micro_batch, node)) = verdict.non_finite {
             let place =

@@ -1,5 +1,5 @@
 //! A device's mailbox, and its ways to the other devices: a channel to each in its process, and a
-//! transfer thread for those in another.
+//! transfer thread for those in another, and for collectives.
 //!
 //! Each pair of devices has one order of transfers, set by the schedule. The receiver announces
 //! what it expects next, and a message that arrives out of that order is an error.
@@ -12,9 +12,10 @@ use baton_torch_ext::memory::{Account, uncharged};
 use baton_torch_ext::stream::{Ready, SideStream};
 use tch::{Device, Tensor};
 
+use super::collective::Counterparts;
 use super::message_bus::{DeviceLocation, Envelope, Inbox, InboxItem, MessageBus};
-use super::transfer_thread::{Transfer, TransferThread, uses_nccl};
-use crate::plan::Message;
+use super::transfer_thread::{Transfer, TransferThread};
+use crate::plan::{Collective, Message};
 use crate::process_group::Mesh;
 use crate::update::Vote;
 use crate::{Error, Result};
@@ -34,11 +35,25 @@ pub struct Link {
     bus: Arc<MessageBus>,
     inbox: Inbox,
     peers: Vec<Peer>,
-    /// The transfer threads are keyed by peer. The one under `None` serves several peers.
-    transfer_threads: HashMap<Option<usize>, TransferThread>,
+    transfer_threads: HashMap<Lane, TransferThread>,
+    /// The thread of this lane makes the collectives. It takes the counterparts when it starts.
+    collective_lane: Lane,
+    counterparts: Option<Counterparts>,
     mailbox: HashMap<Message, (Payload, Ready)>,
     /// These are the sizes of the current job's messages from other devices.
     arrived_bytes: HashMap<Message, u64>,
+}
+
+/// A lane is the transfers that one thread makes.
+///
+/// NCCL can deadlock unless all of a GPU's transfers start in the one order of the schedule, so they
+/// share a thread. So do all transfers without a queue, which is how Gloo tests that. Otherwise a slow
+/// peer need not hold up the others.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Lane {
+    InOneOrder,
+    Peer(usize),
+    Collectives,
 }
 
 #[derive(Default)]
@@ -54,7 +69,14 @@ struct Peer {
 }
 
 impl Link {
-    pub fn new(bus: &Arc<MessageBus>, device: usize, inbox: Inbox, queue_depth: usize) -> Self {
+    pub fn new(
+        bus: &Arc<MessageBus>,
+        device: usize,
+        inbox: Inbox,
+        queue_depth: usize,
+        counterparts: Option<Counterparts>,
+    ) -> Self {
+        let uses_nccl = counterparts.as_ref().is_some_and(|it| bus.uses_nccl(it.members()));
         Self {
             device,
             job: 0,
@@ -63,6 +85,12 @@ impl Link {
             inbox,
             peers: bus.devices.iter().map(|_| Peer::default()).collect(),
             transfer_threads: HashMap::new(),
+            collective_lane: if queue_depth == 0 || uses_nccl {
+                Lane::InOneOrder
+            } else {
+                Lane::Collectives
+            },
+            counterparts,
             mailbox: HashMap::new(),
             arrived_bytes: HashMap::new(),
         }
@@ -70,8 +98,9 @@ impl Link {
 
     /// Creates the link of a device that has no peers.
     pub fn alone(memory: Device) -> Self {
-        let (bus, mut inboxes) = MessageBus::new(vec![DeviceLocation { memory, rank: 0 }], None);
-        Self::new(&bus, 0, inboxes.remove(0).1, 0)
+        let (bus, mut inboxes) =
+            MessageBus::new(vec![DeviceLocation { memory, rank: 0, replica: 0 }], None);
+        Self::new(&bus, 0, inboxes.remove(0).1, 0, None)
     }
 
     pub fn name(&self) -> String {
@@ -96,9 +125,14 @@ impl Link {
         self.bus.check(self.job)
     }
 
-    pub fn fail(&mut self, error: Error) -> Error {
-        self.mailbox.clear();
-        self.bus.raise(self.job, self.device, error)
+    /// Ends the job. If it has failed, this tells all devices, and returns the first error.
+    pub fn end<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        let outcome = outcome.map_err(|error| {
+            self.mailbox.clear();
+            self.bus.raise(self.job, self.device, error)
+        });
+        self.bus.note_ended(self.device, self.job);
+        outcome
     }
 
     pub fn is_drained(&self) -> bool {
@@ -128,12 +162,19 @@ impl Link {
     }
 
     /// Sends a message, and returns once the peer is no more than the queue's depth behind.
-    pub fn send(&mut self, to: usize, message: Message, payload: Payload) -> Result<()> {
+    /// `needs_header` says that the plan does not know its shape.
+    pub fn send(
+        &mut self,
+        to: usize,
+        message: Message,
+        payload: Payload,
+        needs_header: bool,
+    ) -> Result<()> {
         let ready = Ready::after_work_on(self.memory())?;
         let envelope = Envelope { job: self.job, message, payload, ready };
         match self.bus.is_local(to) {
             true => self.bus.deliver(self.device, to, InboxItem::Message(envelope)),
-            false => self.request_transfer(to, Transfer::Send(envelope))?,
+            false => self.request(self.lane(to), Transfer::Send { to, envelope, needs_header })?,
         }
         self.peers[to].sent += 1;
         self.wait_for(|link| {
@@ -143,18 +184,26 @@ impl Link {
     }
 
     /// Announces the next message from that device. From its arrival on, it is charged to `account`.
+    /// `length` is the number of its f32 elements, if the plan knows that.
     pub fn expect(
         &mut self,
         from: usize,
         message: Message,
+        length: Option<i64>,
         account: Option<Account>,
     ) -> Result<()> {
         self.peers[from].expected.push_back(((self.job, message), account));
         match self.bus.is_local(from) {
             true => self.bus.deliver(self.device, from, InboxItem::Expected),
-            false => self.request_transfer(from, Transfer::Receive { job: self.job })?,
+            false => self.request(self.lane(from), Transfer::Receive { from, message, length })?,
         }
         self.match_arrivals(from)
+    }
+
+    /// Starts a collective on a bucket's buffer, which is not to be touched until it is done.
+    pub fn start(&mut self, collective: Collective, buffer: Tensor) -> Result<()> {
+        let ready = Ready::after_work_on(self.memory())?;
+        self.request(self.collective_lane, Transfer::Collective { collective, buffer, ready })
     }
 
     /// Gives `vote` to every device, and returns all votes in device order.
@@ -168,16 +217,22 @@ impl Link {
         self.bus.devices[self.device].memory
     }
 
-    /// Hands a request to the peer's transfer thread. NCCL can deadlock unless all of a GPU's transfers
-    /// start in the one order of the schedule, so they share a thread. So do all transfers without a
-    /// queue, which is how Gloo tests that. Otherwise a slow peer need not hold up the others.
-    fn request_transfer(&mut self, peer: usize, transfer: Transfer) -> Result<()> {
-        let in_one_order = self.queue_depth == 0 || uses_nccl(&self.bus, self.device, peer);
-        let thread = match self.transfer_threads.entry((!in_one_order).then_some(peer)) {
+    fn lane(&self, peer: usize) -> Lane {
+        match self.queue_depth == 0 || self.bus.pair_uses_nccl(self.device, peer) {
+            true => Lane::InOneOrder,
+            false => Lane::Peer(peer),
+        }
+    }
+
+    fn request(&mut self, lane: Lane, transfer: Transfer) -> Result<()> {
+        let thread = match self.transfer_threads.entry(lane) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => place.insert(TransferThread::start(&self.bus, self.device)?),
+            Entry::Vacant(place) => {
+                let counterparts = self.counterparts.take_if(|_| lane == self.collective_lane);
+                place.insert(TransferThread::start(&self.bus, self.device, counterparts)?)
+            }
         };
-        thread.request(peer, transfer);
+        thread.request(self.job, transfer);
         Ok(())
     }
 
@@ -200,6 +255,9 @@ impl Link {
             InboxItem::Message(envelope) => {
                 self.peers[from].arrived.push_back(envelope);
                 self.match_arrivals(from)?;
+            }
+            InboxItem::Done(Envelope { message, payload, ready, .. }) => {
+                self.mailbox.insert(message, (payload, ready));
             }
             InboxItem::Expected => self.peers[from].announced += 1,
             InboxItem::Vote(vote) => self.peers[from].votes.push_back(vote),

@@ -1,6 +1,7 @@
 //! What all devices of a pipeline can reach: each other's inboxes, and the first failure. Across
 //! processes, votes and failures go as broadcasts over the process group's mesh.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -13,7 +14,7 @@ use tch::Device;
 use super::link::Payload;
 use crate::error::with_memory_advice;
 use crate::plan::Message;
-use crate::process_group::{Listener, Mesh, wire};
+use crate::process_group::{Listener, Mesh, uses_nccl, wire};
 use crate::update::Vote;
 use crate::{Error, Result};
 
@@ -24,6 +25,7 @@ pub struct DeviceLocation {
     pub memory: Device,
     /// This is the rank of the device's process.
     pub rank: usize,
+    pub replica: usize,
 }
 
 /// An envelope holds a message on its way to another device.
@@ -36,6 +38,8 @@ pub struct Envelope {
 
 pub enum InboxItem {
     Message(Envelope),
+    /// A collective that this device started is done.
+    Done(Envelope),
     /// The device that sent this item has announced one more receive.
     Expected,
     Vote(Vote),
@@ -62,6 +66,8 @@ pub struct MessageBus {
     /// is behind still finishes an update that the others have applied.
     failed_job: AtomicU64,
     error: Mutex<Option<Error>>,
+    /// This is, per device of this process, the last job that it has ended.
+    ended: Mutex<HashMap<usize, u64>>,
 }
 
 impl MessageBus {
@@ -83,13 +89,14 @@ impl MessageBus {
             inboxes: senders,
             failed_job: u64::MAX.into(),
             error: Mutex::new(None),
+            ended: Mutex::new(inboxes.iter().map(|&(device, _)| (device, 0)).collect()),
         });
         (bus, inboxes)
     }
 
     /// Returns what error messages call the device.
     pub fn name(&self, device: usize) -> String {
-        let DeviceLocation { memory, rank } = self.devices[device];
+        let DeviceLocation { memory, rank, .. } = self.devices[device];
         let rank = if self.mesh.is_some() { format!(" of rank {rank}") } else { String::new() };
         match memory {
             Device::Cuda(index) => format!("GPU {index}{rank}"),
@@ -99,6 +106,19 @@ impl MessageBus {
 
     pub fn is_local(&self, device: usize) -> bool {
         self.inboxes[device].is_some()
+    }
+
+    /// Returns whether transfers among these devices go over NCCL.
+    pub fn uses_nccl(&self, members: &[usize]) -> bool {
+        uses_nccl(
+            members.iter().map(|&member| &self.devices[member]).map(|it| (it.memory, it.rank)),
+        )
+    }
+
+    /// Returns whether a pair's messages go over NCCL. Those between replicas do not: they are a
+    /// whole-batch loss's small inputs and gradients, and its GPU would need a communicator for each.
+    pub fn pair_uses_nccl(&self, one: usize, other: usize) -> bool {
+        self.devices[one].replica == self.devices[other].replica && self.uses_nccl(&[one, other])
     }
 
     /// Puts an item into a device's inbox. It reaches only the devices of this process.
@@ -131,8 +151,37 @@ impl MessageBus {
             *first = Some(error.clone());
             self.failed_job.store(job, Ordering::Release);
         }
+        let first_error = first.clone().unwrap_or(error);
+        drop(first);
         self.deliver_to_all(0, || InboxItem::WakeUp);
-        first.clone().unwrap_or(error)
+        self.release_gpus();
+        first_error
+    }
+
+    pub fn note_ended(&self, device: usize, job: u64) {
+        self.ended.lock().insert(device, job);
+        self.release_gpus();
+    }
+
+    /// Returns whether a job has failed, and this process has ended all those before it.
+    pub fn has_stopped(&self) -> bool {
+        self.first_open_job() >= self.failed_job.load(Ordering::Acquire)
+    }
+
+    fn first_open_job(&self) -> u64 {
+        self.ended.lock().values().min().map_or(1, |job| job + 1)
+    }
+
+    /// Aborts the pipeline's communicators once a failure has stopped it, since a GPU that waits for a
+    /// transfer hears of nothing else. Job 0 is none: it fails when a pipeline is dropped, whose last
+    /// transfers may still be wanted, and when the whole group ends, which aborts them itself.
+    fn release_gpus(&self) {
+        if let Some((mesh, pipeline)) = &self.mesh
+            && self.has_stopped()
+            && self.failed_job.load(Ordering::Acquire) > 0
+        {
+            mesh.communicators.abort_of(*pipeline);
+        }
     }
 
     /// Fails if a device has failed in this job or an earlier one.
@@ -169,5 +218,13 @@ impl Listener for MessageBus {
 
     fn failure(&self, error: Error) {
         self.raise_here(0, error);
+    }
+
+    fn broken(&self, device: usize, cause: &str) {
+        // After a failure, this comes of another rank's abort.
+        if self.failed_job.load(Ordering::Acquire) == u64::MAX {
+            let reason = format!("a transfer failed on {}: {cause}", self.name(device));
+            self.raise(self.first_open_job(), device, Error::Failed(reason));
+        }
     }
 }

@@ -108,10 +108,10 @@ impl Run<'_> {
     }
 
     pub fn weight_backward(&mut self, node: usize, micro_batch: usize) -> Result<Made> {
-        let store = &mut self.worker.store;
-        store.open_sums(self.graph.nodes[node].layer, node)?;
+        let (store, layer) = (&mut self.worker.store, self.graph.nodes[node].layer);
+        store.open_sums(layer)?;
         match self.held.remove(&(node, micro_batch)) {
-            Some(Held::WeightWork(work)) => work.add_to(store, node)?,
+            Some(Held::WeightWork(work)) => work.add_to(store, layer)?,
             Some(Held::Recorded(recording)) => {
                 recording.weight_backward()?;
                 self.result.replayed_passes += 1;
@@ -143,8 +143,9 @@ impl Run<'_> {
         uncharged(|| self.observe(node, micro_batches - 1, &outputs))?;
         let (gradients, work) =
             tape.with_inputs(&parts)?.input_backward(self.loss_gradients(node))?;
-        self.worker.store.open_sums(self.graph.nodes[node].layer, node)?;
-        work.add_to(&mut self.worker.store, node)?;
+        let layer = self.graph.nodes[node].layer;
+        self.worker.store.open_sums(layer)?;
+        work.add_to(&mut self.worker.store, layer)?;
         let mut gradients = gradients.into_iter();
         Ok((0..micro_batches)
             .flat_map(|index| self.addressed(node, index, &mut gradients))

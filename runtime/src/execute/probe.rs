@@ -19,7 +19,7 @@ use super::run::{Job, Run};
 use super::store::Store;
 use super::worker::Worker;
 use crate::model::{Input, Kept, Wiring};
-use crate::plan::{Action, Layout, Message, Pass, Retain};
+use crate::plan::{Action, Layout, Message, Pass, Retain, Shard};
 use crate::process_group::wire;
 use crate::update::{TrustRatios, Verdict};
 use crate::{Batch, LayerCost, Model, Optimizer, Placement, Plan, Progress, Result};
@@ -120,7 +120,7 @@ impl Probe {
             model: model.clone(),
             started: Instant::now(),
             graphs: None,
-            store: Store::new(model.clone(), |_| false, device, options.compute, 0)?,
+            store: Store::new(model.clone(), |_| false, Shard::WHOLE, device, options.compute, 0)?,
             kept: Kept::default(),
             options,
             link: Link::alone(device),
@@ -161,8 +161,14 @@ impl Probe {
     pub fn measure(&mut self, node: usize, inputs: &[Value]) -> Result<(LayerCost, Vec<Value>)> {
         let Worker { model, device, options, .. } = &self.worker;
         let layer = self.job.plan.layout.graph.nodes[node].layer;
-        self.worker.store =
-            Store::new(model.clone(), |user| user == layer, *device, options.compute, 0)?;
+        self.worker.store = Store::new(
+            model.clone(),
+            |user| user == layer,
+            Shard::WHOLE,
+            *device,
+            options.compute,
+            0,
+        )?;
         // The old account is still charged for `inputs`, which their producers handed over to it.
         self.worker.accounts[layer.0] = Account::default();
         let (first, outputs) = self.round(node, inputs)?;
@@ -231,7 +237,7 @@ impl Probe {
         let Some(optimizer) = &self.job.optimizer else { return Ok(0.0) };
         let outcome =
             Verdict::of(&[], &self.worker.model).outcome(optimizer, &Progress::default())?;
-        self.worker.store.reduce(Vec::new())?;
+        self.worker.store.reduce()?;
         let mut time = || {
             let start = Instant::now();
             self.worker.store.gradient_sizes(false)?;

@@ -10,7 +10,6 @@ use tch::Tensor;
 
 use super::link::Payload;
 use super::loss::{Extremes, Terms};
-use super::packing::Packer;
 use super::passes::{Held, Made};
 use super::peaks::Peaks;
 use super::worker::Worker;
@@ -75,7 +74,7 @@ impl<'a> Run<'a> {
         let actions = &job.plan.lists[worker.index];
         worker.store.renew_casts()?;
         if let Some(graphs) = &mut worker.graphs {
-            graphs.begin(job, &mut worker.store);
+            graphs.begin(job);
         }
         let (mut run, mut peaks) = (Self::new(worker, job), Peaks::default());
         for &action in actions {
@@ -104,12 +103,12 @@ impl<'a> Run<'a> {
                 if let Some(tensor) = payload.tensor.as_ref() {
                     memory::discharge(tensor)?;
                 }
-                link.send(to, message, payload)
+                link.send(to, message, payload, layout.known_length(message).is_none())
             }
             Action::Receive { message, from } => {
                 let account =
                     layout.route(message).map(|route| accounts[route.user.logical].clone());
-                link.expect(from, message, account)
+                link.expect(from, message, layout.known_length(message), account)
             }
             Action::Verdict => self.verdict(),
             _ => {
@@ -151,12 +150,10 @@ impl<'a> Run<'a> {
         };
         // A copy for this device leaves its maker's account at once, and one for another device stays
         // until it is sent. The plan counts the two kinds apart, so the passing ones come first.
-        let layout = &self.job.plan.layout;
-        wanted.sort_by_key(|&message| layout.destination(message) != self.worker.index);
-        let mut packer = Packer::new(layout);
+        let (layout, index) = (&self.job.plan.layout, self.worker.index);
+        wanted.sort_by_key(|&message| layout.destination(index, message) != index);
         for message in wanted {
-            let tensor =
-                packer.pack(&mut self.worker.store, message)?.or_else(|| made.remove(&message));
+            let tensor = self.buffer_for(message)?.or_else(|| made.remove(&message));
             let wants_gradient = tensor.as_ref().is_some_and(Tensor::requires_grad);
             let tensor = tensor.map(|tensor| self.hand_over(message, tensor)).transpose()?;
             self.worker.link.put(message, Payload { tensor, wants_gradient });
@@ -216,7 +213,7 @@ impl<'a> Run<'a> {
     }
 
     fn trace(&mut self, action: Action, start: Instant) {
-        if !self.job.is_traced {
+        if !self.job.is_traced || !action.computes() {
             return;
         }
         self.worker.synchronize();

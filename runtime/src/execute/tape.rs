@@ -11,7 +11,7 @@ use tch::Tensor;
 
 use super::store::Store;
 use crate::model::Use;
-use crate::{Parameter, Result};
+use crate::{LayerId, Parameter, Result};
 
 /// A weight with more uses than this, as in a recurrence, gets one product over all their rows. Each
 /// product reads and writes the whole gradient, which then costs more than joining them.
@@ -66,15 +66,15 @@ fn edges(tensors: &[Tensor]) -> Result<Vec<Option<GradientEdge>>> {
 }
 
 impl WeightWork {
-    /// Adds in place to the f32 gradients that `store` holds for this node, which must be open.
-    pub fn add_to(self, store: &mut Store, node: usize) -> Result<()> {
+    /// Adds in place to the f32 gradients that `store` holds for this layer, which must be open.
+    pub fn add_to(self, store: &mut Store, layer: LayerId) -> Result<()> {
         let mut products: BTreeMap<Parameter, Vec<[Tensor; 2]>> = BTreeMap::new();
         let (mut terms, mut biases) = (Vec::new(), Vec::new());
         for (usage, mut gradient) in self.0 {
             match usage {
                 Use::Whole(parameter) => terms.push((parameter, gradient)),
                 Use::Rows { table, indices } => {
-                    store.accumulator(table, node).add_rows(indices.get()?, &gradient)?;
+                    store.accumulator(table, layer)?.add_rows(indices.get()?, &gradient)?;
                 }
                 Use::Linear { weight, bias, columns } => {
                     if let Some((start, width)) = columns {
@@ -88,7 +88,7 @@ impl WeightWork {
                 }
             }
         }
-        store.add_small(node, terms, biases)?;
+        store.add_small(layer, terms, biases)?;
         for (weight, mut uses) in products {
             if uses.len() > MOST_PRODUCTS_APART {
                 let joined = |side: usize| {
@@ -98,7 +98,7 @@ impl WeightWork {
                 uses = vec![[joined(0)?, joined(1)?]];
             }
             for [gradient, input] in uses {
-                store.accumulator(weight, node).add_product(&gradient, &input);
+                store.accumulator(weight, layer)?.add_product(&gradient, &input);
             }
         }
         Ok(())

@@ -10,6 +10,7 @@ use baton_torch_ext::stream::{self, Ready, SideStream};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use tch::{Device, Tensor};
 
+use super::collective::Counterparts;
 use super::link::Link;
 use super::message_bus::{DeviceLocation, MessageBus};
 use super::replay::Graphs;
@@ -79,7 +80,7 @@ impl Worker {
             Some(mesh) => mesh.pulse.working(|| catching(|| Run::execute(self, job))),
             None => catching(|| Run::execute(self, job)),
         };
-        result.map_err(|error| self.link.fail(error))
+        self.link.end(result)
     }
 }
 
@@ -109,7 +110,11 @@ impl Workers {
         let used = folding.iter().max().map_or(1, |highest| highest + 1);
         let location = |index: usize| {
             let listed = index / used * split.devices_per_replica() + index % used;
-            DeviceLocation { memory: split.devices[listed], rank: ranks[listed] }
+            DeviceLocation {
+                memory: split.devices[listed],
+                rank: ranks[listed],
+                replica: index / used,
+            }
         };
         let devices: Vec<_> = (0..split.replicas * used).map(location).collect();
         if let Some(idle) =
@@ -124,7 +129,9 @@ impl Workers {
         let (bus, inboxes) = MessageBus::new(devices, group.mesh());
         let mut workers = Self { commands: Vec::new(), threads: Vec::new(), bus };
         let (started, mut readiness) = (Instant::now(), Vec::new());
+        let mut counterparts = Counterparts::of_local_devices(&workers.bus, split.replicas);
         for (index, inbox) in inboxes {
+            let counterparts = counterparts.remove(&index);
             let (model, options, bus) = (model.clone(), options.clone(), workers.bus.clone());
             let (split, folding, device) =
                 (split.clone(), folding.clone(), bus.devices[index].memory);
@@ -135,19 +142,20 @@ impl Workers {
                 let here = |layer: LayerId| folding[split.placement.of(layer)] == index % used;
                 let prepare = || -> Result<_> {
                     stream::use_device(device)?;
-                    let store =
-                        Store::new(model.clone(), here, device, options.compute, options.seed)?;
+                    let shard = Shard { replica: index / used, replicas: split.replicas };
+                    let Options { compute, seed, .. } = options;
+                    let store = Store::new(model.clone(), here, shard, device, compute, seed)?;
                     let replays = split.cuda_graphs && counts_launches(device);
-                    let graphs = replays.then(|| Graphs::new(&store, folding.len())).transpose()?;
+                    let graphs = replays.then(|| Graphs::new(&store)).transpose()?;
                     Ok((store, graphs))
                 };
-                let (mut store, graphs) = match prepare() {
+                let (store, graphs) = match prepare() {
                     Ok(prepared) => prepared,
                     Err(error) => {
                         return drop(ready.send(Err(with_memory_advice(error, &bus.name(index)))));
                     }
                 };
-                store.own_only(Shard { replica: index / used, replicas: split.replicas });
+                let counterparts = counterparts.map(|it| it.with_room_for(store.longest_bucket()));
                 let mut worker = Worker {
                     index,
                     device,
@@ -157,7 +165,7 @@ impl Workers {
                     graphs,
                     store,
                     kept: Kept::default(),
-                    link: Link::new(&bus, index, inbox, split.queue_depth),
+                    link: Link::new(&bus, index, inbox, split.queue_depth, counterparts),
                     input_stream: SideStream::default(),
                     progress: Progress::default(),
                     accounts: folding.iter().map(|_| Account::default()).collect(),

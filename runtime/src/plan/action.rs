@@ -38,13 +38,34 @@ pub enum Action {
         message: Message,
         from: usize,
     },
-    /// The device adds up the layers' gradients for each parameter that it owns.
+    /// The device starts a collective with its counterparts in the other replicas. The action that
+    /// needs its [`Message::Done`] is the one that waits.
+    Start(Collective),
+    /// The device settles the gradient of each parameter that it owns.
     Reduce,
     /// All devices agree on the update's outcome.
     Verdict,
     Step,
-    /// The device takes the stepped values of the parameters that other devices own.
+    /// The device waits for the other replicas' weights, and passes on those of its tied parameters.
+    Publish,
+    /// The device takes the stepped values of the tied parameters that other devices own.
     Refresh,
+}
+
+/// A collective works in place on one bucket, of which each replica owns a run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Collective {
+    /// Each replica's run of the gradients becomes the sum over all replicas.
+    ReduceScatter { bucket: usize },
+    /// Each replica's run of the weights goes to all.
+    AllGather { bucket: usize },
+}
+
+impl Collective {
+    pub fn bucket(self) -> usize {
+        let (Self::ReduceScatter { bucket } | Self::AllGather { bucket }) = self;
+        bucket
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -75,17 +96,17 @@ pub enum Message {
         edge: usize,
         micro_batch: usize,
     },
-    /// This is one node's share of a bucket's gradients, over all of one replica's micro-batches.
+    /// This is one node's share of a tied bucket's gradients, over all of a replica's micro-batches.
     Share {
         bucket: usize,
-        replica: usize,
         node: usize,
     },
-    /// These are a bucket's new values, for a device that holds a copy.
+    /// These are a tied bucket's new values, for a physical device of the replica that holds a copy.
     Weights {
         bucket: usize,
         holder: usize,
     },
+    Done(Collective),
 }
 
 impl Action {
@@ -108,7 +129,7 @@ impl Action {
 
     /// Returns whether the device works during the action, and does not just post or wait.
     pub fn computes(self) -> bool {
-        !matches!(self, Self::Send { .. } | Self::Receive { .. } | Self::Verdict)
+        self.node().is_some() || matches!(self, Self::Reduce | Self::Step | Self::Refresh)
     }
 
     pub fn verb(self) -> &'static str {
@@ -121,6 +142,9 @@ impl Action {
             Self::WeightBackward { .. } => "weight backward",
             Self::Send { .. } => "send",
             Self::Receive { .. } => "receive",
+            Self::Start(Collective::ReduceScatter { .. }) => "reduce-scatter",
+            Self::Start(Collective::AllGather { .. }) => "all-gather",
+            Self::Publish => "wait for the weights",
             Self::Reduce => "reduce",
             Self::Verdict => "verdict",
             Self::Step => "step",

@@ -1,30 +1,33 @@
-//! Parameters that several devices hold, in the buckets in which they travel.
+//! Parameters in buckets: the flat buffers in which they are kept, and in which they travel.
 //!
-//! Each replica owns an equal shard of every parameter, and alone has its optimizer state. Every
-//! layer that uses the parameter, in every replica, sends the owner its share of the gradient as soon
-//! as that is complete. The owner adds the shares in a fixed order, steps, and sends the weights
-//! back. With one replica only tied parameters travel.
+//! A bucket has the parameters that the same layers use, so it does not depend on the split. Each
+//! replica owns an equal run of every bucket, and alone has that run's optimizer state. Within a
+//! replica, the device of the first of those layers owns the bucket.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::ops::Range;
 
-use tch::{Kind, TchError, Tensor};
+use tch::Kind;
 
 use super::{Placement, Resident};
 use crate::{LayerId, Model, Parameter};
 
-/// A bucket is one replica's shard of the parameters that have the same users.
+/// A parameter starts at a multiple of this many elements, as aligned as a tensor of its own would
+/// be, since kernels choose their path by that.
+const PARAMETER_ALIGNMENT: u64 = 64;
+/// A replica's run has a multiple of this many elements, so that vectorised kernels take it.
+const RUN_ALIGNMENT: u64 = 16;
+
 pub struct Bucket {
-    pub parameters: Vec<Parameter>,
-    pub shard: Shard,
-    pub bytes: u64,
-    pub owner: usize,
-    /// These other devices hold a copy.
-    pub holders: Vec<usize>,
-    /// These (replica, node) pairs add to the gradient, in this order.
-    pub shares: Vec<(usize, usize)>,
+    /// Each parameter comes with its elements' places in the buffer.
+    pub parameters: Vec<(Parameter, Range<i64>)>,
+    pub users: Vec<LayerId>,
+    pub frozen: bool,
+    /// The buffer has this many elements, padding included.
+    pub length: i64,
 }
 
-/// A shard is one replica's run of each parameter's elements. It may be empty.
+/// A shard is one replica's run of each bucket.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Shard {
     pub replica: usize,
@@ -34,82 +37,65 @@ pub struct Shard {
 impl Shard {
     pub const WHOLE: Self = Self { replica: 0, replicas: 1 };
 
-    pub fn length(self, model: &Model, parameter: Parameter) -> i64 {
-        self.span(model.parameters[parameter.0].shape.iter().product()).1
-    }
-
-    /// Returns this shard of a tensor: the tensor itself for the whole, and else a flat view of a
-    /// contiguous one.
-    pub fn of(self, tensor: &Tensor) -> Result<Tensor, TchError> {
-        if self == Self::WHOLE {
-            return Ok(tensor.shallow_clone());
-        }
-        let (start, length) = self.span(tensor.numel() as i64);
-        tensor.f_reshape([-1])?.f_narrow(0, start, length)
-    }
-
-    /// Returns the shard's start and length among that many elements.
-    fn span(self, elements: i64) -> (i64, i64) {
-        let start = |replica: usize| elements * replica as i64 / self.replicas as i64;
-        (start(self.replica), start(self.replica + 1) - start(self.replica))
+    /// Returns, for each of the bucket's parameters, which of its elements are in this shard. Most have
+    /// all or none.
+    pub fn spans(self, bucket: &Bucket) -> impl Iterator<Item = (Parameter, Range<i64>)> {
+        let run = bucket.length / self.replicas as i64;
+        let start = run * self.replica as i64;
+        bucket.parameters.iter().map(move |(parameter, place)| {
+            let within = |index: i64| index.clamp(place.start, place.end) - place.start;
+            (*parameter, within(start)..within(start + run))
+        })
     }
 }
 
-/// Sorts the parameters that travel into buckets. `device` gives a layer's device in a replica, and
-/// `shares` the (replica, node)s at which any of these layers runs backward.
-pub fn buckets(
-    model: &Model,
-    replicas: usize,
-    device: impl Fn(usize, LayerId) -> usize,
-    shares: impl Fn(&[LayerId]) -> Vec<(usize, usize)>,
-) -> Vec<Bucket> {
+impl Bucket {
+    pub fn bytes(&self) -> u64 {
+        4 * self.length as u64
+    }
+}
+
+/// Sorts all of the model's parameters into buckets.
+pub fn buckets(model: &Model, replicas: usize) -> Vec<Bucket> {
     let mut members: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (index, spec) in model.parameters.iter().enumerate() {
-        if !spec.frozen && (replicas > 1 || spec.users.len() > 1) {
-            members.entry(&spec.users).or_default().push(Parameter(index));
-        }
+        members.entry((&spec.users, spec.frozen)).or_default().push(Parameter(index));
     }
-    let mut buckets = Vec::new();
-    for (users, parameters) in members {
-        let device = &device;
-        let in_replica = |replica| users.iter().map(move |&user| device(replica, user));
-        let (holders, shares) =
-            ((0..replicas).flat_map(in_replica).collect::<BTreeSet<_>>(), shares(users));
-        for replica in 0..replicas {
-            let (shard, owner) = (Shard { replica, replicas }, device(replica, users[0]));
-            let length = |parameter: &Parameter| shard.length(model, *parameter) as u64;
-            buckets.push(Bucket {
-                parameters: parameters.iter().copied().filter(|one| length(one) > 0).collect(),
-                shard,
-                bytes: 4 * parameters.iter().map(length).sum::<u64>(),
-                owner,
-                holders: holders.iter().copied().filter(|&holder| holder != owner).collect(),
-                shares: shares.clone(),
-            });
-        }
-    }
-    buckets.retain(|bucket| bucket.bytes > 0);
-    buckets
+    let bucket = |((users, frozen), parameters): ((&Vec<LayerId>, bool), Vec<Parameter>)| {
+        let mut end = 0_u64;
+        let place = |parameter: Parameter| {
+            let start = end.next_multiple_of(PARAMETER_ALIGNMENT);
+            end = start + model.parameters[parameter.0].shape.iter().product::<i64>() as u64;
+            (parameter, start as i64..end as i64)
+        };
+        let parameters = parameters.into_iter().map(place).collect();
+        let length = end.max(1).next_multiple_of(RUN_ALIGNMENT * replicas as u64) as i64;
+        Bucket { parameters, users: users.clone(), frozen, length }
+    };
+    members.into_iter().map(bucket).collect()
 }
 
-/// Returns, per logical device, the most that any replica holds: the optimizer state of what it owns,
-/// and the other replicas' shares of those gradients.
+/// Returns, per logical device, the most that any replica holds. Among several, each has the moments of
+/// its shard only, and a buffer that receives one bucket at a time.
 pub fn resident(
     model: &Model,
     placement: &Placement,
     replicas: usize,
     compute: Kind,
 ) -> Vec<Resident> {
-    let mut owned = vec![vec![0; replicas]; placement.device_count()];
-    for (index, spec) in model.parameters.iter().enumerate().filter(|(_, spec)| !spec.frozen) {
-        for (replica, bytes) in owned[placement.of(spec.users[0])].iter_mut().enumerate() {
-            *bytes += 4 * Shard { replica, replicas }.length(model, Parameter(index)) as u64;
-        }
-    }
     let mut devices = placement.resident(model, compute);
-    for (device, owned) in devices.iter_mut().zip(owned) {
-        let (all, most) = (owned.iter().sum::<u64>(), owned.into_iter().max().unwrap_or(0));
-        device.optimizer_bytes = device.optimizer_bytes - 2 * all + (1 + replicas as u64) * most;
+    if replicas == 1 {
+        return devices;
     }
+    let mut largest = vec![0; devices.len()];
+    for bucket in buckets(model, replicas).iter().filter(|bucket| !bucket.frozen) {
+        let owner = placement.of(bucket.users[0]);
+        let bytes = |(parameter, _): &(Parameter, _)| model.parameters[parameter.0].bytes();
+        let whole: u64 = bucket.parameters.iter().map(bytes).sum();
+        let run = bucket.bytes() / replicas as u64;
+        devices[owner].optimizer_bytes -= 2 * whole.saturating_sub(run);
+        largest[owner] = bucket.bytes().max(largest[owner]);
+    }
+    devices.iter_mut().zip(largest).for_each(|(device, bytes)| device.optimizer_bytes += bytes);
     devices
 }

@@ -69,12 +69,13 @@ impl Costs<'_> {
         nanoseconds(bytes as f64 / self.transfer_bytes_per_second)
     }
 
+    /// Returns the bytes that a device sends for the message. In a collective it keeps its own run.
     pub fn message_bytes(&self, message: Message) -> u64 {
+        let whole = || 4 * self.layout.known_length(message).unwrap_or(0) as u64;
         match message {
             Message::Value { edge, .. } | Message::Gradient { edge, .. } => self.edge_bytes(edge),
-            Message::Share { bucket, .. } | Message::Weights { bucket, .. } => {
-                self.layout.buckets[bucket].bytes
-            }
+            Message::Share { .. } | Message::Weights { .. } => whole(),
+            Message::Done(_) => whole() - whole() / self.layout.replicas as u64,
         }
     }
 

@@ -20,8 +20,6 @@ pub struct GraphNeeds {
     pub slot: u64,
     /// Comparing a recording with the plain pass takes this much meanwhile.
     pub check: u64,
-    /// The gradient sums that would otherwise leave with a message take this much.
-    pub sums: u64,
 }
 
 #[derive(Default)]
@@ -39,10 +37,9 @@ impl GraphRoom {
         let (mut lasting, mut passing) =
             (vec![0; layout.logical_count], vec![0; layout.logical_count]);
         for (node, slots) in slots(lists, layout.nodes.len()).into_iter().enumerate() {
-            let (GraphNeeds { slot, check, sums }, logical) =
-                (of_node[node], layout.nodes[node].logical);
+            let (GraphNeeds { slot, check }, logical) = (of_node[node], layout.nodes[node].logical);
             if slots > 0 {
-                lasting[logical] += slots * slot + sums;
+                lasting[logical] += slots * slot;
                 passing[logical] = (slot + check).max(passing[logical]);
             }
         }
@@ -69,7 +66,6 @@ fn needs(model: &Model, costs: &Costs, node: usize) -> GraphNeeds {
         // What a pool has freed seldom fits the next block exactly.
         slot: passes + passes / 2 + segments,
         check: passes + 3 * ends + 3 * sums,
-        sums: if layout.nodes[node].shares_gradients() { sums } else { 0 },
     }
 }
 

@@ -7,11 +7,12 @@
 //! A *device* here counts across replicas: physical device `p` of replica `r` is
 //! `r * physical_count + p`.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::action::{Action, Message, Pass};
+use super::action::{Action, Collective, Message, Pass};
 use super::buckets::{Bucket, buckets};
 use super::placement::Placement;
 use crate::model::{Input, Wiring};
@@ -28,7 +29,8 @@ pub struct Layout {
     pub logical_count: usize,
     pub physical_count: usize,
     pub nodes: Vec<PlacedNode>,
-    pub buckets: Vec<Bucket>,
+    /// These are the buckets that train.
+    pub buckets: Vec<PlacedBucket>,
 }
 
 pub struct PlacedNode {
@@ -39,15 +41,26 @@ pub struct PlacedNode {
     pub backward: bool,
     /// This says whether a replay runs this node: it has a backward pass, or feeds one that does.
     pub replays: bool,
-    /// The node adds to the gradients of these buckets.
-    buckets: Vec<usize>,
+    /// The node adds to the gradients of this bucket, and no other layer does.
+    pub own_bucket: Option<usize>,
+    /// The node sends a share of the gradients of these tied buckets.
+    shared_buckets: Vec<usize>,
 }
 
-impl PlacedNode {
-    /// Returns whether any of the node's gradient sums leaves in a message.
-    pub fn shares_gradients(&self) -> bool {
-        !self.buckets.is_empty()
-    }
+/// This says where a [`Bucket`] is in each replica.
+pub struct PlacedBucket {
+    /// This is the bucket's place among all of the model's, by which messages name it.
+    pub index: usize,
+    pub length: i64,
+    /// This physical device steps the bucket.
+    pub owner: usize,
+    pub is_tied: bool,
+    /// This says whether any node adds to the bucket's gradients.
+    pub has_gradients: bool,
+    /// These other physical devices hold a copy.
+    holders: BTreeSet<usize>,
+    /// The shares of these nodes are added, in this order, to the gradients of the owning layer.
+    shares: Vec<usize>,
 }
 
 /// A route is the way of a value or of its gradient.
@@ -92,23 +105,30 @@ impl Layout {
             physical: physical(graph.nodes[node].layer),
             backward: backward[node],
             replays: replays[node],
-            buckets: Vec::new(),
+            own_bucket: None,
+            shared_buckets: Vec::new(),
         };
         let mut nodes: Vec<_> = (0..count).map(place).collect();
 
-        let shares = |users: &[LayerId]| {
-            let adds = |&node: &usize| backward[node] && users.contains(&graph.nodes[node].layer);
-            let adding: Vec<_> = (0..count).filter(adds).collect();
-            let working = 0..replicas.min(micro_batches);
-            let all = working.flat_map(|replica| adding.iter().map(move |&node| (replica, node)));
-            all.filter(|&(replica, node)| replica == 0 || graph.barrier() != Some(node)).collect()
-        };
-        let device = |replica, layer| replica * physical_count + physical(layer);
-        let buckets = buckets(model, replicas, device, shares);
-        for (index, bucket) in buckets.iter().enumerate() {
-            let first_replica = bucket.shares.iter().filter(|(replica, _)| *replica == 0);
-            first_replica.for_each(|&(_, node)| nodes[node].buckets.push(index));
+        let mut adding_node = vec![None; model.layers.len()];
+        for node in (0..count).filter(|&node| backward[node]) {
+            adding_node[graph.nodes[node].layer.0] = Some(node);
         }
+        let place = |(index, Bucket { users, length, .. }): (usize, Bucket)| {
+            let (owner, is_tied) = (physical(users[0]), users.len() > 1);
+            let shares: Vec<_> = users[1..].iter().filter_map(|user| adding_node[user.0]).collect();
+            shares.iter().for_each(|&node| nodes[node].shared_buckets.push(index));
+            let own_node = adding_node[users[0].0];
+            if let Some(node) = own_node.filter(|_| !is_tied) {
+                nodes[node].own_bucket = Some(index);
+            }
+            let holders = users.iter().map(|&user| physical(user)).filter(|&it| it != owner);
+            let (holders, has_gradients) =
+                (holders.collect(), own_node.is_some() || !shares.is_empty());
+            PlacedBucket { index, length, owner, is_tied, has_gradients, holders, shares }
+        };
+        let buckets = buckets(model, replicas).into_iter().enumerate();
+        let buckets = buckets.filter(|(_, bucket)| !bucket.frozen).map(place).collect();
         let logical_count = placement.device_count();
         Self { micro_batches, replicas, logical_count, physical_count, nodes, buckets, graph }
     }
@@ -159,17 +179,26 @@ impl Layout {
                 edges.map(|edge| Message::Gradient { edge, micro_batch }).collect()
             }
             Action::Send { message, .. } => smallvec![message],
-            Action::Reduce => {
-                let shares = |bucket: usize| {
-                    let shares = self.buckets[bucket].shares.iter();
-                    shares.map(move |&(replica, node)| Message::Share { bucket, replica, node })
-                };
-                self.owned_by(device).flat_map(shares).collect()
+            Action::Start(Collective::ReduceScatter { bucket }) => {
+                self.shares(device, self.bucket(bucket)).collect()
             }
-            Action::Refresh => (0..self.buckets.len())
-                .filter(|&bucket| self.buckets[bucket].holders.contains(&device))
-                .map(|bucket| Message::Weights { bucket, holder: device })
+            Action::Reduce if self.replicas == 1 => {
+                self.owned_by(device).flat_map(|bucket| self.shares(device, bucket)).collect()
+            }
+            Action::Reduce => self
+                .owned_by(device)
+                .filter(|bucket| bucket.has_gradients)
+                .map(|bucket| Message::Done(Collective::ReduceScatter { bucket: bucket.index }))
                 .collect(),
+            Action::Publish if self.replicas > 1 => self
+                .owned_by(device)
+                .map(|bucket| Message::Done(Collective::AllGather { bucket: bucket.index }))
+                .collect(),
+            Action::Refresh => {
+                let holder = device % self.physical_count;
+                let held = self.buckets.iter().filter(|bucket| bucket.holders.contains(&holder));
+                held.map(|bucket| Message::Weights { bucket: bucket.index, holder }).collect()
+            }
             _ => Messages::new(),
         }
     }
@@ -177,8 +206,8 @@ impl Layout {
     /// Returns what the action leaves in the mailbox of `device`.
     pub fn yields(&self, device: usize, action: Action) -> Messages {
         let shares = |node: usize| {
-            let (buckets, replica) = (&self.nodes[node].buckets, device / self.physical_count);
-            buckets.iter().map(move |&bucket| Message::Share { bucket, replica, node })
+            let buckets = self.nodes[node].shared_buckets.iter();
+            buckets.map(move |&bucket| Message::Share { bucket, node })
         };
         match action {
             Action::Forward { node, micro_batch, pass, .. } => {
@@ -205,12 +234,11 @@ impl Layout {
             {
                 shares(node).collect()
             }
-            Action::Step => {
-                let copies = |bucket: usize| {
-                    let holders = self.buckets[bucket].holders.iter();
-                    holders.map(move |&holder| Message::Weights { bucket, holder })
-                };
-                self.owned_by(device).flat_map(copies).collect()
+            Action::Publish => {
+                let copies = self.owned_by(device).flat_map(|it| {
+                    it.holders.iter().map(|&holder| Message::Weights { bucket: it.index, holder })
+                });
+                copies.collect()
             }
             _ => Messages::new(),
         }
@@ -241,13 +269,48 @@ impl Layout {
         })
     }
 
-    /// Returns the device whose action needs the message.
-    pub fn destination(&self, message: Message) -> usize {
+    /// Returns the device whose action needs a message that `maker` has.
+    pub fn destination(&self, maker: usize, message: Message) -> usize {
+        let replica_start = maker - maker % self.physical_count;
         match message {
-            Message::Share { bucket, .. } => self.buckets[bucket].owner,
-            Message::Weights { holder, .. } => holder,
-            _ => self.route(message).expect("values and gradients have routes").user.device,
+            Message::Share { bucket, .. } => replica_start + self.bucket(bucket).owner,
+            Message::Weights { holder, .. } => replica_start + holder,
+            _ => self.route(message).map_or(maker, |route| route.user.device),
         }
+    }
+
+    /// Returns how many f32 elements a message has, or `None` if that depends on the batch.
+    pub fn known_length(&self, message: Message) -> Option<i64> {
+        let bucket = match message {
+            Message::Value { .. } | Message::Gradient { .. } => return None,
+            Message::Share { bucket, .. } | Message::Weights { bucket, .. } => bucket,
+            Message::Done(collective) => collective.bucket(),
+        };
+        Some(self.bucket(bucket).length)
+    }
+
+    /// Returns the pairs of a replica's physical devices that send each other messages, the lower first.
+    pub fn links(&self) -> impl Iterator<Item = [usize; 2]> {
+        let ends = |edge| [self.graph.producer(edge), self.graph.edges[edge].consumer];
+        let edges = (0..self.graph.edges.len())
+            .map(move |edge| ends(edge).map(|node| self.nodes[node].physical));
+        let ties =
+            self.buckets.iter().flat_map(|it| it.holders.iter().map(|&holder| [it.owner, holder]));
+        let pairs = edges.chain(ties).filter(|[one, other]| one != other);
+        pairs.map(|[one, other]| [one.min(other), one.max(other)])
+    }
+
+    fn bucket(&self, index: usize) -> &PlacedBucket {
+        &self.buckets[self.buckets.partition_point(|bucket| bucket.index < index)]
+    }
+
+    /// Returns the shares that the bucket gets in the replica of `device`, from the nodes that run there.
+    fn shares(&self, device: usize, bucket: &PlacedBucket) -> impl Iterator<Item = Message> {
+        let replica = device / self.physical_count;
+        let runs = move |&&node: &&usize| {
+            replica == 0 || (replica < self.micro_batches && self.graph.barrier() != Some(node))
+        };
+        bucket.shares.iter().filter(runs).map(|&node| Message::Share { bucket: bucket.index, node })
     }
 
     fn with_gradients(
@@ -269,7 +332,7 @@ impl Layout {
         (0..self.micro_batches).flat_map(pairs)
     }
 
-    fn owned_by(&self, device: usize) -> impl Iterator<Item = usize> {
-        (0..self.buckets.len()).filter(move |&bucket| self.buckets[bucket].owner == device)
+    fn owned_by(&self, device: usize) -> impl Iterator<Item = &PlacedBucket> {
+        self.buckets.iter().filter(move |bucket| bucket.owner == device % self.physical_count)
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! `layout` gives the dataflow and `buckets` that of parameters, `stages` groups the layers,
 //! `retention` says what they keep, `order` puts their work in order under a `policy`, `transfers` adds
-//! the sends and receives, `simulate` checks and measures the result, and `search` keeps the best one.
+//! the sends, receives and collectives, `simulate` checks and measures the result, and `search` keeps the best one.
 //! `tune` does all that for many placements. `graph_room` adds the memory of CUDA graphs.
 
 mod action;
@@ -31,8 +31,8 @@ use std::time::Duration;
 use baton_torch_ext::device::counts_launches;
 use tch::{Device, Kind};
 
-pub(crate) use action::{Action, Message, Pass, Retain};
-pub(crate) use buckets::{Bucket, Shard};
+pub(crate) use action::{Action, Collective, Message, Pass, Retain};
+pub(crate) use buckets::{Bucket, Shard, buckets};
 use costs::Costs;
 use graph_room::GraphRoom;
 pub(crate) use layout::{Layout, Messages};
@@ -42,6 +42,7 @@ pub use policy::Schedule;
 use simulate::Simulation;
 pub use span::Span;
 
+use crate::process_group::{communicator_bytes, uses_nccl};
 use crate::{Error, Model, Result};
 
 /// A split has everything that changes a run's speed and memory. Only the number of replicas changes
@@ -56,7 +57,7 @@ pub struct Split {
     /// those are folded onto them, balanced by cost.
     pub devices: Vec<Device>,
     /// There are this many copies of the pipeline, each on an equal run of `devices`. They take the
-    /// micro-batches in turn, and each keeps the optimizer state of its shard of every parameter.
+    /// micro-batches in turn, and each keeps the optimizer state of its shard of every layer.
     pub replicas: usize,
     /// The schedule sets the order of work.
     pub schedule: Schedule,
@@ -131,6 +132,41 @@ impl Split {
     /// layers compute in this dtype.
     pub fn resident(&self, model: &Model, compute: Kind) -> Vec<Resident> {
         buckets::resident(model, &self.placement, self.replicas.max(1), compute)
+    }
+
+    /// Returns, for each of [`Self::devices`], an estimate of the bytes that NCCL takes on it outside
+    /// libtorch's allocator. `ranks` has the process of each device.
+    pub fn transport_bytes(&self, model: &Model, ranks: &[usize]) -> Result<Vec<u64>> {
+        let (mut bytes, per_replica) = (vec![0; self.devices.len()], self.devices_per_replica());
+        if ranks.len() != bytes.len() {
+            return Err(Error::Invalid(format!(
+                "{} ranks for {} devices",
+                ranks.len(),
+                bytes.len()
+            )));
+        }
+        if !uses_nccl(self.devices.iter().copied().filter(|it| it.is_cuda()).take(2).zip(0..)) {
+            return Ok(bytes);
+        }
+        let (mut pairs, mut exchanging) = (BTreeSet::new(), 0);
+        for graph in &model.graphs {
+            let layout = self.layout(model, &graph.name, 1)?;
+            pairs.extend(layout.links());
+            exchanging =
+                exchanging.max(if graph.loss.is_some() { layout.physical_count } else { 0 });
+        }
+        let starts = (0..bytes.len()).step_by(per_replica);
+        let in_replica =
+            |start: usize| pairs.iter().map(move |pair| pair.map(|end| start + end).to_vec());
+        let across = |physical: usize| Vec::from_iter(starts.clone().map(|start| start + physical));
+        for members in starts.clone().flat_map(in_replica).chain((0..exchanging).map(across)) {
+            if uses_nccl(members.iter().map(|&member| (self.devices[member], ranks[member]))) {
+                members
+                    .iter()
+                    .for_each(|&member| bytes[member] += communicator_bytes(members.len()));
+            }
+        }
+        Ok(bytes)
     }
 
     pub(crate) fn counts_launches(&self) -> bool {

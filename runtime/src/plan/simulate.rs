@@ -1,12 +1,13 @@
 //! Runs a schedule without tensors, to check it and to find its time and memory.
 //!
 //! The check is stricter than any transport: a send and its receive must meet, with no buffer
-//! between them. The clocks are not, since real transfers overlap with computing.
+//! between them, and so must all replicas at a collective. The clocks are not, since real transfers
+//! overlap with computing.
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::action::{Action, Message, Retain};
+use super::action::{Action, Collective, Message, Retain};
 use super::costs::{Costs, Nanoseconds};
 use super::layout::{Place, Route};
 use crate::{Error, Result};
@@ -34,6 +35,9 @@ pub fn simulate(costs: &Costs, lists: &[Vec<Action>]) -> Result<Simulation> {
         links_free_at: vec![0; lists.len()],
         mailboxes: vec![FxHashMap::default(); lists.len()],
         runnable: (0..lists.len()).rev().collect(),
+        is_waiting: vec![false; lists.len()],
+        at_verdict: 0,
+        at_collective: vec![0; layout.physical_count],
         holdings: vec![vec![None; layout.micro_batches]; layout.nodes.len()],
         finished: vec![vec![0; layout.replicas]; layout.nodes.len()],
         bytes: vec![vec![0; layout.logical_count]; layout.replicas],
@@ -81,7 +85,6 @@ type Charge = Option<(Place, u64)>;
 #[derive(Clone, Copy)]
 struct Delivery {
     at: Nanoseconds,
-
     charge: Charge,
 }
 
@@ -95,6 +98,11 @@ struct Walk<'a> {
     mailboxes: Vec<FxHashMap<Message, Delivery>>,
     /// These devices may be able to go on.
     runnable: Vec<usize>,
+    /// This says, per device, whether it is counted as waiting at the verdict or at a collective.
+    is_waiting: Vec<bool>,
+    at_verdict: usize,
+    /// This counts, per physical device, the replicas that wait at a collective.
+    at_collective: Vec<usize>,
     /// There is one holding per node and micro-batch.
     holdings: Vec<Vec<Option<Holding>>>,
     /// This counts, per node and replica, the micro-batches for which its last action has run.
@@ -117,20 +125,62 @@ impl Walk<'_> {
             Some(Action::Receive { message, from }) => {
                 return self.transfer(message, from, device, from);
             }
-            Some(Action::Verdict) => {
-                if (0..self.lists.len()).any(|other| self.current(other) != Some(Action::Verdict)) {
-                    return Ok(false);
-                }
-                let latest = self.clocks.iter().copied().max().unwrap_or(0);
-                self.clocks.fill(latest);
-                self.next.iter_mut().for_each(|next| *next += 1);
-                self.runnable.extend(0..self.lists.len());
-                return Ok(true);
+            Some(Action::Verdict | Action::Start(_)) if self.is_waiting[device] => {
+                return Ok(false);
             }
+            Some(Action::Verdict) => return Ok(self.verdict(device)),
+            Some(Action::Start(collective)) => return self.collective(device, collective),
             Some(action) => self.compute(device, action)?,
         }
         self.next[device] += 1;
         Ok(true)
+    }
+
+    /// Lets all devices go on if this one is the last to vote.
+    fn verdict(&mut self, device: usize) -> bool {
+        (self.is_waiting[device], self.at_verdict) = (true, self.at_verdict + 1);
+        if self.at_verdict < self.lists.len() {
+            return false;
+        }
+        let delay = if self.lists.len() > 1 { self.costs.latency() } else { 0 };
+        let latest = self.clocks.iter().copied().max().unwrap_or(0);
+        self.clocks.fill(latest + delay);
+        self.at_verdict = 0;
+        (0..self.lists.len()).for_each(|device| self.go_on(device));
+        true
+    }
+
+    /// Runs the collective if this device's replica is the last to come to it. It is one all-to-all,
+    /// which starts when every link is free, and takes a latency and each device's time to send.
+    fn collective(&mut self, device: usize, collective: Collective) -> Result<bool> {
+        let (costs, layout) = (self.costs, self.costs.layout);
+        let (action, physical) = (Action::Start(collective), device % layout.physical_count);
+        self.is_waiting[device] = true;
+        self.at_collective[physical] += 1;
+        let members = (physical..self.lists.len()).step_by(layout.physical_count);
+        if self.at_collective[physical] < layout.replicas
+            || members.clone().any(|member| self.current(member) != Some(action))
+        {
+            return Ok(false);
+        }
+        self.at_collective[physical] = 0;
+        members.clone().try_for_each(|member| self.compute(member, action))?;
+        let ready = |member: usize| self.clocks[member].max(self.links_free_at[member]);
+        let (start, done) = (members.clone().map(ready).max(), Message::Done(collective));
+        let end =
+            start.unwrap_or(0) + costs.latency() + costs.sending_time(costs.message_bytes(done));
+        for member in members {
+            self.links_free_at[member] = end;
+            self.deliver(member, done, end);
+            self.go_on(member);
+        }
+        Ok(true)
+    }
+
+    fn go_on(&mut self, device: usize) {
+        self.is_waiting[device] = false;
+        self.next[device] += 1;
+        self.runnable.push(device);
     }
 
     /// Makes the transfer if both ends have come to it, and lets the `other` end go on.
@@ -167,7 +217,7 @@ impl Walk<'_> {
         let (start, duration) = (self.clocks[device], costs.duration(device, action));
         self.clocks[device] += duration;
         self.result.busy[device] += duration;
-        self.result.times[device].push((start, start + duration));
+        self.result.times[device].extend(action.computes().then_some((start, start + duration)));
         if let Some(node) = action.node() {
             let place = Place { logical: layout.nodes[node].logical, device };
             let working = Some((place, costs.working_bytes(node, action)));

@@ -231,6 +231,41 @@ fn a_schedule_that_would_hang_or_change_the_result_is_refused() {
     assert!(refusal(&|list| _ = list.remove(nth(list, "weight backward", 7))).contains("undone"));
 }
 
+/// Returns a plan of two turns for that many replicas of two layers, over links with a latency of 0.1 s.
+fn replicated(replicas: usize) -> Plan {
+    let (model, split) = towers(&[&[0, 0]], even_cost(), false);
+    let devices = vec![Device::Cpu; replicas];
+    let split = Split { replicas, devices, transfer_latency: 0.1, ..split };
+    Plan::new(&model, &split, "train", 2 * replicas, 1).unwrap()
+}
+
+#[test]
+fn replicas_exchange_beside_the_backward_pass_and_wait_as_long_however_many_they_are() {
+    for plan in [2, 8, 512].map(replicated) {
+        let verbs: Vec<_> = plan.lists[1].iter().map(|action| action.verb()).collect();
+        let count = |verb| verbs.iter().filter(|it| **it == verb).count();
+        assert_eq!(["reduce-scatter", "all-gather", "send", "receive"].map(count), [2, 2, 0, 0]);
+        let first = verbs.iter().position(|verb| *verb == "reduce-scatter").unwrap();
+        assert!(verbs[first..].contains(&"weight backward"));
+        // After the passes come the last layer's reduce-scatter, the verdict and two all-gathers.
+        assert_eq!(plan.seconds(), 12.4);
+    }
+}
+
+#[test]
+fn collectives_that_replicas_start_in_different_orders_are_refused() {
+    let Plan { layout, mut lists, .. } = replicated(3);
+    let last = lists[1].iter().rposition(|action| action.verb() == "all-gather").unwrap();
+    lists[1].swap(last - 1, last);
+    let costs = Costs {
+        layout: &layout,
+        of_node: vec![even_cost(); 3],
+        transfer_latency: 0.0,
+        transfer_bytes_per_second: 1.0,
+    };
+    assert!(simulate::simulate(&costs, &lists).unwrap_err().to_string().contains("wait for ever"));
+}
+
 #[test]
 fn folding_and_automatic_placement_balance_the_load() {
     let (model, split) = towers(&[&[0, 0, 0, 1, 1, 2, 3]], even_cost(), false);

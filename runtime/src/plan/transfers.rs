@@ -1,36 +1,34 @@
-//! Turns one replica's timed actions into one list for each device of every replica, with sends
-//! and receives added.
+//! Turns one replica's timed actions into one list for each device of every replica, with sends,
+//! receives and collectives added.
 
-use super::action::Action;
+use super::action::{Action, Collective};
 use super::costs::Nanoseconds;
 use super::layout::Layout;
 use super::order::Timed;
 
-/// Returns each device's list. The lists are views of one sequence in which each send is directly
-/// followed by its receive. So both ends of a link see one order, and no transfer needs a buffer to go
-/// through.
+/// Returns each device's list. The lists are views of one sequence, in which each send is directly
+/// followed by its receive, and a collective comes at one point for all replicas. So all ends see one
+/// order, and no transfer needs a buffer to go through.
 pub fn with_transfers(layout: &Layout, timed: Vec<Timed>) -> Vec<Vec<Action>> {
-    let ending: &[Action] = match layout.graph.loss {
-        Some(_) => &[Action::Reduce, Action::Verdict, Action::Step, Action::Refresh],
-        None => &[Action::Verdict],
-    };
     let last = Nanoseconds::MAX;
-    let ending = ending.iter().flat_map(|&action| {
-        let at_last = move |device| Timed { device, action, start: last, end: last };
-        (0..layout.physical_count).map(at_last)
-    });
+    let ending = ending(layout).into_iter();
+    let ending = ending.map(|(device, action)| Timed { device, action, start: last, end: last });
     let mut sequence = Vec::with_capacity(2 * layout.replicas * timed.len());
     for Timed { device, action, start, end } in timed.into_iter().chain(ending) {
+        let copy = |replica: usize| replica * layout.physical_count + device;
         for replica in 0..layout.replicas {
             let Some(action) = in_replica(layout, action, replica) else { continue };
-            let device = replica * layout.physical_count + device;
-            sequence.push((start, device, action));
-            for message in layout.yields(device, action) {
-                let to = layout.destination(message);
-                if to != device {
-                    sequence.push((end, device, Action::Send { message, to }));
+            sequence.push((start, copy(replica), action));
+            for message in layout.yields(copy(replica), action) {
+                let to = layout.destination(copy(replica), message);
+                if to != copy(replica) {
+                    sequence.push((end, copy(replica), Action::Send { message, to }));
                 }
             }
+        }
+        if let Some(bucket) = completed_bucket(layout, action) {
+            let action = Action::Start(Collective::ReduceScatter { bucket });
+            sequence.extend((0..layout.replicas).map(|replica| (end, copy(replica), action)));
         }
     }
     // Among equal times an action still follows what it depends on.
@@ -44,6 +42,36 @@ pub fn with_transfers(layout: &Layout, timed: Vec<Timed>) -> Vec<Vec<Action>> {
         }
     }
     lists
+}
+
+/// Returns the bucket that replicas can exchange once this action of the last turn has run. A tied
+/// bucket waits for the ending, so that no device stops for another's share while it has work.
+fn completed_bucket(layout: &Layout, action: Action) -> Option<usize> {
+    let node = match action {
+        Action::WeightBackward { node, micro_batch } if micro_batch + 1 == layout.turns() => node,
+        Action::Loss { node } => node,
+        _ => return None,
+    };
+    layout.nodes[node].own_bucket.filter(|_| layout.replicas > 1)
+}
+
+/// Returns the actions that follow the passes, each with its physical device in a replica.
+fn ending(layout: &Layout) -> Vec<(usize, Action)> {
+    let on_all = |action| (0..layout.physical_count).map(move |device| (device, action));
+    if layout.graph.loss.is_none() {
+        return on_all(Action::Verdict).collect();
+    }
+    let exchanged = || layout.buckets.iter().filter(|_| layout.replicas > 1);
+    let tied = exchanged().filter(|bucket| bucket.is_tied && bucket.has_gradients);
+    let scatters = tied.map(|it| (it.owner, Collective::ReduceScatter { bucket: it.index }));
+    let gathers = exchanged().map(|it| (it.owner, Collective::AllGather { bucket: it.index }));
+    let start = |(device, collective)| (device, Action::Start(collective));
+    scatters
+        .map(start)
+        .chain([Action::Reduce, Action::Verdict, Action::Step].into_iter().flat_map(on_all))
+        .chain(gathers.map(start))
+        .chain([Action::Publish, Action::Refresh].into_iter().flat_map(on_all))
+        .collect()
 }
 
 /// Gives the action its micro-batch in that replica, since the scheduler numbers a replica's turns. It

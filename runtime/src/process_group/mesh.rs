@@ -16,6 +16,7 @@ use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Tensor};
 
+use super::nccl::Communicators;
 use super::rendezvous::Meeting;
 use super::watch::{Beat, Pulse, Watch};
 use super::wire::{self, Form};
@@ -60,12 +61,15 @@ pub struct Part {
 pub trait Listener: Send + Sync {
     fn receive(&self, text: &str) -> Result<()>;
     fn failure(&self, error: Error);
+    /// This says that a communicator of that device has failed while no call was waiting for it.
+    fn broken(&self, device: usize, cause: &str);
 }
 
 pub struct Mesh {
     pub rank: usize,
     pub meeting: Meeting,
     pub pulse: Pulse,
+    pub communicators: Communicators,
     timeout: Duration,
     backend: Backend,
     /// Every rank but this one has an outbox.
@@ -82,8 +86,8 @@ struct State {
     /// This counts the readers and writers that are still at work.
     open: usize,
     listeners: HashMap<u64, Weak<dyn Listener>>,
-    /// These are the devices' backends. Closing one may lose data that its other end has not read, so
-    /// they all last as long as the mesh.
+    /// These are the devices' Gloo backends. Closing one may lose data that its other end has not read,
+    /// so they all last as long as the mesh.
     kept: Vec<Arc<Backend>>,
 }
 
@@ -112,6 +116,7 @@ impl Mesh {
             rank,
             meeting,
             pulse: Pulse::default(),
+            communicators: Communicators::default(),
             timeout,
             backend,
             outboxes: channels.iter().map(|both| Some(both.as_ref()?.0.clone())).collect(),
@@ -194,6 +199,8 @@ impl Mesh {
         drop(state);
         if let Err(error) = &outcome {
             listeners.iter().for_each(|listener| listener.failure(error.clone()));
+            // Only now, so that a device whose GPU this lets go on finds the failure.
+            self.communicators.abort_all();
         }
         outcome
     }
@@ -205,11 +212,10 @@ impl Mesh {
         state.end.clone()
     }
 
-    /// Reports a broken connection of the devices'. The mesh may know better why it broke.
-    pub fn lose(&self, error: Error) {
-        if self.wait_for_end(PARTING).is_none() {
-            let _ = self.end(Err(error));
-        }
+    /// Waits a moment after a transfer has failed. If that is since a rank has died, the mesh ends
+    /// meanwhile, and names the rank.
+    pub fn await_news_of_a_death(&self) {
+        self.wait_for_end(PARTING);
     }
 
     /// Lets the last frames cross. Call it after [`Self::end`].
@@ -219,11 +225,17 @@ impl Mesh {
 
     /// Makes every thread return. A process that is about to exit has no need of it.
     pub fn abort(&self) {
+        self.communicators.abort_all();
+        self.communicators.join();
         let kept = std::mem::take(&mut self.state.lock().kept);
         for backend in kept.iter().map(Arc::as_ref).chain([&self.backend]) {
             // Nothing more can be done about a backend that will not even abort.
             let _ = backend.abort();
         }
+    }
+
+    fn listener(&self, pipeline: u64) -> Option<Arc<dyn Listener>> {
+        self.state.lock().listeners.get(&pipeline).and_then(Weak::upgrade)
     }
 
     fn tell_all(&self, frame: &Frame) {
@@ -247,6 +259,9 @@ impl Mesh {
 
     fn beat(&self, interval: Duration) {
         while self.wait_for_end(interval).is_none() {
+            for (pipeline, device, cause) in self.communicators.failures() {
+                self.listener(pipeline).inspect(|listener| listener.broken(device, &cause));
+            }
             let beat = self.pulse.beat();
             self.tell_all(&Frame::Beat(beat));
             let mut state = self.state.lock();
@@ -290,9 +305,7 @@ impl Mesh {
                     self.changed.notify_all();
                 }
                 Frame::Broadcast { pipeline, text } => {
-                    let listener =
-                        self.state.lock().listeners.get(&pipeline).and_then(Weak::upgrade);
-                    listener.map_or(Ok(()), |listener| listener.receive(&text))?;
+                    self.listener(pipeline).map_or(Ok(()), |listener| listener.receive(&text))?;
                 }
                 Frame::End(failure) => {
                     if let Some(error) = failure {

@@ -1,8 +1,9 @@
 //! The processes of one run, on libtorch's distributed layer. They meet at a `rendezvous`, keep in
 //! touch over a `mesh`, and `watch` each other. Their devices' tensors go through the executor's
-//! transfer threads.
+//! transfer threads, and between GPUs over `nccl`.
 
 mod mesh;
+mod nccl;
 mod rendezvous;
 mod watch;
 pub(crate) mod wire;
@@ -14,6 +15,7 @@ use std::time::Duration;
 use baton_torch_ext::autograd::compact;
 use mesh::Part;
 pub(crate) use mesh::{Listener, Mesh};
+pub(crate) use nccl::{Purpose, communicator_bytes, uses_nccl};
 pub use rendezvous::Rendezvous;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -44,11 +46,15 @@ pub(crate) enum Audience {
 
 impl ProcessGroup {
     /// Joins a process group, and waits for all of its ranks.
+    ///
+    /// A build with NCCL sets some of NCCL's environment variables here. So call this before the process
+    /// has used NCCL, and while no other thread reads the environment from C.
     pub fn join(rendezvous: Rendezvous) -> Result<Self> {
         let Rendezvous { rank, size, timeout, .. } = rendezvous;
         if (rank, size) == (0, 1) {
             return Ok(Self::default());
         }
+        baton_torch_ext::c10d::prepare_nccl(rendezvous.loopback().is_some());
         let (mesh, threads) = Mesh::start(rendezvous.meet()?, rank, size, timeout)?;
         Ok(Self(Some(Arc::new(Membership { mesh, threads }))))
     }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use baton_torch_ext::c10d::{Backend, Store};
 
+use super::nccl::Purpose;
 use crate::error::first_line;
 use crate::{Error, Result};
 
@@ -160,7 +161,7 @@ impl Rendezvous {
         })
     }
 
-    fn loopback(&self) -> Option<IpAddr> {
+    pub(super) fn loopback(&self) -> Option<IpAddr> {
         let named = (self.host == "localhost").then_some(Ipv4Addr::LOCALHOST.into());
         self.host.parse().ok().filter(IpAddr::is_loopback).or(named)
     }
@@ -193,7 +194,8 @@ impl Meeting {
         Ok(Backend::gloo(&self.store, &name, rank, size, self.address)?)
     }
 
-    pub fn nccl(&self, name: &str, rank: usize, size: usize) -> Result<Backend> {
-        Ok(Backend::nccl(&self.store, &format!("{}/nccl/{name}", self.prefix), rank, size)?)
+    pub fn nccl(&self, name: &str, rank: usize, size: usize, purpose: Purpose) -> Result<Backend> {
+        let name = format!("{}/nccl/{name}", self.prefix);
+        Ok(Backend::nccl(&self.store, &name, rank, size, purpose.most_blocks())?)
     }
 }

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
-use crate::error::first_line;
+use crate::error::cause;
 use crate::{Error, Result};
 
 /// A receiver must know a transfer's size, so every note starts with a transfer of this many bytes: its
@@ -32,6 +32,10 @@ impl Form {
         let kind = KINDS.iter().position(|&kind| kind == tensor.kind());
         let unknown = || Error::Invalid(format!("a {:?} tensor cannot be sent", tensor.kind()));
         Ok(Self { shape: tensor.size(), kind: kind.ok_or_else(unknown)? })
+    }
+
+    pub fn of_floats(length: i64) -> Self {
+        Self { shape: vec![length], kind: 0 }
     }
 
     pub fn bytes(&self) -> u64 {
@@ -66,18 +70,18 @@ pub fn receive_note<T: DeserializeOwned>(backend: &Backend, from: usize) -> Resu
     serde_json::from_slice(&bytes[4..end]).map_err(garbled)
 }
 
-/// Sends a tensor's data. Both ends know the size, and both skip an empty tensor. A transfer that fails
-/// gives [`Error::Lost`], with the other end's rank in that backend.
+/// Sends a tensor's data. Both ends know the size, and both skip an empty tensor. A transfer over Gloo
+/// that fails gives [`Error::Lost`], with the other end's rank in that backend.
 pub fn send_data(backend: &Backend, to: usize, tensor: &Tensor) -> Result<()> {
     if tensor.numel() > 0 {
-        backend.send(tensor, to).map_err(|error| lost(to, &error))?;
+        backend.send(tensor, to).map_err(|error| failure(tensor, to, &error))?;
     }
     Ok(())
 }
 
 pub fn receive_data(backend: &Backend, from: usize, tensor: &Tensor) -> Result<()> {
     if tensor.numel() > 0 {
-        backend.receive(tensor, from).map_err(|error| lost(from, &error))?;
+        backend.receive(tensor, from).map_err(|error| failure(tensor, from, &error))?;
     }
     Ok(())
 }
@@ -90,14 +94,12 @@ pub fn decode<T: DeserializeOwned>(text: &str) -> Result<T> {
     serde_json::from_str(text).map_err(garbled)
 }
 
-fn lost(rank: usize, error: &tch::TchError) -> Error {
-    // Gloo starts with the place in its source, in brackets, and ends with advice.
-    let line = first_line(error);
-    let cause = line
-        .strip_prefix('[')
-        .and_then(|rest| rest.split_once("] "))
-        .map_or(&*line, |parts| parts.1);
-    Error::Lost { rank, how: format!("is lost: {}", cause.split(". ").next().unwrap_or_default()) }
+/// Gloo fails when the other end has gone. NCCL fails for many reasons, most of them at this end.
+fn failure(tensor: &Tensor, rank: usize, error: &tch::TchError) -> Error {
+    match tensor.device() {
+        Device::Cpu => Error::Lost { rank, how: format!("is lost: {}", cause(error)) },
+        _ => Error::Failed(cause(error)),
+    }
 }
 
 fn garbled(reason: impl std::fmt::Display) -> Error {

@@ -117,10 +117,14 @@ fn a_failure_reaches_every_rank_and_leaves_the_last_whole_update() {
         [|_| panic!("out of cheese"), |x| vec![x * f64::NAN]];
     let options = changed(Options::default(), |options| options.check_finite = true);
     ranks(4, |group| {
-        for net in faults.map(faulty) {
-            let mut rig = rig(&net, net.split(&[0, 1, 2, 3]), &options, group);
+        // Among replicas, the others are left waiting in a collective.
+        for (net, replicas) in faults.into_iter().flat_map(|it| [1, 2, 4].map(|n| (faulty(it), n)))
+        {
+            let mut split = replicated(&net.split(&[0, 1, 2, 3]), replicas);
+            split.devices.truncate(4);
+            let mut rig = rig(&net, split, &options, group);
             assert_mentions(&message(rig.train(updates_with_a_fault())), &[PLACE]);
-            let mut healthy = Rig::new(&net, net.unsplit());
+            let mut healthy = Rig::new(&net, replicated(&net.unsplit(), replicas));
             healthy.train(updates_with_a_fault().take(2)).unwrap();
             let weights = bits(&rig.weights());
             assert!(group.rank() > 0 || weights == bits(&healthy.weights()));
@@ -130,13 +134,16 @@ fn a_failure_reaches_every_rank_and_leaves_the_last_whole_update() {
 
 #[test]
 fn a_rank_that_leaves_or_stalls_is_named_by_the_others() {
-    for (stalls, timeout, expected) in
-        [(false, PATIENT, "rank 1 has left"), (true, IMPATIENT, "rank 1 has stalled")]
+    let net = chain(3, 0.0);
+    let ways = [(false, PATIENT, "rank 1 has left"), (true, IMPATIENT, "rank 1 has stalled")];
+    let splits = [net.split(&[0, 1, 2]), replicated(&net.unsplit(), 3)];
+    for ((stalls, timeout, expected), split) in
+        splits.iter().flat_map(|it| ways.map(|way| (way, it)))
     {
-        let (net, together) = (chain(3, 0.0), Barrier::new(3));
+        let together = Barrier::new(3);
         some_ranks(3, 3, timeout, |group| {
             let group = group.unwrap();
-            let mut rig = rig(&net, net.split(&[0, 1, 2]), &Options::default(), &group);
+            let mut rig = rig(&net, split.clone(), &Options::default(), &group);
             rig.train(updates(0..2)).unwrap();
             together.wait();
             if group.rank() != 1 {

@@ -74,14 +74,18 @@ fn a_checkpoint_of_sharded_optimizer_state_goes_on_under_any_number_of_replicas(
 
 #[test]
 fn each_replica_holds_its_part_of_the_optimizer_state() {
-    let net = chain(8, 0.0);
+    let mut net = chain(8, 0.0);
+    for (index, layer) in net.layers.iter_mut().enumerate() {
+        *layer = Node::new(&format!("layer{index}"), "x -> x", |_, _| Vec::new())
+            .with(&format!("weight{index}"), &[64, 64]);
+    }
     let model = net.model(&Arc::default());
     let in_weights = |replicas| {
         let resident = replicated(&net.unsplit(), replicas).resident(&model, Kind::Float)[0];
         resident.optimizer_bytes as f64 / resident.parameter_bytes as f64
     };
-    // Its own gradients; and of its shard, two moments and the other replicas' gradients: 1 + (1 + R) / R.
-    assert_eq!([1, 2, 6].map(in_weights), [3.0, 5.0 / 2.0, 13.0 / 6.0]);
+    // Its own gradients, two moments of its shard, and room to receive one of the eight layers.
+    assert_eq!([1, 2, 8].map(in_weights), [3.0, 1.0 + 1.0 + 0.125, 1.0 + 0.25 + 0.125]);
 }
 
 #[test]

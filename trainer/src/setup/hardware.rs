@@ -12,6 +12,8 @@ use crate::session::Ranks;
 pub struct Hardware {
     /// The devices are in the order of their ranks.
     pub devices: Vec<Device>,
+    /// This has the rank of each device.
+    pub ranks: Vec<usize>,
     /// This process drives this many of the devices, from index `own_first` on.
     pub own_count: usize,
     pub own_first: usize,
@@ -41,6 +43,8 @@ impl Hardware {
             |device: &Device| if let Device::Cuda(index) = device { Some(*index) } else { None };
         let all = ranks.gather("the devices", Ok(own.iter().map(gpu).collect::<Vec<_>>()))?;
         let own_first: usize = all[..ranks.rank()].iter().map(Vec::len).sum();
+        let of_devices =
+            all.iter().enumerate().flat_map(|(rank, own)| vec![rank; own.len()]).collect();
         let devices = all.into_iter().flatten().map(|gpu| gpu.map_or(Device::Cpu, Device::Cuda));
         let devices: Vec<_> = devices.collect();
         if !devices.len().is_multiple_of(replicas) {
@@ -67,7 +71,7 @@ impl Hardware {
             pool_of.push(known.unwrap_or(pools.len()));
             pools.extend(known.is_none().then_some(pool));
         }
-        Ok(Self { devices, own_count: own.len(), own_first, pools, pool_of })
+        Ok(Self { devices, ranks: of_devices, own_count: own.len(), own_first, pools, pool_of })
     }
 
     /// Returns the free bytes of this process's first device.

@@ -103,7 +103,7 @@ impl Memory {
     pub fn allowances(&self, model: &Model, split: &Split) -> Result<Vec<Allowance>> {
         let (resident, tenants) = (self.resident(model, split), self.tenants(model, split)?);
         let mut shares = vec![u64::MAX; resident.len()];
-        for (pool, tenants) in self.hardware.pools.iter().zip(tenants) {
+        for (pool, tenants) in self.pools(model, split)?.into_iter().zip(tenants) {
             let usable = (USABLE_SHARE * pool.free as f64) as u64;
             let left =
                 usable.saturating_sub(tenants.iter().map(|&logical| resident[logical]).sum());
@@ -127,23 +127,38 @@ impl Memory {
     /// Refuses a split whose resident and `temporary` bytes are more than a machine or GPU has free.
     pub fn check_machine(&self, model: &Model, split: &Split, temporary: &[u64]) -> Result<()> {
         let (resident, tenants) = (self.resident(model, split), self.tenants(model, split)?);
-        for (&Pool { ref name, free }, tenants) in self.hardware.pools.iter().zip(tenants) {
+        let pools = self.pools(model, split)?.into_iter().zip(&self.hardware.pools);
+        for ((Pool { name, free }, whole), tenants) in pools.zip(tenants) {
             let here = |bytes: &[u64]| {
                 tenants.iter().filter_map(|&logical| bytes.get(logical)).sum::<u64>()
             };
             let (resident, temporary) = (here(&resident), here(temporary));
             if resident + temporary > free {
+                let beside = match ByteSize(whole.free - free) {
+                    ByteSize(0) => String::new(),
+                    size => format!(" beside the {size} that NCCL is taken to need"),
+                };
                 let (free, resident) = (ByteSize(free), ByteSize(resident));
                 let more = match ByteSize(temporary) {
                     ByteSize(0) => ". Use more devices or a smaller model".to_owned(),
                     size => format!(", and the plan {size} more. Lower --device-memory"),
                 };
                 return Err(NoRoom(format!(
-                    "{name} has {free} free, but parameters, gradients and optimizer state take {resident}{more}"
+                    "{name} has {free} free{beside}, but parameters, gradients and optimizer state take {resident}{more}"
                 )).into());
             }
         }
         Ok(())
+    }
+
+    /// Returns the pools, less what NCCL takes of them at their first transfers.
+    fn pools(&self, model: &Model, split: &Split) -> Result<Vec<Pool>> {
+        let Hardware { pools, pool_of, ranks, .. } = &self.hardware;
+        let mut pools = pools.clone();
+        for (&pool, bytes) in pool_of.iter().zip(split.transport_bytes(model, ranks)?) {
+            pools[pool].free = pools[pool].free.saturating_sub(bytes);
+        }
+        Ok(pools)
     }
 
     fn resident(&self, model: &Model, split: &Split) -> Vec<u64> {

@@ -40,8 +40,6 @@ pub struct Graphs {
     recorder: Recorder,
     /// These are the current job's [`Job::limits`].
     limits: Option<Vec<u64>>,
-    /// This has, per logical device, the bytes of the fixed sums that count as graphs' memory.
-    sum_bytes: Vec<u64>,
     /// These warnings have been given, and are not given twice.
     warnings: BTreeSet<String>,
 }
@@ -76,24 +74,21 @@ pub struct Vacancy {
 }
 
 impl Graphs {
-    pub fn new(store: &Store, logical_count: usize) -> Result<Self> {
+    pub fn new(store: &Store) -> Result<Self> {
         Ok(Self {
             nodes: FxHashMap::default(),
             recorder: Recorder::new(store.device())?,
             limits: None,
-            sum_bytes: vec![0; logical_count],
             warnings: BTreeSet::new(),
         })
     }
 
     /// Prepares for a job, and drops all graphs if they leave its plan too little memory.
-    pub fn begin(&mut self, job: &Job, store: &mut Store) {
+    pub fn begin(&mut self, job: &Job) {
         self.limits.clone_from(&job.limits);
         self.nodes.values_mut().filter(|node| node.is_refused).for_each(|node| node.slots.clear());
-        if (0..self.sum_bytes.len()).any(|logical| !self.fits(&job.plan, logical, 0)) {
+        if (0..job.plan.layout.logical_count).any(|logical| !self.fits(&job.plan, logical, 0)) {
             self.nodes.values_mut().for_each(|node| node.slots.clear());
-            self.sum_bytes.fill(0);
-            store.release_sums();
         }
     }
 
@@ -138,9 +133,7 @@ impl Graphs {
             return Found::Recording(recording.clone());
         }
         let needs = plan.graph_room.of_node[node];
-        let needed = needs.slot
-            + needs.check
-            + if store.has_fixed_sums(call.layer) { 0 } else { needs.sums };
+        let needed = needs.slot + needs.check;
         if !self.fits(plan, logical, needed) {
             let is_other = |key: &(usize, usize), node: &NodeGraphs| {
                 key.0 != graph.number && node.logical == logical
@@ -167,12 +160,7 @@ impl Graphs {
         Vacancy { slot, form }: Vacancy,
     ) -> Result<Option<Rc<Recording>>> {
         let (layout, node) = (&plan.layout, call.node);
-        let were_fixed = store.has_fixed_sums(call.layer);
-        let sums = if call.backward { store.fix_sums(call.layer, node)? } else { Vec::new() };
-        if !were_fixed && layout.nodes[node].shares_gradients() {
-            sums.iter().try_for_each(|sum| account.adopt(sum))?;
-            self.sum_bytes[layout.nodes[node].logical] += plan.graph_room.of_node[node].sums;
-        }
+        let sums = if call.backward { store.open_sums_of(call.layer)? } else { Vec::new() };
         let entry = self.nodes.get_mut(&(layout.graph.number, node)).expect("it had a vacancy");
         if slot == entry.slots.len() {
             let pool = Pool::new(store.device(), account.clone())?;
@@ -209,7 +197,7 @@ impl Graphs {
     fn fits(&self, plan: &Plan, logical: usize, more: u64) -> bool {
         let here = self.nodes.values().filter(|node| node.logical == logical);
         let pools: u64 = here.flat_map(|node| &node.slots).map(|slot| slot.pool.bytes()).sum();
-        let all = plan.plain_peak_bytes()[logical] + pools + self.sum_bytes[logical] + more;
+        let all = plan.plain_peak_bytes()[logical] + pools + more;
         self.limits.as_ref().is_none_or(|limits| all <= limits[logical])
     }
 

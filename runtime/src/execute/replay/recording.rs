@@ -75,7 +75,7 @@ impl Recording {
                 })?;
                 let (given, found, work) = ran?;
                 let (weight_half, ran) =
-                    recorder.capture(pool, || work.add_to(store, call.node))?;
+                    recorder.capture(pool, || work.add_to(store, call.layer))?;
                 ran?;
                 let places = |gradients| each(gradients, |it| input_half.view(it));
                 let (output_gradients, input_gradients) = (places(&given)?, places(&found)?);

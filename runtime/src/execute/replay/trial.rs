@@ -81,7 +81,7 @@ impl Trial<'_> {
         let mut input_gradients = Vec::new();
         if self.call.backward {
             let (found, work) = tape.input_backward(each(&output_gradients, Tensor::f_detach)?)?;
-            work.add_to(store, self.call.node)?;
+            work.add_to(store, self.call.layer)?;
             input_gradients = each(&found, compact)?;
         }
         Ok(Expected { outputs, output_gradients, input_gradients, sums: copies(sums)? })

@@ -6,17 +6,19 @@ mod step;
 mod sums;
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use baton_torch_ext::memory::uncharged;
 use baton_torch_ext::{lists, random};
 use casts::Casts;
 use rustc_hash::FxHashMap;
+use sums::Sums;
 use tch::{Device, Kind, Tensor};
 
 use crate::model::DeviceTensors;
-use crate::plan::Shard;
+use crate::plan::{Bucket, Shard, buckets};
 use crate::seed::Seed;
 use crate::update::GradientSize;
 use crate::{Init, LayerId, Model, Parameter, Result};
@@ -25,21 +27,25 @@ pub struct Store {
     model: Arc<Model>,
     device: Device,
     compute: Kind,
-    /// This replica steps this shard of each parameter. Gradients and moments have only that part.
-    shard: Shard,
+    /// These are all of the model's buckets.
+    buckets: Vec<Bucket>,
+    /// These are the flat weights of the buckets that this device holds.
+    weights: FxHashMap<usize, Tensor>,
     entries: BTreeMap<Parameter, Entry>,
-    /// These are the current update's gradients, one for each node that uses the parameter.
-    sums: FxHashMap<(Parameter, usize), Tensor>,
-    /// This is the memory of the sums that CUDA graphs add to.
-    lasting_sums: FxHashMap<(Parameter, LayerId), Tensor>,
+    /// Each layer has its own sums for each of its buckets. They keep their memory for good, which CUDA
+    /// graphs rely on.
+    sums: FxHashMap<(usize, LayerId), Sums>,
     casts: RefCell<Casts>,
     constants: RefCell<FxHashMap<String, Tensor>>,
 }
 
 struct Entry {
+    bucket: usize,
+    /// This is a view of the bucket's weights.
     weight: Tensor,
-    /// This is false for the copy of a parameter that another device steps.
-    owned: bool,
+    /// This device steps these of the parameter's elements, and its gradient and moments have only
+    /// those. It is `None` where other devices step them all.
+    owned: Option<Range<i64>>,
     /// This is the last update's gradient, until the next update takes its memory over.
     gradient: Option<Tensor>,
     /// The first update makes the moments, so that inference holds none.
@@ -62,48 +68,39 @@ impl Store {
     pub fn new(
         model: Arc<Model>,
         here: impl Fn(LayerId) -> bool,
+        shard: Shard,
         device: Device,
         compute: Kind,
         seed: u64,
     ) -> Result<Self> {
         baton_torch_ext::device::warm_up(device)?;
         baton_torch_ext::kernels::vetted::settle(device, compute)?;
-        let mut entries = BTreeMap::new();
-        for (index, spec) in model.parameters.iter().enumerate() {
-            if !spec.users.iter().any(|&user| here(user)) {
+        let buckets = buckets(&model, shard.replicas);
+        let (mut weights, mut entries) = (FxHashMap::default(), BTreeMap::new());
+        for (index, bucket) in buckets.iter().enumerate() {
+            if !bucket.users.iter().any(|&user| here(user)) {
                 continue;
             }
-            // Drawn on the CPU, so that every kind of device starts from the same weights.
-            let mut blank = Tensor::f_empty(&spec.shape, (Kind::Float, Device::Cpu))?;
-            let seed = Seed::for_parameter(seed, &spec.name).draw();
-            let weight = match spec.init {
-                Init::Constant(value) => blank.f_fill_(value)?,
-                Init::Uniform(bound) => random::uniform(blank, seed, -bound, bound)?,
-                Init::Normal(deviation) => random::normal(blank, seed, deviation)?,
-            };
-            let entry = Entry {
-                weight: weight.f_to_device(device)?,
-                owned: here(spec.users[0]),
-                gradient: None,
-                moments: None,
-                missed_steps: 0,
-            };
-            entries.insert(Parameter(index), entry);
+            let flat = Tensor::f_zeros([bucket.length], (Kind::Float, device))?;
+            for ((parameter, span), mut weight) in
+                shard.spans(bucket).zip(views(&model, bucket, &flat)?)
+            {
+                draw(&model, parameter, seed, &mut weight)?;
+                // A parameter without elements is the first replica's.
+                let has_some = !span.is_empty() || (weight.numel() == 0 && shard.replica == 0);
+                let owned = Some(span).filter(|_| has_some && here(bucket.users[0]));
+                let (gradient, moments, missed_steps) = (None, None, 0);
+                let entry = Entry { bucket: index, weight, owned, gradient, moments, missed_steps };
+                entries.insert(parameter, entry);
+            }
+            weights.insert(index, flat);
         }
-        let (sums, lasting_sums, casts, constants) = Default::default();
-        let shard = Shard::WHOLE;
-        Ok(Self { model, device, compute, shard, entries, sums, lasting_sums, casts, constants })
-    }
-
-    /// Leaves the rest of each parameter for the other replicas to step.
-    pub fn own_only(&mut self, shard: Shard) {
-        self.shard = shard;
-        for (&parameter, entry) in &mut self.entries {
-            entry.owned &= shard == Shard::WHOLE || shard.length(&self.model, parameter) > 0;
-        }
+        let (sums, casts, constants) = Default::default();
+        Ok(Self { model, device, compute, buckets, weights, entries, sums, casts, constants })
     }
 
     pub fn clear(&mut self) {
+        self.weights.clear();
         self.entries.clear();
         self.sums.clear();
         self.casts.take();
@@ -124,30 +121,35 @@ impl Store {
 
     /// Returns the owned shards of that slot. They share their data with the store.
     pub fn read(&self, slot: Slot) -> Result<Vec<(Parameter, Tensor)>> {
-        let owned = self.entries.iter().filter(|(_, entry)| entry.owned);
         let shared = |(&parameter, entry): (&Parameter, &Entry)| {
             let tensor = match slot {
-                Slot::Weight => self.shard.of(&entry.weight),
+                Slot::Weight => entry.shard_of(&entry.weight).transpose()?,
                 Slot::Gradient => Ok(entry.gradient.as_ref()?.shallow_clone()),
                 Slot::FirstMoment => Ok(entry.moments.as_ref()?[0].shallow_clone()),
                 Slot::SecondMoment => Ok(entry.moments.as_ref()?[1].shallow_clone()),
             };
             Some(tensor.map(|tensor| (parameter, tensor)))
         };
-        Ok(owned.filter_map(shared).collect::<Result<_, _>>()?)
+        self.entries.iter().filter_map(shared).collect()
     }
 
     /// Copies in what this device holds of a whole tensor.
     pub fn write(&mut self, parameter: Parameter, slot: Slot, value: &Tensor) -> Result<()> {
-        let (steps, shard) = (!self.model.parameters[parameter.0].frozen, self.shard);
+        let steps = !self.model.parameters[parameter.0].frozen;
         let Some(entry) = self.entries.get_mut(&parameter) else { return Ok(()) };
-        let target = match slot {
-            Slot::Weight => return self.refresh(parameter, Shard::WHOLE, value),
-            Slot::FirstMoment if entry.owned && steps => &mut entry.moments(shard)?[0],
-            Slot::SecondMoment if entry.owned && steps => &mut entry.moments(shard)?[1],
+        let moment = match slot {
+            Slot::Weight => {
+                self.casts.get_mut().are_stale = true;
+                return Ok(entry.weight.f_copy_(value)?);
+            }
+            Slot::FirstMoment if steps => 0,
+            Slot::SecondMoment if steps => 1,
             _ => return Ok(()),
         };
-        Ok(target.f_copy_(&shard.of(value)?)?)
+        if let Some(shard) = entry.shard_of(value)? {
+            entry.moments(&shard.size())?[moment].f_copy_(&shard)?;
+        }
+        Ok(())
     }
 
     /// Sets, by name, the steps that each parameter has missed. One that is absent has missed none.
@@ -158,33 +160,36 @@ impl Store {
         }
     }
 
-    /// Copies in one shard of a weight that this device holds.
-    pub fn refresh(&mut self, parameter: Parameter, shard: Shard, value: &Tensor) -> Result<()> {
-        let entry = self.entries.get_mut(&parameter).expect("it holds the weight");
-        self.casts.get_mut().are_stale = true;
-        Ok(shard.of(&entry.weight)?.f_copy_(value)?)
+    /// Returns the length of the longest bucket here that trains.
+    pub fn longest_bucket(&self) -> i64 {
+        let here = self.weights.keys().map(|&index| &self.buckets[index]);
+        here.filter(|bucket| !bucket.frozen).map(|bucket| bucket.length).max().unwrap_or(0)
     }
 
-    /// Settles the gradient of every owned parameter that trains: zero if nothing reached it.
-    /// The `shares` that travelled are added in the order given.
-    pub fn reduce(&mut self, shares: Vec<(Parameter, Tensor)>) -> Result<()> {
-        let mut totals: HashMap<Parameter, Tensor> = HashMap::new();
-        let untied = self.sums.drain().map(|((parameter, _), sum)| (parameter, sum));
-        for (parameter, share) in untied.chain(shares) {
-            match totals.get_mut(&parameter) {
-                Some(total) => drop(total.f_add_(&share)?),
-                None => drop(totals.insert(parameter, share)),
-            }
-        }
-        for (parameter, entry) in &mut self.entries {
-            if entry.owned && !self.model.parameters[parameter.0].frozen {
-                let total = totals.remove(parameter);
-                let zeros = || self.shard.of(&entry.weight)?.f_zeros_like();
-                entry.gradient = Some(total.map_or_else(zeros, Ok)?);
+    /// Returns a bucket's weights, which the caller may change.
+    pub fn flat_weights(&mut self, bucket: usize) -> Tensor {
+        self.casts.get_mut().are_stale = true;
+        self.weights[&bucket].shallow_clone()
+    }
+
+    /// Settles the gradient of every owned parameter that trains, from the sums of its bucket's first
+    /// layer. The next update's sums start afresh.
+    pub fn reduce(&mut self) -> Result<()> {
+        let trains = |(&parameter, entry): (&Parameter, &Entry)| {
+            let Bucket { frozen, users, .. } = &self.buckets[entry.bucket];
+            (entry.owned.is_some() && !frozen).then_some((parameter, users[0]))
+        };
+        for (parameter, layer) in self.entries.iter().filter_map(trains).collect::<Vec<_>>() {
+            let sum = self.accumulator(parameter, layer)?.into_sum()?;
+            let entry = self.entries.get_mut(&parameter).expect("it was just listed");
+            if entry.gradient.is_none() {
+                let gradient = entry.shard_of(&sum)?.expect("it is owned");
                 // Before the verdict: a step that ran out of memory would split the update.
-                entry.moments(self.shard)?;
+                entry.moments(&gradient.size())?;
+                entry.gradient = Some(gradient);
             }
         }
+        self.sums.values_mut().for_each(Sums::restart);
         Ok(())
     }
 
@@ -234,12 +239,48 @@ impl DeviceTensors for Store {
 }
 
 impl Entry {
-    fn moments(&mut self, shard: Shard) -> Result<&mut [Tensor; 2]> {
-        let zeros = || shard.of(&self.weight)?.f_zeros_like();
+    /// Returns the owned elements of a tensor of the parameter's shape: the tensor itself if all are,
+    /// and else a flat view of a contiguous one.
+    fn shard_of(&self, whole: &Tensor) -> Result<Option<Tensor>> {
+        let shard = |&Range { start, end }: &Range<i64>| match end - start == whole.numel() as i64 {
+            true => Ok(whole.shallow_clone()),
+            false => whole.f_reshape([-1])?.f_narrow(0, start, end - start),
+        };
+        Ok(self.owned.as_ref().map(shard).transpose()?)
+    }
+
+    fn moments(&mut self, shape: &[i64]) -> Result<&mut [Tensor; 2]> {
+        let zeros = || Tensor::f_zeros(shape, (Kind::Float, self.weight.device()));
         let moments = match self.moments.take() {
             Some(moments) => moments,
             None => [zeros()?, zeros()?],
         };
         Ok(self.moments.insert(moments))
     }
+}
+
+/// Returns each parameter's part of a bucket's buffer, in its shape.
+fn views(model: &Model, bucket: &Bucket, flat: &Tensor) -> Result<Vec<Tensor>> {
+    let view = |(parameter, place): &(Parameter, Range<i64>)| {
+        let part = flat.f_narrow(0, place.start, place.end - place.start)?;
+        Ok(part.f_view(&*model.parameters[parameter.0].shape)?)
+    };
+    bucket.parameters.iter().map(view).collect()
+}
+
+/// Gives a weight its first values. They are drawn on the CPU, so that every kind of device starts from
+/// the same.
+fn draw(model: &Model, parameter: Parameter, seed: u64, weight: &mut Tensor) -> Result<()> {
+    let spec = &model.parameters[parameter.0];
+    let mut blank = match weight.device() {
+        Device::Cpu => weight.shallow_clone(),
+        _ => Tensor::f_empty(&spec.shape, (Kind::Float, Device::Cpu))?,
+    };
+    let seed = Seed::for_parameter(seed, &spec.name).draw();
+    let values = match spec.init {
+        Init::Constant(value) => blank.f_fill_(value)?,
+        Init::Uniform(bound) => random::uniform(blank, seed, -bound, bound)?,
+        Init::Normal(deviation) => random::normal(blank, seed, deviation)?,
+    };
+    Ok(weight.f_copy_(&values)?)
 }

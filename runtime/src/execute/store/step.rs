@@ -65,7 +65,7 @@ impl Store {
             let decays = (optimizer.decays)(&self.model.parameters[parameter.0].name);
             let mut step = optimizer.corrected(step, entry.missed_steps);
             step.weight_decay = if decays { step.weight_decay } else { 0.0 };
-            let weight = self.shard.of(&entry.weight)?;
+            let weight = entry.shard_of(&entry.weight)?.expect("it has a gradient");
             stepped.push(Stepped { parameter, weight, gradient, moments, step });
         }
         Ok(stepped)

@@ -1,6 +1,7 @@
-//! The running f32 gradients of one update, one for each parameter and node that uses it.
+//! The running f32 gradients of one update, one for each parameter and layer that uses it.
 
-use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 
 use baton_torch_ext::device::counts_launches;
 use baton_torch_ext::kernels::{self, Sum};
@@ -8,71 +9,86 @@ use baton_torch_ext::lists;
 use baton_torch_ext::memory::uncharged;
 use tch::{Device, Kind, Tensor};
 
-use super::Store;
+use super::{Store, views};
 use crate::model::DeviceTensors;
-use crate::plan::Shard;
 use crate::{LayerId, Parameter, Result};
 
 /// Up to this size, copying a layer's gradients together takes a GPU less time than a launch for each
 /// takes the host.
 const MOST_JOINED_BYTES: i64 = 32 << 20;
 
+/// These are one layer's sums for one bucket.
+pub struct Sums {
+    flat: Tensor,
+    parts: BTreeMap<Parameter, Accumulator>,
+}
+
+impl Sums {
+    pub fn restart(&mut self) {
+        self.parts.values_mut().for_each(|part| part.mode = Sum::Start);
+    }
+
+    /// Makes zeros of the sums that nothing has been added to.
+    fn fill(&mut self) -> Result<()> {
+        let mut blank = Vec::new();
+        for part in self.parts.values_mut().filter(|part| part.mode == Sum::Start) {
+            part.mode = Sum::Continue;
+            blank.push(part.sum.shallow_clone());
+        }
+        if blank.len() == self.parts.len() {
+            blank = vec![self.flat.shallow_clone()];
+        }
+        Ok(lists::zero(&blank)?)
+    }
+}
+
 impl Store {
-    /// Opens a node's sums, before the node adds to them. On a GPU they start as zeros, so that the
+    /// Opens a layer's sums, before the layer adds to them. On a GPU they start as zeros, so that the
     /// first micro-batch launches what the others do. A CPU is spared that pass: see [`Accumulator`].
-    pub fn open_sums(&mut self, layer: LayerId, node: usize) -> Result<()> {
-        if !counts_launches(self.device) {
-            return Ok(());
+    pub fn open_sums(&mut self, layer: LayerId) -> Result<()> {
+        if counts_launches(self.device) {
+            let bucket = |parameter| self.entries[&parameter].bucket;
+            let buckets: BTreeSet<_> = self.model.trainable(layer).map(bucket).collect();
+            buckets.into_iter().try_for_each(|bucket| self.sums(bucket, layer)?.fill())?;
         }
-        let (model, mut opened) = (self.model.clone(), Vec::new());
-        for parameter in model.trainable(layer) {
-            if !self.sums.contains_key(&(parameter, node)) {
-                let sum = match self.lasting_sums.get(&(parameter, layer)) {
-                    Some(lasting) => lasting.shallow_clone(),
-                    None => self.room_for_sum(parameter),
-                };
-                opened.push(sum.shallow_clone());
-                self.sums.insert((parameter, node), sum);
-            }
-        }
-        Ok(lists::zero(&opened)?)
+        Ok(())
     }
 
-    /// Opens the node's sums, and gives its layer that same memory in every later update.
-    pub fn fix_sums(&mut self, layer: LayerId, node: usize) -> Result<Vec<Tensor>> {
-        self.open_sums(layer, node)?;
-        let fix = |parameter: Parameter| {
-            let sum = &self.sums[&(parameter, node)];
-            self.lasting_sums.insert((parameter, layer), sum.shallow_clone());
-            sum.shallow_clone()
-        };
-        Ok(self.model.trainable(layer).map(fix).collect())
+    /// Opens a layer's sums, and returns them.
+    pub fn open_sums_of(&mut self, layer: LayerId) -> Result<Vec<Tensor>> {
+        let model = self.model.clone();
+        self.open_sums(layer)?;
+        model
+            .trainable(layer)
+            .map(|parameter| self.accumulator(parameter, layer)?.into_sum())
+            .collect()
     }
 
-    /// Undoes [`Self::fix_sums`] for all layers.
-    pub fn release_sums(&mut self) {
-        self.lasting_sums.clear();
+    /// Returns a layer's finished sums for a bucket, with zeros where nothing was added. The next update
+    /// takes their memory over, so whoever reads them does so before the verdict.
+    pub fn flat_sums(&mut self, bucket: usize, layer: LayerId) -> Result<Tensor> {
+        let sums = self.sums(bucket, layer)?;
+        sums.fill()?;
+        Ok(sums.flat.shallow_clone())
     }
 
-    pub fn has_fixed_sums(&self, layer: LayerId) -> bool {
-        let first = self.model.trainable(layer).next();
-        first.is_some_and(|parameter| self.lasting_sums.contains_key(&(parameter, layer)))
+    /// Returns the sums of the bucket's first layer, which become the bucket's gradients.
+    pub fn flat_gradients(&mut self, bucket: usize) -> Result<Tensor> {
+        self.flat_sums(bucket, self.buckets[bucket].users[0])
     }
 
-    pub fn accumulator(&mut self, parameter: Parameter, node: usize) -> Accumulator {
-        if let Some(sum) = self.sums.get(&(parameter, node)) {
-            return Accumulator { sum: sum.shallow_clone(), mode: Sum::Continue };
-        }
-        let sum = self.room_for_sum(parameter);
-        self.sums.insert((parameter, node), sum.shallow_clone());
-        Accumulator { sum, mode: Sum::Start }
+    pub fn accumulator(&mut self, parameter: Parameter, layer: LayerId) -> Result<Accumulator> {
+        let sums = self.sums(self.entries[&parameter].bucket, layer)?;
+        let part = sums.parts.get_mut(&parameter).expect("a parameter is in its bucket");
+        let mode = std::mem::replace(&mut part.mode, Sum::Continue);
+        Ok(Accumulator { sum: part.sum.shallow_clone(), mode })
     }
 
     /// Adds each of `terms` to its parameter's sum, and to each of `biases` the sum of the rows of
     /// its linear layer's output gradient.
     pub fn add_small(
         &mut self,
-        node: usize,
+        layer: LayerId,
         mut terms: Vec<(Parameter, Tensor)>,
         biases: Vec<(Parameter, Tensor)>,
     ) -> Result<()> {
@@ -82,21 +98,21 @@ impl Store {
                 let rows = gradient.f_unsqueeze(0)?.f_flatten(0, -2)?;
                 by_rows.entry(rows.size()[0]).or_default().push((bias, rows));
             } else {
-                let Accumulator { mut sum, mode } = self.accumulator(bias, node);
+                let Accumulator { mut sum, mode } = self.accumulator(bias, layer)?;
                 kernels::bias_gradient(&mut sum, mode, &gradient);
             }
         }
         for biases in by_rows.into_values() {
-            terms.extend(self.sum_rows(node, biases)?);
+            terms.extend(self.sum_rows(layer, biases)?);
         }
-        self.add_terms(node, &terms)
+        self.add_terms(layer, &terms)
     }
 
     /// Sums the rows of biases' gradients `[rows, width]`, which have equally many rows. Few or large
     /// ones are added in place. The others share one product, whose parts are returned.
     fn sum_rows(
         &mut self,
-        node: usize,
+        layer: LayerId,
         biases: Vec<(Parameter, Tensor)>,
     ) -> Result<Vec<(Parameter, Tensor)>> {
         let (biases, gradients): (Vec<_>, Vec<_>) = biases.into_iter().unzip();
@@ -121,21 +137,21 @@ impl Store {
             }
         }
         for (bias, gradient) in biases.into_iter().zip(gradients) {
-            let Accumulator { mut sum, mode } = self.accumulator(bias, node);
+            let Accumulator { mut sum, mode } = self.accumulator(bias, layer)?;
             kernels::weight_gradient(&mut sum, mode, &ones, &gradient);
         }
         Ok(Vec::new())
     }
 
     /// Adds each term to its parameter's sum, in the order given.
-    fn add_terms(&mut self, node: usize, terms: &[(Parameter, Tensor)]) -> Result<()> {
+    fn add_terms(&mut self, layer: LayerId, terms: &[(Parameter, Tensor)]) -> Result<()> {
         let mut together: Vec<(Parameter, Tensor, &Tensor)> = Vec::new();
         let add = |all: &[(_, Tensor, &Tensor)]| lists::add(all.iter().map(|it| (&it.1, it.2)));
         for (parameter, term) in terms {
             if together.iter().any(|(earlier, ..)| earlier == parameter) {
                 add(&std::mem::take(&mut together))?;
             }
-            match self.accumulator(*parameter, node) {
+            match self.accumulator(*parameter, layer)? {
                 Accumulator { mut sum, mode: Sum::Start } => sum.f_copy_(term)?,
                 Accumulator { sum, .. } => together.push((*parameter, sum, term)),
             }
@@ -143,16 +159,17 @@ impl Store {
         Ok(add(&together)?)
     }
 
-    /// Gives up a node's share of a gradient that travels, if it has one.
-    pub fn take_sum(&mut self, parameter: Parameter, node: usize) -> Option<Tensor> {
-        self.sums.remove(&(parameter, node))
-    }
-
-    fn room_for_sum(&mut self, parameter: Parameter) -> Tensor {
-        let entry =
-            self.entries.get_mut(&parameter).expect("a layer's parameters are on its device");
-        let last = entry.gradient.take().filter(|_| self.shard == Shard::WHOLE);
-        last.unwrap_or_else(|| uncharged(|| entry.weight.empty_like()))
+    fn sums(&mut self, index: usize, layer: LayerId) -> Result<&mut Sums> {
+        let place = match self.sums.entry((index, layer)) {
+            Entry::Occupied(known) => return Ok(known.into_mut()),
+            Entry::Vacant(place) => place,
+        };
+        let bucket = &self.buckets[index];
+        let flat = uncharged(|| Tensor::f_zeros([bucket.length], (Kind::Float, self.device)))?;
+        let parameters = bucket.parameters.iter().map(|&(parameter, _)| parameter);
+        let sums = views(&self.model, bucket, &flat)?.into_iter();
+        let parts = parameters.zip(sums.map(|sum| Accumulator { sum, mode: Sum::Start })).collect();
+        Ok(place.insert(Sums { flat, parts }))
     }
 }
 
@@ -164,20 +181,23 @@ pub struct Accumulator {
 }
 
 impl Accumulator {
+    /// Returns the sum, which is zero if nothing has been added.
+    pub fn into_sum(mut self) -> Result<Tensor> {
+        Ok(if self.mode == Sum::Start { self.sum.f_zero_()? } else { self.sum })
+    }
+
     /// Adds the gradient of a linear layer's weight, from its output's gradient and its input.
     pub fn add_product(self, gradient: &Tensor, input: &Tensor) {
         kernels::weight_gradient(&mut self.sum.flatten(1, -1), self.mode, gradient, input);
     }
 
-    pub fn add_rows(mut self, indices: &Tensor, rows: &Tensor) -> Result<()> {
-        if self.mode == Sum::Start {
-            let _ = self.sum.f_zero_()?;
-        }
+    pub fn add_rows(self, indices: &Tensor, rows: &Tensor) -> Result<()> {
+        let mut sum = self.into_sum()?;
         // Each kind of device has one kernel that adds repeated rows in a fixed order.
-        let _ = match self.sum.device() {
-            Device::Cpu => self.sum.f_index_add_(0, indices, rows)?,
+        let _ = match sum.device() {
+            Device::Cpu => sum.f_index_add_(0, indices, rows)?,
             // The forward pass has checked the indices, and checking them again waits for the GPU.
-            _ => self.sum.f_internal_index_put_impl_(&[Some(indices)], rows, true, true)?,
+            _ => sum.f_internal_index_put_impl_(&[Some(indices)], rows, true, true)?,
         };
         Ok(())
     }
