@@ -7,7 +7,7 @@ use baton_torch_ext::device;
 use tch::{Device, Kind};
 use tracing::info;
 
-use super::Purpose;
+use super::{Purpose, host_memory};
 use crate::bad_input;
 use crate::session::{Accelerator, Devices, Session};
 
@@ -140,9 +140,5 @@ pub fn free_bytes(device: Device) -> Result<u64> {
             bad_input!("GPU {index} cannot be used: {cause}. {fix}")
         });
     }
-    let mut system = sysinfo::System::new();
-    system.refresh_memory();
-    // A control group's use includes file cache that would give way, so only its own pages count.
-    let in_group = system.cgroup_limits().map(|group| group.total_memory.saturating_sub(group.rss));
-    Ok(system.available_memory().min(in_group.unwrap_or(u64::MAX)))
+    Ok(host_memory::free_bytes())
 }

@@ -1,6 +1,7 @@
 //! Turns a config into a split that is known to fit. Every command that runs or plans starts here.
 
 mod hardware;
+mod host_memory;
 mod machine;
 mod memory;
 mod refusal;
