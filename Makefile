@@ -3,10 +3,11 @@
 
 CHECK_PROFILE := release
 CARGO_FLAGS := --release --workspace --locked
-test test-samples test-storage test-dry-gpus nccl-binary lint: CARGO_FLAGS := --profile $(CHECK_PROFILE) --workspace --locked
+test test-samples test-storage test-dry-gpus test-slurm nccl-binary lint: CARGO_FLAGS := --profile $(CHECK_PROFILE) --workspace --locked
 SETUP := >/dev/null scripts/setup.sh
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/baton
 PYTHON_TOOLS := $(CACHE)/python-tools
+SLURM_PACKAGES := slurmctld slurmd slurm-client munge iproute2
 # Without cached bytecode, each of the many starts of Python would compile torch anew.
 WITH_SAMPLES := PYTHONDONTWRITEBYTECODE= BATON_SAMPLES="$(abspath $(BATON_SAMPLES))" BATON_ORACLE_PYTHON="$(PYTHON_TOOLS)/bin/python"
 
@@ -14,7 +15,7 @@ WITH_SAMPLES := PYTHONDONTWRITEBYTECODE= BATON_SAMPLES="$(abspath $(BATON_SAMPLE
 NCCL = $(shell test -d "$$(sed -n "s/^LIBTORCH = '\(.*\)'/\1/p" .cargo/config.toml)/../nvidia/cu13/include/crt" && echo --features nccl)
 WITH_NCCL_HEADERS = BATON_NVIDIA="$(shell echo "$(PYTHON_TOOLS)"/lib/python3*/site-packages/nvidia)"
 
-.PHONY: gpu-bundle test-gpu build demo dist test test-install test-samples test-storage test-dry-gpus nccl-binary test-full bench bench-full bench-loader lint setup test-setup python-tools samples
+.PHONY: gpu-bundle test-gpu build demo dist test test-install test-samples test-storage test-dry-gpus test-slurm nccl-binary test-full bench bench-full bench-loader lint setup test-setup python-tools samples
 
 build: setup
 	cargo build $(CARGO_FLAGS) $(NCCL)
@@ -54,7 +55,13 @@ nccl-binary: setup python-tools
 		$(foreach crate,torch-ext runtime stages trainer cli,--config profile.$(CHECK_PROFILE).package.baton-$(crate).opt-level=0)
 	cp target/$(CHECK_PROFILE)/baton target/$(CHECK_PROFILE)/baton-nccl
 
+# The script for Slurm, under a Slurm that the tests start. It needs root, and is part of test-full.
+test-slurm: test-setup
+	@$(SETUP) $(SLURM_PACKAGES)
+	cargo test $(CARGO_FLAGS) --test integration -- --ignored --test-threads 1 slurm::
+
 test-full: test test-samples test-install
+	@$(SETUP) $(SLURM_PACKAGES)
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1 --nocapture full_size
 
 # Baton beside PyTorch. BENCH has options for the script, as in `make bench BENCH=--compile`.

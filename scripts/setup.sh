@@ -6,6 +6,8 @@ set -euo pipefail
 TORCH_VERSION=2.11.0
 # What the `nccl` feature needs beyond the dependencies of torch.
 NCCL_HEADERS=(nvidia-cuda-crt==13.0.88 nvidia-cuda-cccl==13.0.85)
+# Each of these packages has a service of its own name.
+DAEMONS=(munge slurmctld slurmd)
 root=$(cd "$(dirname "$0")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/baton
 
@@ -63,6 +65,14 @@ install_system_packages() {
   "${as_root[@]}" apt-get update -qq
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}"
+
+  # Debian enables the daemons that it installs, but the tests start their own.
+  command -v systemctl >/dev/null || return 0
+  for package in "${missing[@]}"; do
+    [[ " ${DAEMONS[*]} " == *" $package "* ]] || continue
+    "${as_root[@]}" systemctl --quiet disable "$package"
+    [[ ! -d /run/systemd/system ]] || "${as_root[@]}" systemctl stop "$package"
+  done
 }
 
 # Sets LIBTORCH to a copy in the user's cache. The PyPI wheel holds the libraries and headers. On

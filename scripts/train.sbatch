@@ -20,8 +20,14 @@ export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" baton train "$@" --resume
 status=$?
 
-# Baton has stopped with a checkpoint. After a pre-emption, Slurm requeues the job itself.
-if ((status == 128 + $(kill -l USR1))); then
-  scontrol requeue "$SLURM_JOB_ID"
+# A pre-emption with a grace time sends SIGTERM to the ranks alone, and Slurm requeues only a job that
+# outlasts that time. Without a grace time, it ends this script too and requeues the job itself.
+is_preempted() {
+  [[ $(SLURM_TIME_FORMAT=standard scontrol show job "$SLURM_JOB_ID") == *PreemptTime=[0-9]* ]]
+}
+
+# `Incomplete` leaves out a job that has been cancelled meanwhile.
+if ((status == 128 + $(kill -l USR1))) || { ((status != 0)) && is_preempted; }; then
+  scontrol requeue Incomplete "$SLURM_JOB_ID"
 fi
 exit "$status"
