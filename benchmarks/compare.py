@@ -4,7 +4,7 @@
 
 A workload is `small` or `base`. A case is a mode of `bench.py`, or one of these:
 `ceiling` (Baton's share of the matrix-product ceiling), `scaling` (160 micro-batches against 16),
-`files` (`baton train` on video files against `baton bench`).
+`files` (`baton train` on video files against `baton bench`), `replicas` (two of Baton's against `ddp`).
 A ratio is always of two runs in one round, since a machine's speed may drift.
 """
 
@@ -29,13 +29,13 @@ TASKS = {
     "inference": (["--inference"], ["infer2", "infer"]),
 }
 MODES = [mode for _, modes in TASKS.values() for mode in modes]
-CHECKS = ["ceiling", "scaling", "files"]
+CHECKS = ["ceiling", "scaling", "files", "replicas"]
 
 QUICK = {
     "small": ["1F1B", "ddp"],
     "base": ["ZBVZeroBubble", "ddp", "ceiling"],
 }
-FULL = {"small": [*MODES, "scaling"], "base": [*MODES, "ceiling", "files"]}
+FULL = {"small": [*MODES, "scaling"], "base": [*MODES, "ceiling", "files", "replicas"]}
 # Timed ones.
 UPDATES = {"small": 5, "base": 1}
 
@@ -51,7 +51,22 @@ class Row:
     peaks_mib: tuple[float, float] | None = None
 
 
+def replicas_against_ddp(runs: Runs) -> Iterator[Row]:
+    """Both sides have a copy of the model on each core. DDP runs between Baton's two ways."""
+    as_threads = runs.baton("--replicas=2")
+    peer = runs.peer("ddp")
+    as_ranks = runs.baton("--replicas=2", "--processes=2", devices=1)
+    for way, baton in (("threads", as_threads), ("processes", as_ranks)):
+        if peer.parameters != baton.parameters:
+            raise SystemExit(f"the models differ: {baton} beside {peer}")
+        speeds = (baton.samples_per_second, peer.samples_per_second)
+        yield Row(f"two replicas as {way}", "ddp", speeds)
+
+
 def one_round(runs: Runs, cases: list[str]) -> Iterator[Row]:
+    if "replicas" in cases:
+        yield from replicas_against_ddp(runs)
+    cases = [case for case in cases if case != "replicas"]
     for task, (options, modes) in TASKS.items():
         modes = [mode for mode in modes if mode in cases]
         checks = [check for check in CHECKS if check in cases and task == "training"]

@@ -57,9 +57,9 @@ class Runs:
         command += [f"--updates={self.updates}", f"--micro-batch={self.micro_batch}"]
         return run(command + ["--compile"] * self.compile)[0]
 
-    def baton(self, *options: str) -> Figures:
+    def baton(self, *options: str, devices: int = 2) -> Figures:
         tokens = f"--caption-tokens={CAPTION_TOKENS[0]}..{CAPTION_TOKENS[-1]}"
-        command = [*self.command("bench"), tokens, f"--updates={self.updates}", *options]
+        command = [*self.command("bench", devices), tokens, f"--updates={self.updates}", *options]
         report, peak = run(command)
         return Figures(report["samples_per_second"], peak / 2**20, report["parameters"])
 
@@ -92,8 +92,8 @@ class Runs:
                     training.kill()
         return statistics.median(json.loads(line)["samples_per_second"] for line in lines[1:])
 
-    def command(self, name: str) -> list[str]:
-        machine = ["--accelerator=cpu", "--devices=2", "--threads=1"]
+    def command(self, name: str, devices: int = 2) -> list[str]:
+        machine = ["--accelerator=cpu", f"--devices={devices}", "--threads=1"]
         rows = f"--set=data_loader.training.batch_size={self.micro_batch}"
         return [str(self.binary), name, str(self.config), "--json", rows, *machine]
 

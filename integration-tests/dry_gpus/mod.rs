@@ -3,6 +3,8 @@
 mod counts;
 mod failures;
 mod full_size;
+mod nccl;
+mod order;
 mod runs;
 
 use std::collections::BTreeMap;
@@ -10,6 +12,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use order::Logs;
 use serde_json::Value;
 
 use crate::support::{BATON, Finished, Scratch, fixture, repository};
@@ -23,6 +26,7 @@ const MODELS: [(&str, &str); 5] = [
     ("transformer", "diffusion.json --model transformer_ardm"),
 ];
 
+const ON_GPUS: &str = "--accelerator cuda --json";
 const GRAPHS: &str = "--set pipeline.cuda_graphs=true";
 const NO_GRAPHS: &str = "--set pipeline.cuda_graphs=false";
 
@@ -37,11 +41,16 @@ struct Machine {
 /// Adds up the rows of the reports from all of a command's processes.
 struct Counts(BTreeMap<String, i64>);
 
-/// Holds the results of a command that succeeded without a fault.
+/// Holds the results of a command that succeeded without a fault, and in an order that NCCL allows.
 struct Outcome {
     json: Value,
     stderr: String,
     counts: Counts,
+    logs: Logs,
+}
+
+fn python() -> std::ffi::OsString {
+    std::env::var_os("BATON_ORACLE_PYTHON").expect("BATON_ORACLE_PYTHON is not set")
 }
 
 impl Machine {
@@ -64,33 +73,39 @@ impl Machine {
         self
     }
 
-    /// Runs a command on the GPUs, which must see no fault however it ends.
     fn run(&self, command: &str) -> (Finished, Counts) {
-        let python = std::env::var_os("BATON_ORACLE_PYTHON");
+        let (finished, counts, _) = self.launch(&format!("{command} {ON_GPUS}"));
+        (finished, counts)
+    }
+
+    /// Runs the binary on the GPUs, which must see no fault however it ends.
+    fn launch(&self, command: &str) -> (Finished, Counts, Logs) {
         let reports = tempfile::tempdir_in(self.scratch.path("")).unwrap();
         let mut program = Command::new(repository("integration-tests/dry-gpu/run"));
         // The library is compiled once for all tests, and each keeps its own measured costs.
         program.args(["env", "XDG_CACHE_HOME=cache"]).arg(&self.binary);
         let output = self
             .scratch
-            .prepared(program, &format!("{command} --accelerator cuda --json"))
+            .prepared(program, command)
             .env_remove("CUDA_VISIBLE_DEVICES")
             .env("XDG_CACHE_HOME", env!("CARGO_TARGET_TMPDIR"))
-            .env("PYTHON", python.expect("BATON_ORACLE_PYTHON is not set"))
+            .env("PYTHON", python())
             .env("DRY_GPU_REPORT", reports.path().join("report"))
             .envs(self.variables.iter().map(|(name, value)| (name, value.to_string())))
             .output();
         let (finished, counts) = (Finished::from(output.unwrap()), Counts::read(reports.path()));
         let faults: Vec<_> = counts.0.keys().filter(|row| row.starts_with("fault:")).collect();
         assert!(faults.is_empty(), "{command}\n{faults:#?}\n{}", finished.stderr);
-        (finished, counts)
+        (finished, counts, Logs::read(reports.path()))
     }
 
     fn succeeds(&self, command: &str) -> Outcome {
-        let (Finished { status, stdout, stderr }, counts) = self.run(command);
+        let (Finished { status, stdout, stderr }, counts, logs) =
+            self.launch(&format!("{command} {ON_GPUS}"));
         assert_eq!(status, Some(0), "{command}\n{stderr}");
         assert!(counts.launches() > 0, "{command} reports no launches");
-        Outcome { json: serde_json::from_str(&stdout).unwrap(), stderr, counts }
+        logs.clone().replay().unwrap_or_else(|deadlock| panic!("{command}\n{deadlock}"));
+        Outcome { json: serde_json::from_str(&stdout).unwrap(), stderr, counts, logs }
     }
 
     /// Counts what one more update takes, once costs are measured and graphs recorded. `command`
@@ -108,8 +123,9 @@ impl Machine {
 impl Counts {
     fn read(folder: &Path) -> Self {
         let mut sums = BTreeMap::new();
-        for report in fs::read_dir(folder).unwrap() {
-            for line in fs::read_to_string(report.unwrap().path()).unwrap().lines() {
+        let files = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+        for report in files.filter(|file| file.extension().unwrap() == "tsv") {
+            for line in fs::read_to_string(report).unwrap().lines() {
                 let (row, count) = line.rsplit_once('\t').unwrap();
                 *sums.entry(row.to_owned()).or_default() += count.parse::<i64>().unwrap();
             }

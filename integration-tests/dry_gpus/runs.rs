@@ -37,7 +37,7 @@ fn train_all(machine: &Machine, gpus: u64, graphs: bool, options: &str) -> Vec<O
         );
         println!("{command}");
         let outcome = machine.succeeds(&command);
-        let Outcome { json, stderr, counts } = &outcome;
+        let Outcome { json, stderr, counts, .. } = &outcome;
         assert_eq!(json["updates"], 3);
         assert!(json["metrics"].is_object() && json["checkpoint"].is_string(), "{json}");
         check_devices(json);

@@ -1,6 +1,6 @@
 //! Shows what a split would take, with no dataset and no weights.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::Result;
@@ -12,7 +12,7 @@ use crate::job::{Job, Use};
 use crate::session::Outcome;
 use crate::setup::{Purpose, Setup, predicted_bytes};
 use crate::text::{counted, percent, table};
-use crate::timetable::TEXT_COLUMNS;
+use crate::timetable::{TEXT_COLUMNS, Timetable};
 use crate::{report, text};
 
 /// Shows a job's memory, speed and timetable, with no dataset and no weights. `html` also gets a page
@@ -53,10 +53,11 @@ pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
         let layers: Vec<Layer> = here.collect();
         let spans = layers.iter().filter_map(|layer| spans_of_layers.get(&label(layer)));
         let spans: Vec<&Span> = spans.flatten().copied().collect();
-        let twice = spans.iter().filter(|span| matches!(span.action, "recompute" | "replay"));
-        let twice: BTreeSet<_> = twice.filter_map(|span| span.layer.clone()).collect();
-        let recomputed: Vec<Layer> =
-            layers.iter().copied().filter(|layer| twice.contains(&label(layer))).collect();
+        let runs_twice = |layer: &Layer| {
+            let mut spans = spans_of_layers.get(&label(layer)).into_iter().flatten();
+            spans.any(|span| matches!(span.action, "recompute" | "replay"))
+        };
+        let recomputed: Vec<Layer> = layers.iter().copied().filter(runs_twice).collect();
         let busy_time: std::time::Duration = spans.iter().map(|span| span.duration).sum();
         let busy = busy_time.as_secs_f64() / (plan.seconds() * setup.split.replicas as f64);
         let idle = idle_shares[folding[index]];
@@ -81,7 +82,7 @@ pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
          The loader holds up to {} of inputs besides.",
         setup.describe(),
         table(&rows, 8),
-        setup.timetable(plan, TEXT_COLUMNS),
+        Timetable::of_plan(plan, &timeline, TEXT_COLUMNS),
         counted(samples, "sample"),
         text::seconds(plan.seconds()),
         samples as f64 / plan.seconds(),

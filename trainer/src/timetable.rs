@@ -1,9 +1,10 @@
 //! Shows one update as a row of letters for each physical device, with a letter for each slice of time.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use baton_runtime::Span;
+use baton_runtime::{Plan, Span};
 use serde::{Deserialize, Serialize};
 
 pub const IDLE: char = '.';
@@ -42,6 +43,11 @@ pub fn drawn_columns(devices: usize) -> usize {
 }
 
 impl Timetable {
+    /// Slices the whole of a plan, whose timeline is `spans`.
+    pub fn of_plan(plan: &Plan, spans: &[Span], columns: usize) -> Self {
+        Self::new(spans, 0..plan.idle_shares().len(), 0.0..plan.seconds(), columns)
+    }
+
     /// Slices a `window`, which is in seconds on the clock of the spans. Each device's spans must be
     /// in order.
     pub fn new(
@@ -51,8 +57,10 @@ impl Timetable {
         columns: usize,
     ) -> Self {
         let seconds = (window.end - window.start).max(f64::MIN_POSITIVE);
+        let mut of_devices: BTreeMap<usize, Vec<&Span>> = BTreeMap::new();
+        spans.iter().for_each(|span| of_devices.entry(span.device).or_default().push(span));
         let row = |device: usize| {
-            let spans: Vec<&Span> = spans.iter().filter(|span| span.device == device).collect();
+            let spans = of_devices.remove(&device).unwrap_or_default();
             let slice = |column: usize| {
                 let moment = window.start + (column as f64 + 0.5) * seconds / columns as f64;
                 let started = spans.partition_point(|span| span.start.as_secs_f64() <= moment);

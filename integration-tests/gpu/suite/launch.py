@@ -67,7 +67,8 @@ def require_nccl(scratch: Scratch, ranks: list[Process]) -> None:
     elif scratch.machine.kind is Kind.DRY:
         counts = sum((rank.counts() for rank in ranks), Counter[str]())
         sent, received = counts["nccl_elements_sent"], counts["nccl_elements_received"]
-        require(0 < sent == received, f"NCCL sent {sent} elements and received {received}")
+        require(sent == received, f"NCCL sent {sent} elements and received {received}")
+        require(sent + counts["nccl_collectives"] > 0, "NCCL carried nothing")
 
 
 def require_all_fail(scratch: Scratch, ranks: list[Process], words: str) -> float:

@@ -49,10 +49,10 @@ def same_bytes(
         require_replays(scratch, [spread["replayed_passes"]])
 
 
-def replicas(scratch: Scratch) -> None:
+def replicas(scratch: Scratch, model: str, graphs: str = NO_GRAPHS, rounding: float = 1e-4) -> None:
     """One process cannot have two replicas on one card, and one replica rounds otherwise."""
-    configs.write_clips(scratch)
-    train = f"train {FROZEN} {stages(2)} --max-updates {UPDATES}"
+    configs.prepare(scratch, model)
+    train = f"train {model} {graphs} {stages(2)} --max-updates {UPDATES}"
     alone = scratch.on_device(f"{train} --out alone")
     two, four = (run_ranks(scratch, f"{train} --replicas 2 --out {n}", n) for n in (2, 4))
     require_same_ending(scratch, two, four, UPDATES)
@@ -60,12 +60,14 @@ def replicas(scratch: Scratch) -> None:
     for one, other in zip(updates_of(scratch, alone)[:2], updates_of(scratch, two), strict=False):
         for key in ("loss", "grad_norm"):
             fault = f"update {one['update']} has a {key} of {other[key]}, and alone {one[key]}"
-            scratch.require_of_numbers(abs(one[key] - other[key]) <= 1e-4 * one[key], fault)
+            scratch.require_of_numbers(abs(one[key] - other[key]) <= rounding * one[key], fault)
 
 
-def killed_rank(scratch: Scratch, size: int, victim: int) -> str:
+def killed_rank(scratch: Scratch, size: int, victim: int, copies: int = 1) -> str:
+    """The ranks save their own shards. With `copies` replicas, the others are in a collective."""
     configs.write_clips(scratch)
     train = f"train {FROZEN}" + settings("trainer.", epochs=9999, save_every_updates=2)
+    train += f" --replicas {copies}"
     spread, run = f"{train} {stages(4)} --out spread --resume", scratch.folder / "spread"
     ranks = start_ranks(scratch, spread, size)
     scratch.wait_until(
@@ -79,8 +81,9 @@ def killed_rank(scratch: Scratch, size: int, victim: int) -> str:
 
     updates = len(logged_updates(run)) + 4
     resumed = run_ranks(scratch, f"{spread} --max-updates {updates}", size)
-    alone = scratch.on_device(f"{train} {UNSPLIT} --out alone --max-updates {updates}")
-    require_same_ending(scratch, alone, resumed, updates)
+    line = f"{train} {UNSPLIT} --out unbroken --max-updates {updates}"
+    unbroken = scratch.on_device(line) if copies == 1 else run_ranks(scratch, line, copies)
+    require_same_ending(scratch, unbroken, resumed, updates)
     return f"the others had ended after {seconds:.1f} s"
 
 
@@ -91,6 +94,8 @@ def steps(_: Machine) -> dict[str, Step]:
         return name + ", with graphs" * (graphs == GRAPHS), step
 
     killed = "the others name a killed rank, and a restart goes on to the same bytes"
+    in_two_ways = "two replicas give the same bytes in 2 ranks and in 4"
+    tied = "BERT in bf16 with LAMB"
     return dict(
         [
             ("the golden numbers in 2 ranks", golden_numbers),
@@ -98,7 +103,12 @@ def steps(_: Machine) -> dict[str, Step]:
             against_one("FrozenInTime in f32", 4),
             (f"{killed}: rank 0 of 2", partial(killed_rank, size=2, victim=0)),
             (f"{killed}: rank 2 of 4", partial(killed_rank, size=4, victim=2)),
-            ("two replicas give the same bytes in 2 ranks and in 4", replicas),
+            (f"{killed}: replica 1 of 3", partial(killed_rank, size=3, victim=1, copies=3)),
+            (in_two_ways, partial(replicas, model=FROZEN)),
+            (
+                f"{in_two_ways}: {tied}, with graphs",
+                partial(replicas, model=MODELS[tied], graphs=GRAPHS, rounding=1e-2),
+            ),
             against_one("FrozenInTime on large clips in bf16", 2, GRAPHS),
             against_one("BERT in bf16 with LAMB", 4, GRAPHS),
             against_one("GNMT in f16", 2),

@@ -90,7 +90,7 @@ class Process:
     def counts(self) -> Counter[str]:
         """What dry GPUs have counted."""
         sums = Counter[str]()
-        for report in self.files.glob("counts.*"):
+        for report in self.files.glob("counts.*.tsv"):
             for line in report.read_text().splitlines():
                 name, amount = line.rsplit("\t", 1)
                 sums[name] += int(amount)

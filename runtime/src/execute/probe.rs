@@ -26,6 +26,8 @@ use crate::{Batch, LayerCost, Model, Optimizer, Placement, Plan, Progress, Resul
 
 /// After a first round that warms up, a layer's rounds go on for this long, within `TIMED_ROUNDS`.
 const TIME_PER_LAYER: Duration = Duration::from_millis(1500);
+/// A whole-batch loss runs only once in an update, so its time matters less.
+const TIME_FOR_A_WHOLE_BATCH: Duration = Duration::from_millis(200);
 const TIMED_ROUNDS: std::ops::RangeInclusive<usize> = 1..=12;
 
 /// Writing this much empties the caches that a core has to itself.
@@ -173,8 +175,10 @@ impl Probe {
         self.worker.accounts[layer.0] = Account::default();
         let (first, outputs) = self.round(node, inputs)?;
         let (started, mut rounds) = (Instant::now(), Vec::new());
+        let is_barrier = self.job.plan.layout.graph.barrier() == Some(node);
+        let time = if is_barrier { TIME_FOR_A_WHOLE_BATCH } else { TIME_PER_LAYER };
         while rounds.len() < *TIMED_ROUNDS.start()
-            || (rounds.len() < *TIMED_ROUNDS.end() && started.elapsed() < TIME_PER_LAYER)
+            || (rounds.len() < *TIMED_ROUNDS.end() && started.elapsed() < time)
         {
             rounds.push(self.round(node, inputs)?.0);
         }

@@ -25,12 +25,15 @@ pub struct Profiler {
     pub cache: Option<PathBuf>,
     /// A layer that by its estimate needs more memory than this is refused, and not run.
     pub most_bytes: u64,
+    /// A whole-batch loss over more rows than this is measured on this many and on half as many, and
+    /// scaled up. That is quick, and overstates its memory.
+    pub most_loss_rows: usize,
 }
 
 impl Profiler {
-    /// Creates a profiler with no cache and no limit on memory.
+    /// Creates a profiler with no cache and no limits.
     pub fn new(device: Device, options: Options) -> Self {
-        Self { device, options, cache: None, most_bytes: u64::MAX }
+        Self { device, options, cache: None, most_bytes: u64::MAX, most_loss_rows: usize::MAX }
     }
 
     /// Measures a graph's layers. It takes bytes from the `largest` micro-batch that the graph will
@@ -47,8 +50,8 @@ impl Profiler {
             baton_torch_ext::device::set_kernel_threads(self.options.threads);
             baton_torch_ext::stream::use_device(self.device)?;
             let mut cache = CostCache::new(self);
-            let sizes = self.walk(model, graph, largest, micro_batches, &mut cache)?;
-            let times = self.walk(model, graph, typical, micro_batches, &mut cache)?;
+            let sizes = self.costs(model, graph, largest, micro_batches, &mut cache)?;
+            let times = self.costs(model, graph, typical, micro_batches, &mut cache)?;
             let combine = |(sizes, times): (LayerCost, LayerCost)| {
                 let LayerCost { forward, input_backward, weight_backward, step, .. } = times;
                 LayerCost { forward, input_backward, weight_backward, step, ..sizes }
@@ -66,6 +69,27 @@ impl Profiler {
             }
             None => error,
         })
+    }
+
+    fn costs(
+        &self,
+        model: &Arc<Model>,
+        graph: &str,
+        batch: Batch,
+        micro_batches: usize,
+        cache: &mut CostCache,
+    ) -> Result<Vec<LayerCost>> {
+        let half = (self.most_loss_rows / batch.rows().max(1) / 2).max(1);
+        let Some(loss) = model.wiring(graph)?.barrier().filter(|_| micro_batches > 2 * half) else {
+            return self.walk(model, graph, batch, micro_batches, cache);
+        };
+        let smaller = self.walk(model, graph, batch.clone(), half, cache)?[loss];
+        let mut costs = self.walk(model, graph, batch, 2 * half, cache)?;
+        let (factor, cost) = (micro_batches as f64 / (2 * half) as f64, &mut costs[loss]);
+        cost.forward = scaled([smaller.forward, cost.forward], factor);
+        let bytes = [smaller.forward_scratch_bytes, cost.forward_scratch_bytes];
+        cost.forward_scratch_bytes = scaled(bytes.map(|it| it as f64), factor).ceil() as u64;
+        Ok(costs)
     }
 
     fn walk(
@@ -119,5 +143,25 @@ impl Profiler {
             needed >> 20,
             self.most_bytes >> 20
         )))
+    }
+}
+
+/// Scales a figure up by `factor`, from its values at half of a size and at that size. What more than
+/// doubled is taken to grow with the square, and all the rest in proportion, even what is constant.
+fn scaled([at_half, at_size]: [f64; 2], factor: f64) -> f64 {
+    let square = (2.0 * (at_size - 2.0 * at_half)).clamp(0.0, at_size);
+    (at_size - square) * factor + square * factor * factor
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_linear_or_square_cost_is_scaled_exactly_and_a_constant_one_is_overstated() {
+        let from_two_sizes = |cost: fn(f64) -> f64| scaled([cost(1.0), cost(2.0)], 8.0);
+        assert_eq!(from_two_sizes(|rows| 3.0 * rows), 48.0);
+        assert_eq!(from_two_sizes(|rows| rows + 5.0 * rows * rows), 16.0 + 5.0 * 256.0);
+        assert_eq!(from_two_sizes(|rows| 10.0 + rows), 96.0);
     }
 }

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use super::Recompute;
 use super::action::Action;
 use super::costs::{Costs, Nanoseconds};
+use super::layout::Layout;
 use super::order::order;
 use super::policy::{Policy, Schedule};
 use super::retention::{Retention, Strategy};
@@ -40,7 +41,9 @@ pub fn search(
     schedule: Schedule,
     recompute: Recompute,
 ) -> Result<Candidate> {
-    let hasty = costs.layout.nodes.len() * costs.layout.micro_batches > MOST_PASSES_TO_SEARCH;
+    // A replica's collectives take as long to simulate as two micro-batches.
+    let Layout { nodes, micro_batches, replicas, .. } = costs.layout;
+    let hasty = nodes.len() * (micro_batches + 2 * (replicas - 1)) > MOST_PASSES_TO_SEARCH;
     let search = Search { costs, stages: stages(costs), budgets, hasty };
     let unlimited = vec![u64::MAX; budgets.len()];
     let mut best: Option<Candidate> = None;

@@ -30,6 +30,9 @@ use crate::task::{Example, TaskSpec, Workload};
 use crate::text::counted;
 use crate::timetable::{Timetable, drawn_columns};
 
+/// The time to measure a whole-batch loss grows with the square of the batch. A run can afford that.
+const MOST_LOSS_ROWS_FOR_A_PLAN: usize = 4096;
+
 /// Between physical devices, the planner assumes about the time to wake a thread. Between GPUs, it
 /// assumes about the speed of PCIe 4.
 const LATENCY_SECONDS: f64 = 50e-6;
@@ -147,6 +150,9 @@ impl Setup {
         let mut profiler = Profiler::new(devices[0], options.clone());
         (profiler.cache, profiler.most_bytes) =
             (pipeline.cost_cache.clone(), memory.hardware.own_free_bytes());
+        if purpose != Purpose::Run {
+            profiler.most_loss_rows = MOST_LOSS_ROWS_FOR_A_PLAN;
+        }
         let spinner = session.spinner("measuring the layers");
         for Workload { graph, micro_batches, generate, .. } in &workloads {
             split.costs.merge(ranks.on_leader("the layers' costs", || {
@@ -256,18 +262,18 @@ impl Setup {
 
     /// Returns the report's view of the split, with the predicted timetable of the first workload.
     pub fn view(&self, plans: &[Plan]) -> Result<SplitView> {
+        let spans = plans[0].timeline(&self.model);
         Ok(SplitView {
             description: self.describe(),
             layers: plans[0].layers(&self.model).into_iter().map(Into::into).collect(),
             devices: self.devices(plans, None)?,
-            timetable: self.timetable(&plans[0], drawn_columns(plans[0].idle_shares().len())),
+            timetable: Timetable::of_plan(
+                &plans[0],
+                &spans,
+                drawn_columns(plans[0].idle_shares().len()),
+            ),
             measured_update: None,
         })
-    }
-
-    pub(crate) fn timetable(&self, plan: &Plan, columns: usize) -> Timetable {
-        let (spans, devices) = (plan.timeline(&self.model), 0..plan.idle_shares().len());
-        Timetable::new(&spans, devices, 0.0..plan.seconds(), columns)
     }
 }
 
