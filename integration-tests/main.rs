@@ -30,6 +30,7 @@ mod released;
 mod report;
 mod runs;
 mod same_bits;
+mod shards;
 mod slurm;
 mod storage;
 mod support;

@@ -14,7 +14,7 @@ use crate::runs::{logged_lines, send, wait_until};
 use crate::support::{BATON, CLIPS, Finished, Scratch, assert_within, clip_table, column, fixture};
 
 /// This trains for twenty updates with dropout and clipping, of which every fourth is short.
-const TRAIN: &str = "train TINY --threads 1 --set trainer.epochs=5";
+pub const TRAIN: &str = "train TINY --threads 1 --set trainer.epochs=5";
 const TWO_STAGES: &str = "--set pipeline.pipelined_layers=null --set pipeline.num_devices=2";
 const LAX: &str = "--set data_loader.training.video_params.loading=lax \
      --set data_loader.inference.video_params.loading=lax --set data_loader.inference.subsample=1 \
@@ -24,9 +24,9 @@ const LAX: &str = "--set data_loader.training.video_params.loading=lax \
 /// Holds the weights, and the log without its timings.
 type Ending = (Vec<u8>, Vec<Value>);
 
-static ALONE: LazyLock<Ending> = LazyLock::new(|| trained(&Scratch::new(), "run", ""));
+pub static ALONE: LazyLock<Ending> = LazyLock::new(|| trained(&Scratch::new(), "run", ""));
 
-fn ending(scratch: &Scratch, run: &str) -> Ending {
+pub fn ending(scratch: &Scratch, run: &str) -> Ending {
     (scratch.export(run), scratch.log(run))
 }
 
@@ -38,7 +38,7 @@ fn trained(scratch: &Scratch, run: &str, options: &str) -> Ending {
 }
 
 /// Starts ranks as a launcher does.
-struct Launcher {
+pub struct Launcher {
     size: usize,
     host: &'static str,
     port: u16,
@@ -46,30 +46,36 @@ struct Launcher {
 }
 
 impl Launcher {
-    fn new(size: usize) -> Self {
+    pub fn new(size: usize) -> Self {
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
         Self { size, host: "127.0.0.1", port, variables: ["RANK", "WORLD_SIZE"] }
     }
 
-    fn start(&self, scratch: &Scratch, rank: usize, command: &str) -> Child {
+    pub fn start(&self, scratch: &Scratch, rank: usize, command: &str) -> Child {
         self.start_as(Command::new(BATON), scratch, rank, command)
     }
 
-    fn start_as(&self, program: Command, scratch: &Scratch, rank: usize, command: &str) -> Child {
+    pub fn start_as(
+        &self,
+        program: Command,
+        scratch: &Scratch,
+        rank: usize,
+        command: &str,
+    ) -> Child {
         let mut program = scratch.prepared(program, command);
         program.envs(self.variables.into_iter().zip([rank, self.size].map(|n| n.to_string())));
         program.env("MASTER_ADDR", self.host).env("MASTER_PORT", self.port.to_string());
         program.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     }
 
-    fn start_all(&self, scratch: &Scratch, command: &str) -> Vec<Child> {
+    pub fn start_all(&self, scratch: &Scratch, command: &str) -> Vec<Child> {
         (0..self.size).map(|rank| self.start(scratch, rank, command)).collect()
     }
 }
 
 /// Waits for the ranks, which must all end within 30 seconds, with this status and these words.
 #[track_caller]
-fn all_end(ranks: impl IntoIterator<Item = Child>, status: i32, words: &str) -> Vec<Finished> {
+pub fn all_end(ranks: impl IntoIterator<Item = Child>, status: i32, words: &str) -> Vec<Finished> {
     let deadline = Instant::now() + Duration::from_secs(30);
     let end = |mut rank: Child| {
         while rank.try_wait().unwrap().is_none() && Instant::now() < deadline {

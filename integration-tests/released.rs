@@ -94,6 +94,26 @@ fn each_run_resumes_to_the_losses_that_the_release_reached() {
 }
 
 #[test]
+fn each_run_resumes_on_two_three_and_four_ranks_as_it_does_alone() {
+    for (run, arguments) in RUNS {
+        let endings = [1, 2, 3, 4].map(|ranks| {
+            let scratch = copy_of_the_release();
+            let (stages, replicas) = if ranks == 4 { (2, 2) } else { (ranks, 1) };
+            let summary = scratch.json(&format!(
+                "train {arguments} --out {run} --resume --processes {ranks} --replicas {replicas} \
+                 --set pipeline.pipelined_layers=null --set pipeline.num_devices={stages}"
+            ));
+            assert_eq!(summary["updates"], 6, "{run}");
+            let log = scratch.lines(&format!("{run}/metrics.jsonl"), "update");
+            assert_agrees(&log.into(), &answers(&format!("{run}-resumed.jsonl")).into(), run);
+            scratch.export(run)
+        });
+        // Replicas change the rounding, and nothing else does.
+        assert!(endings[1] == endings[0] && endings[2] == endings[0], "{run}");
+    }
+}
+
+#[test]
 fn the_latent_files_hold_what_their_auto_encoder_gives() {
     let scratch = copy_of_the_release();
     assert_eq!(scratch.json("embed auto-encoder --videos clips.csv --out again")["items"], 4);

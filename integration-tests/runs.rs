@@ -255,7 +255,7 @@ fn a_checkpoint_that_may_be_whole_stops_a_resume_and_nothing_is_changed() {
     let run = || (checkpoints(&scratch, "run"), scratch.lines("run/metrics.jsonl", "update"));
     let before = run();
     let (newest, best) = ("/update-00000006-epoch-1", "/update-00000004-epoch-1");
-    scratch.write("newer.json", r#"{"format_version": 3}"#);
+    scratch.write("newer.json", r#"{"format_version": 4}"#);
     // A loop of links fails as a denied permission does, but also for root.
     scratch.link("loop", &scratch.path("loop"));
     for (place, stand_in, why) in [

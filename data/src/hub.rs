@@ -1,15 +1,19 @@
 //! Finds a pretrained model's files: in a folder, in the Hugging Face cache, or on the hub.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError, HFResult};
 use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::Value;
 
 use crate::{Error, Result};
 
 const BAR: &str = "{msg} [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+const WEIGHTS: &str = "model.safetensors";
+const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// These models are from before hub names had an owner, and published configs still name them without
 /// one.
@@ -38,9 +42,8 @@ pub fn model_file(model: &str, file: &str) -> Result<PathBuf> {
         return Err(no_folder());
     }
 
-    let name = with_owner(model);
-    let cache = hf_hub::resolve_cache_dir();
-    if let Some(path) = cached(&cache, &name, file).or_else(|| cached(&cache, model, file)) {
+    let (name, cache) = (with_owner(model), hf_hub::resolve_cache_dir());
+    if let Some(path) = in_cache(model, file) {
         return Ok(path);
     }
     if folder.exists() || folder.parent().is_some_and(Path::is_dir) {
@@ -56,6 +59,34 @@ pub fn model_file(model: &str, file: &str) -> Result<PathBuf> {
     download(&name, file).map_err(|error| {
         Error::new(format!("cannot download {file} of `{model}`: {}", explain(&error)))
     })
+}
+
+/// Returns the local path of a model's `model.safetensors`, as [`model_file`] does. For a model that is
+/// saved in shards it returns that of their index, with all of them beside it.
+pub fn model_weights(model: &str) -> Result<PathBuf> {
+    // A model that is in the cache needs no network, in either form.
+    let is_cached = |file| !Path::new(model).is_dir() && in_cache(model, file).is_some();
+    let index = match is_cached(WEIGHTS_INDEX) && !is_cached(WEIGHTS) {
+        true => model_file(model, WEIGHTS_INDEX)?,
+        false => match model_file(model, WEIGHTS) {
+            Ok(whole) => return Ok(whole),
+            Err(absent) => model_file(model, WEIGHTS_INDEX).map_err(|_| absent)?,
+        },
+    };
+    // What is wrong with an index is told when it is opened.
+    let text = fs::read(&index).unwrap_or_default();
+    let listing: Value = serde_json::from_slice(&text).unwrap_or_default();
+    let names = listing["weight_map"].as_object().into_iter().flat_map(|map| map.values());
+    let is_beside = |name: &&str| Path::new(name).file_name() == Some(name.as_ref());
+    for shard in BTreeSet::from_iter(names.filter_map(Value::as_str).filter(is_beside)) {
+        model_file(model, shard)?;
+    }
+    Ok(index)
+}
+
+fn in_cache(model: &str, file: &str) -> Option<PathBuf> {
+    let cache = hf_hub::resolve_cache_dir();
+    cached(&cache, &with_owner(model), file).or_else(|| cached(&cache, model, file))
 }
 
 fn is_hub_name(model: &str) -> bool {

@@ -36,7 +36,7 @@ pub use check::check_file;
 pub use dataset::{Dataset, DroppedRow, Source, Split, is_json_list};
 pub use error::{Error, Result};
 pub use fingerprint::Fingerprint;
-pub use hub::model_file;
+pub use hub::{model_file, model_weights};
 pub use image::Image;
 pub use jitter::ColourJitter;
 pub use loader::{Draw, Epoch, Loaded, Loader, LoaderOptions, Loading, Sample, Skipped};

@@ -6,6 +6,7 @@ mod full_size;
 mod nccl;
 mod order;
 mod runs;
+mod shards;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -5,6 +5,7 @@ mod diffusion;
 mod faults;
 mod runs;
 
+use crate::shards::tensor_bytes;
 use crate::support::Scratch;
 use crate::trainer::checkpoints;
 
@@ -19,9 +20,8 @@ fn assert_same_run(actual: &Scratch, expected: &Scratch) {
     assert_eq!(checkpoints(actual, "run"), names);
     for name in names {
         for file in ["weights", "optimizer"] {
-            let file = format!("run/checkpoints/{name}/{file}.safetensors");
-            let read = |scratch: &Scratch| scratch.read(&file);
-            assert!(read(actual) == read(expected), "{file} differs");
+            let read = |run: &Scratch| tensor_bytes(&run.path("run/checkpoints").join(&name), file);
+            assert!(read(actual) == read(expected), "the {file} of {name} differ");
         }
     }
     assert_eq!(actual.log("run"), expected.log("run"));

@@ -121,6 +121,27 @@ fn ranks_signals_and_the_other_commands_work_with_a_bucket() {
 
 #[test]
 #[ignore = "needs moto"]
+fn ranks_killed_before_one_shard_is_up_leave_no_checkpoint_and_resume_on_other_ranks() {
+    let (cloud, local, first) = (Cloud::start("s3"), Scratch::new(), Scratch::new());
+    local.json(&format!("{SMALL} --out run"));
+    let train = format!("{SMALL} --out BUCKET/run --processes");
+    let command = cloud.command(&first, &format!("{train} 3"));
+    let mut child = cloud.held_at(command, "PUT .*/optimizer-00002-of-00003", 2);
+    child.kill().unwrap();
+    cloud.ask(json!(["release"]));
+    assert_eq!(cloud.wait(child).status, None);
+    let left = cloud.download("run");
+    let has_state =
+        |name: &String| left.path(&format!("run/checkpoints/{name}/state.json")).exists();
+    assert_eq!(Vec::from_iter(checkpoints(&left, "run").iter().map(has_state)), [true, false]);
+
+    let end = cloud.run(cloud.command(&Scratch::new(), &format!("{train} 2"))).succeeded(&train);
+    ["Resuming from", "Removed the unfinished"].iter().for_each(|words| end.assert_says(words));
+    assert_same_run(&cloud.download("run"), &local);
+}
+
+#[test]
+#[ignore = "needs moto"]
 fn a_second_writer_takes_over_and_a_damaged_checkpoint_is_set_aside() {
     let (cloud, local, first) = (Cloud::start("s3"), Scratch::new(), Scratch::new());
     let train = format!("{SMALL} --set trainer.keep_last=3");

@@ -34,7 +34,7 @@ pub use plan::{
     Split,
 };
 pub use process_group::{ProcessGroup, Rendezvous};
-pub use storage::{Checkpoint, Snapshot, TensorFile};
+pub use storage::{Checkpoint, ShardedSnapshot, Snapshot, TensorFile};
 pub use update::{BiasCorrection, LossScaling, Optimizer, Progress};
 
 /// This is the former name of [`ProcessGroup`].

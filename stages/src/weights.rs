@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use baton_runtime::{Error, Model, Result, TensorFile};
+use baton_runtime::{Error, Model, Pipeline, Result, TensorFile};
 use tch::Tensor;
 
 /// Weights are tensors by parameter name.
@@ -11,23 +11,99 @@ pub type Weights = BTreeMap<String, Tensor>;
 /// An error lists at most this many mismatches.
 const MISMATCHES_SHOWN: usize = 6;
 
-/// Reads every weight of the model, from a file that has just these names and shapes.
-pub fn exactly(model: &Model, file: &TensorFile) -> Result<Weights> {
-    read_all(model, file, |name| Some(uncompiled(name)), |_, _, _| false, uncompiled)
+type Reader = Box<dyn FnOnce() -> Result<Tensor>>;
+
+/// These weights have been found to fit a model, and are not read yet. So a rank can read just its own,
+/// and hold one at a time.
+#[derive(Default)]
+pub struct Unread(BTreeMap<String, Reader>);
+
+impl Unread {
+    /// Reads all the weights.
+    pub fn read(self) -> Result<Weights> {
+        self.0.into_iter().map(|(name, read)| Ok((name, read()?))).collect()
+    }
+
+    /// Reads the weights that this process's devices hold, and gives them to the pipeline.
+    pub fn load(self, pipeline: &mut Pipeline) -> Result<()> {
+        for (name, read) in self.0 {
+            if pipeline.needs_weight(&name)? {
+                pipeline.set_weight(&name, &read()?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails unless every weight can be read.
+    pub fn check(self) -> Result<()> {
+        self.0.into_values().try_for_each(|read| read().map(drop))
+    }
+
+    /// Adds a weight, or replaces the one of that name.
+    pub fn insert(&mut self, name: &str, read: impl FnOnce() -> Result<Tensor> + 'static) {
+        self.0.insert(name.to_owned(), Box::new(read));
+    }
+
+    /// Adds the other weights to these.
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    /// Has a weight changed when it is read, if there is one of that name.
+    pub(crate) fn change(
+        &mut self,
+        name: &str,
+        change: impl FnOnce(Tensor) -> Result<Tensor> + 'static,
+    ) {
+        if let Some(read) = self.0.remove(name) {
+            self.insert(name, || change(read()?));
+        }
+    }
+
+    /// Makes weights of a file's tensors. Each pair is a parameter's name and the stored one.
+    pub(crate) fn of(
+        file: &TensorFile,
+        sources: impl IntoIterator<Item = (String, String)>,
+    ) -> Self {
+        let mut weights = Self::default();
+        for (name, source) in sources {
+            let file = file.clone();
+            weights.insert(&name, move || file.read(&source));
+        }
+        weights
+    }
 }
 
-/// Reads every weight of the model, from a file that has no other tensors.
+impl From<Weights> for Unread {
+    fn from(tensors: Weights) -> Self {
+        let mut weights = Self::default();
+        tensors.into_iter().for_each(|(name, tensor)| weights.insert(&name, || Ok(tensor)));
+        weights
+    }
+}
+
+/// Reads every weight of the model, from a file that has just these names and shapes.
+pub fn exactly(model: &Model, file: &TensorFile) -> Result<Weights> {
+    find_exactly(model, file)?.read()
+}
+
+/// Finds the weights that [`exactly`] reads.
+pub fn find_exactly(model: &Model, file: &TensorFile) -> Result<Unread> {
+    find_all(model, file, |name| Some(uncompiled(name)), |_, _, _| false, uncompiled)
+}
+
+/// Finds every weight of the model, in a file that has no other tensors.
 ///
 /// `rename` gives the parameter that a stored name stands for, or `None` for a tensor to ignore.
 /// `tolerates` says, for a parameter's name and shape, whether another stored shape will do. `shown`
 /// gives the stored name of a surplus tensor as the error has it.
-pub(crate) fn read_all(
+pub(crate) fn find_all(
     model: &Model,
     file: &TensorFile,
     rename: fn(&str) -> Option<String>,
     tolerates: fn(&str, &[i64], &[i64]) -> bool,
     shown: fn(&str) -> String,
-) -> Result<Weights> {
+) -> Result<Unread> {
     let renamed = |(name, size): (String, Vec<i64>)| Some((rename(&name)?, (name, size)));
     let mut stored = BTreeMap::from_iter(file.shapes().into_iter().filter_map(renamed));
     let (mut sources, mut faults) = (Vec::new(), Vec::new());
@@ -40,8 +116,7 @@ pub(crate) fn read_all(
         }
     }
     faults.extend(stored.values().map(|(name, size)| surplus(&shown(name), size)));
-    refuse(file, &faults)?;
-    sources.into_iter().map(|(name, source)| Ok((name, file.read(&source)?))).collect()
+    refuse(file, &faults).map(|()| Unread::of(file, sources))
 }
 
 /// Returns a name without what `torch.compile` adds to it, at any depth.

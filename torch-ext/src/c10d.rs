@@ -239,7 +239,7 @@ pub fn prepare_nccl(on_loopback: bool) {
 
 /// Raises the limit on open files. Each backend keeps a connection to the store, and the usual soft
 /// limit of 1,024 is reached with a few dozen ranks.
-fn raise_file_limit() {
+pub fn raise_file_limit() {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: both calls take a pointer to one live `rlimit`.
     unsafe {

@@ -43,11 +43,10 @@ fn kind(path: &Path) -> Result<Option<storage::Kind>> {
 
 /// Opens a file of tensors, in a folder or a bucket.
 pub fn tensors(path: &Path) -> Result<TensorFile> {
-    if !storage::is_remote(path) {
-        return TensorFile::open(path).or_bad_input();
+    match storage::is_remote(path) {
+        true => TensorFile::open_with(path, storage::fetch).or_bad_input(),
+        false => TensorFile::open(path).or_bad_input(),
     }
-    let copy = storage::fetch(path).with_context(|| path.display().to_string()).or_bad_input()?;
-    TensorFile::from_file(copy, path).or_bad_input()
 }
 
 /// Refuses a path in a bucket, for the few things that must be local. `what` names the thing.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use baton_data::Skipped;
 use baton_runtime::{Model, Pipeline, TensorFile};
-use baton_stages::weights::Weights;
+use baton_stages::weights::Unread;
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
@@ -132,7 +132,7 @@ impl Trained {
                 self.job.run_dir.display()
             ),
         }
-        let weights = task.weights(&model, self.weights.as_ref())?;
+        let weights = task.find_weights(&model, self.weights.as_ref())?;
         on_devices(&self.job, model, inference, weights)
     }
 
@@ -146,7 +146,7 @@ pub fn on_devices(
     job: &Job,
     model: Model,
     workloads: Vec<Workload>,
-    weights: Weights,
+    weights: Unread,
 ) -> Result<Pipeline> {
     let setup = Setup::new(job, model, workloads, None, Purpose::Run)?;
     info!("{}", setup.describe());

@@ -3,6 +3,7 @@
 use std::num::NonZeroU16;
 
 use anyhow::Result;
+use baton_trainer::error::OrBadInput;
 use baton_trainer::{Job, Outcome, Use};
 use serde_json::{Value, json};
 
@@ -12,7 +13,7 @@ pub fn run(job: &Job, workers: Option<NonZeroU16>) -> Result<Outcome> {
         return own(job, workers);
     }
     let task = job.open(Use::Check)?;
-    task.weights(&task.spec()?.model, None)?;
+    task.find_weights(&task.spec()?.model, None)?.check().or_bad_input()?;
     let sizes = task.data()?.sizes;
     let lines: String = sizes.iter().map(|(what, size)| format!("{what}: {size}\n")).collect();
     Ok(Outcome {

@@ -6,8 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use baton_recipes::MODELS;
-use baton_runtime::TensorFile;
-use baton_stages::weights::Weights;
+use baton_runtime::{Error, TensorFile};
 use baton_trainer::error::OrBadInput;
 use baton_trainer::run_folder::Pick;
 use baton_trainer::{Outcome, bad_input, files, outputs, run_folder};
@@ -16,12 +15,18 @@ use serde_json::json;
 /// Exports the weights of `run`, which may also be a checkpoint or a weights file to convert.
 pub fn run(run: &Path, best: bool, out: &Path) -> Result<Outcome> {
     let weights = run_folder::weights(run, if best { Pick::Best } else { Pick::Newest })?;
-    let read = |(name, stored): (String, String)| Ok((name, weights.read(&stored)?));
-    let tensors: Weights =
-        names(&weights).and_then(|names| names.into_iter().map(read).collect()).or_bad_input()?;
-    check_output(out, weights.path(), &tensors)?;
-    files::replace(out, |draft| Ok(TensorFile::write(draft, &tensors)?)).or_bad_input()?;
-    let (source, out, tensors) = (weights.path().display(), out.display(), tensors.len());
+    let names = names(&weights).or_bad_input()?;
+    check_output(out, weights.path(), &names)?;
+    let mut unreadable = None;
+    let written = files::replace(out, |draft| {
+        let copied = weights.copy_to(draft, &names);
+        let is_of_source =
+            |error: &Error| matches!(error, Error::File { path, .. } if path != draft);
+        unreadable = copied.clone().err().filter(is_of_source);
+        Ok(copied?)
+    });
+    unreadable.map_or(written, |error| Err(error.into())).or_bad_input()?;
+    let (source, out, tensors) = (weights.path().display(), out.display(), names.len());
     Ok(Outcome {
         json: json!({"checkpoint": source.to_string(), "out": out.to_string(), "tensors": tensors}),
         text: format!("Wrote the {tensors} tensors of {source} to {out}"),
@@ -29,11 +34,11 @@ pub fn run(run: &Path, best: bool, out: &Path) -> Result<Outcome> {
 }
 
 /// Fails unless `out` is vacant or an earlier export, and is not the `source` itself.
-fn check_output(out: &Path, source: &Path, tensors: &Weights) -> Result<()> {
+fn check_output(out: &Path, source: &Path, names: &BTreeMap<String, String>) -> Result<()> {
     let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
     let is_export = |file: TensorFile| {
         let is_published = MODELS.iter().any(|model| (model.is_export)(&file));
-        file.is_from_baton() && (is_published || file.shapes().keys().eq(tensors.keys()))
+        file.is_from_baton() && (is_published || file.shapes().keys().eq(names.keys()))
     };
     if out == source || identity(out).is_some_and(|out| Some(out) == identity(source)) {
         let out = out.display();

@@ -25,9 +25,18 @@ def same_file(scratch: Scratch, first: str, second: str) -> bool:
     return filecmp.cmp(scratch.folder / first, scratch.folder / second, shallow=False)
 
 
+def weights_file(scratch: Scratch, summary: Summary) -> str:
+    """An export of a sharded checkpoint has the bytes that a lone process saves."""
+    checkpoint = summary["checkpoint"]
+    if not (scratch.folder / checkpoint / "shards.json").exists():
+        return f"{checkpoint}/weights.safetensors"
+    exported = f"{summary['run_dir']}.safetensors"
+    scratch.baton(f"export {checkpoint} --out {exported}")
+    return exported
+
+
 def same_weights(scratch: Scratch, first: Summary, second: Summary) -> bool:
-    files = [f"{summary['checkpoint']}/weights.safetensors" for summary in (first, second)]
-    return same_file(scratch, *files)
+    return same_file(scratch, weights_file(scratch, first), weights_file(scratch, second))
 
 
 def require_same_ending(scratch: Scratch, first: Summary, second: Summary, updates: int) -> None:

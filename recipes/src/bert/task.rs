@@ -5,10 +5,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use baton_data::{Fingerprint, model_file};
+use baton_data::{Fingerprint, model_weights};
 use baton_runtime::{Model, Pipeline, TensorFile};
 use baton_stages::bert::{self, Sequence, weights};
-use baton_stages::weights::Weights;
+use baton_stages::weights::Unread;
 use baton_trainer::error::OrBadInput;
 use baton_trainer::run_folder::Pick;
 use baton_trainer::{
@@ -124,23 +124,23 @@ impl Task for BertTask<'_> {
         Ok(spec)
     }
 
-    fn weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Weights> {
+    fn find_weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Unread> {
         let (key, file) = match (file, &self.bert.load_checkpoint, &self.bert.pretrained) {
-            (Some(file), ..) => return weights::read(model, file).or_bad_input(),
+            (Some(file), ..) => return weights::find(model, file).or_bad_input(),
             (_, Some(path), _) => {
                 (LOAD_CHECKPOINT, run_folder::weights(path, Pick::BestElseNewest))
             }
             (_, _, Some(name)) => {
-                let path = model_file(name, "model.safetensors").map_err(anyhow::Error::from);
+                let path = model_weights(name).map_err(anyhow::Error::from);
                 (MODEL_FILE, path.and_then(|path| Ok(TensorFile::open(&path)?)))
             }
-            _ => return Ok(Weights::new()),
+            _ => return Ok(Unread::default()),
         };
-        let read = |file: TensorFile| {
+        let find = |file: TensorFile| {
             info!("Loading {}", file.path().display());
-            self.weights(model, Some(&file))
+            self.find_weights(model, Some(&file))
         };
-        file.and_then(read).map_err(|error| self.job.fault(key, error))
+        file.and_then(find).map_err(|error| self.job.fault(key, error))
     }
 
     fn data(&self) -> Result<DataSummary> {

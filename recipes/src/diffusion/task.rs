@@ -5,8 +5,10 @@
 use std::sync::Once;
 
 use anyhow::{Context, Result};
-use baton_runtime::{Optimizer, Pipeline};
+use baton_runtime::{Model, Optimizer, Pipeline, TensorFile};
 use baton_stages::diffusion::{PREDICT, ScalingBaseline, loss_terms};
+use baton_stages::weights::{self, Unread};
+use baton_trainer::error::OrBadInput;
 use baton_trainer::fingerprints::TRAINING_SET;
 use baton_trainer::text::{counted, printable};
 use baton_trainer::{
@@ -81,6 +83,10 @@ impl Task for DiffusionTask<'_> {
         (spec.validates, spec.recuts) =
             (diffusion.loader.held_out.is_some(), diffusion.recuts(job));
         Ok(spec)
+    }
+
+    fn find_weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Unread> {
+        file.map_or(Ok(Unread::default()), |file| weights::find_exactly(model, file).or_bad_input())
     }
 
     fn data(&self) -> Result<DataSummary> {

@@ -94,7 +94,7 @@ impl DiffusionConfig {
         };
         let mut model = self.network.model()?;
         model.skip_initialisation();
-        let weights = weights::exactly(&model, file).or_bad_input()?;
+        let weights = weights::find_exactly(&model, file).or_bad_input()?;
         on_devices(&trained.job, model, vec![work], weights)
     }
 }

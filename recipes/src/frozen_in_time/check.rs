@@ -7,6 +7,7 @@ use std::thread;
 
 use anyhow::Result;
 use baton_data::{Dataset, DroppedRow, Prefetcher, check_file, storage};
+use baton_trainer::error::OrBadInput;
 use baton_trainer::text::{counted, printable};
 use baton_trainer::{Job, Outcome, Use, bad_input, text};
 use serde_json::{Value, json};
@@ -39,7 +40,7 @@ pub fn run(job: &Job, workers: Option<NonZeroU16>) -> Result<Outcome> {
     }
     let architecture = Architecture::open(job)?;
     architecture.tokenizer()?;
-    first_weights::read(job, &architecture.model()?)?;
+    first_weights::find(job, &architecture.model()?)?.check().or_bad_input()?;
 
     let workers = workers.map_or_else(num_cpus::get, |workers| workers.get().into());
     // The sets may share files. Inference goes first, because only its verdicts need to be kept.

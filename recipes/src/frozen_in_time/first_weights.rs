@@ -1,47 +1,46 @@
-//! Reads the weights that a new run starts from, where they are not random.
+//! Finds the weights that a new run starts from, where they are not random.
 
 use anyhow::Result;
-use baton_data::model_file;
+use baton_data::model_weights;
 use baton_runtime::{Model, TensorFile};
 use baton_stages::frozen_in_time::weights;
-use baton_stages::weights::Weights;
+use baton_stages::weights::Unread;
 use baton_trainer::run_folder::Pick;
 use baton_trainer::{Job, run_folder};
 use tracing::info;
 
 use super::config::{FrozenInTimeConfig, LOAD_CHECKPOINT};
 
-type Reader = fn(&Model, &TensorFile) -> baton_runtime::Result<Weights>;
+type Finder = fn(&Model, &TensorFile) -> baton_runtime::Result<Unread>;
 
-/// Reads the first weights. A checkpoint replaces all of them, so with one no pretrained tower is
+/// Finds the first weights. A checkpoint replaces all of them, so with one no pretrained tower is
 /// fetched.
-pub fn read(job: &Job, model: &Model) -> Result<Weights> {
+pub fn find(job: &Job, model: &Model) -> Result<Unread> {
     let settings = FrozenInTimeConfig::of(job)?;
     if let Some(path) = &settings.load_checkpoint {
-        let read = || -> Result<_> {
+        let find = || -> Result<_> {
             let file = run_folder::weights(path, Pick::BestElseNewest)?;
             info!("Loading {}", file.path().display());
-            Ok(weights::checkpoint(model, &file, settings.inflation)?)
+            Ok(weights::find_checkpoint(model, &file, settings.inflation)?)
         };
-        return read().map_err(|error| job.fault(LOAD_CHECKPOINT, error));
+        return find().map_err(|error| job.fault(LOAD_CHECKPOINT, error));
     }
     let text_model = settings.text.pretrained.then_some(&settings.text.model);
-    let towers: [(_, _, Reader); 2] = [
-        ("text_params", text_model, weights::distilbert),
-        ("video_params", settings.vit.as_ref(), weights::vit),
+    let towers: [(_, _, Finder); 2] = [
+        ("text_params", text_model, weights::find_distilbert),
+        ("video_params", settings.vit.as_ref(), weights::find_vit),
     ];
-    let mut weights = Weights::new();
-    for (block, source, reader) in towers {
+    let mut weights = Unread::default();
+    for (block, source, finder) in towers {
         let Some(source) = source else { continue };
         info!("Loading the pretrained {source}");
-        let read = || -> Result<_> {
-            Ok(reader(model, &TensorFile::open(&model_file(source, "model.safetensors")?)?)?)
-        };
+        let find =
+            || -> Result<_> { Ok(finder(model, &TensorFile::open(&model_weights(source)?)?)?) };
         let key = format!("arch.args.{block}.pretrained");
         let fault = |error| {
             job.fault(&key, format!("{error}\nSet it to false to start from random weights"))
         };
-        weights.append(&mut read().map_err(fault)?);
+        weights.extend(find().map_err(fault)?);
     }
     Ok(weights)
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use baton_data::{Dataset, Skipped};
 use baton_runtime::{Model, Pipeline, TensorFile};
 use baton_stages::frozen_in_time::Negatives;
-use baton_stages::weights::Weights;
+use baton_stages::weights::Unread;
 use baton_stages::{frozen_in_time, retrieval};
 use baton_trainer::error::OrBadInput;
 use baton_trainer::fingerprints::TRAINING_SET;
@@ -152,9 +152,10 @@ impl Task for RetrievalTask<'_> {
         Ok(spec)
     }
 
-    fn weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Weights> {
-        let Some(file) = file else { return first_weights::read(self.job, model) };
-        frozen_in_time::weights::checkpoint(model, file, self.settings.inflation).or_bad_input()
+    fn find_weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Unread> {
+        let Some(file) = file else { return first_weights::find(self.job, model) };
+        frozen_in_time::weights::find_checkpoint(model, file, self.settings.inflation)
+            .or_bad_input()
     }
 
     fn data(&self) -> Result<DataSummary> {

@@ -4,9 +4,11 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use baton_data::{Split, storage};
-use baton_runtime::Pipeline;
+use baton_runtime::{Model, Pipeline, TensorFile};
 use baton_stages::bleu::{Bleu, merge_pieces};
 use baton_stages::gnmt::{self, Pair};
+use baton_stages::weights::{self, Unread};
+use baton_trainer::error::OrBadInput;
 use baton_trainer::fingerprints::TRAINING_SET;
 use baton_trainer::text::{count, counted, printable};
 use baton_trainer::{
@@ -178,6 +180,10 @@ impl Task for GnmtTask<'_> {
         spec.validates = gnmt.validation.is_some();
         spec.bounds_the_inputs = !self.vocabularies.is_empty();
         Ok(spec)
+    }
+
+    fn find_weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Unread> {
+        file.map_or(Ok(Unread::default()), |file| weights::find_exactly(model, file).or_bad_input())
     }
 
     fn data(&self) -> Result<DataSummary> {

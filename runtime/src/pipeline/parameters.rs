@@ -1,6 +1,7 @@
 //! Reading and writing a pipeline's weights, gradients and optimizer state as whole tensors.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 
@@ -28,6 +29,26 @@ impl Pipeline {
         self.write(name, Slot::Weight, value)
     }
 
+    /// Returns whether this process needs a value for that name. It does not if the model has such a
+    /// parameter, and only other ranks' devices hold it.
+    pub fn needs_weight(&self, name: &str) -> Result<bool> {
+        let Some(&parameter) = self.model.parameters_by_name.get(name) else { return Ok(true) };
+        let holds = || move |worker: &mut Worker| Ok(worker.store.holds(parameter));
+        Ok(self.workers.ask(holds).wait()?.contains(&true))
+    }
+
+    /// Returns, by name, the elements of each flattened parameter that this process holds of that slot.
+    pub(crate) fn held(&self, slot: Slot) -> Result<BTreeMap<String, Range<i64>>> {
+        let held = || move |worker: &mut Worker| Ok(worker.store.held(slot));
+        let mut all = BTreeMap::new();
+        for (parameter, elements) in self.workers.ask(held).wait()?.into_iter().flatten() {
+            let name = self.model.parameters[parameter.0].name.clone();
+            let known = all.entry(name).or_insert(elements.clone());
+            *known = known.start.min(elements.start)..known.end.max(elements.end);
+        }
+        Ok(all)
+    }
+
     pub(crate) fn write(&mut self, name: &str, slot: Slot, value: &Tensor) -> Result<()> {
         self.workers.check(self.jobs)?;
         let parameter = self.model.parameter_of_shape(name, &value.size())?;
@@ -38,9 +59,10 @@ impl Pipeline {
         written.wait().map(drop)
     }
 
-    /// Returns that slot of every parameter. The tensors may share their data with the devices, so they
-    /// hold until the next update only. In a process group, rank 0 gets them.
-    pub(crate) fn read(&self, slot: Slot) -> Result<BTreeMap<String, Tensor>> {
+    /// Returns the shards of that slot that this process owns, in the order of its devices, each with
+    /// its parameter's number. They share their data with the devices, so they hold until the next
+    /// update only. Every rank calls this.
+    pub(crate) fn read_own(&self, slot: Slot) -> Result<Vec<(usize, Tensor)>> {
         let read =
             || move |worker: &mut Worker| Ok((worker.progress.updates(), worker.store.read(slot)?));
         let (updates, tensors): (Vec<_>, Vec<_>) =
@@ -53,7 +75,13 @@ impl Pipeline {
                 "the failure came in mid-step, so the weights are not whole".to_owned(),
             ));
         }
-        let own = tensors.into_iter().flatten().map(|(id, tensor)| (id.0, tensor)).collect();
+        Ok(tensors.into_iter().flatten().map(|(id, tensor)| (id.0, tensor)).collect())
+    }
+
+    /// Returns that slot of every parameter. The tensors may share their data with the devices, so they
+    /// hold until the next update only. In a process group, rank 0 gets them.
+    pub(crate) fn read(&self, slot: Slot) -> Result<BTreeMap<String, Tensor>> {
+        let own = self.read_own(slot)?;
         // Devices come in order, and so do each parameter's shards.
         let mut shards: BTreeMap<usize, Vec<Tensor>> = BTreeMap::new();
         for (id, shard) in self.group.gather("the parameters", own, Audience::RankZero)? {

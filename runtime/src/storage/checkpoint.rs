@@ -1,6 +1,7 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
@@ -8,12 +9,18 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::tensor_file::Fault;
+use super::shard_index::{INDEX, ShardIndex, shard_name};
+use super::single_file::{Fault, SingleFile};
+use super::spread::Spread;
+use super::tensor_file::open_local;
 use super::{Snapshot, TensorFile};
 use crate::execute::Slot;
 use crate::{Error, Pipeline, Progress, Result};
 
 const FORMAT_VERSION: u64 = 2;
+const SHARDED_FORMAT_VERSION: u64 = 3;
+/// With more ranks' shards open, a process could reach the usual limit of 1,024 files.
+const MANY_RANKS: usize = 128;
 const MISMATCH: &str = "damaged: it does not match its checksum";
 const WEIGHTS: &str = "weights.safetensors";
 const OPTIMIZER: &str = "optimizer.safetensors";
@@ -25,14 +32,17 @@ pub(super) const MOMENTS: [(&str, Slot); 2] =
 /// A checkpoint is a folder with a pipeline's weights, optimizer state and progress, keyed by parameter
 /// name, and with whatever state the caller needs to go on. No file is used before its checksum is
 /// checked.
+///
+/// It has two tensor files, or two for each rank if it is [sharded](crate::ShardedSnapshot). Every
+/// call works on both kinds.
 pub struct Checkpoint {
     folder: PathBuf,
-    state: State,
+    pub(super) state: State,
     /// These tensor files are known to match their checksums.
-    verified: Mutex<Vec<&'static str>>,
+    verified: Mutex<BTreeSet<String>>,
     fetch: Option<Fetch>,
     /// The local copies are kept, so that no tensor file is fetched twice.
-    fetched: Mutex<BTreeMap<&'static str, File>>,
+    fetched: Mutex<BTreeMap<String, File>>,
 }
 
 /// Such a function gives a local copy of a file, open at its start.
@@ -40,7 +50,7 @@ type Fetch = fn(&Path) -> io::Result<File>;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct State {
-    /// This has the CRC-32 of each tensor file.
+    /// This has the CRC-32 of every other file.
     pub files: BTreeMap<String, u32>,
     pub progress: Progress,
     /// Format 1 lacks this field, so there every weight with moments takes the run's count of steps.
@@ -60,30 +70,42 @@ impl Checkpoint {
 
     /// Reads a checkpoint's state. Its tensors are read when they are asked for.
     pub fn open(folder: &Path) -> Result<Self> {
-        let path = folder.join(STATE);
-        let text = fs::read(&path).map_err(|error| unread(&path, error.into()))?;
-        Self::of_state(folder, &text, None)
+        Self::open_by(folder, None)
     }
 
     /// Does what [`Self::open`] does for a checkpoint in a place that is no folder, such as a bucket.
     /// `fetch` gives a local copy of one of its files, open at its start. Of its errors, only
     /// `NotFound` counts as damage.
     pub fn open_with(folder: &Path, fetch: fn(&Path) -> io::Result<File>) -> Result<Self> {
-        let (path, mut text) = (folder.join(STATE), Vec::new());
-        let read = fetch(&path).and_then(|mut file| file.read_to_end(&mut text));
-        read.map_err(|error| unfetched(&path, &error))?;
-        Self::of_state(folder, &text, Some(fetch))
+        Self::open_by(folder, Some(fetch))
     }
 
-    fn of_state(folder: &Path, text: &[u8], fetch: Option<Fetch>) -> Result<Self> {
-        let state = State::from_text(text, &folder.join(STATE))?;
+    fn open_by(folder: &Path, fetch: Option<Fetch>) -> Result<Self> {
+        let path = folder.join(STATE);
+        let state = State::from_text(&contents(&path, fetch)?, &path)?;
         let (verified, fetched) = Default::default();
         Ok(Self { folder: folder.to_owned(), state, verified, fetch, fetched })
     }
 
     /// Checks every file against its checksum.
     pub fn verify(&self) -> Result<()> {
-        TENSOR_FILES.into_iter().try_for_each(|name| self.tensors(name).map(drop))
+        self.files().into_iter().try_for_each(|name| self.verify_file(name))
+    }
+
+    /// Names the files that have checksums: those of the weights, then those of the optimizer, each
+    /// in the order of their ranks, and then a sharded checkpoint's index.
+    pub fn files(&self) -> Vec<&str> {
+        if !self.state.is_sharded() {
+            return TENSOR_FILES.to_vec();
+        }
+        let mut names: Vec<_> = self.state.files.keys().map(String::as_str).collect();
+        names.sort_by_key(|&name| (name == INDEX, name.starts_with("optimizer")));
+        names
+    }
+
+    /// Checks one of the [files](Self::files), so that ranks can share that work.
+    pub fn verify_file(&self, name: &str) -> Result<()> {
+        if name == INDEX { self.index().map(drop) } else { self.file(name).map(drop) }
     }
 
     /// Returns where the checkpoint is.
@@ -102,81 +124,99 @@ impl Checkpoint {
             .map_err(|error| foreign(&self.folder.join(STATE), &error))
     }
 
-    /// Returns the f32 weights, by parameter name.
+    /// Returns the f32 weights, by parameter name. For a sharded checkpoint, their path is that of its
+    /// index.
     pub fn weights(&self) -> Result<TensorFile> {
-        self.tensors(WEIGHTS)
+        self.tensors(WEIGHTS, |_| Some(0..i64::MAX))
     }
 
-    /// Puts the checkpoint into a new pipeline of the same model, under any split. Both files'
-    /// checksums, names and shapes are checked before the pipeline is changed.
-    pub fn restore(&self, pipeline: &mut Pipeline) -> Result<()> {
-        let (weights, moments) = (self.weights()?, self.tensors(OPTIMIZER)?);
-        let another_model = |file: &TensorFile, why: String| {
-            Error::file(file.path(), format!("it is of another model: {why}"))
-        };
-        let stored = weights.shapes();
-        let mut names = pipeline.model.parameters_by_name.keys();
-        if let Some(name) = names.find(|&name| !stored.contains_key(name)) {
-            return Err(another_model(&weights, format!("it has no tensor `{name}`")));
+    /// Opens one of [`TENSOR_FILES`], or the shards that stand for it. `wanted` gives the elements of
+    /// a tensor that will be read, and a shard that has none of them is left alone.
+    pub(super) fn tensors(
+        &self,
+        whole: &str,
+        wanted: impl Fn(&str) -> Option<Range<i64>>,
+    ) -> Result<TensorFile> {
+        if !self.state.is_sharded() {
+            return self.file(whole);
         }
-        let mut entries = Vec::new();
-        let moment_sets = MOMENTS.map(|(prefix, slot)| (&moments, prefix, slot));
-        for (file, prefix, slot) in [(&weights, "", Slot::Weight)].into_iter().chain(moment_sets) {
-            for (key, shape) in file.shapes() {
-                let Some(name) = key.strip_prefix(prefix).map(str::to_owned) else { continue };
-                let known = pipeline.model.parameter_of_shape(&name, &shape);
-                known.map_err(|error| another_model(file, error.to_string()))?;
-                entries.push((file, key, name, slot));
+        let (ShardIndex { ranks, weights, optimizer }, path) =
+            (self.index()?, self.folder.join(INDEX));
+        let (places, mut needed) =
+            (if whole == WEIGHTS { weights } else { optimizer }, BTreeSet::new());
+        for (key, place) in &places {
+            if !place.is_whole() {
+                return Err(Error::file(
+                    &path,
+                    format!("the runs of `{key}` do not fill its shape"),
+                ));
             }
+            let Some(elements) = wanted(key) else { continue };
+            needed.extend(place.overlaps(elements).map(|(rank, ..)| rank));
         }
-        for (file, key, name, slot) in entries {
-            pipeline.write(&name, slot, &file.read(&key)?)?;
-        }
-        let (State { progress, missed_steps, .. }, with_moments) = (&self.state, moments.shapes());
-        let missed =
-            |name: &String| match with_moments.contains_key(&format!("{}{name}", MOMENTS[0].0)) {
-                true => missed_steps.get(name).map_or(0, |&missed| missed.min(progress.applied())),
-                false => progress.applied(),
-            };
-        let trained = pipeline.model.parameters.iter().filter(|spec| !spec.frozen);
-        let all = trained.map(|spec| (spec.name.clone(), missed(&spec.name)));
-        pipeline.set_progress(progress, all.filter(|&(_, missed)| missed > 0).collect())
+        let open = |rank| Ok((rank, self.file(&shard_name(whole, rank, ranks))?));
+        let spread =
+            Spread::new(&path, places, needed.into_iter().map(open).collect::<Result<_>>()?);
+        Ok(TensorFile::of_shards(&path, spread?))
     }
 
-    fn tensors(&self, name: &'static str) -> Result<TensorFile> {
+    fn index(&self) -> Result<ShardIndex> {
+        let path = self.folder.join(INDEX);
+        let text = contents(&path, self.fetch)?;
+        if self.state.files.get(INDEX) != Some(&crc32fast::hash(&text)) {
+            return Err(Error::damaged(&path, MISMATCH));
+        }
+        serde_json::from_slice(&text).map_err(|error| foreign(&path, &error))
+    }
+
+    fn file(&self, name: &str) -> Result<TensorFile> {
+        if self.state.files.len() > 2 * MANY_RANKS {
+            baton_torch_ext::c10d::raise_file_limit();
+        }
         let path = self.folder.join(name);
-        let found = match self.fetch {
-            None => TensorFile::find_tensors(&path),
-            Some(fetch) => {
-                let copy = self.copy_of(name, fetch).map_err(|error| unfetched(&path, &error))?;
-                TensorFile::find_in(copy, &path)
-            }
+        let file = match self.fetch {
+            None => open_local(&path).map_err(|error| unread(&path, error.into()))?,
+            Some(fetch) => self.copy_of(name, fetch).map_err(|error| unfetched(&path, &error))?,
         };
-        let file = found.map_err(|fault| unread(&path, fault))?;
+        let file = SingleFile::new(file).map_err(|fault| unread(&path, fault))?;
         let mut verified = self.verified.lock();
-        if !verified.contains(&name) {
-            if self.state.files.get(name) != Some(&file.checksum()?) {
+        if !verified.contains(name) {
+            let checksum = file.checksum().map_err(|error| Error::file(&path, error))?;
+            if self.state.files.get(name) != Some(&checksum) {
                 return Err(Error::damaged(&path, MISMATCH));
             }
-            verified.push(name);
+            verified.insert(name.to_owned());
         }
-        Ok(file)
+        Ok(TensorFile::of_single(&path, file))
     }
 
-    fn copy_of(&self, name: &'static str, fetch: Fetch) -> io::Result<File> {
+    fn copy_of(&self, name: &str, fetch: Fetch) -> io::Result<File> {
         let mut fetched = self.fetched.lock();
         if !fetched.contains_key(name) {
-            fetched.insert(name, fetch(&self.folder.join(name))?);
+            fetched.insert(name.to_owned(), fetch(&self.folder.join(name))?);
         }
         fetched[name].try_clone()
     }
 }
 
 impl State {
+    /// Returns the state of a checkpoint whose files are still to be written.
+    pub fn of(pipeline: &Pipeline, caller_state: &impl Serialize) -> Result<Self> {
+        let caller = serde_json::to_value(caller_state)
+            .map_err(|error| Error::Invalid(format!("the state to save is not JSON: {error}")))?;
+        let (progress, missed_steps) = (pipeline.progress().clone(), pipeline.missed_steps.clone());
+        Ok(Self { progress, missed_steps, caller, files: BTreeMap::new() })
+    }
+
+    fn is_sharded(&self) -> bool {
+        self.files.contains_key(INDEX)
+    }
+
     pub fn to_text(&self) -> serde_json::Result<String> {
         let state = serde_json::to_value(self)?;
         let checksum = checksum(&state);
-        let file = json!({"format_version": FORMAT_VERSION, "checksum": checksum, "state": state});
+        let version = if self.is_sharded() { SHARDED_FORMAT_VERSION } else { FORMAT_VERSION };
+        let file = json!({"format_version": version, "checksum": checksum, "state": state});
         serde_json::to_string_pretty(&file)
     }
 
@@ -184,15 +224,24 @@ impl State {
         let file: Value = serde_json::from_slice(text)
             .map_err(|error| Error::damaged(path, format!("damaged: {error}")))?;
         match file["format_version"].as_u64() {
-            Some(1..=FORMAT_VERSION) if file["checksum"] == checksum(&file["state"]) => {
+            Some(1..=SHARDED_FORMAT_VERSION) if file["checksum"] == checksum(&file["state"]) => {
                 Self::deserialize(&file["state"]).map_err(|error| foreign(path, &error))
             }
-            Some(newer) if newer > FORMAT_VERSION => {
+            Some(newer) if newer > SHARDED_FORMAT_VERSION => {
                 Err(Error::file(path, format!("format {newer} needs a newer Baton")))
             }
             _ => Err(Error::damaged(path, MISMATCH)),
         }
     }
+}
+
+fn contents(path: &Path, fetch: Option<Fetch>) -> Result<Vec<u8>> {
+    let Some(fetch) = fetch else {
+        return fs::read(path).map_err(|error| unread(path, error.into()));
+    };
+    let mut text = Vec::new();
+    let read = fetch(path).and_then(|mut file| file.read_to_end(&mut text));
+    read.map(|_| text).map_err(|error| unfetched(path, &error))
 }
 
 /// Tells a damaged file from one that cannot be read now. An error of the system says nothing about a

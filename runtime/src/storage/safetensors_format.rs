@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::FileExt;
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Kind, TchError, Tensor};
 
-use super::tensor_file::{Entry, Fault};
+use super::single_file::{Entry, Fault};
 
 /// The format sets this limit on a header's size.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -70,16 +70,28 @@ fn what_else(first_bytes: &[u8]) -> &'static str {
 }
 
 /// Writes the tensors as f32. Returns the CRC-32 of all the bytes.
-pub fn write(file: &mut dyn Write, tensors: &BTreeMap<String, Tensor>) -> Result<u32, Fault> {
+pub fn write(file: &mut dyn Write, tensors: &BTreeMap<String, Tensor>) -> io::Result<u32> {
+    let shapes = tensors.iter().map(|(name, tensor)| (name.clone(), tensor.size())).collect();
+    write_parts(file, &shapes, |name| Ok(vec![tensors[name].shallow_clone()]))
+}
+
+/// Does what [`write()`] does, but asks for one tensor at a time. `parts` gives those that, flattened
+/// and joined, have its elements.
+pub fn write_parts(
+    file: &mut dyn Write,
+    shapes: &BTreeMap<String, Vec<i64>>,
+    parts: impl Fn(&str) -> io::Result<Vec<Tensor>>,
+) -> io::Result<u32> {
     let (mut infos, mut end) = (Vec::new(), 0);
-    for (name, tensor) in tensors {
-        let shape = tensor.size().into_iter().map(|size| size as usize).collect();
-        let data_offsets = (end, end + 4 * tensor.numel());
+    for (name, shape) in shapes {
+        let shape: Vec<_> = shape.iter().map(|&size| size as usize).collect();
+        let data_offsets = (end, end + 4 * shape.iter().product::<usize>());
         infos.push((name.clone(), TensorInfo { dtype: Dtype::F32, shape, data_offsets }));
         end = data_offsets.1;
     }
     let version = HashMap::from([(VERSION_KEY.to_owned(), "1".to_owned())]);
-    let mut header = serde_json::to_vec(&Metadata::new(Some(version), infos)?)?;
+    let header = Metadata::new(Some(version), infos).map_err(io::Error::other)?;
+    let mut header = serde_json::to_vec(&header)?;
     header.resize(header.len().next_multiple_of(8), b' ');
 
     let (mut file, mut checksum) = (BufWriter::new(file), crc32fast::Hasher::new());
@@ -90,13 +102,20 @@ pub fn write(file: &mut dyn Write, tensors: &BTreeMap<String, Tensor>) -> Result
     put(&(header.len() as u64).to_le_bytes())?;
     put(&header)?;
     let mut buffer = vec![0; 4 * WRITTEN_AT_ONCE as usize];
-    for tensor in tensors.values().filter(|tensor| tensor.numel() > 0) {
-        for part in tensor.f_reshape([-1])?.f_split(WRITTEN_AT_ONCE, 0)? {
-            let part = part.f_to_device(Device::Cpu)?.f_to_kind(Kind::Float)?.f_contiguous()?;
-            part.f_copy_data_u8(&mut buffer, part.numel())?;
-            put(&buffer[..4 * part.numel()])?;
+    for name in shapes.keys() {
+        for tensor in parts(name)?.iter().filter(|tensor| tensor.numel() > 0) {
+            let pieces = tensor.f_reshape([-1]).and_then(|flat| flat.f_split(WRITTEN_AT_ONCE, 0));
+            for piece in pieces.map_err(io::Error::other)? {
+                copy_out(&piece, &mut buffer).map_err(io::Error::other)?;
+                put(&buffer[..4 * piece.numel()])?;
+            }
         }
     }
     file.flush()?;
     Ok(checksum.finalize())
+}
+
+fn copy_out(tensor: &Tensor, buffer: &mut [u8]) -> Result<(), TchError> {
+    let on_host = tensor.f_to_device(Device::Cpu)?.f_to_kind(Kind::Float)?.f_contiguous()?;
+    on_host.f_copy_data_u8(buffer, tensor.numel())
 }

@@ -1,5 +1,5 @@
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Write};
 use std::marker::PhantomData;
 use std::path::Path;
@@ -8,8 +8,7 @@ use serde::Serialize;
 use tch::{Device, Kind, Tensor};
 
 use super::checkpoint::{MOMENTS, STATE, State, TENSOR_FILES};
-use super::safetensors_format;
-use super::tensor_file::Fault;
+use super::{folder, safetensors_format};
 use crate::execute::Slot;
 use crate::{Error, Pipeline, Result};
 
@@ -17,6 +16,9 @@ use crate::{Error, Pipeline, Result};
 ///
 /// It shares the devices' tensors, so training waits until it is written or dropped. To write on
 /// another thread while training goes on, call [`Self::into_owned`].
+///
+/// In a process group all tensors pass through rank 0, which a
+/// [`ShardedSnapshot`](crate::ShardedSnapshot) avoids.
 pub struct Snapshot<'pipeline> {
     /// There is one map of tensors for each of [`TENSOR_FILES`].
     tensors: [BTreeMap<String, Tensor>; 2],
@@ -36,10 +38,7 @@ impl<'pipeline> Snapshot<'pipeline> {
             let tensors = pipeline.read(slot)?.into_iter();
             moments.extend(tensors.map(|(name, tensor)| (format!("{prefix}{name}"), tensor)));
         }
-        let caller = serde_json::to_value(caller_state)
-            .map_err(|error| Error::Invalid(format!("the state to save is not JSON: {error}")))?;
-        let (progress, missed_steps) = (pipeline.progress().clone(), pipeline.missed_steps.clone());
-        let state = State { progress, missed_steps, caller, files: BTreeMap::new() };
+        let state = State::of(pipeline, caller_state)?;
         Ok(Self { tensors: [weights, moments], state, pipeline: PhantomData })
     }
 
@@ -65,11 +64,8 @@ impl<'pipeline> Snapshot<'pipeline> {
             return Err(Error::file(folder, "it exists already"));
         }
         let partial = folder.with_added_extension(Self::PARTIAL_EXTENSION);
-        let written = self.write_files(&partial).and_then(|()| {
-            fs::rename(&partial, folder)?;
-            Ok(sync_folder(folder.join("..").as_path())?)
-        });
-        written.map_err(|fault| {
+        let written = self.write_with(|name, fill| folder::write_file(&partial, name, fill));
+        written.and_then(|()| folder::publish(&partial, folder)).map_err(|fault| {
             // A full disk gets its space back.
             let _ = fs::remove_dir_all(&partial);
             Error::file(folder, fault)
@@ -84,33 +80,11 @@ impl<'pipeline> Snapshot<'pipeline> {
     ) -> io::Result<()> {
         for (name, tensors) in TENSOR_FILES.into_iter().zip(self.tensors) {
             store(name, &mut |file| {
-                let checksum = safetensors_format::write(file, &tensors).map_err(as_io)?;
+                let checksum = safetensors_format::write(file, &tensors)?;
                 self.state.files.insert(name.to_owned(), checksum);
                 Ok(())
             })?;
         }
         store(STATE, &mut |file| file.write_all(self.state.to_text()?.as_bytes()))
-    }
-
-    fn write_files(self, folder: &Path) -> Result<(), Fault> {
-        fs::create_dir_all(folder)?;
-        self.write_with(|name, fill| {
-            let mut file = File::create(folder.join(name))?;
-            fill(&mut file)?;
-            file.sync_all()
-        })?;
-        Ok(sync_folder(folder)?)
-    }
-}
-
-fn as_io(fault: Fault) -> io::Error {
-    fault.downcast().map_or_else(|other| io::Error::other(other.to_string()), |error| *error)
-}
-
-fn sync_folder(folder: &Path) -> io::Result<()> {
-    match File::open(folder)?.sync_all() {
-        // Some network file systems cannot sync a folder.
-        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
-        synced => synced,
     }
 }

@@ -1,78 +1,90 @@
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, Seek};
-use std::os::unix::fs::FileExt;
+use std::io::{self, Read};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
-use super::{safetensors_format, torch_format};
+use super::safetensors_format;
+use super::single_file::{Fault, SingleFile};
+use super::spread::{HUB_INDEX_ENDING, Spread};
 use crate::{Error, Result};
 
-/// A fault says what is wrong with a file, without its path.
-pub(super) type Fault = Box<dyn std::error::Error>;
-
-/// This is a file of named tensors, read one at a time: safetensors, or the state dict in a file that
-/// PyTorch's `torch.save` wrote. Nothing in a file is ever run.
+/// This is a file of named tensors, read one at a time: safetensors, the state dict in a file that
+/// PyTorch's `torch.save` wrote, or an index of several such files. Nothing in a file is ever run.
+///
+/// Clones share the open files.
+#[derive(Clone)]
 pub struct TensorFile {
     path: PathBuf,
-    file: File,
-    entries: BTreeMap<String, Entry>,
+    contents: Contents,
     is_from_baton: bool,
 }
 
-/// An entry describes a tensor in a file. Its bytes are known to lie inside the file.
-pub(super) struct Entry {
-    /// This is the dtype, or else the name of one that cannot be read.
-    pub kind: Result<Kind, String>,
-    pub shape: Vec<i64>,
-    /// The strides are in elements. Without them, the tensor is contiguous.
-    pub strides: Option<Vec<i64>>,
-    pub start: u64,
-    pub length: u64,
-    /// This is the CRC-32 of just the tensor's bytes, where the file has one.
-    pub checksum: Option<u32>,
+#[derive(Clone)]
+enum Contents {
+    Single(Arc<SingleFile>),
+    Spread(Arc<Spread>),
 }
 
 impl TensorFile {
     /// Finds the tensors, and checks that the file is long enough for them. The format is told
-    /// from the content, not from the name.
+    /// from the content, not from the name, but for Hugging Face's `*.index.json`, which stands for
+    /// the files that it lists.
     pub fn open(path: &Path) -> Result<Self> {
-        Self::find_tensors(path).map_err(|fault| Error::file(path, fault))
+        Self::open_with(path, open_local)
+    }
+
+    /// Does what [`Self::open`] does in a place that is no folder, such as a bucket. `fetch` gives a
+    /// local copy of a file, open at its start.
+    pub fn open_with(path: &Path, fetch: fn(&Path) -> io::Result<File>) -> Result<Self> {
+        let fetched = |path: &Path| fetch(path).map_err(|error| Error::file(path, error));
+        let single = |path: &Path| Self::from_file(fetched(path)?, path);
+        if !path.as_os_str().as_encoded_bytes().ends_with(HUB_INDEX_ENDING.as_bytes()) {
+            return single(path);
+        }
+        let mut text = Vec::new();
+        fetched(path)?.read_to_end(&mut text).map_err(|error| Error::file(path, error))?;
+        let contents = Contents::Spread(Spread::of_hub_index(path, &text, single)?.into());
+        Ok(Self { path: path.to_owned(), contents, is_from_baton: false })
     }
 
     /// Does what [`Self::open`] does for a file that is open already, which messages then call `path`.
+    /// It cannot be an index.
     pub fn from_file(file: File, path: &Path) -> Result<Self> {
-        Self::find_in(file, path).map_err(|fault| Error::file(path, fault))
+        let single = SingleFile::new(file).map_err(|fault| Error::file(path, fault))?;
+        Ok(Self::of_single(path, single))
     }
 
-    pub(super) fn find_tensors(path: &Path) -> Result<Self, Fault> {
-        // Opening a pipe would wait for ever.
-        if !path.metadata()?.is_file() {
-            return Err("it is not a file".into());
+    pub(super) fn of_single(path: &Path, single: SingleFile) -> Self {
+        let is_from_baton = single.is_from_baton;
+        Self { path: path.to_owned(), contents: Contents::Single(single.into()), is_from_baton }
+    }
+
+    pub(super) fn of_shards(index: &Path, shards: Spread) -> Self {
+        Self {
+            path: index.to_owned(),
+            contents: Contents::Spread(shards.into()),
+            is_from_baton: true,
         }
-        Self::find_in(File::open(path)?, path)
-    }
-
-    pub(super) fn find_in(mut file: File, path: &Path) -> Result<Self, Fault> {
-        let mut first_bytes = Vec::new();
-        file.rewind()?;
-        (&file).take(32).read_to_end(&mut first_bytes)?;
-        let (entries, is_from_baton) = match torch_format::is_torch(&first_bytes) {
-            true => (torch_format::entries(&file, &first_bytes)?, false),
-            false => safetensors_format::entries(&file, &first_bytes)?,
-        };
-        Ok(Self { path: path.to_owned(), file, entries, is_from_baton })
     }
 
     /// Writes the tensors as f32 safetensors. The same tensors always give the same bytes.
     pub fn write(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
-        let write = || -> Result<_, Fault> {
-            let mut file = File::create(path)?;
-            safetensors_format::write(&mut file, tensors)?;
-            Ok(file.sync_all()?)
+        create(path, |file| safetensors_format::write(file, tensors))
+    }
+
+    /// Does what [`Self::write`] does with tensors of this file, and holds only one of them at a time.
+    /// `names` maps each name in the new file to the one here.
+    pub fn copy_to(&self, path: &Path, names: &BTreeMap<String, String>) -> Result<()> {
+        let shape = |(name, stored): (&String, &String)| {
+            Ok((name.clone(), self.shape(stored).ok_or_else(|| self.lacks(stored))?.to_vec()))
         };
-        write().map_err(|fault| Error::file(path, fault))
+        let shapes = names.iter().map(shape).collect::<Result<_>>()?;
+        let read = |name: &str| Ok(vec![self.read(&names[name]).map_err(io::Error::other)?]);
+        create(path, |file| safetensors_format::write_parts(file, &shapes, read))
     }
 
     /// Returns where the file is.
@@ -87,42 +99,69 @@ impl TensorFile {
 
     /// Returns every tensor's shape, by name.
     pub fn shapes(&self) -> BTreeMap<String, Vec<i64>> {
-        self.entries.iter().map(|(name, entry)| (name.clone(), entry.shape.clone())).collect()
+        match &self.contents {
+            Contents::Single(single) => {
+                single.entries.iter().map(|(name, it)| (name.clone(), it.shape.clone())).collect()
+            }
+            Contents::Spread(spread) => {
+                spread.places.iter().map(|(name, it)| (name.clone(), it.shape.clone())).collect()
+            }
+        }
     }
 
-    /// Returns the CRC-32 of the whole file.
-    pub(super) fn checksum(&self) -> Result<u32> {
-        let (mut checksum, mut buffer, mut done) = (crc32fast::Hasher::new(), vec![0; 1 << 20], 0);
-        loop {
-            match self.file.read_at(&mut buffer, done) {
-                Ok(0) => return Ok(checksum.finalize()),
-                Ok(count) => {
-                    checksum.update(&buffer[..count]);
-                    done += count as u64;
-                }
-                Err(error) => return Err(Error::file(&self.path, error)),
-            }
+    pub(super) fn shape(&self, name: &str) -> Option<&[i64]> {
+        match &self.contents {
+            Contents::Single(single) => Some(&single.entries.get(name)?.shape),
+            Contents::Spread(spread) => Some(&spread.places.get(name)?.shape),
         }
     }
 
     /// Reads one tensor, contiguous, in the dtype it is stored in.
     pub fn read(&self, name: &str) -> Result<Tensor> {
-        let read = || -> Result<_, Fault> {
-            let entry = self.entries.get(name).ok_or(format!("it has no tensor `{name}`"))?;
-            let unread = |dtype| format!("`{name}` is {dtype}, which Baton does not read");
-            let kind = entry.kind.clone().map_err(unread)?;
-            let mut bytes = vec![0; entry.length as usize];
-            self.file.read_exact_at(&mut bytes, entry.start)?;
-            if entry.checksum.is_some_and(|checksum| checksum != crc32fast::hash(&bytes)) {
-                return Err(format!("damaged: `{name}` does not match its checksum").into());
-            }
-            let elements = (bytes.len() / kind.elt_size_in_bytes()) as i64;
-            let flat = Tensor::f_from_data_size(&bytes, &[elements], kind)?;
-            Ok(match &entry.strides {
-                Some(strides) => flat.f_as_strided(&entry.shape, strides, 0)?.f_contiguous()?,
-                None => flat.f_view(&entry.shape[..])?,
-            })
-        };
-        read().map_err(|fault| Error::file(&self.path, fault))
+        self.shape(name).ok_or_else(|| self.lacks(name))?;
+        match &self.contents {
+            Contents::Single(single) => single.read(name).map_err(|fault| self.error(fault)),
+            Contents::Spread(spread) => spread.read(name),
+        }
     }
+
+    /// Copies these elements of a checkpoint's flattened tensor into the flat `target`, and reads no
+    /// others.
+    pub(super) fn read_into(
+        &self,
+        name: &str,
+        elements: Range<i64>,
+        target: &Tensor,
+    ) -> Result<()> {
+        self.shape(name).ok_or_else(|| self.lacks(name))?;
+        match &self.contents {
+            Contents::Single(single) => {
+                single.read_into(name, elements, target).map_err(|fault| self.error(fault))
+            }
+            Contents::Spread(spread) => spread.read_into(name, elements, target),
+        }
+    }
+
+    fn lacks(&self, name: &str) -> Error {
+        self.error(format!("it has no tensor `{name}`").into())
+    }
+
+    fn error(&self, fault: Fault) -> Error {
+        Error::file(&self.path, fault)
+    }
+}
+
+pub(super) fn open_local(path: &Path) -> io::Result<File> {
+    // Opening a pipe would wait for ever.
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a file"));
+    }
+    File::open(path)
+}
+
+/// Writes and syncs a file. If `fill` fails with an [`Error`], which names another file, that is passed on.
+fn create(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<u32>) -> Result<()> {
+    let written =
+        File::create(path).and_then(|mut file| fill(&mut file).and_then(|_| file.sync_all()));
+    written.map_err(|error| error.downcast().unwrap_or_else(|own| Error::file(path, own)))
 }

@@ -11,7 +11,7 @@ use baton_pickle::{Id, Pickle, Value};
 use tch::Kind;
 use zip::{CompressionMethod, ZipArchive};
 
-use super::tensor_file::{Entry, Fault};
+use super::single_file::{Entry, Fault};
 
 const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
 const OLD_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";

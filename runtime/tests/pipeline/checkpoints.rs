@@ -168,8 +168,8 @@ fn an_owned_snapshot_is_not_changed_by_later_updates() {
 fn a_newer_format_asks_for_a_newer_baton() {
     let net = chain(2, 0.0);
     let (_parent, folder) = saved_after_an_update(&net);
-    fs::write(folder.join("state.json"), r#"{"format_version": 3, "progress": []}"#).unwrap();
-    assert_eq!(refusal(&folder, &net).1, "format 3 needs a newer Baton");
+    fs::write(folder.join("state.json"), r#"{"format_version": 4, "progress": []}"#).unwrap();
+    assert_eq!(refusal(&folder, &net).1, "format 4 needs a newer Baton");
     assert!(!is_damaged(&folder));
 }
 

@@ -15,6 +15,7 @@ mod replay;
 mod replicas;
 mod same_bits;
 mod shapes;
+mod sharded_checkpoints;
 mod support;
 mod timeline;
 mod updates;

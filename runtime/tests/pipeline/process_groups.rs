@@ -37,7 +37,7 @@ fn some_ranks<T: Send>(
     })
 }
 
-fn ranks<T: Send>(size: usize, body: impl Fn(&ProcessGroup) -> T + Sync) -> Vec<T> {
+pub fn ranks<T: Send>(size: usize, body: impl Fn(&ProcessGroup) -> T + Sync) -> Vec<T> {
     some_ranks(size, size, PATIENT, |group| {
         let group = group.unwrap();
         let result = body(&group);
@@ -47,7 +47,7 @@ fn ranks<T: Send>(size: usize, body: impl Fn(&ProcessGroup) -> T + Sync) -> Vec<
 }
 
 /// Builds one rank's rig. The ranks drive about equal numbers of devices.
-fn rig(net: &Net, split: Split, options: &Options, group: &ProcessGroup) -> Rig {
+pub fn rig(net: &Net, split: Split, options: &Options, group: &ProcessGroup) -> Rig {
     let up_to = |rank: usize| split.devices.len() * rank / group.size();
     let own = up_to(group.rank() + 1) - up_to(group.rank());
     Rig::in_group(net, split, options, group, own)

@@ -1,10 +1,10 @@
 //! Weights from Baton's files and from Hugging Face's.
 
 use baton_runtime::{Model, Result, TensorFile};
-use tch::Kind;
+use tch::{Kind, Tensor};
 
 use super::heads::TOKEN_BIAS;
-use crate::weights::{Weights, read_all, uncompiled};
+use crate::weights::{Unread, Weights, find_all, uncompiled};
 
 const WORDS: &str = "bert.embeddings.word_embeddings.weight";
 /// Some files have these tensors, which repeat the tied weights or keep a constant.
@@ -20,14 +20,24 @@ const NEVER: f64 = -1e4;
 /// Reads every weight of the model, from a checkpoint or a `BertForPreTraining`. The file's vocabulary
 /// may lack the model's padding to a multiple of 8.
 pub fn read(model: &Model, file: &TensorFile) -> Result<Weights> {
-    let mut weights = read_all(model, file, parameter_name, lacks_only_padding, str::to_owned)?;
-    for ((name, shape), weight) in model.parameter_shapes().zip(weights.values_mut()) {
-        let padding = [0, shape[0] - weight.size()[0]];
-        *weight = match name {
-            WORDS => weight.f_constant_pad_nd([[0, 0], padding].concat())?,
-            TOKEN_BIAS => weight.f_to_kind(Kind::Float)?.f_pad(padding, "constant", NEVER)?,
-            _ => continue,
-        };
+    find(model, file)?.read()
+}
+
+/// Finds the weights that [`read`] reads.
+pub fn find(model: &Model, file: &TensorFile) -> Result<Unread> {
+    let mut weights = find_all(model, file, parameter_name, lacks_only_padding, str::to_owned)?;
+    for (name, shape) in model.parameter_shapes() {
+        let rows = shape[0];
+        let padding = move |weight: &Tensor| [0, rows - weight.size()[0]];
+        match name {
+            WORDS => weights.change(name, move |words| {
+                Ok(words.f_constant_pad_nd([[0, 0], padding(&words)].concat())?)
+            }),
+            TOKEN_BIAS => weights.change(name, move |bias| {
+                Ok(bias.f_to_kind(Kind::Float)?.f_pad(padding(&bias), "constant", NEVER)?)
+            }),
+            _ => {}
+        }
     }
     Ok(weights)
 }

@@ -7,7 +7,7 @@ use tch::{Kind, Tensor};
 
 use super::loss::LOGIT_SCALE;
 use super::video::TEMPORAL_EMBEDDING;
-use crate::weights::{Weights, mismatch, refuse, surplus, uncompiled};
+use crate::weights::{Unread, Weights, mismatch, refuse, surplus, uncompiled};
 
 /// `DataParallel` and Graphcore's model-with-loss put these before the names.
 const WRAPPERS: [&str; 3] = ["module.", "model.", "loss."];
@@ -28,6 +28,11 @@ pub enum Inflation {
 
 /// Reads the text tower's weights, from a Hugging Face DistilBERT with or without a head.
 pub fn distilbert(model: &Model, file: &TensorFile) -> Result<Weights> {
+    find_distilbert(model, file)?.read()
+}
+
+/// Finds the weights that [`distilbert`] reads.
+pub fn find_distilbert(model: &Model, file: &TensorFile) -> Result<Unread> {
     gather(model, file, "distilbert.", |name| {
         Some(vec![name.strip_prefix("text_model.")?.to_owned()])
     })
@@ -35,6 +40,11 @@ pub fn distilbert(model: &Model, file: &TensorFile) -> Result<Weights> {
 
 /// Reads what a Hugging Face ViT has of the video tower: all but time attention and temporal embedding.
 pub fn vit(model: &Model, file: &TensorFile) -> Result<Weights> {
+    find_vit(model, file)?.read()
+}
+
+/// Finds the weights that [`vit`] reads.
+pub fn find_vit(model: &Model, file: &TensorFile) -> Result<Unread> {
     gather(model, file, "vit.", |name| vit_names(name.strip_prefix("video_model.")?))
 }
 
@@ -60,6 +70,11 @@ pub fn published_names(file: &TensorFile) -> Result<BTreeMap<String, String>> {
 /// one side and not the other, since just one of the two losses has it. A tower that the model lacks
 /// altogether is not read.
 pub fn checkpoint(model: &Model, file: &TensorFile, inflation: Inflation) -> Result<Weights> {
+    find_checkpoint(model, file, inflation)?.read()
+}
+
+/// Finds the weights that [`checkpoint`] reads.
+pub fn find_checkpoint(model: &Model, file: &TensorFile, inflation: Inflation) -> Result<Unread> {
     let (mut names, stored) = (published_names(file)?, file.shapes());
     let mut shapes: BTreeMap<_, _> = model.parameter_shapes().collect();
     if !(shapes.contains_key(LOGIT_SCALE) && names.contains_key(LOGIT_SCALE)) {
@@ -90,15 +105,13 @@ pub fn checkpoint(model: &Model, file: &TensorFile, inflation: Inflation) -> Res
         faults.insert(0, format!("no name in it is FrozenInTime's{}", example.unwrap_or_default()));
     }
     refuse(file, &faults)?;
-    let read = |(name, source): (String, String)| {
-        let mut tensor = file.read(&source)?;
-        if name == TEMPORAL_EMBEDDING {
-            tensor =
-                inflate(&tensor.to_kind(Kind::Float), shapes[TEMPORAL_EMBEDDING][1], inflation);
-        }
-        Ok((name, tensor))
-    };
-    names.into_iter().map(read).collect()
+    let mut weights = Unread::of(file, names);
+    if let Some(&&[_, frames, _]) = shapes.get(TEMPORAL_EMBEDDING) {
+        let stretch =
+            move |table: Tensor| Ok(inflate(&table.to_kind(Kind::Float), frames, inflation));
+        weights.change(TEMPORAL_EMBEDDING, stretch);
+    }
+    Ok(weights)
 }
 
 /// Stretches or cuts a table `[1, frames, width]` to another number of frames.
@@ -143,17 +156,17 @@ fn vit_names(name: &str) -> Option<Vec<String>> {
     Some(parts.iter().map(|part| format!("encoder.layer.{index}.{part}.{kind}")).collect())
 }
 
-/// Reads each parameter for which `sources` names tensors. A model saved with a head has
+/// Finds each parameter for which `sources` names tensors. A model saved with a head has
 /// `prefix` before those names.
 fn gather(
     model: &Model,
     file: &TensorFile,
     prefix: &str,
     sources: impl Fn(&str) -> Option<Vec<String>>,
-) -> Result<Weights> {
+) -> Result<Unread> {
     let stored = file.shapes();
     let prefix = if stored.keys().any(|name| name.starts_with(prefix)) { prefix } else { "" };
-    let (mut weights, mut faults) = (Weights::new(), Vec::new());
+    let (mut weights, mut faults) = (Unread::default(), Vec::new());
     for (name, shape) in model.parameter_shapes() {
         let Some(sources) = sources(name) else { continue };
         let sources: Vec<_> = sources.iter().map(|source| format!("{prefix}{source}")).collect();
@@ -161,14 +174,25 @@ fn gather(
             faults.push(format!("`{absent}` is missing"));
             continue;
         }
-        let parts = sources.iter().map(|source| file.read(source)).collect::<Result<Vec<_>>>()?;
-        let tensor = Tensor::f_cat(&parts, 0)?;
-        if tensor.size() != shape {
-            faults.push(mismatch(name, shape, Some(&tensor.size())));
+        let sizes: Vec<_> = sources.iter().map(|source| &stored[source][..]).collect();
+        let size = joined_shape(&sizes);
+        if size.as_deref() != Some(shape) {
+            faults.push(mismatch(name, shape, Some(size.as_deref().unwrap_or(sizes[0]))));
         }
-        weights.insert(name.to_owned(), tensor);
+        let file = file.clone();
+        weights.insert(name, move || {
+            let parts = sources.iter().map(|source| file.read(source));
+            Ok(Tensor::f_cat(&parts.collect::<Result<Vec<_>>>()?, 0)?)
+        });
     }
     refuse(file, &faults).map(|()| weights)
+}
+
+/// Returns the shape of tensors that are joined along their first dimension, if they can be.
+fn joined_shape(shapes: &[&[i64]]) -> Option<Vec<i64>> {
+    let (_, rest) = shapes.first()?.split_first()?;
+    let rows = |shape: &&[i64]| shape.split_first().filter(|it| it.1 == rest).map(|it| *it.0);
+    Some([&[shapes.iter().map(rows).sum::<Option<i64>>()?], rest].concat())
 }
 
 #[cfg(test)]

@@ -15,6 +15,8 @@ pub struct TrainerConfig {
     /// A checkpoint is saved after every so many updates.
     pub save_every_updates: Option<u64>,
     pub(crate) keep_last: usize,
+    /// With this, each of several ranks writes its own shards of a checkpoint.
+    pub(crate) sharded_checkpoints: bool,
     /// If it is set, validation goes by updates, and not by epochs.
     pub validate_every_updates: Option<u64>,
     /// A line of progress is logged this often. Without it, a bar or the clock decides.
@@ -65,6 +67,7 @@ impl TrainerConfig {
                 .filter(|_| minutes > 0.0),
             save_every_updates: block.steps("save_every_updates", 1),
             keep_last: block.steps("keep_last", 1).unwrap_or(3) as usize,
+            sharded_checkpoints: block.flag("sharded_checkpoints").unwrap_or(true),
             validate_every_updates: block.steps("validate_every_updates", 1),
             print_every_updates: None,
             example_every_updates: None,

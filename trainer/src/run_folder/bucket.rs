@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use baton_data::storage;
-use baton_runtime::Snapshot;
 use tracing::info;
 
 use super::checkpoints::{STATE, number};
+use super::log::Written;
 use super::{CHECKPOINTS, TEXT_MODEL};
 use crate::error::OrBadInput;
 use crate::{bad_input, files};
@@ -24,7 +24,7 @@ pub const WRITER: &str = ".writer";
 #[derive(Clone)]
 pub struct Writer {
     file: PathBuf,
-    token: String,
+    pub token: String,
 }
 
 impl Writer {
@@ -32,6 +32,11 @@ impl Writer {
         let token = format!("{:016x}\n", RandomState::new().hash_one(run));
         let file = run.join(WRITER);
         storage::write(&file, token.as_bytes()).map(|()| Self { file, token })
+    }
+
+    /// Shares the right of the rank that has taken it with this token.
+    pub fn with_token(run: &Path, token: String) -> Self {
+        Self { file: run.join(WRITER), token }
     }
 
     /// Writes a file, unless the run has been taken over.
@@ -52,8 +57,8 @@ impl Writer {
         }
     }
 
-    pub fn save(&self, snapshot: Snapshot, checkpoint: &Path) -> io::Result<()> {
-        snapshot.write_with(|name, fill| self.write(&checkpoint.join(name), fill))
+    pub fn upload(&self, logs: &[Written]) -> io::Result<()> {
+        logs.iter().try_for_each(|log| self.write(&log.path, |object| log.copy_to(object)))
     }
 }
 

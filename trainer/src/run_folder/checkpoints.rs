@@ -1,4 +1,4 @@
-//! Names a run's checkpoints, finds the one that is meant, and removes those that may go.
+//! Names a run's checkpoints, finds the one that is meant, and moves or removes one.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -15,6 +15,8 @@ use crate::{bad_input, files};
 
 pub(super) const STATE: &str = "state.json";
 const WEIGHTS: &str = "weights.safetensors";
+/// A sharded checkpoint has this index, which stands for its weights.
+const SHARDS: &str = "shards.json";
 /// This ends the name of a checkpoint that follows one of the same weights, saved before their
 /// validation.
 pub const SCORED: &str = "-scored";
@@ -58,9 +60,11 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
     if !files::is_folder(path)? {
         // A checkpoint's state has the checksum. Without a whole one, the file is all there is.
         let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-        let folder = real.parent().filter(|_| real.ends_with(WEIGHTS));
+        refuse_one_shard(&real)?;
+        let folder = real.parent().filter(|_| real.ends_with(WEIGHTS) || real.ends_with(SHARDS));
         let checkpoint = match folder.map(open_checkpoint) {
             Some(opened) if !opened.as_ref().is_err_and(is_damage) => opened.or_bad_input()?,
+            Some(Err(fault)) if real.ends_with(SHARDS) => return Err(fault).or_bad_input(),
             Some(Err(fault)) if folder.is_some_and(|it| it.join(STATE).exists()) => {
                 warn!("these weights cannot be checked, and may be damaged too: {fault}");
                 return files::tensors(path);
@@ -69,7 +73,8 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
         };
         let verified = checkpoint.weights().or_bad_input()?;
         // The file is opened under the name that was given.
-        return if real == path { Ok(verified) } else { files::tensors(path) };
+        let is_open = real == path || verified.path().ends_with(SHARDS);
+        return if is_open { Ok(verified) } else { files::tensors(path) };
     }
     if newest(path)?.is_none() {
         return match files::exists(&path.join(STATE))? {
@@ -103,13 +108,25 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
     Ok(newest_whole(path, |checkpoint| checkpoint.weights())?.0)
 }
 
+/// Fails if `file` is a shard of a checkpoint, which would pass for weights with some left out.
+fn refuse_one_shard(file: &Path) -> Result<()> {
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    let is_shard = |it: Checkpoint| it.files().contains(&SHARDS) && it.files().contains(&&*name);
+    let folder = file.parent().filter(|_| name.contains("-of-"));
+    if folder.is_some_and(|folder| open_checkpoint(folder).is_ok_and(is_shard)) {
+        let file = file.display();
+        return Err(bad_input!("{file} is one rank's shard of a checkpoint. Give its folder"));
+    }
+    Ok(())
+}
+
 /// Fails if writing `file`, which `flag` named, would change a run's checkpoints, or a copy of one.
 pub(super) fn refuse_among_checkpoints(file: &Path, flag: &str) -> Result<()> {
     // Finds a bucket that cannot be used before any work is done.
     files::exists(file)?;
     let is_checkpoint = |folder: &Path| {
         let has = |name| storage::exists(&folder.join(name)).unwrap_or(false);
-        has(STATE) && has("optimizer.safetensors")
+        has(STATE) && (has("optimizer.safetensors") || has(SHARDS))
     };
     let is_of_a_run = |folder: &Path| {
         let run = folder.parent().filter(|_| folder.ends_with(CHECKPOINTS));
@@ -133,38 +150,6 @@ pub(super) fn refuse_among_checkpoints(file: &Path, flag: &str) -> Result<()> {
     Ok(())
 }
 
-/// Removes all but the newest `keep_last`, and the best as each of those knows it. So a run that
-/// has to go back to any of them still has its best. `check_owner` comes before each removal.
-pub(super) fn prune(run: &Path, keep_last: usize, check_owner: impl Fn() -> Result<()>) {
-    if let Err(error) = try_to_prune(run, keep_last, check_owner) {
-        warn!("old checkpoints are not removed: {error:#}");
-    }
-}
-
-fn try_to_prune(run: &Path, keep_last: usize, check_owner: impl Fn() -> Result<()>) -> Result<()> {
-    let (mut kept, mut bests) = (0, Vec::new());
-    for folder in newest_first(run)? {
-        if kept < keep_last {
-            match open_checkpoint(&folder).and_then(|it| it.caller_state::<RunState>()) {
-                Ok(state) => {
-                    kept += 1;
-                    bests.extend(state.best.map(|best| folder.with_file_name(best.checkpoint)));
-                }
-                // A damaged checkpoint is no stand-in for an older one.
-                Err(fault) if is_damage(&fault) => {}
-                // Any older one may be its best.
-                Err(fault) => return Err(fault.into()),
-            }
-        } else if !bests.contains(&folder) {
-            check_owner()?;
-            if let Err(error) = remove(&folder) {
-                warn!("cannot remove {}: {error}", folder.display());
-            }
-        }
-    }
-    Ok(())
-}
-
 pub(super) fn rename(folder: &Path, to: &Path) -> io::Result<()> {
     if storage::is_remote(folder) {
         bucket::move_checkpoint(folder, to)
@@ -174,7 +159,7 @@ pub(super) fn rename(folder: &Path, to: &Path) -> io::Result<()> {
 }
 
 /// Removes a checkpoint so that a kill leaves nothing that passes for one.
-fn remove(folder: &Path) -> io::Result<()> {
+pub(super) fn remove(folder: &Path) -> io::Result<()> {
     if storage::is_remote(folder) {
         return bucket::remove_checkpoint(folder);
     }
@@ -189,9 +174,13 @@ pub(super) fn is_damage(fault: &Error) -> bool {
 
 /// Makes the error for a checkpoint whose fault is not damage.
 pub(super) fn unusable(fault: &Error) -> anyhow::Error {
-    bad_input!(
-        "{fault}. The checkpoint may be whole, so it is not skipped. Mend that, or move it out of the run"
-    )
+    match fault {
+        Error::File { .. } => bad_input!(
+            "{fault}. The checkpoint may be whole, so it is not skipped. Mend that, or move it out of the run"
+        ),
+        // The fault is with the ranks that were checking it.
+        _ => fault.clone().into(),
+    }
 }
 
 /// Returns what `read` gives for the newest checkpoint that is not damaged, and the folders passed over.
@@ -227,7 +216,7 @@ pub(super) fn number(folder: &Path) -> Option<(u64, u64)> {
     update.parse().ok().zip(epoch.parse().ok())
 }
 
-fn newest_first(run: &Path) -> Result<Vec<PathBuf>> {
+pub(super) fn newest_first(run: &Path) -> Result<Vec<PathBuf>> {
     let folder = run.join(CHECKPOINTS);
     let listed = if storage::is_remote(run) { bucket::checkpoints(run) } else { entries(&folder) };
     let mut found =

@@ -63,21 +63,31 @@ impl Claim {
         refuse_to_overwrite(&self.path, files.iter().map(|file| &*file.0).filter(|_| !self.has_run))
     }
 
-    /// Returns the newest whole checkpoint and its state, or the state of a new run.
-    pub fn starting_point(&mut self) -> Result<(Option<Checkpoint>, RunState)> {
+    /// Returns the newest whole checkpoint and its state, or the state of a new run. `verify` checks
+    /// those of a checkpoint's files that it is given.
+    pub fn starting_point(
+        &mut self,
+        verify: &dyn Fn(&Checkpoint, &[&str]) -> baton_runtime::Result<()>,
+    ) -> Result<(Option<Checkpoint>, RunState)> {
         if self.newest.is_none() {
             return Ok((None, RunState::default()));
         }
         let ((checkpoint, mut state), damaged) = checkpoints::newest_whole(&self.path, |found| {
-            let state: RunState = found.verify().and_then(|()| found.caller_state())?;
+            let state: RunState =
+                verify(&found, &found.files()).and_then(|()| found.caller_state())?;
             Ok((found, state))
         })?;
         self.damaged = damaged;
         info!("Resuming from {}", checkpoint.folder().display());
         let best =
             state.best.as_ref().map(|best| checkpoint.folder().with_file_name(&best.checkpoint));
+        let verify_weights = |best: Checkpoint| {
+            let mut files = best.files();
+            files.retain(|name| !name.starts_with("optimizer"));
+            verify(&best, &files)
+        };
         if let Some(best) = best.filter(|best| best != checkpoint.folder())
-            && let Err(fault) = open_checkpoint(&best).and_then(|best| best.weights())
+            && let Err(fault) = open_checkpoint(&best).and_then(verify_weights)
         {
             if !checkpoints::is_damage(&fault) {
                 return Err(checkpoints::unusable(&fault));

@@ -8,8 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail};
-use baton_runtime::Snapshot;
+use anyhow::{Result, bail};
 
 use super::{CHECKPOINTS, METRICS};
 
@@ -17,23 +16,33 @@ use super::{CHECKPOINTS, METRICS};
 #[derive(Clone)]
 pub struct FolderHandle(Arc<(PathBuf, [File; 2])>);
 
+/// Holds the folder of a run's checkpoints open.
+pub struct OpenFolder(File);
+
+impl OpenFolder {
+    /// Returns a path that leads into this very folder, for as long as it is open.
+    pub fn join(&self, name: &Path) -> PathBuf {
+        through(&self.0).join(name)
+    }
+}
+
+fn through(open: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", open.as_raw_fd()).into()
+}
+
 impl FolderHandle {
     pub fn of(run: &Path, metrics: &File) -> io::Result<Self> {
         Ok(Self(Arc::new((run.to_owned(), [File::open(run)?, metrics.try_clone()?]))))
     }
 
-    /// Writes through the open folder, since a path may come to lead elsewhere in mid-save.
-    pub fn save(&self, snapshot: Snapshot, target: &Path) -> Result<()> {
-        let (run, [folder, _]) = &*self.0;
-        let through = |open: &File| format!("/proc/self/fd/{}", open.as_raw_fd());
-        let checkpoints = Path::new(&through(folder)).join(CHECKPOINTS);
+    /// A save writes through the open folder, since a path may come to lead elsewhere in its midst.
+    pub fn open_checkpoints(&self) -> Result<OpenFolder> {
+        let (_, [folder, _]) = &*self.0;
+        let checkpoints = through(folder).join(CHECKPOINTS);
         let checkpoints =
             fs::create_dir_all(&checkpoints).and_then(|()| File::open(&checkpoints))?;
         // That folder may be another run's by now.
-        self.check()?;
-        let (open, named) = (through(&checkpoints), run.join(CHECKPOINTS));
-        let written = snapshot.write(&Path::new(&open).join(target.strip_prefix(&named)?));
-        written.map_err(|error| anyhow!(error.to_string().replace(&open, &named.to_string_lossy())))
+        self.check().map(|()| OpenFolder(checkpoints))
     }
 
     pub fn check(&self) -> Result<()> {

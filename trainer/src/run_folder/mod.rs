@@ -7,17 +7,18 @@ mod events;
 mod handle;
 mod history;
 mod log;
+mod pruner;
 pub mod report_files;
+mod saving;
 mod state;
 
+use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use baton_data::storage;
-use baton_runtime::Snapshot;
 use bucket::Writer;
-use bytesize::ByteSize;
 pub use checkpoints::{
     Pick, SCORED, checkpoint_name, newest, newest_state, open_checkpoint, weights,
 };
@@ -25,7 +26,9 @@ pub use claim::Claim;
 use handle::FolderHandle;
 pub use history::{History, Score, Series};
 use log::{Log, Written};
+pub use pruner::Pruner;
 use report_files::{Findings, ReportFile, SplitView};
+pub use saving::{Saving, Taken};
 use serde_json::Value;
 pub use state::{Fingerprints, PhaseStart, RunSettings, RunState, VALIDATION_SET};
 
@@ -46,11 +49,11 @@ const FILES: [&str; 5] = [CONFIG, METRICS, SKIPPED, SplitView::FILE, Findings::F
 pub struct RunFolder {
     path: PathBuf,
     /// These log the metrics, the skipped files and TensorBoard's events. It is `None` on a rank
-    /// that leaves all writing to the leader.
+    /// that leaves those to the leader.
     logs: Option<[Log; 3]>,
-    /// Only the leader of a run in a bucket has this.
+    /// Only a run in a bucket has this.
     writer: Option<Writer>,
-    /// Only the leader of a local run has this.
+    /// Only a local run has this.
     handle: Option<FolderHandle>,
 }
 
@@ -59,20 +62,35 @@ impl RunFolder {
     /// ranks see the same one.
     pub fn share(ranks: &Ranks, path: &Path, opened: Option<Self>) -> Result<Self> {
         let unopened = || Self { path: path.to_owned(), logs: None, writer: None, handle: None };
-        let folder = opened.unwrap_or_else(unopened);
+        let mut folder = opened.unwrap_or_else(unopened);
         if ranks.is_alone() {
             return Ok(folder);
         }
         // The name is new, so no network file system can remember that it was absent.
-        let token = ranks.on_leader("the folder's token", || {
+        let (token, of_writer) = ranks.on_leader("the folder's token", || {
             let token = format!(".token-{:016x}", RandomState::new().hash_one(path));
-            folder.write(&token, b"").map(|()| token)
+            folder.write(&token, b"")?;
+            Ok((token, folder.writer.as_ref().map(|writer| writer.token.clone())))
         })?;
-        let seen = ranks.agree("the folder", Self::check_shared(&path.join(&token)));
+        let seen = Self::check_shared(&path.join(&token));
+        let seen =
+            seen.and_then(|()| if ranks.is_leader() { Ok(()) } else { folder.join(of_writer) });
+        let seen = ranks.agree("the folder", seen);
         if ranks.is_leader() {
             storage::remove(&path.join(token)).with_context(|| cannot_write(path))?;
         }
         seen.map(|()| folder)
+    }
+
+    /// Lets a rank other than the leader write its shards. In a bucket it has the leader's token.
+    fn join(&mut self, token: Option<String>) -> Result<()> {
+        self.writer = token.map(|token| Writer::with_token(&self.path, token));
+        if self.writer.is_none() {
+            let metrics = File::open(self.path.join(METRICS));
+            let handle = metrics.and_then(|metrics| FolderHandle::of(&self.path, &metrics));
+            self.handle = Some(handle.with_context(|| cannot_write(&self.path))?);
+        }
+        Ok(())
     }
 
     /// Fails unless this rank sees what the leader has in the run's folder.
@@ -124,40 +142,16 @@ impl RunFolder {
         events.flush().map(|_| lengths)
     }
 
-    /// Returns a save that another thread may do. The logs come first, as far as they are flushed
-    /// now, so that no checkpoint is ahead of them.
-    pub fn saving(&self, target: PathBuf) -> Result<impl FnOnce(Snapshot) -> Result<()> + use<>> {
-        let (logs, writer) = (self.written_logs()?, self.writer.clone());
-        let handle = self.handle.clone();
-        Ok(move |snapshot: Snapshot| {
-            let check_handle = || handle.iter().try_for_each(FolderHandle::check);
-            check_handle()?;
-            let size = ByteSize(snapshot.bytes());
-            let write = || -> Result<()> {
-                let Some(writer) = &writer else {
-                    logs.iter().try_for_each(|log| log.file.sync_data())?;
-                    return handle.as_ref().expect("a local run has one").save(snapshot, &target);
-                };
-                let saved = upload(writer, &logs).and_then(|()| writer.save(snapshot, &target));
-                saved.with_context(|| target.display().to_string())
-            };
-            let fix = if writer.is_some() { "Mend that" } else { "Make room or mend the disk" };
-            let written = write();
-            check_handle()?;
-            written.map_err(|error| {
-                anyhow!(
-                    "cannot save a checkpoint of {size}: {error:#}. The earlier ones are whole. \
-                     {fix}, then add --resume"
-                )
-            })?;
-            tracing::debug!("Saved {}", target.display());
-            Ok(())
-        })
+    /// Returns a save that another thread may do.
+    pub fn saving(&self, target: PathBuf) -> Result<Saving> {
+        let (writer, handle) = (self.writer.clone(), self.handle.clone());
+        Ok(Saving { target, logs: self.written_logs()?, writer, handle })
     }
 
-    /// Removes all but the newest `keep_last` checkpoints and the best, while the folder is this run's.
-    pub fn prune(&self, keep_last: usize) {
-        checkpoints::prune(&self.path, keep_last, || self.check_owner());
+    /// Removes the checkpoints that are no longer kept, while the folder is this run's. `added` counts
+    /// those that are new since the last call.
+    pub fn prune(&self, pruner: &mut Pruner, added: usize) {
+        pruner.prune(&self.path, added, || self.check_owner());
     }
 
     pub fn move_checkpoint(&self, folder: &Path, to: &Path) -> Result<()> {
@@ -173,17 +167,12 @@ impl RunFolder {
     /// Gives a bucket the lines that were logged after the last checkpoint.
     pub fn close(&self) -> Result<()> {
         let Some(writer) = &self.writer else { return Ok(()) };
-        upload(writer, &self.written_logs()?)
-            .with_context(|| cannot_write(&self.path.join(METRICS)))
+        writer.upload(&self.written_logs()?).with_context(|| cannot_write(&self.path.join(METRICS)))
     }
 
     fn written_logs(&self) -> std::io::Result<Vec<Written>> {
         self.logs.iter().flatten().map(Log::written).collect()
     }
-}
-
-fn upload(writer: &Writer, logs: &[Written]) -> std::io::Result<()> {
-    logs.iter().try_for_each(|log| writer.write(&log.path, |object| log.copy_to(object)))
 }
 
 /// Fails if writing `file`, which `flag` named, would change what any run keeps.

@@ -12,7 +12,7 @@ use anyhow::Result;
 use baton_runtime::{
     Error, MeasuredCosts, Model, Options, Pipeline, Placement, Plan, Profiler, Split,
 };
-use baton_stages::weights::Weights;
+use baton_stages::weights::Unread;
 use hardware::Hardware;
 pub use machine::{
     cores, cpu_is_fast_in, default_threads, devices_for_a_run, free_bytes, gpu_is_present,
@@ -213,13 +213,14 @@ impl Setup {
         self.model.parameter_shapes().map(|(_, shape)| shape.iter().product::<i64>()).sum()
     }
 
-    /// Makes this setup's own pipeline, with these weights.
-    pub fn pipeline_with(&self, weights: Weights) -> Result<Pipeline> {
+    /// Makes this setup's own pipeline, with these weights. Each rank reads only those that it holds.
+    pub fn pipeline_with(&self, weights: Unread) -> Result<Pipeline> {
         let mut pipeline = self.pipeline(&self.split)?;
-        for (name, weight) in weights {
-            pipeline.set_weight(&name, &weight)?;
-        }
-        Ok(pipeline)
+        let loaded = weights.load(&mut pipeline).map_err(|error| match error {
+            Error::File { .. } => bad_input!("{error}"),
+            _ => error.into(),
+        });
+        self.ranks.agree("the weights", loaded).map(|()| pipeline)
     }
 
     /// Describes the setup, as in

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 use baton_data::Skipped;
 use baton_runtime::{Batch, Model, Pipeline, TensorFile};
-use baton_stages::weights::{self, Weights};
+use baton_stages::weights::{self, Unread, Weights};
 pub use phase::Phase;
 use serde_json::Value;
 pub use workload::{Example, Workload};
@@ -40,6 +40,12 @@ pub trait Task {
     /// that a new run does not draw at random.
     fn weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Weights> {
         file.map_or(Ok(Weights::new()), |file| weights::exactly(model, file).or_bad_input())
+    }
+
+    /// Finds the weights that [`Self::weights`] describes, and is what the trainer calls. The default
+    /// has every rank read all of them. Implement this in its place, and each reads only its own.
+    fn find_weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Unread> {
+        self.weights(model, file).map(Unread::from)
     }
 
     /// Shows what the model makes of the sample at this position, for people to read.

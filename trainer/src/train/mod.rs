@@ -7,10 +7,11 @@ mod logger;
 mod save_policy;
 mod saver;
 mod split_recorder;
+mod starting_point;
 mod summary;
 mod trace;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use baton_runtime::{Checkpoint, Optimizer, Pipeline};
@@ -26,7 +27,7 @@ use tracing::{debug, info, warn};
 use crate::config::TrainerConfig;
 use crate::error::OrBadInput;
 use crate::job::{Job, Use};
-use crate::run_folder::{Claim, RunFolder, RunState, open_checkpoint};
+use crate::run_folder::{Claim, RunFolder};
 use crate::session::{Outcome, Ranks};
 use crate::setup::{Purpose, Setup};
 use crate::task::{Phase, Task};
@@ -65,7 +66,7 @@ pub fn train(mut job: Job, options: &TrainOptions) -> Result<Outcome> {
     });
     trace.iter().try_for_each(|file| trace::TraceFile::check_target(file, &path))?;
     let mut claim = ranks.is_leader().then(|| Claim::new(&path, resume)).transpose()?;
-    let (checkpoint, mut state) = starting_point(ranks, claim.as_mut(), &path)?;
+    let (checkpoint, mut state) = starting_point::find(ranks, claim.as_mut(), &path)?;
     if checkpoint.is_some() {
         state.forget_best_unless_of(job.trainer().monitor.as_ref());
         job = job.with_files_of(&path)?;
@@ -106,7 +107,7 @@ pub fn train(mut job: Job, options: &TrainOptions) -> Result<Outcome> {
         info!("{}", phase.describe(max_updates.saturating_sub(last_update)));
         last_update = last_update.saturating_add(phase.most_updates()).min(max_updates);
     }
-    let pipeline = build_pipeline(task, &setup, checkpoint.as_ref())?;
+    let pipeline = build_pipeline(ranks, task, &setup, checkpoint.as_ref())?;
 
     let settings = changes::settings(&job, &data.sizes, &setup.options, setup.split.replicas);
     let changes = checkpoint
@@ -130,7 +131,7 @@ pub fn train(mut job: Job, options: &TrainOptions) -> Result<Outcome> {
         logger: Logger::new(&job, &folder, trace.as_deref(), done, last_update)?,
         task,
         phases: &phases,
-        saver: Saver::new(ranks, &folder, job.trainer().keep_last, checkpoint, &state),
+        saver: Saver::new(ranks, &folder, job.trainer(), checkpoint, &state),
         split_recorder: SplitRecorder::new(ranks, &folder, setup.view(&plans)?)?,
         save_policy: SavePolicy::new(&job, done),
         failures: Failures::new(job.trainer().max_failed_share),
@@ -140,26 +141,6 @@ pub fn train(mut job: Job, options: &TrainOptions) -> Result<Outcome> {
     let saved = trainer.run(max_updates)?;
     ranks.agree("the logs", folder.close())?;
     Ok(summary::after_training(&trainer, &path, &saved, &changes))
-}
-
-/// Returns the checkpoint and the state to start from. The leader, which has the claim, chooses for all.
-fn starting_point(
-    ranks: &Ranks,
-    claim: Option<&mut Claim>,
-    run: &Path,
-) -> Result<(Option<Checkpoint>, RunState)> {
-    let mut checkpoint = None;
-    let (name, state) = ranks.on_leader("the starting point", || {
-        let (found, state) = claim.expect("the leader has it").starting_point()?;
-        checkpoint = found;
-        let name = checkpoint.as_ref().and_then(|found| found.folder().strip_prefix(run).ok());
-        Ok((name.map(Path::to_path_buf), state))
-    })?;
-    if let (None, Some(folder)) = (&checkpoint, name.map(|name| run.join(name))) {
-        RunFolder::check_shared(&folder)?;
-        checkpoint = Some(open_checkpoint(&folder).or_bad_input()?);
-    }
-    Ok((checkpoint, state))
 }
 
 fn announce(job: &Job, optimizer: &Optimizer, validates: bool) {
@@ -182,15 +163,16 @@ fn announce(job: &Job, optimizer: &Optimizer, validates: bool) {
 }
 
 fn build_pipeline(
+    ranks: &Ranks,
     task: &dyn Task,
     setup: &Setup,
     checkpoint: Option<&Checkpoint>,
 ) -> Result<Pipeline> {
     let first_weights =
-        checkpoint.is_none().then(|| task.weights(&setup.model, None)).transpose()?;
+        checkpoint.is_none().then(|| task.find_weights(&setup.model, None)).transpose()?;
     let mut pipeline = setup.pipeline_with(first_weights.unwrap_or_default())?;
     if let Some(checkpoint) = checkpoint {
-        checkpoint.restore(&mut pipeline).or_bad_input()?;
+        ranks.agree("the checkpoint", checkpoint.restore(&mut pipeline).or_bad_input())?;
     }
     Ok(pipeline)
 }

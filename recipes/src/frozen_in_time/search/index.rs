@@ -96,7 +96,7 @@ pub fn run(arguments: &Arguments, jobs: &JobLoader) -> Result<Outcome> {
     {
         info!("Embedding {}", counted(new.len(), "new or changed file"));
         let workload = architecture.inference(&None, new.len(), 1)?;
-        let mut pipeline = on_devices(&job, model, vec![workload], weights)?;
+        let mut pipeline = on_devices(&job, model, vec![workload], weights.into())?;
         let set = Batches::new(&job, &loader, dataset, None);
         let mut next_save = Instant::now() + SAVE_INTERVAL;
         let embedded = embedding::embed(&job, &mut pipeline, &set, 0, |embedded| {

@@ -2,6 +2,7 @@
 //! these is temporary memory, so none is charged to an account.
 
 mod casts;
+mod saved;
 mod step;
 mod sums;
 
