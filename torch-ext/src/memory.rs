@@ -6,6 +6,7 @@
 use std::cell::RefCell;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use tch::{TchError, Tensor};
 
@@ -14,6 +15,8 @@ use crate::ffi;
 thread_local! {
     static CURRENT: RefCell<Option<Account>> = const { RefCell::new(None) };
 }
+
+static KEEPS_FREED_PAGES: AtomicBool = AtomicBool::new(false);
 
 /// An account is a count of bytes, which starts at zero. Clones share the count.
 #[derive(Clone)]
@@ -93,6 +96,7 @@ pub fn uncharged<T>(body: impl FnOnce() -> T) -> T {
 /// Every update allocates and frees the same blocks. By default those go back to the kernel, and
 /// each page then faults when it is next written, which costs about a tenth of the time.
 pub fn keep_freed_pages() {
+    KEEPS_FREED_PAGES.store(true, Ordering::Relaxed);
     // A thread's heaps have 64 MiB each, and one is unmapped only if it is larger than the padding.
     #[cfg(target_env = "gnu")]
     for (option, mebibytes) in
@@ -100,6 +104,23 @@ pub fn keep_freed_pages() {
     {
         // SAFETY: it takes two integers, and locks the allocator itself.
         unsafe { libc::mallopt(option, mebibytes << 20) };
+    }
+}
+
+/// Gives the kernel what [`keep_freed_pages`] has kept so far. Call it around work that is done once
+/// or seldom, on the thread that does it.
+pub fn release_freed_pages() {
+    #[cfg(target_env = "gnu")]
+    if KEEPS_FREED_PAGES.load(Ordering::Relaxed) {
+        // SAFETY: these take integers and lock the allocator themselves, and the block is not used.
+        unsafe {
+            libc::mallopt(libc::M_TOP_PAD, 0);
+            libc::mallopt(libc::M_TRIM_THRESHOLD, 0);
+            // The end of a thread's heap goes back only when a large block is freed in that heap.
+            libc::free(std::hint::black_box(libc::malloc(1 << 17)));
+            libc::malloc_trim(0);
+        }
+        keep_freed_pages();
     }
 }
 

@@ -52,6 +52,7 @@ impl Profiler {
             let mut cache = CostCache::new(self);
             let sizes = self.costs(model, graph, largest, micro_batches, &mut cache)?;
             let times = self.costs(model, graph, typical, micro_batches, &mut cache)?;
+            baton_torch_ext::memory::release_freed_pages();
             let combine = |(sizes, times): (LayerCost, LayerCost)| {
                 let LayerCost { forward, input_backward, weight_backward, step, .. } = times;
                 LayerCost { forward, input_backward, weight_backward, step, ..sizes }

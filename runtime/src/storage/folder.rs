@@ -5,19 +5,18 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-/// Writes and syncs one file, and makes its folder if need be.
-pub fn write_file(
+/// Writes one file, and makes its folder if need be. The caller syncs it.
+pub fn fill_file(
     folder: &Path,
     name: &str,
     fill: &mut dyn FnMut(&mut dyn Write) -> io::Result<()>,
-) -> io::Result<()> {
+) -> io::Result<File> {
     fs::create_dir_all(folder)?;
     let mut file = File::create(folder.join(name))?;
-    fill(&mut file)?;
-    file.sync_all()
+    fill(&mut file).map(|()| file)
 }
 
-/// Gives a `partial` folder, whose files are all written, its name.
+/// Gives a `partial` folder, whose files are all synced, its name.
 pub fn publish(partial: &Path, folder: &Path) -> io::Result<()> {
     sync(partial)?;
     fs::rename(partial, folder)?;

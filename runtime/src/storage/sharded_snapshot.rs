@@ -1,9 +1,10 @@
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::marker::PhantomData;
 use std::path::Path;
 
+use baton_torch_ext::memory::release_freed_pages;
 use serde::Serialize;
 use tch::{Device, Kind, Tensor};
 
@@ -29,6 +30,7 @@ pub struct ShardedSnapshot<'pipeline> {
     index: ShardIndex,
     state: State,
     receipts: Receipts,
+    is_owned: bool,
     pipeline: PhantomData<&'pipeline ()>,
 }
 
@@ -65,7 +67,7 @@ impl<'pipeline> ShardedSnapshot<'pipeline> {
         let [weights, optimizer] = places;
         let index = ShardIndex { ranks: pipeline.group.size(), weights, optimizer };
         let state = State::of(pipeline, caller_state)?;
-        Ok(Self { tensors, index, state, receipts, pipeline: PhantomData })
+        Ok(Self { tensors, index, state, receipts, is_owned: false, pipeline: PhantomData })
     }
 
     /// Returns the size of this rank's shards on disk, and in memory once they are owned.
@@ -74,13 +76,22 @@ impl<'pipeline> ShardedSnapshot<'pipeline> {
         parts.map(|part| 4 * part.numel() as u64).sum()
     }
 
-    /// Copies this rank's shards to the host's memory.
+    /// Copies this rank's shards to the host's memory, which is freed as they are written.
     pub fn into_owned(self) -> Result<ShardedSnapshot<'static>> {
         let Self { mut tensors, index, state, receipts, .. } = self;
+        // Between two updates, the memory of their activations is idle.
+        release_freed_pages();
         for part in tensors.iter_mut().flat_map(BTreeMap::values_mut).flatten() {
             *part = part.f_to_device_(Device::Cpu, Kind::Float, false, true)?;
         }
-        Ok(ShardedSnapshot { tensors, index, state, receipts, pipeline: PhantomData })
+        Ok(ShardedSnapshot {
+            tensors,
+            index,
+            state,
+            receipts,
+            is_owned: true,
+            pipeline: PhantomData,
+        })
     }
 
     /// Writes this rank's shards of a checkpoint, in a folder that does not exist yet and that all
@@ -88,14 +99,24 @@ impl<'pipeline> ShardedSnapshot<'pipeline> {
     pub fn write(mut self, folder: &Path) -> Result<()> {
         let partial = folder.with_added_extension(Snapshot::PARTIAL_EXTENSION);
         let rank = self.receipts.rank();
-        let store = &mut |name: &str, fill: Fill| folder::write_file(&partial, name, fill);
+        // The shards are synced last, so that their memory is free during that wait.
+        let mut unsynced = Vec::new();
+        let mut fill_file = |name: &str, fill: Fill| {
+            folder::fill_file(&partial, name, fill).map(|file| unsynced.push(file))
+        };
         let own = match rank == 0 && folder.exists() {
             true => Err("it exists already".to_owned()),
-            false => self.write_shards(store).and_then(|files| {
-                folder::sync(&partial).map_err(|error| format!("rank {rank}: {error}"))?;
-                Ok(files)
-            }),
+            false => self.write_shards(&mut fill_file),
         };
+        let own = own.and_then(|files| {
+            let synced = unsynced.iter().try_for_each(File::sync_all).and(folder::sync(&partial));
+            synced
+                .map(|()| files)
+                .map_err(|why| format!("rank {rank} cannot write its shards: {why}"))
+        });
+        drop(unsynced);
+        let store =
+            &mut |name: &str, fill: Fill| folder::fill_file(&partial, name, fill)?.sync_all();
         let publish = |files: &BTreeMap<String, u32>| {
             // Ranks on two machines may each have a folder of this path.
             if let Some(name) = files.keys().find(|name| !partial.join(name).exists()) {
@@ -145,6 +166,10 @@ impl<'pipeline> ShardedSnapshot<'pipeline> {
                 Ok(())
             });
             stored.map_err(|error| format!("rank {rank} cannot write {name}: {error}"))?;
+            drop(tensors);
+            if self.is_owned {
+                release_freed_pages();
+            }
         }
         Ok(files)
     }

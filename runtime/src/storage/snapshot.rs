@@ -64,7 +64,8 @@ impl<'pipeline> Snapshot<'pipeline> {
             return Err(Error::file(folder, "it exists already"));
         }
         let partial = folder.with_added_extension(Self::PARTIAL_EXTENSION);
-        let written = self.write_with(|name, fill| folder::write_file(&partial, name, fill));
+        let written =
+            self.write_with(|name, fill| folder::fill_file(&partial, name, fill)?.sync_all());
         written.and_then(|()| folder::publish(&partial, folder)).map_err(|fault| {
             // A full disk gets its space back.
             let _ = fs::remove_dir_all(&partial);
