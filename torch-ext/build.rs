@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-const FILES: [&str; 10] = [
+const FILES: [&str; 11] = [
     "shim",
     "memory",
     "gpu_memory",
@@ -13,6 +13,7 @@ const FILES: [&str; 10] = [
     "stream",
     "graph",
     "graph_watch",
+    "imitation",
 ];
 
 fn main() {

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use baton_recipes::MODELS;
-use baton_runtime::Schedule;
+use baton_runtime::{Gpu, Schedule};
 use baton_trainer::config::{Override, SCHEDULES, parse_bytes};
 use baton_trainer::trained::ModelSource;
 use baton_trainer::{Accelerator, Devices, Machine, TrainOptions};
@@ -80,23 +80,33 @@ pub enum Command {
     Plan {
         #[command(flatten)]
         plan: PlanArguments,
+        #[command(flatten)]
+        cards: CardArguments,
         /// Also draw the timeline, the memory and the layers, as one HTML page
         #[arg(long, value_name = "FILE")]
         html: Option<PathBuf>,
+        /// Write what this machine's first device measures, for --costs
+        #[arg(long, value_name = "FILE", conflicts_with_all = ["gpu", "costs"])]
+        save_costs: Option<PathBuf>,
     },
-    /// Search for a faster split on --devices and --device-memory, and write it as a config
+    /// Find the fastest replicas, placement and micro-batch size for --devices, and write them as a config
     Tune {
         #[command(flatten)]
         plan: PlanArguments,
+        #[command(flatten)]
+        cards: CardArguments,
         /// The config to write
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
         /// Run the best few splits, and keep the fastest
-        #[arg(long)]
+        #[arg(long, conflicts_with_all = ["gpu", "gpu_memory", "costs"])]
         measure: bool,
-        /// Try no other size of micro-batch, so that the tuned config gives the same bits
+        /// Keep the replicas and the micro-batch size, so that the tuned config gives the same bits
         #[arg(long)]
         same_bits: bool,
+        /// Grow or shrink the micro-batches to the largest that fit. That changes the batch
+        #[arg(long, conflicts_with_all = ["same_bits", "costs"])]
+        largest_batch: bool,
     },
     /// Measure throughput on generated tensors
     Bench {
@@ -175,6 +185,19 @@ pub struct PlanArguments {
 }
 
 #[derive(Args)]
+pub struct CardArguments {
+    /// Plan for cards that are not here, from their data sheet: h100, a100-80gb, l4, rtx4090 and others
+    #[arg(long, value_name = "NAME", value_parser = parse_gpu)]
+    pub gpu: Option<Gpu>,
+    /// The memory of each card, such as 24GiB, or one size for each. A plan that does not fit is refused
+    #[arg(long, value_name = "SIZE,..", value_delimiter = ',', value_parser = parse_bytes)]
+    pub gpu_memory: Vec<u64>,
+    /// Plan with what `plan --save-costs` measured on one device
+    #[arg(long, value_name = "FILE")]
+    pub costs: Option<PathBuf>,
+}
+
+#[derive(Args)]
 pub struct BudgetArguments {
     /// A config or a run's folder, to take the samples, throughput and devices from
     pub source: Option<PathBuf>,
@@ -196,6 +219,8 @@ pub struct BudgetArguments {
     /// The price of a device-hour
     #[arg(long, value_parser = parse_positive)]
     pub price: Option<f64>,
+    #[command(flatten)]
+    pub cards: CardArguments,
     #[command(flatten)]
     pub machine: MachineArguments,
 }
@@ -273,9 +298,9 @@ pub struct MachineArguments {
     /// This process's number of physical devices, or a list of GPUs such as "0,2" or "2,"
     #[arg(long, value_name = "N")]
     pub devices: Option<Devices>,
-    /// Copies of the pipeline, which share the devices of all processes equally
-    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..=4096))]
-    pub replicas: u16,
+    /// Copies of the pipeline, which share the devices of all processes equally [default: the config's, else 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=4096))]
+    pub replicas: Option<u16>,
     /// Threads for each CPU device. The same number gives the same bits
     #[arg(long, value_name = "N")]
     pub threads: Option<NonZeroU16>,
@@ -291,7 +316,8 @@ impl MachineArguments {
     pub fn machine(&self) -> Machine {
         let mut machine = Machine::default();
         (machine.accelerator, machine.devices) = (self.accelerator, self.devices.clone());
-        (machine.replicas, machine.threads) = (NonZeroU16::new(self.replicas), self.threads);
+        (machine.replicas, machine.threads) =
+            (self.replicas.and_then(NonZeroU16::new), self.threads);
         (machine.schedule, machine.device_memory) = (self.schedule, self.device_memory);
         machine
     }
@@ -304,6 +330,13 @@ fn accelerator_parser() -> impl TypedValueParser<Value = Accelerator> {
         "cuda" => Accelerator::Cuda,
         _ => Accelerator::Auto,
     })
+}
+
+fn parse_gpu(name: &str) -> Result<Gpu, String> {
+    let known = Vec::from_iter(Gpu::ALL.iter().map(|gpu| gpu.name)).join(", ");
+    Gpu::named(name).ok_or(format!(
+        "give one of {known}. For another card, use --costs or a similar one with --gpu-memory"
+    ))
 }
 
 fn parse_positive(text: &str) -> Result<f64, &'static str> {

@@ -25,10 +25,15 @@ embed exps/mine --out rows.safetensors
 embed coder --videos my-clips/captions.csv --out latents
 export exps/mine --best --out weights.safetensors
 plan mine.json --devices 8 --device-memory 2GiB --html plan.html
+plan mine.json --gpu a100-80gb --devices 4
+plan mine.json --save-costs costs.json
 tune mine.json --devices 2 --out tuned.json
+tune mine.json --gpu l4 --devices 8 --out tuned.json
+tune mine.json --costs costs.json --devices 4 --gpu-memory 24GiB,24GiB,16GiB,16GiB --out tuned.json
 bench mine.json --updates 3
 check mine.json
 budget exps/mine --seeds 3 --price 2
+budget mine.json --gpu h100 --devices 8 --price 3
 budget --samples 1e8 --throughput 580
 doctor
 schema > baton.schema.json

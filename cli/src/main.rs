@@ -9,12 +9,12 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use args::{
-    Changes, Command, InferenceArguments, LaunchArguments, MachineArguments, PlanArguments,
-    RunArguments,
+    CardArguments, Changes, Command, InferenceArguments, LaunchArguments, MachineArguments,
+    PlanArguments, RunArguments,
 };
 use baton_recipes::{Action, MODELS};
 use baton_trainer::{
-    JobLoader, Outcome, Session, TuneOptions, bench, plan, report_with, train, tune,
+    JobLoader, Outcome, PlanOptions, Session, TuneOptions, bench, plan, report_with, train, tune,
 };
 use clap::{ArgMatches, FromArgMatches};
 use commands::{budget, check, doctor, embed, eval, export};
@@ -57,6 +57,11 @@ fn loader(session: &mut Session, command: &clap::Command, given: &ArgMatches) ->
     if has("accelerator") {
         session.machine = MachineArguments::from_arg_matches(given)?.machine();
     }
+    if has("gpu") {
+        let (CardArguments { gpu, gpu_memory, costs }, machine) =
+            (CardArguments::from_arg_matches(given)?, &mut session.machine);
+        (machine.gpu, machine.gpu_memory, machine.costs) = (gpu, gpu_memory, costs);
+    }
     let mut loader = baton_recipes::loader(session);
     if has(Changes::ID) {
         loader.overrides = Changes::from_arg_matches(given)?.0;
@@ -82,10 +87,15 @@ fn run_shared(command: Command, loader: &JobLoader) -> Result<Outcome> {
             embed::run(loader, &inference.source(), videos.as_deref(), &out)
         }
         Command::Export { run, best, out } => export::run(&run, best, &out),
-        Command::Plan { plan: arguments, html } => plan(&planned(arguments)?, html.as_deref()),
-        Command::Tune { plan, out, measure, same_bits } => {
+        Command::Plan { plan: arguments, html, save_costs, .. } => {
+            let mut options = PlanOptions::default();
+            (options.html, options.save_costs) = (html, save_costs);
+            plan(&planned(arguments)?, &options)
+        }
+        Command::Tune { plan, out, measure, same_bits, largest_batch, .. } => {
             let mut options = TuneOptions::default();
             (options.measure, options.same_bits) = (measure, same_bits);
+            options.largest_batch = largest_batch;
             tune(&planned(plan)?, &out, options)
         }
         Command::Bench { plan, inference, updates, .. } => {

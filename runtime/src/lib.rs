@@ -25,7 +25,7 @@ mod update;
 
 pub use batch::Batch;
 pub use error::{Error, LayerError, Result};
-pub use execute::Profiler;
+pub use execute::{CostSource, Gpu, Profiler};
 pub use model::{Context, Graph, Init, Layer, LayerCost, LayerId, Model, Parameter, Scope};
 pub use options::Options;
 pub use pipeline::{Pipeline, UpdateReport};

@@ -197,10 +197,7 @@ pub(crate) fn attention_with_dropout(
     dropout: &Dropout,
 ) -> Tensor {
     match dropout {
-        &Dropout::Share(share) => {
-            let mask = Some(mask);
-            Tensor::scaled_dot_product_attention(query, key, value, mask, share, false, None, false)
-        }
+        &Dropout::Share(share) => kernels::fused_attention([query, key, value], mask, share),
         Dropout::Factors(factors) => {
             let scaled = query / (query.size()[3] as f64).sqrt();
             let weights = (scaled.matmul(&key.transpose(2, 3)) + mask).softmax(-1, Kind::Float);

@@ -42,6 +42,9 @@ struct Charge {
 // Pays for what the thread allocates. It may be null.
 inline thread_local Account* charged = nullptr;
 
+// While this is set, the thread's new blocks read as zeros; see `imitation.cpp`.
+inline thread_local bool imitates_gpu = false;
+
 // All that the thread has made a GPU's allocator take from the driver.
 inline thread_local int64_t reserved_by_thread = 0;
 

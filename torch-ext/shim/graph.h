@@ -1,4 +1,4 @@
-// What `graph.cpp` and `graph_watch.cpp` share.
+// What `graph.cpp`, `graph_watch.cpp` and `imitation.cpp` share.
 
 #pragma once
 
@@ -15,6 +15,9 @@ struct Call {
   // Runs it again, and leaves its results where they were.
   void repeat() const;
 };
+
+// Takes an operation of a thread that imitates a GPU. `keys` are those that remain.
+void imitate(const c10::OperatorHandle& operation, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
 // While it lives, the thread's operations are refused if no graph could replay them. That has to
 // be known before CUDA sees them: it takes a copy from the host's memory without complaint.

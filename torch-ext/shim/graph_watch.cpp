@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include "account.h"
 #include "graph.h"
 
 namespace {
@@ -36,10 +37,11 @@ torch::jit::Stack snapshot(c10::ArrayRef<c10::IValue> values) {
 
 void watch(const c10::OperatorHandle& operation, c10::DispatchKeySet keys,
            torch::jit::Stack* stack) {
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey);
+  if (imitates_gpu) return imitate(operation, keys, stack);
   const c10::FunctionSchema& schema = operation.schema();
   auto arguments = torch::jit::last(*stack, schema.arguments().size());
   refuse_the_host(schema.name(), arguments);
-  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey);
   if (!listed || nested || operation.hasTag(at::Tag::inplace_view)) {
     return operation.redispatchBoxed(keys, stack);
   }

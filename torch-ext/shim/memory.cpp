@@ -45,7 +45,7 @@ struct CountingAllocator final : c10::Allocator {
       // Aligned by hand: glibc's posix_memalign asks for more than it keeps, so the block that one
       // tensor frees is too small for the next of the same size, and the heap fills with holes.
       size_t space = sizeof(Header) + bytes + alignof(Header);
-      void* block = space > bytes ? std::malloc(space) : nullptr;
+      void* block = space < bytes ? nullptr : imitates_gpu ? std::calloc(space, 1) : std::malloc(space);
       TORCH_CHECK_WITH(OutOfMemoryError, block, "out of memory: cannot allocate ", bytes, " bytes");
       prefer_huge_pages(block, space);
       void* place = block;

@@ -5,7 +5,7 @@ use std::sync::{LazyLock, Once, OnceLock};
 
 use tch::{Device, Kind, TchError, Tensor};
 
-use crate::ffi;
+use crate::{ffi, imitation};
 
 /// Returns the version of the libtorch that this program was compiled against.
 pub fn libtorch_version() -> &'static str {
@@ -55,7 +55,7 @@ pub fn rehearses_gpu() -> bool {
 
 /// Returns whether work on this device is arranged for few launches, and not for a CPU's caches.
 pub fn counts_launches(device: Device) -> bool {
-    device.is_cuda() || rehearses_gpu()
+    device.is_cuda() || rehearses_gpu() || imitation::is_on()
 }
 
 /// Lets the f32 products of all the process's GPUs round their inputs to TF32, or forbids it.

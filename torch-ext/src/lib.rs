@@ -9,6 +9,7 @@ pub mod c10d;
 pub mod device;
 mod ffi;
 pub mod graph;
+pub mod imitation;
 pub mod kernels;
 pub mod lists;
 pub mod memory;

@@ -23,7 +23,7 @@ pub fn bench(job: &Job, inference: bool, updates: NonZeroU16) -> Result<Outcome>
     let phase = spec.phases.first().filter(|_| !inference);
     let work = if inference { spec.inference.first() } else { phase.map(|phase| &phase.update) };
     let work = work.context("the task describes no such work")?.clone();
-    let setup = Setup::new(job, spec.model, vec![work], None, Purpose::Run)?;
+    let mut setup = Setup::new(job, spec.model, vec![work], None, Purpose::Run)?;
     tracing::info!("{}: {}", job.name, setup.describe());
     let plans = setup.checked_plans()?;
     let (work, mut pipeline) = (&setup.workloads[0], setup.pipeline(&setup.split)?);

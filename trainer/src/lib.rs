@@ -46,7 +46,7 @@ mod tune;
 pub use bench::bench;
 pub use error::BadInput;
 pub use job::{ConfigInput, Job, JobLoader, ParsedConfig, Recipe, Use};
-pub use plan::plan;
+pub use plan::{PlanOptions, plan};
 pub use report::{report, report_with};
 pub use session::{Accelerator, Devices, Machine, Outcome, Ranks, Session};
 pub use task::{

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use serde_json::Value;
+use tch::Kind;
 
 /// Aligns the first `numeric` columns to the right, and the others to the left.
 pub fn table(rows: &[Vec<String>], numeric: usize) -> String {
@@ -80,6 +81,22 @@ pub fn shell_line(words: &[&str]) -> String {
 pub fn own_command(arguments: &[&str]) -> String {
     let program = std::env::args_os().next().unwrap_or("baton".into());
     shell_line(&[&[&*program.to_string_lossy()], arguments].concat())
+}
+
+/// Rounds a size up to whole KiB, or to whole MiB from 100 MiB on. It returns that, and its text for
+/// `--device-memory`.
+pub fn size_argument(bytes: u64) -> (u64, String) {
+    let (unit, name) = if bytes >> 20 >= 100 { (1 << 20, "MiB") } else { (1 << 10, "KiB") };
+    (bytes.next_multiple_of(unit), format!("{}{name}", bytes.div_ceil(unit)))
+}
+
+pub fn precision(compute: Kind, tf32: bool) -> &'static str {
+    match compute {
+        Kind::Half => "f16",
+        Kind::BFloat16 => "bf16",
+        _ if tf32 => "tf32",
+        _ => "f32",
+    }
 }
 
 pub fn percent(share: f64) -> String {

@@ -19,8 +19,14 @@ use crate::text::printable;
 use crate::{files, fingerprints};
 
 /// These keys of `pipeline` were chosen for training's devices.
-const PLACEMENT_KEYS: [&str; 5] =
-    ["pipelined_layers", "num_devices", "num_IPUs", "available_memory_proportion", "device_memory"];
+const PLACEMENT_KEYS: [&str; 6] = [
+    "pipelined_layers",
+    "replicas",
+    "num_devices",
+    "num_IPUs",
+    "available_memory_proportion",
+    "device_memory",
+];
 
 /// Says where a command finds its trained model.
 pub struct ModelSource {
@@ -148,7 +154,7 @@ pub fn on_devices(
     workloads: Vec<Workload>,
     weights: Unread,
 ) -> Result<Pipeline> {
-    let setup = Setup::new(job, model, workloads, None, Purpose::Run)?;
+    let mut setup = Setup::new(job, model, workloads, None, Purpose::Run)?;
     info!("{}", setup.describe());
     setup.checked_plans()?;
     setup.pipeline_with(weights)

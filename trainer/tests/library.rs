@@ -97,5 +97,10 @@ fn phases_that_a_resume_could_not_tell_apart_are_refused() {
     });
     let job = JobLoader::new(&Session::default(), &[twice])
         .load_document(json!({"sine": {}}), Path::new(""));
-    assert!(plan(&job.unwrap(), None).unwrap_err().to_string().contains("a name of its own"));
+    assert!(
+        plan(&job.unwrap(), &Default::default())
+            .unwrap_err()
+            .to_string()
+            .contains("a name of its own")
+    );
 }

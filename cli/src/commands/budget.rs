@@ -4,9 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use baton_trainer::run_folder::History;
-use baton_trainer::setup::{Purpose, Setup};
+use baton_trainer::setup::{Origin, Purpose, Setup};
 use baton_trainer::text::{table, time_span};
-use baton_trainer::{Devices, JobLoader, Outcome, Use, bad_input, run_folder};
+use baton_trainer::{Devices, JobLoader, Machine, Outcome, Use, bad_input, run_folder};
 use serde_json::json;
 use tracing::info;
 
@@ -17,6 +17,8 @@ struct Known {
     samples: f64,
     throughput: f64,
     devices: Option<usize>,
+    /// The throughput was planned with costs of this origin.
+    origin: Option<Origin>,
 }
 
 pub fn run(loader: &JobLoader, arguments: BudgetArguments) -> Result<Outcome> {
@@ -26,6 +28,13 @@ pub fn run(loader: &JobLoader, arguments: BudgetArguments) -> Result<Outcome> {
         Some(file) => Some(of_config(loader, file, &arguments)?),
         None => None,
     };
+    let origin = known.as_ref().and_then(|known| known.origin.clone());
+    let Machine { gpu, gpu_memory, costs, .. } = &loader.session.machine;
+    if origin.is_none() && (gpu.is_some() || costs.is_some() || !gpu_memory.is_empty()) {
+        return Err(bad_input!(
+            "--gpu, --gpu-memory and --costs are for planning a config's throughput. Give a config and no --throughput, or leave them out"
+        ));
+    }
     let needed = |flag: &str| bad_input!("give {flag}, or a config or a run to take it from");
     let samples = arguments.samples.or(known.as_ref().map(|known| known.samples));
     let samples = samples.ok_or_else(|| needed("--samples"))?;
@@ -72,7 +81,10 @@ pub fn run(loader: &JobLoader, arguments: BudgetArguments) -> Result<Outcome> {
     let mut json = entries[0].clone();
     (json["samples"], json["shares"]) = (samples.into(), entries.into());
     let title = format!("{configurations} configurations x {seeds} seeds x {samples} samples");
-    let text = format!("{title}\n{}", table(&rows, 5));
+    let mut text = format!("{title}\n{}", table(&rows, 5));
+    if let Some(origin) = origin {
+        (json["costs"], text) = (origin.word().into(), format!("{text}\n{origin}"));
+    }
     Ok(Outcome { json, text })
 }
 
@@ -84,7 +96,7 @@ fn of_run(folder: &Path) -> Result<Known> {
         return Err(bad_input!("{} has no update yet", path.display()));
     }
     let devices = run_folder::newest_state(folder)?.map(|state| state.physical_devices);
-    Ok(Known { samples, throughput: samples / seconds, devices })
+    Ok(Known { samples, throughput: samples / seconds, devices, origin: None })
 }
 
 /// Returns the samples of all epochs, and the speed that `plan` predicts. Only what is not given is
@@ -100,14 +112,18 @@ fn of_config(loader: &JobLoader, file: &Path, arguments: &BudgetArguments) -> Re
     let has_devices =
         !arguments.device_share.is_empty() || loader.session.machine.devices.is_some();
     if let (Some(&throughput), true) = (arguments.throughput.first(), has_devices) {
-        return Ok(Known { samples, throughput, devices: None });
+        return Ok(Known { samples, throughput, devices: None, origin: None });
     }
-    let setup = Setup::of_spec(&job, job.open(Use::Plan)?.spec()?, Purpose::Plan)?;
+    let mut setup = Setup::of_spec(&job, job.open(Use::Plan)?.spec()?, Purpose::Plan)?;
     let plans = setup.checked_plans()?;
     info!("What is not given is taken from the plan for {}", setup.describe());
     let speed = |phase: usize| setup.workloads[phase].samples() as f64 / plans[phase].seconds();
     // The speeds are relative to the first phase, so that a run of one has exactly its plan's figure.
     let slowdown = |(phase, own): (usize, &f64)| own / samples * (speed(0) / speed(phase));
     let throughput = speed(0) / of_phases.iter().enumerate().map(slowdown).sum::<f64>();
-    Ok(Known { samples, throughput, devices: Some(plans[0].idle_shares().len()) })
+    let origin = Some(setup.origin.clone()).filter(|_| arguments.throughput.is_empty());
+    if origin.is_some() {
+        setup.warn_of_limits(&plans, true)?;
+    }
+    Ok(Known { samples, throughput, devices: Some(plans[0].idle_shares().len()), origin })
 }

@@ -104,7 +104,7 @@ fn run(session: &Session, arguments: &[String]) -> Result<Outcome> {
     options.resume = true;
     match command.as_str() {
         "train" => baton_trainer::train(job, &options),
-        "plan" => baton_trainer::plan(&job, None),
+        "plan" => baton_trainer::plan(&job, &Default::default()),
         "tune" => baton_trainer::tune(&job, Path::new("tuned.json"), Default::default()),
         "report" => baton_trainer::report(&[job.run_dir], None, &[]),
         _ => bail!("the commands are train, plan, tune and report"),

@@ -9,6 +9,7 @@ use baton_data::{Fingerprint, model_weights};
 use baton_runtime::{Model, Pipeline, TensorFile};
 use baton_stages::bert::{self, Sequence, weights};
 use baton_stages::weights::Unread;
+use baton_trainer::config::remove_key;
 use baton_trainer::error::OrBadInput;
 use baton_trainer::run_folder::Pick;
 use baton_trainer::{
@@ -22,7 +23,7 @@ use super::config::{
     BertConfig, GENERATED, KEPT_TOKENIZER, LOAD_CHECKPOINT, MODEL_FILE, PhaseConfig, Source,
     TOKEN_FILE,
 };
-use super::{NAME, validation};
+use super::{NAME, deepspeed, validation};
 use crate::bert::corpus::{Corpus, Mix, WordPieces, held_out};
 
 struct BertTask<'a> {
@@ -122,6 +123,24 @@ impl Task for BertTask<'_> {
             bert.phases.iter().map(|phase| phase.workload(job, pieces, false)).collect();
         spec.validates = bert.validation.is_some();
         Ok(spec)
+    }
+
+    fn with_batch(&self, micro_batches: usize, rows: usize) -> Option<serde_json::Value> {
+        let (first, mut document) = (&self.bert.phases[0], self.job.document.clone());
+        let (batch, own_rows) = (first.engine.batch, first.engine.rows);
+        let is_same_batch = micro_batches * rows == batch.next_multiple_of(own_rows);
+        let batch = if is_same_batch { batch } else { micro_batches * rows };
+        // The phase gets a block of its own, so that the others stay as they are.
+        let shared = document.get(deepspeed::BLOCK).cloned().unwrap_or_default();
+        let phase = document["mixed_seq_training"].get_mut(first.length.to_string())?;
+        let block = &mut phase[deepspeed::BLOCK];
+        if block.is_null() {
+            *block = shared;
+        }
+        remove_key(block, "gradient_accumulation_steps");
+        block["train_batch_size"] = batch.div_ceil(self.job.pipeline.micro_batches).into();
+        block["train_micro_batch_size_per_gpu"] = rows.into();
+        Some(document)
     }
 
     fn find_weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Unread> {

@@ -80,9 +80,12 @@ impl Task for DiffusionTask<'_> {
         let mut spec = TaskSpec::new(diffusion.network.model()?, vec![phase]);
         spec.inference
             .push(diffusion.scoring(job, held_out.as_ref().map_or(usize::MAX, Examples::len)));
-        (spec.validates, spec.recuts) =
-            (diffusion.loader.held_out.is_some(), diffusion.recuts(job));
+        spec.validates = diffusion.loader.held_out.is_some();
         Ok(spec)
+    }
+
+    fn with_batch(&self, micro_batches: usize, rows: usize) -> Option<serde_json::Value> {
+        Some(self.diffusion.with_batch(self.job, micro_batches, rows))
     }
 
     fn find_weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Unread> {

@@ -16,24 +16,18 @@ use super::config::DiffusionConfig;
 use super::network::values;
 
 impl DiffusionConfig {
-    /// Returns configs with half and twice as many micro-batches.
-    pub fn recuts(&self, job: &Job) -> Vec<Value> {
-        let with_parts = |parts: usize| {
-            let mut document = job.document.clone();
-            if let Some(block) = document.get_mut(job.pipeline.block) {
-                for key in ["gradientAccumulation", "replication_factor"] {
-                    remove_key(block, key);
-                    block.get_mut("training").into_iter().for_each(|inner| remove_key(inner, key));
-                }
-            }
-            let mesh = &mut document[self.section]["dist_manager"]["mesh_shape"];
-            let depth = mesh[1].as_u64().or(job.pipeline.device_count.map(|count| count as u64));
-            *mesh = json!([parts, depth?, 1]);
-            Some(document)
-        };
-        let parts = job.pipeline.micro_batches;
-        let fits = |parts: &usize| (1..=self.loader.batch_size.min(4096)).contains(parts);
-        [parts / 2, 2 * parts].into_iter().filter(fits).filter_map(with_parts).collect()
+    /// Returns the config with that many micro-batches, of which the last ones may have a row less.
+    pub fn with_batch(&self, job: &Job, micro_batches: usize, rows: usize) -> Value {
+        let mut document = job.document.clone();
+        job.pipeline.write_micro_batches(&mut document, 1);
+        let section = &mut document[self.section];
+        let mesh = &mut section["dist_manager"]["mesh_shape"];
+        let depth = mesh[1].as_u64().or(job.pipeline.device_count.map(|count| count as u64));
+        *mesh = json!([micro_batches, depth.unwrap_or(1), 1]);
+        if micro_batches * rows != job.pipeline.micro_batches * self.rows(job) {
+            section["data_loader"]["batch_size"] = (micro_batches * rows).into();
+        }
+        document
     }
 
     pub fn loader_key(&self, key: &str) -> String {

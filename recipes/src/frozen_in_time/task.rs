@@ -147,9 +147,11 @@ impl Task for RetrievalTask<'_> {
         let scoring = architecture.inference(&usual(inference), items, captions.unwrap_or(1))?;
         spec.inference.push(scoring);
         spec.validates = settings.inference.is_some();
-        spec.bounds_the_inputs = captions.is_some();
-        spec.recuts = settings.recuts(job);
         Ok(spec)
+    }
+
+    fn with_batch(&self, micro_batches: usize, rows: usize) -> Option<serde_json::Value> {
+        self.settings.with_batch(self.job, micro_batches, rows)
     }
 
     fn find_weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Unread> {

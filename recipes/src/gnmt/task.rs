@@ -8,6 +8,7 @@ use baton_runtime::{Model, Pipeline, TensorFile};
 use baton_stages::bleu::{Bleu, merge_pieces};
 use baton_stages::gnmt::{self, Pair};
 use baton_stages::weights::{self, Unread};
+use baton_trainer::config::remove_key;
 use baton_trainer::error::OrBadInput;
 use baton_trainer::fingerprints::TRAINING_SET;
 use baton_trainer::text::{count, counted, printable};
@@ -178,8 +179,15 @@ impl Task for GnmtTask<'_> {
         let mut spec = TaskSpec::new(architecture.model()?, vec![phase]);
         spec.inference.push(architecture.workload(gnmt::SCORE, scoring));
         spec.validates = gnmt.validation.is_some();
-        spec.bounds_the_inputs = !self.vocabularies.is_empty();
         Ok(spec)
+    }
+
+    fn with_batch(&self, micro_batches: usize, rows: usize) -> Option<serde_json::Value> {
+        let mut document = self.job.document.clone();
+        remove_key(&mut document, "num_gpus");
+        self.job.pipeline.write_micro_batches(&mut document, micro_batches);
+        document["train_params"]["batch_size_per_gpu"] = rows.into();
+        Some(document)
     }
 
     fn find_weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Unread> {

@@ -8,38 +8,31 @@ use std::time::{Duration, Instant};
 
 use baton_torch_ext::device::counts_launches;
 use baton_torch_ext::memory::Account;
-use baton_torch_ext::random;
 use baton_torch_ext::stream::SideStream;
-use serde::{Deserialize, Serialize};
+use baton_torch_ext::{imitation, random};
 use tch::{Device, Tensor};
 
+use super::gpu::Gpu;
 use super::link::{Link, Payload};
-use super::profiler::Profiler;
+use super::profiler::{CostSource, Profiler};
 use super::run::{Job, Run};
+use super::stopwatch::{Timing, timed, usual};
 use super::store::Store;
 use super::worker::Worker;
 use crate::model::{Input, Kept, Wiring};
-use crate::plan::{Action, Layout, Message, Pass, Retain, Shard};
+use crate::plan::{Action, Layout, Message, Pass, Retain, Shard, ValueForm};
 use crate::process_group::wire;
 use crate::update::{TrustRatios, Verdict};
 use crate::{Batch, LayerCost, Model, Optimizer, Placement, Plan, Progress, Result};
 
-/// After a first round that warms up, a layer's rounds go on for this long, within `TIMED_ROUNDS`.
+/// After a first round that warms up, a layer's rounds go on for this long.
 const TIME_PER_LAYER: Duration = Duration::from_millis(1500);
 /// A whole-batch loss runs only once in an update, so its time matters less.
 const TIME_FOR_A_WHOLE_BATCH: Duration = Duration::from_millis(200);
-const TIMED_ROUNDS: std::ops::RangeInclusive<usize> = 1..=12;
+const MOST_TIMED_ROUNDS: usize = 12;
 
 /// Writing this much empties the caches that a core has to itself.
 const CORE_CACHE_BYTES: usize = 2 << 20;
-
-/// This is all that a layer's cost may depend on, of a value that the layer reads.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct ValueForm {
-    #[serde(flatten)]
-    tensor: wire::Form,
-    wants_gradient: bool,
-}
 
 pub struct Value {
     pub form: ValueForm,
@@ -77,12 +70,22 @@ impl Value {
 pub struct Probe {
     worker: Worker,
     job: Job,
+    /// With a data sheet, the thread imitates that GPU. It comes with whether passes are replayed.
+    sheet: Option<(Gpu, bool)>,
+}
+
+pub struct Measurement {
+    pub cost: LayerCost,
+    /// There is a value for each of the node's outgoing edges.
+    pub outputs: Vec<Value>,
+    /// This says whether other programs disturbed every timing of some pass.
+    pub is_spoiled: bool,
 }
 
 /// A reading has one action's figures. The bytes are counted from an empty account.
 #[derive(Default, Clone, Copy)]
 struct Reading {
-    seconds: f64,
+    timing: Timing,
     before: u64,
     peak: u64,
     after: u64,
@@ -97,7 +100,7 @@ impl Probe {
         micro_batches: usize,
     ) -> Result<Self> {
         let mut batch = batch.with_only(&graph.fields)?;
-        let (device, options) = (profiler.device, profiler.options.clone());
+        let (device, options) = (profiler.present_device(), profiler.options.clone());
         if counts_launches(device) {
             batch = graph.padded(batch)?;
         }
@@ -130,11 +133,16 @@ impl Probe {
             progress: Progress::default(),
             accounts: (0..layers).map(|_| Account::default()).collect(),
         };
-        Ok(Self { worker, job })
+        let sheet = match profiler.source {
+            CostSource::DataSheet { gpu, cuda_graphs } => Some((gpu, cuda_graphs)),
+            _ => None,
+        };
+        Ok(Self { worker, job, sheet })
     }
 
-    /// Returns a key that is equal for nodes that cost the same, or `None` if the layer gives none.
-    pub fn cost_key(&self, node: usize, inputs: &[Value]) -> Option<String> {
+    /// Returns a key that is equal for nodes of this model that cost the same, and whether it also is
+    /// for those of other models.
+    pub fn cost_key(&self, node: usize, inputs: &[Value]) -> (String, bool) {
         let (model, layout) = (&self.worker.model, &self.job.plan.layout);
         let (graph, spec) = (&layout.graph, &model.layers[layout.graph.nodes[node].layer.0]);
         let parameters = spec.parameters.iter().map(|parameter| &model.parameters[parameter.0]);
@@ -152,15 +160,15 @@ impl Probe {
             uses.map(|edge| (edge.value.slot, layout.nodes[edge.consumer].backward)).collect();
         let joined = (graph.barrier() == Some(node)).then_some(layout.micro_batches);
         let role = (graph.loss.is_some(), graph.is_loss(node), layout.nodes[node].backward, joined);
-        Some(format!(
-            "{} {} {parameters:?} {fields:?} {forms:?} {uses:?} {role:?}",
-            spec.type_name,
-            spec.layer.cost_key()?
-        ))
+        let (name, own) = (&spec.type_name, spec.layer.cost_key());
+        let key = own.as_ref().unwrap_or(&spec.label);
+        (
+            format!("{name} {key} {parameters:?} {fields:?} {forms:?} {uses:?} {role:?}"),
+            own.is_some(),
+        )
     }
 
-    /// Returns the node's cost, and the value on each of its outgoing edges.
-    pub fn measure(&mut self, node: usize, inputs: &[Value]) -> Result<(LayerCost, Vec<Value>)> {
+    pub fn measure(&mut self, node: usize, inputs: &[Value]) -> Result<Measurement> {
         let Worker { model, device, options, .. } = &self.worker;
         let layer = self.job.plan.layout.graph.nodes[node].layer;
         self.worker.store = Store::new(
@@ -177,13 +185,12 @@ impl Probe {
         let (started, mut rounds) = (Instant::now(), Vec::new());
         let is_barrier = self.job.plan.layout.graph.barrier() == Some(node);
         let time = if is_barrier { TIME_FOR_A_WHOLE_BATCH } else { TIME_PER_LAYER };
-        while rounds.len() < *TIMED_ROUNDS.start()
-            || (rounds.len() < *TIMED_ROUNDS.end() && started.elapsed() < time)
-        {
+        let most_rounds = if self.sheet.is_some() { 1 } else { MOST_TIMED_ROUNDS };
+        while rounds.is_empty() || (rounds.len() < most_rounds && started.elapsed() < time) {
             rounds.push(self.round(node, inputs)?.0);
         }
-        let [forward, input_backward, weight_backward] =
-            [0, 1, 2].map(|pass| usual(rounds.iter().map(|round| round[pass].seconds).collect()));
+        let passes = [0, 1, 2].map(|pass| usual(rounds.iter().map(|round| round[pass].timing)));
+        let [forward, input_backward, weight_backward] = passes.map(|timing| timing.seconds);
         // The first round overwrites the gradients, and the others add to them.
         rounds.push(first);
         let most = |pass: usize, bytes: fn(&Reading) -> u64| {
@@ -194,7 +201,7 @@ impl Probe {
             forward,
             input_backward,
             weight_backward,
-            step: self.time_step()?,
+            step: self.time_step()?.seconds,
             saved_bytes: most(0, |reading| reading.after.saturating_sub(reading.before)),
             deferred_bytes: most(1, |reading| reading.after),
             forward_scratch_bytes: scratch(0),
@@ -203,13 +210,18 @@ impl Probe {
             output_bytes: outputs.iter().map(Value::bytes).max().unwrap_or(0),
         };
         self.worker.store.clear();
-        Ok((cost, outputs))
+        Ok(Measurement { cost, outputs, is_spoiled: passes.iter().any(|timing| timing.is_spoiled) })
     }
 
     /// Measures the forward pass and both backward halves. A whole-batch loss is all in the first.
     fn round(&mut self, node: usize, inputs: &[Value]) -> Result<([Reading; 3], Vec<Value>)> {
         let layout = &self.job.plan.layout;
         self.worker.kept = Kept::default();
+        // Neither a whole-batch loss nor a layer that reads a field on the host gets a graph.
+        let on_host = |input: &Input| matches!(input, Input::Field(name) if layout.graph.host_fields.contains(name));
+        let is_plain = layout.graph.barrier() == Some(node)
+            || layout.graph.nodes[node].inputs.iter().any(on_host);
+        let sheet = self.sheet.map(|(gpu, replays)| (gpu, replays && !is_plain));
         let mut run = Run::new(&mut self.worker, &self.job);
         let on_edge = |edge: usize, edges: &mut dyn Iterator<Item = usize>| {
             edges.take_while(|&other| other != edge).count()
@@ -217,13 +229,13 @@ impl Probe {
         let input = |edge| &inputs[on_edge(edge, &mut layout.graph.incoming(node))];
         let mut readings = [Reading::default(); 3];
         if layout.graph.barrier() == Some(node) {
-            readings[0] = read(&mut run, Action::Loss { node }, &input)?.0;
+            readings[0] = read(&mut run, sheet, Action::Loss { node }, &input)?.0;
             return Ok((readings, Vec::new()));
         }
         let (micro_batch, backward) = (0, layout.nodes[node].backward);
         let retain = if backward { Retain::Activations } else { Retain::Nothing };
         let forward = Action::Forward { node, micro_batch, pass: Pass::First, retain };
-        let (reading, made) = read(&mut run, forward, &input)?;
+        let (reading, made) = read(&mut run, sheet, forward, &input)?;
         let outputs = made.into_iter().map(Value::of).collect::<Result<Vec<_>>>()?;
         readings[0] = reading;
         if backward {
@@ -231,33 +243,35 @@ impl Probe {
             let output = |edge| {
                 &outputs[on_edge(edge, &mut layout.graph.nodes[node].outgoing.iter().copied())]
             };
-            readings[1] = read(&mut run, Action::InputBackward { node, micro_batch }, &output)?.0;
-            readings[2] = read(&mut run, Action::WeightBackward { node, micro_batch }, &output)?.0;
+            readings[1] =
+                read(&mut run, sheet, Action::InputBackward { node, micro_batch }, &output)?.0;
+            readings[2] =
+                read(&mut run, sheet, Action::WeightBackward { node, micro_batch }, &output)?.0;
         }
         Ok((readings, outputs))
     }
 
-    fn time_step(&mut self) -> Result<f64> {
-        let Some(optimizer) = &self.job.optimizer else { return Ok(0.0) };
+    fn time_step(&mut self) -> Result<Timing> {
+        let Some(optimizer) = &self.job.optimizer else { return Ok(Timing::default()) };
         let outcome =
             Verdict::of(&[], &self.worker.model).outcome(optimizer, &Progress::default())?;
         self.worker.store.reduce()?;
-        let mut time = || {
-            let start = Instant::now();
+        let (sheet, tf32) = (self.sheet.map(|(gpu, _)| (gpu, false)), self.worker.options.tf32);
+        let mut step = || {
             self.worker.store.gradient_sizes(false)?;
             let step = |step| self.worker.store.step(step, optimizer, &TrustRatios::new());
             outcome.step.iter().try_for_each(step)?;
-            self.worker.store.renew_casts()?;
-            self.worker.synchronize();
-            Ok(start.elapsed().as_secs_f64())
+            self.worker.store.renew_casts().map(|()| self.worker.synchronize())
         };
-        Ok(usual((0..3).map(|_| time()).collect::<Result<_>>()?))
+        let timings = (0..3).map(|_| time(sheet, tf32, &mut step)).collect::<Result<Vec<_>>>()?;
+        Ok(usual(timings.into_iter()))
     }
 }
 
 /// Performs an action on copies of the values on its edges. Returns what it yields, too.
 fn read<'v>(
     run: &mut Run,
+    sheet: Option<(Gpu, bool)>,
     action: Action,
     on_edge: &dyn Fn(usize) -> &'v Value,
 ) -> Result<(Reading, Vec<Payload>)> {
@@ -277,19 +291,26 @@ fn read<'v>(
     std::hint::black_box(vec![1_u8; CORE_CACHE_BYTES]);
     run.worker.synchronize();
     account.take_peak();
-    let (before, start) = (account.live(), Instant::now());
-    run.perform(action)?;
-    run.worker.synchronize();
-    let seconds = start.elapsed().as_secs_f64();
+    let before = account.live();
+    let timing = time(sheet, run.worker.options.tf32, || {
+        run.perform(action).map(|_| run.worker.synchronize())
+    })?;
     let made = layout.yields(0, action).into_iter().map(|message| run.worker.link.take(message));
-    let reading = Reading { seconds, before, peak: account.take_peak(), after: account.live() };
+    let reading = Reading { timing, before, peak: account.take_peak(), after: account.live() };
     Ok((reading, made.collect::<Result<_>>()?))
 }
 
-/// Returns the mean without the slowest. An update adds up many passes, so a median would be too
-/// hopeful.
-fn usual(mut seconds: Vec<f64>) -> f64 {
-    seconds.sort_by(f64::total_cmp);
-    seconds.truncate(seconds.len().saturating_sub(1).max(1));
-    seconds.iter().sum::<f64>() / seconds.len() as f64
+/// Times the work by the clock, or by the data sheet of the GPU that the thread imitates.
+fn time(
+    sheet: Option<(Gpu, bool)>,
+    tf32: bool,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<Timing> {
+    imitation::take_kernels();
+    let (result, timing) = timed(work);
+    result?;
+    Ok(sheet.map_or(timing, |(gpu, is_replayed)| Timing {
+        seconds: gpu.seconds(&imitation::take_kernels(), tf32, is_replayed),
+        is_spoiled: false,
+    }))
 }

@@ -4,12 +4,15 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use baton_torch_ext::imitation::imitating;
 use tch::Device;
 
-use super::cost_cache::CostCache;
-use super::probe::{Probe, Value};
+use super::cost_cache::{CostCache, hardware};
+use super::gpu::Gpu;
+use super::probe::{Measurement, Probe, Value};
 use crate::error::out_of_memory;
 use crate::panics::catching;
+use crate::plan::KnownLayer;
 use crate::{Batch, Error, LayerCost, MeasuredCosts, Model, Options, Result};
 
 /// A profiler measures layers by running them as the executor does, on weights of its own and one layer
@@ -28,12 +31,48 @@ pub struct Profiler {
     /// A whole-batch loss over more rows than this is measured on this many and on half as many, and
     /// scaled up. That is quick, and overstates its memory.
     pub most_loss_rows: usize,
+    /// The costs come from here.
+    pub source: CostSource,
+}
+
+/// This says how a [`Profiler`] finds costs. Only the first way needs the device to be present, and the
+/// others give the same figures on any machine.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub enum CostSource {
+    /// The layers are run and timed.
+    #[default]
+    Device,
+    /// The layers' operations, bytes and launches are counted, and timed by a data sheet.
+    DataSheet {
+        /// The device stands for this GPU.
+        gpu: Gpu,
+        /// This says whether the GPU will [replay](crate::Split::cuda_graphs) the passes.
+        cuda_graphs: bool,
+    },
+    /// The layers are looked up in what a profiler with these options found on such a device. Each must
+    /// be there with the same shapes, but the model may have more of them.
+    Earlier(MeasuredCosts),
 }
 
 impl Profiler {
     /// Creates a profiler with no cache and no limits.
     pub fn new(device: Device, options: Options) -> Self {
-        Self { device, options, cache: None, most_bytes: u64::MAX, most_loss_rows: usize::MAX }
+        let (cache, source) = Default::default();
+        Self { device, options, cache, most_bytes: u64::MAX, most_loss_rows: usize::MAX, source }
+    }
+
+    /// Returns the model name of this machine's CPU or GPU, whichever the device is. It may be empty.
+    pub fn device_name(&self) -> String {
+        hardware(self.device)
+            .into_iter()
+            .nth(usize::from(self.device.is_cuda()))
+            .unwrap_or_default()
+    }
+
+    /// Returns the device that the layers really run on.
+    pub(super) fn present_device(&self) -> Device {
+        if matches!(self.source, CostSource::Device) { self.device } else { Device::Cpu }
     }
 
     /// Measures a graph's layers. It takes bytes from the `largest` micro-batch that the graph will
@@ -45,22 +84,29 @@ impl Profiler {
         [largest, typical]: [Batch; 2],
         micro_batches: usize,
     ) -> Result<MeasuredCosts> {
-        self.options.prepare(&[self.device])?;
+        self.options.prepare(&[self.present_device()])?;
         let measure = move || {
-            baton_torch_ext::device::set_kernel_threads(self.options.threads);
-            baton_torch_ext::stream::use_device(self.device)?;
-            let mut cache = CostCache::new(self);
-            let sizes = self.costs(model, graph, largest, micro_batches, &mut cache)?;
-            let times = self.costs(model, graph, typical, micro_batches, &mut cache)?;
+            let mut found = MeasuredCosts::default();
+            let sizes = self.costs(model, graph, largest, micro_batches, &mut found)?;
+            let times = self.costs(model, graph, typical, micro_batches, &mut found)?;
             baton_torch_ext::memory::release_freed_pages();
             let combine = |(sizes, times): (LayerCost, LayerCost)| {
                 let LayerCost { forward, input_backward, weight_backward, step, .. } = times;
                 LayerCost { forward, input_backward, weight_backward, step, ..sizes }
             };
-            Ok(MeasuredCosts {
-                graphs: [(graph.to_owned(), sizes.into_iter().zip(times).map(combine).collect())]
-                    .into(),
-            })
+            found
+                .graphs
+                .insert(graph.to_owned(), sizes.into_iter().zip(times).map(combine).collect());
+            Ok(found)
+        };
+        let measure = || {
+            baton_torch_ext::device::set_kernel_threads(self.options.threads);
+            baton_torch_ext::stream::use_device(self.present_device())?;
+            match &self.source {
+                CostSource::DataSheet { .. } => imitating(measure),
+                CostSource::Earlier(_) if self.device.is_cuda() => imitating(measure),
+                _ => measure(),
+            }
         };
         // The number of kernel threads is a setting of the calling thread.
         let measured = std::thread::scope(|scope| scope.spawn(|| catching(measure)).join());
@@ -78,14 +124,14 @@ impl Profiler {
         graph: &str,
         batch: Batch,
         micro_batches: usize,
-        cache: &mut CostCache,
+        found: &mut MeasuredCosts,
     ) -> Result<Vec<LayerCost>> {
         let half = (self.most_loss_rows / batch.rows().max(1) / 2).max(1);
         let Some(loss) = model.wiring(graph)?.barrier().filter(|_| micro_batches > 2 * half) else {
-            return self.walk(model, graph, batch, micro_batches, cache);
+            return self.walk(model, graph, batch, micro_batches, found);
         };
-        let smaller = self.walk(model, graph, batch.clone(), half, cache)?[loss];
-        let mut costs = self.walk(model, graph, batch, 2 * half, cache)?;
+        let smaller = self.walk(model, graph, batch.clone(), half, found)?[loss];
+        let mut costs = self.walk(model, graph, batch, 2 * half, found)?;
         let (factor, cost) = (micro_batches as f64 / (2 * half) as f64, &mut costs[loss]);
         cost.forward = scaled([smaller.forward, cost.forward], factor);
         let bytes = [smaller.forward_scratch_bytes, cost.forward_scratch_bytes];
@@ -99,32 +145,47 @@ impl Profiler {
         graph: &str,
         batch: Batch,
         micro_batches: usize,
-        cache: &mut CostCache,
+        found: &mut MeasuredCosts,
     ) -> Result<Vec<LayerCost>> {
         let wiring = model.wiring(graph)?;
         let estimates =
             MeasuredCosts::default().of_nodes(model, wiring, micro_batches, batch.rows())?;
         let mut probe = Probe::new(model, wiring, self, batch, micro_batches)?;
         let mut values: HashMap<usize, Value> = HashMap::new();
-        let mut costs = Vec::new();
+        let (cache, mut costs) = (CostCache::new(self), Vec::new());
         for (node, estimate) in estimates.iter().enumerate() {
             let inputs: Vec<_> =
                 wiring.incoming(node).filter_map(|edge| values.remove(&edge)).collect();
-            let key = probe.cost_key(node, &inputs);
-            let (cost, outputs) = match key.as_ref().and_then(|key| cache.get(key)) {
-                Some((cost, forms)) => (cost, forms.into_iter().map(Value::like).collect()),
+            let (key, is_general) = probe.cost_key(node, &inputs);
+            let layer = wiring.nodes[node].layer.0;
+            let known = match &self.source {
+                CostSource::Earlier(earlier) => {
+                    Some(earlier.layers.get(&key).cloned().ok_or_else(|| {
+                        let label = &model.layers[layer].label;
+                        Error::Invalid(format!("{label} was not measured with these shapes"))
+                    })?)
+                }
+                _ => found.layers.get(&key).cloned().or_else(|| cache.get(&key)),
+            };
+            let (known, outputs) = match known {
+                Some(known) => {
+                    (known.clone(), known.outputs.into_iter().map(Value::like).collect())
+                }
                 None => {
-                    self.check_size(model, wiring.nodes[node].layer.0, estimate)?;
-                    let (cost, outputs) = probe.measure(node, &inputs)?;
-                    if let Some(key) = key {
-                        let forms = outputs.iter().map(|output| output.form.clone()).collect();
-                        cache.put(key, cost, forms);
+                    self.check_size(model, layer, estimate)?;
+                    let Measurement { cost, outputs, is_spoiled } = probe.measure(node, &inputs)?;
+                    let forms = outputs.iter().map(|output| output.form.clone()).collect();
+                    let known = KnownLayer { cost, outputs: forms };
+                    found.is_spoiled |= is_spoiled;
+                    if is_general && !is_spoiled {
+                        cache.put(&key, &known);
                     }
-                    (cost, outputs)
+                    (known, outputs)
                 }
             };
+            costs.push(known.cost);
+            found.layers.insert(key, known);
             values.extend(wiring.nodes[node].outgoing.iter().copied().zip(outputs));
-            costs.push(cost);
         }
         Ok(costs)
     }

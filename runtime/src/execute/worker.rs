@@ -5,6 +5,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use baton_torch_ext::device::counts_launches;
+use baton_torch_ext::imitation;
 use baton_torch_ext::memory::Account;
 use baton_torch_ext::stream::{self, Ready, SideStream};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
@@ -59,7 +60,7 @@ impl Worker {
     /// Returns a field of the batch in this device's memory.
     pub fn on_device(&mut self, field: &Tensor) -> Result<Tensor> {
         if !self.wants_side_stream(field) {
-            return Ok(field.f_to_device_(self.device, field.kind(), true, false)?);
+            return Ok(field.f_to_device_(self.device, field.kind(), true, imitation::is_on())?);
         }
         let (copy, ready) =
             self.input_stream.copy(field, Ready::after_work_on(field.device())?, self.device)?;

@@ -136,7 +136,7 @@ impl Context<'_> {
             return input.shallow_clone();
         }
         let dropped = match counts_launches(input.device()) {
-            true => input.f_dropout(probability, true),
+            true => input.f_native_dropout(probability, true).map(|(dropped, _)| dropped),
             false => random::dropout_mask(input, self.call.seed.draw(), probability)
                 .and_then(|mask| input.f_mul(&mask)),
         };

@@ -24,7 +24,7 @@ pub trait Layer: Send + Sync + 'static {
 
     /// Returns whatever decides the layer's cost, besides its type and the shapes of its inputs and
     /// parameters. A [`Profiler`](crate::Profiler) measures layers that agree in all of these once, and
-    /// remembers the result. A layer that gives `None` is measured every time.
+    /// remembers the result. A layer that gives `None` is measured for itself, every time.
     fn cost_key(&self) -> Option<String> {
         None
     }

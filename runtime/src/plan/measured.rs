@@ -3,6 +3,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::model::Wiring;
+use crate::process_group::wire;
 use crate::{Error, LayerCost, LayerId, Model, Result};
 
 /// These are the costs of the layers of some of a model's graphs, as a [`Profiler`](crate::Profiler)
@@ -11,12 +12,39 @@ use crate::{Error, LayerCost, LayerId, Model, Result};
 pub struct MeasuredCosts {
     /// Each graph has, under its name, one cost for each node.
     pub(crate) graphs: BTreeMap<String, Vec<LayerCost>>,
+    /// Each distinct layer is here under its key, which has its shapes.
+    #[serde(default)]
+    pub(crate) layers: BTreeMap<String, KnownLayer>,
+    #[serde(default)]
+    pub(crate) is_spoiled: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct KnownLayer {
+    pub cost: LayerCost,
+    pub outputs: Vec<ValueForm>,
+}
+
+/// This is all that a layer's cost may depend on, of a value that the layer reads.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ValueForm {
+    #[serde(flatten)]
+    pub tensor: wire::Form,
+    pub wants_gradient: bool,
 }
 
 impl MeasuredCosts {
     /// Adds the graphs of `other`, in place of any of the same name.
     pub fn merge(&mut self, mut other: Self) {
         self.graphs.append(&mut other.graphs);
+        self.layers.append(&mut other.layers);
+        self.is_spoiled |= other.is_spoiled;
+    }
+
+    /// Returns whether other programs took the core during every timing of some pass. Such times are
+    /// rough, and no cache keeps them.
+    pub fn is_spoiled(&self) -> bool {
+        self.is_spoiled
     }
 
     /// Returns the cost of each node, from the layers' estimates if the graph was not measured.

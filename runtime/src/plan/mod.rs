@@ -37,12 +37,13 @@ use costs::Costs;
 use graph_room::GraphRoom;
 pub(crate) use layout::{Layout, Messages};
 pub use measured::MeasuredCosts;
+pub(crate) use measured::{KnownLayer, ValueForm};
 pub use placement::{GroupDevices, Placement, Resident};
 pub use policy::Schedule;
 use simulate::Simulation;
 pub use span::Span;
 
-use crate::process_group::{communicator_bytes, uses_nccl};
+use crate::process_group::{communicator_bytes, suits_nccl};
 use crate::{Error, Model, Result};
 
 /// A split has everything that changes a run's speed and memory. Only the number of replicas changes
@@ -135,7 +136,7 @@ impl Split {
     }
 
     /// Returns, for each of [`Self::devices`], an estimate of the bytes that NCCL takes on it outside
-    /// libtorch's allocator. `ranks` has the process of each device.
+    /// libtorch's allocator, in a build that has NCCL. `ranks` has the process of each device.
     pub fn transport_bytes(&self, model: &Model, ranks: &[usize]) -> Result<Vec<u64>> {
         let (mut bytes, per_replica) = (vec![0; self.devices.len()], self.devices_per_replica());
         if ranks.len() != bytes.len() {
@@ -145,7 +146,7 @@ impl Split {
                 bytes.len()
             )));
         }
-        if !uses_nccl(self.devices.iter().copied().filter(|it| it.is_cuda()).take(2).zip(0..)) {
+        if ranks.first() == ranks.last() || !self.devices.iter().any(|it| it.is_cuda()) {
             return Ok(bytes);
         }
         let (mut pairs, mut exchanging) = (BTreeSet::new(), 0);
@@ -160,13 +161,42 @@ impl Split {
             |start: usize| pairs.iter().map(move |pair| pair.map(|end| start + end).to_vec());
         let across = |physical: usize| Vec::from_iter(starts.clone().map(|start| start + physical));
         for members in starts.clone().flat_map(in_replica).chain((0..exchanging).map(across)) {
-            if uses_nccl(members.iter().map(|&member| (self.devices[member], ranks[member]))) {
+            if suits_nccl(members.iter().map(|&member| (self.devices[member], ranks[member]))) {
                 members
                     .iter()
                     .for_each(|&member| bytes[member] += communicator_bytes(members.len()));
             }
         }
         Ok(bytes)
+    }
+
+    /// Returns, per logical device, the budget of a plan that saves all the memory that the schedule and
+    /// the recomputation allow. With those budgets, [`Plan::new`] finds a plan.
+    pub fn least_budgets(
+        &self,
+        model: &Model,
+        graph: &str,
+        micro_batches: usize,
+        rows: usize,
+    ) -> Result<Vec<u64>> {
+        let layout = self.layout(model, graph, micro_batches)?;
+        let costs = self.costs_of(model, &layout, rows)?;
+        Ok(search::leanest(&costs, self.schedule, self.recompute)?.simulation.peak_bytes)
+    }
+
+    fn costs_of<'a>(&self, model: &Model, layout: &'a Layout, rows: usize) -> Result<Costs<'a>> {
+        let speed = self.transfer_bytes_per_second;
+        if speed.is_nan() || speed <= 0.0 {
+            return Err(Error::Invalid(format!(
+                "the transfer speed must be positive, not {speed}"
+            )));
+        }
+        Ok(Costs {
+            layout,
+            of_node: self.costs.of_nodes(model, &layout.graph, layout.micro_batches, rows)?,
+            transfer_latency: self.transfer_latency,
+            transfer_bytes_per_second: speed,
+        })
     }
 
     pub(crate) fn counts_launches(&self) -> bool {
@@ -183,6 +213,9 @@ impl Split {
         graph: &str,
         micro_batches: usize,
     ) -> Result<Layout> {
+        if micro_batches == 0 {
+            return Err(Error::Invalid("there must be at least one micro-batch".to_owned()));
+        }
         let (graph, folding) = (model.wiring(graph)?.clone(), self.folding(model)?);
         Ok(Layout::new(model, graph, &self.placement, &folding, micro_batches, self.replicas))
     }
@@ -228,22 +261,8 @@ impl Plan {
                 "{given} budgets for {logical_count} logical devices"
             )));
         }
-        if micro_batches == 0 {
-            return Err(Error::Invalid("there must be at least one micro-batch".to_owned()));
-        }
-        let speed = split.transfer_bytes_per_second;
-        if speed.is_nan() || speed <= 0.0 {
-            return Err(Error::Invalid(format!(
-                "the transfer speed must be positive, not {speed}"
-            )));
-        }
         let layout = split.layout(model, graph, micro_batches)?;
-        let costs = Costs {
-            layout: &layout,
-            of_node: split.costs.of_nodes(model, &layout.graph, micro_batches, rows)?,
-            transfer_latency: split.transfer_latency,
-            transfer_bytes_per_second: speed,
-        };
+        let costs = split.costs_of(model, &layout, rows)?;
         let best = search::search(&costs, &budgets, split.schedule, split.recompute)?;
         let (lists, simulation) = (best.lists, best.simulation);
         let (mut graph_room, mut peak_bytes) =

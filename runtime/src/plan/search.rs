@@ -73,7 +73,11 @@ pub fn search(
             }
         }
     }
-    let best = best.expect("every schedule has a policy");
+    let mut best = best.expect("every schedule has a policy");
+    if search.shortfall(&best).1 > 0 {
+        let leanest = leanest(costs, schedule, recompute)?;
+        best = std::cmp::min_by_key(best, leanest, |candidate| search.rank(candidate));
+    }
     match search.shortfall(&best) {
         (_, 0) => Ok(best),
         (device, _) => {
@@ -81,6 +85,15 @@ pub fn search(
             Err(Error::DoesNotFit { device, needed, budget: budgets[device] })
         }
     }
+}
+
+/// Returns the candidate that keeps nothing that it need not. The search finds a plan for any budgets
+/// that hold this one.
+pub fn leanest(costs: &Costs, schedule: Schedule, recompute: Recompute) -> Result<Candidate> {
+    let no_room = vec![0; costs.layout.logical_count];
+    let search = Search { costs, stages: stages(costs), budgets: &no_room, hasty: false };
+    let strategy = *search.strategies(recompute).last().expect("there is always one");
+    search.attempt(schedule.policies()[0], strategy, &no_room)
 }
 
 struct Search<'a> {

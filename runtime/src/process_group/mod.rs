@@ -15,7 +15,7 @@ use std::time::Duration;
 use baton_torch_ext::autograd::compact;
 use mesh::Part;
 pub(crate) use mesh::{Listener, Mesh};
-pub(crate) use nccl::{Purpose, communicator_bytes, uses_nccl};
+pub(crate) use nccl::{Purpose, communicator_bytes, suits_nccl, uses_nccl};
 pub use rendezvous::Rendezvous;
 use serde::Serialize;
 use serde::de::DeserializeOwned;

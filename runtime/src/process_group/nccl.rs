@@ -43,13 +43,18 @@ pub fn communicator_bytes(members: usize) -> u64 {
     COMMUNICATOR_BYTES + PEER_BYTES * (members.min(MOST_GPUS_IN_A_MACHINE) as u64 - 2)
 }
 
-/// Returns whether devices, each with its rank, exchange tensors over NCCL. It needs GPUs, and each in a
-/// process of its own, since threads that share a communicator can deadlock in CUDA.
+/// Returns whether devices, each with its rank, exchange tensors over NCCL in this build.
 pub fn uses_nccl(members: impl IntoIterator<Item = (Device, usize)>) -> bool {
+    HAS_NCCL && suits_nccl(members)
+}
+
+/// NCCL needs GPUs, and each in a process of its own, since threads that share a communicator can
+/// deadlock in CUDA.
+pub fn suits_nccl(members: impl IntoIterator<Item = (Device, usize)>) -> bool {
     let mut ranks = BTreeSet::new();
     let are_apart =
         members.into_iter().all(|(device, rank)| device.is_cuda() && ranks.insert(rank));
-    HAS_NCCL && are_apart && ranks.len() > 1
+    are_apart && ranks.len() > 1
 }
 
 /// These are the NCCL backends of one process.

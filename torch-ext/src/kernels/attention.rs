@@ -4,6 +4,7 @@ use tch::{Device, Kind, TchError, Tensor};
 
 use super::vetted::{Vetted, gradients, is_close, wave};
 use crate::device::rehearses_gpu;
+use crate::imitation;
 use crate::random::seeded;
 
 pub(super) static FUSED_DROPOUT: Vetted = Vetted::new("fused attention with dropout", agrees);
@@ -12,6 +13,13 @@ pub(super) static FUSED_DROPOUT: Vetted = Vetted::new("fused attention with drop
 /// from the device's generator, so the caller must be [`seeded`].
 pub fn attention_can_drop(device: Device, kind: Kind) -> bool {
     FUSED_DROPOUT.serves(device, kind) || (device == Device::Cpu && rehearses_gpu())
+}
+
+/// Computes libtorch's attention with a `mask` to add, and drops this `share` of the probabilities.
+pub fn fused_attention([query, key, value]: [&Tensor; 3], mask: &Tensor, share: f64) -> Tensor {
+    // CUDA's kernel takes the same memory with dropout, where the CPU would leave the fused path.
+    let share = if imitation::is_on() { 0.0 } else { share };
+    Tensor::scaled_dot_product_attention(query, key, value, Some(mask), share, false, None, false)
 }
 
 /// Compares the fused attention with the plain path. With the identity for its values, attention gives

@@ -18,7 +18,7 @@ pub mod vetted;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-pub use attention::attention_can_drop;
+pub use attention::{attention_can_drop, fused_attention};
 pub use attention_groups::{AttentionGroup, Projections, Rows};
 pub use lstm::lstm_cell;
 pub use products::linear_of_cast;

@@ -7,6 +7,7 @@ use tch::{Device, Kind, TchError, Tensor};
 
 use super::{attention, lstm, products};
 use crate::autograd::{GradientEdge, backward};
+use crate::imitation;
 use crate::memory::uncharged;
 
 static ALL: [&Vetted; 3] = [&products::F32_RESULTS, &attention::FUSED_DROPOUT, &lstm::FUSED_CELL];
@@ -38,7 +39,8 @@ impl Vetted {
     }
 
     pub fn serves(&self, device: Device, kind: Kind) -> bool {
-        self.verdict(device, kind).is_some_and(|verdict| verdict.load(Relaxed) == SERVES)
+        let verdict = self.verdict(device, kind);
+        verdict.map_or_else(imitation::is_on, |verdict| verdict.load(Relaxed) == SERVES)
     }
 
     fn verdict(&self, device: Device, kind: Kind) -> Option<&AtomicU8> {

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use baton_runtime::{GroupDevices, Recompute, Schedule};
+use serde_json::Value;
 
+use super::remove_key;
 use super::section::{SHARE, Section, as_count, as_list, as_text};
 
 #[doc(hidden)]
@@ -42,6 +44,7 @@ pub struct PipelineConfig {
     pub inference_micro_batches_per_call: usize,
     /// It orders the devices' work.
     pub schedule: Schedule,
+    pub(crate) replicas: Option<usize>,
     pub(crate) recompute: Recompute,
     pub(crate) device_memory: Option<u64>,
     /// Each key is a logical device.
@@ -113,6 +116,7 @@ impl PipelineConfig {
             inference_micro_batches_per_call: nested(&inference, "batches_per_step")
                 .unwrap_or(per_call),
             schedule: top.choice("schedule", &SCHEDULES).unwrap_or_default(),
+            replicas: top.count("replicas", 1..=MAX_DEVICES),
             recompute: top.choice("recompute", &recompute).unwrap_or_default(),
             device_memory: top.parsed("device_memory", "a size such as \"512MiB\"", |value| {
                 parse_bytes(&as_text(value)?).ok()
@@ -138,6 +142,16 @@ impl PipelineConfig {
         }
         self.micro_batches *= parts;
     }
+
+    /// Rewrites this block in `document`, so that its own keys give that many micro-batches.
+    pub fn write_micro_batches(&self, document: &mut Value, count: usize) {
+        let block = &mut document[self.block];
+        for key in ["gradientAccumulation", "replication_factor"] {
+            remove_key(block, key);
+            remove_key(&mut block["training"], key);
+        }
+        block["training"]["gradientAccumulation"] = count.into();
+    }
 }
 
 #[doc(hidden)]
@@ -150,7 +164,7 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
 fn read_cuda_graphs(block: &Section) -> bool {
     /// Replay has been checked on dry GPUs and on the CPU, and not yet on a card.
     const AUTO: bool = false;
-    let parse = |value: &serde_json::Value| match value.as_str() {
+    let parse = |value: &Value| match value.as_str() {
         Some(word) => word.eq_ignore_ascii_case("auto").then_some(AUTO),
         None => value.as_bool(),
     };

@@ -109,6 +109,11 @@ impl Job {
         &self.parsed.trainer
     }
 
+    pub(crate) fn replicas(&self) -> usize {
+        let given = self.session.machine.replicas.map(|replicas| replicas.get().into());
+        given.or(self.pipeline.replicas).unwrap_or(1)
+    }
+
     /// Makes the same job from another config, with these changes.
     pub(crate) fn with_document(&self, document: Value, overrides: Vec<Override>) -> Result<Self> {
         let mut loader = JobLoader::new(&self.session, &[self.recipe]);
@@ -134,7 +139,7 @@ impl Job {
         let mut asked = json!({
             "Baton's version": env!("CARGO_PKG_VERSION"),
             "the nccl feature": cfg!(feature = "nccl"),
-            "--replicas": machine.replica_count(),
+            "--replicas": self.replicas(),
             "--threads": machine.threads,
             "--schedule": machine.schedule.map(|schedule| format!("{schedule:?}")),
             "--device-memory": machine.device_memory,

@@ -1,12 +1,13 @@
 //! Draws runs and plans, as one page that needs no script and no other file.
 //!
-//! `curves`, `devices` and `graph` draw, and `page` puts all together.
+//! `curves`, `devices`, `graph` and `trade` draw, and `page` puts all together.
 
 mod canvas;
 mod curves;
 mod devices;
 mod graph;
 mod page;
+mod trade;
 
 use std::path::{Path, PathBuf};
 
@@ -17,8 +18,9 @@ use tracing::warn;
 
 use crate::config::{Override, StorageConfig, read_document};
 use crate::run_folder::History;
-use crate::run_folder::report_files::{Findings, ReportFile, SplitView};
+use crate::run_folder::report_files::{CurvePoint, Findings, ReportFile, SplitView};
 use crate::session::Outcome;
+use crate::setup::{DeviceTotal, Origin};
 use crate::{bad_input, files, run_folder};
 
 const DEFAULT_FILE: &str = "report.html";
@@ -71,8 +73,16 @@ pub fn report_with(
     })
 }
 
-pub fn write_plan(file: &Path, name: &str, split: &SplitView) -> Result<()> {
-    write(file, page::of_plan(name, split)?).map(drop)
+/// Holds what a plan's page shows besides the split.
+pub struct PlanView<'a> {
+    pub name: &'a str,
+    pub origin: &'a Origin,
+    pub totals: &'a [DeviceTotal],
+    pub curve: &'a [CurvePoint],
+}
+
+pub fn write_plan(file: &Path, plan: &PlanView, split: &SplitView) -> Result<()> {
+    write(file, page::of_plan(plan, split)?).map(drop)
 }
 
 /// Fails unless `file` is vacant or an earlier page.

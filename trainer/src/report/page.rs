@@ -5,7 +5,7 @@ use maud::{Markup, PreEscaped, html};
 
 use super::canvas::{colour, key};
 use super::curves::{Scale, chart};
-use super::{Run, devices, graph};
+use super::{PlanView, Run, devices, graph, trade};
 use crate::run_folder::report_files::SplitView;
 use crate::run_folder::{History, Score, Series};
 use crate::text;
@@ -68,8 +68,24 @@ pub fn of_runs(runs: &[Run]) -> Result<String> {
     Ok(document(&title, body))
 }
 
-pub fn of_plan(name: &str, split: &SplitView) -> Result<String> {
-    Ok(document(&format!("Plan of {name}"), of_split(split)?))
+pub fn of_plan(
+    &PlanView { name, origin, totals, curve }: &PlanView,
+    split: &SplitView,
+) -> Result<String> {
+    let body = html! {
+        p.note { (origin.to_string()) }
+        (of_split(split)?)
+        h2 { "Physical devices " small { "with all that they hold" } }
+        div.scrolls { table {
+            tr { @for head in ["Device", "Weights", "Optimizer", "Temporary", "Total", "Limit"] { th { (head) } } }
+            @for device in totals { tr { @for cell in device.cells() { td { (cell) } } } }
+        } }
+        @if curve.len() > 1 {
+            h2 { "Memory against time " small { "for this placement, with no proportions" } }
+            (trade::draw(curve)?)
+        }
+    };
+    Ok(document(&format!("Plan of {name}"), body))
 }
 
 fn summary(runs: &[Run], scores: &[&Score]) -> Markup {

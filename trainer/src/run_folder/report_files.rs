@@ -72,6 +72,17 @@ pub struct DeviceMemory {
     pub peak_bytes: Option<u64>,
 }
 
+/// Holds what a plan takes when each logical device has `device_memory`.
+#[derive(Serialize)]
+pub struct CurvePoint {
+    pub device_memory: u64,
+    /// These are the totals of the fullest physical device, and of all together.
+    pub fullest_bytes: u64,
+    pub total_bytes: u64,
+    pub update_seconds: f64,
+    pub recomputed_share: f64,
+}
+
 /// Holds what the last validation found for single items. The model's own code fills and draws it.
 #[derive(Serialize, Deserialize)]
 pub struct Findings {

@@ -1,9 +1,10 @@
 //! Says which of this machine's devices a job uses, and how.
 
 use std::num::NonZeroU16;
+use std::path::PathBuf;
 use std::str::FromStr;
 
-use baton_runtime::Schedule;
+use baton_runtime::{Gpu, Schedule};
 
 /// These settings are the `baton` command's options of the same names. Each has a default.
 #[derive(Debug, Clone, Default)]
@@ -13,7 +14,8 @@ pub struct Machine {
     pub accelerator: Accelerator,
     /// A lone process takes all devices by default, and a rank takes one.
     pub devices: Option<Devices>,
-    /// This many copies of the pipeline share the devices of all processes equally.
+    /// This many copies of the pipeline share the devices of all processes equally, whatever the
+    /// config says.
     pub replicas: Option<NonZeroU16>,
     /// Each CPU device has this many threads. The same number gives the same bits.
     pub threads: Option<NonZeroU16>,
@@ -21,12 +23,12 @@ pub struct Machine {
     pub schedule: Option<Schedule>,
     /// Each logical device has this many bytes, whatever the config says.
     pub device_memory: Option<u64>,
-}
-
-impl Machine {
-    pub(crate) fn replica_count(&self) -> usize {
-        self.replicas.map_or(1, |replicas| replicas.get().into())
-    }
+    /// A plan is for cards of this kind, which need not be present. A run refuses this and the next two.
+    pub gpu: Option<Gpu>,
+    /// A plan is for cards with this many bytes: one figure for all, or one for each.
+    pub gpu_memory: Vec<u64>,
+    /// A plan takes its costs from this file, which [`plan`](crate::plan()) has saved.
+    pub costs: Option<PathBuf>,
 }
 
 /// Chooses between CPUs and GPUs.

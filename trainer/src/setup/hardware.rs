@@ -1,6 +1,7 @@
 //! Finds the physical devices of all ranks, and the memories that they use.
 
 use anyhow::Result;
+use baton_torch_ext::c10d::HAS_NCCL;
 use serde::{Deserialize, Serialize};
 use tch::Device;
 
@@ -12,7 +13,7 @@ use crate::session::Ranks;
 pub struct Hardware {
     /// The devices are in the order of their ranks.
     pub devices: Vec<Device>,
-    /// This has the rank of each device.
+    /// This has the rank of each device, or zeros if there is no NCCL between them.
     pub ranks: Vec<usize>,
     /// This process drives this many of the devices, from index `own_first` on.
     pub own_count: usize,
@@ -28,6 +29,7 @@ pub struct Pool {
     pub name: String,
     /// This many bytes were free before anything was allocated.
     pub free: u64,
+    pub is_card: bool,
 }
 
 impl Hardware {
@@ -43,18 +45,14 @@ impl Hardware {
             |device: &Device| if let Device::Cuda(index) = device { Some(*index) } else { None };
         let all = ranks.gather("the devices", Ok(own.iter().map(gpu).collect::<Vec<_>>()))?;
         let own_first: usize = all[..ranks.rank()].iter().map(Vec::len).sum();
-        let of_devices =
-            all.iter().enumerate().flat_map(|(rank, own)| vec![rank; own.len()]).collect();
+        let of_devices = all
+            .iter()
+            .enumerate()
+            .flat_map(|(rank, own)| vec![if HAS_NCCL { rank } else { 0 }; own.len()]);
+        let of_devices = of_devices.collect();
         let devices = all.into_iter().flatten().map(|gpu| gpu.map_or(Device::Cpu, Device::Cuda));
         let devices: Vec<_> = devices.collect();
-        if !devices.len().is_multiple_of(replicas) {
-            return Err(bad_input!(
-                "{replicas} replicas cannot share {} equally. Change --replicas, --devices or the \
-                 number of processes",
-                crate::text::counted(devices.len(), "device")
-            ));
-        }
-        let per_replica = devices.len() / replicas;
+        let per_replica = Self::per_replica(devices.len(), replicas)?;
         let host_free = machine::free_bytes(Device::Cpu)?;
         let pool = |(index, &device): (usize, &Device)| {
             let free = match device {
@@ -62,7 +60,7 @@ impl Hardware {
                 Device::Cuda(_) => machine::free_bytes(device)?,
                 _ => host_free,
             };
-            Ok(Pool { name: pool_name(ranks, device), free })
+            Ok(Pool { name: pool_name(ranks, device), free, is_card: device.is_cuda() })
         };
         let own_pools = own.iter().enumerate().map(pool).collect::<Result<Vec<_>>>();
         let (mut pools, mut pool_of) = (Vec::<Pool>::new(), Vec::new());
@@ -72,6 +70,57 @@ impl Hardware {
             pools.extend(known.is_none().then_some(pool));
         }
         Ok(Self { devices, ranks: of_devices, own_count: own.len(), own_first, pools, pool_of })
+    }
+
+    /// Describes cards that need not be present, by their free bytes. Each is taken to have a process of
+    /// its own, so that a plan also holds with NCCL.
+    pub fn of_cards(free: &[u64]) -> Self {
+        let pool = |(index, &free)| Pool { name: format!("GPU {index}"), free, is_card: true };
+        Self {
+            devices: (0..free.len()).map(Device::Cuda).collect(),
+            ranks: (0..free.len()).collect(),
+            own_count: free.len(),
+            own_first: 0,
+            pools: free.iter().enumerate().map(pool).collect(),
+            pool_of: (0..free.len()).collect(),
+        }
+    }
+
+    /// Describes CPU devices of a machine that need not be this one.
+    pub fn of_cores(count: usize, free: u64) -> Self {
+        Self {
+            devices: vec![Device::Cpu; count],
+            ranks: vec![0; count],
+            own_count: count,
+            own_first: 0,
+            pools: vec![Pool { name: "the machine".to_owned(), free, is_card: false }],
+            pool_of: vec![0; count],
+        }
+    }
+
+    /// Drops all devices but the one with the least free memory.
+    pub fn keep_the_smallest(&mut self) {
+        self.pools.sort_by_key(|pool| pool.free);
+        self.pools.truncate(1);
+        self.devices.truncate(1);
+        (self.ranks, self.pool_of, self.own_count, self.own_first) = (vec![0], vec![0], 1, 0);
+    }
+
+    /// Returns the name of a device's memory.
+    pub fn name_of(&self, device: usize) -> &str {
+        &self.pools[self.pool_of[device]].name
+    }
+
+    /// Returns each replica's number of devices.
+    pub fn per_replica(devices: usize, replicas: usize) -> Result<usize> {
+        if devices.is_multiple_of(replicas) {
+            return Ok(devices / replicas);
+        }
+        Err(bad_input!(
+            "{replicas} replicas cannot share {} equally. Change --replicas or `pipeline.replicas`, \
+             --devices or the number of processes",
+            crate::text::counted(devices, "device")
+        ))
     }
 
     /// Returns the free bytes of this process's first device.

@@ -45,7 +45,8 @@ pub fn cores() -> usize {
 
 /// Returns the devices that a run would take in this process.
 pub fn devices_for_a_run(session: &Session) -> Result<Vec<Device>> {
-    physical_devices(session, threads(session, None), Purpose::Run)
+    let replicas = session.machine.replicas.map_or(1, |replicas| replicas.get().into());
+    physical_devices(session, threads(session, None), replicas, Purpose::Run)
 }
 
 /// Returns the threads of a CPU device. The session's number wins over the one that a run has `recorded`.
@@ -59,6 +60,7 @@ pub fn threads(session: &Session, recorded: Option<usize>) -> usize {
 pub fn physical_devices(
     Session { machine, ranks, .. }: &Session,
     threads: usize,
+    replicas: usize,
     purpose: Purpose,
 ) -> Result<Vec<Device>> {
     let (accelerator, listed) =
@@ -76,7 +78,6 @@ pub fn physical_devices(
     let on_gpus = accelerator == Accelerator::Cuda
         || listed
         || (accelerator == Accelerator::Auto && gpu_is_present());
-    let replicas = machine.replica_count();
     let count = |present: usize| match machine.devices {
         Some(Devices::Count(count)) => count,
         _ if ranks.is_alone() => (present / replicas).max(1) * replicas,

@@ -1,26 +1,30 @@
 //! Turns a config into a split that is known to fit. Every command that runs or plans starts here.
 
+mod costs_file;
+mod fit;
 mod hardware;
 mod host_memory;
 mod machine;
 mod memory;
 mod refusal;
+mod sizes;
+mod target;
 
 use std::sync::Arc;
 
 use anyhow::Result;
-use baton_runtime::{
-    Error, MeasuredCosts, Model, Options, Pipeline, Placement, Plan, Profiler, Split,
-};
+use baton_runtime::{Error, MeasuredCosts, Model, Options, Pipeline, Placement, Plan, Split};
 use baton_stages::weights::Unread;
+pub use costs_file::CostsFile;
 use hardware::Hardware;
 pub use machine::{
     cores, cpu_is_fast_in, default_threads, devices_for_a_run, free_bytes, gpu_is_present,
     usable_gpus,
 };
-pub use memory::Memory;
-use tch::Kind;
-use tracing::info;
+pub use memory::{DeviceTotal, Memory};
+pub use sizes::Size;
+pub use target::Origin;
+use target::Target;
 
 use crate::bad_input;
 use crate::job::Job;
@@ -33,12 +37,8 @@ use crate::timetable::{Timetable, drawn_columns};
 /// The time to measure a whole-batch loss grows with the square of the batch. A run can afford that.
 const MOST_LOSS_ROWS_FOR_A_PLAN: usize = 4096;
 
-/// Between physical devices, the planner assumes about the time to wake a thread. Between GPUs, it
-/// assumes about the speed of PCIe 4.
+/// Between physical devices, the planner assumes about the time to wake a thread.
 const LATENCY_SECONDS: f64 = 50e-6;
-const GPU_LINK_BYTES_PER_SECOND: f64 = 20e9;
-/// Between processes, the planner assumes about what Gloo gives on loopback, which is about 10 Gbit/s.
-const GLOO_BYTES_PER_SECOND: f64 = 1.4e9;
 
 /// This is far more than any machine has cores or GPUs, and below the usual limits on threads.
 const MAX_OWN_DEVICES: usize = 1024;
@@ -57,6 +57,7 @@ pub enum Purpose {
     Search,
 }
 
+#[derive(Clone)]
 pub struct Setup {
     pub model: Arc<Model>,
     pub options: Options,
@@ -64,13 +65,18 @@ pub struct Setup {
     pub memory: Memory,
     /// The first workload is the main one.
     pub workloads: Vec<Workload>,
-    purpose: Purpose,
+    pub origin: Origin,
+    /// It is set if the config gives no placement, so that another may be taken.
+    may_move_layers: bool,
+    /// It is set if a plan must fit the devices' memory, and not only its budgets.
+    holds_to_the_memory: bool,
     ranks: Ranks,
 }
 
 impl Setup {
     /// Places the model on the devices, and measures its layers there. Among several ranks the
-    /// leader measures and decides, so that all come to one split.
+    /// leader measures and decides, so that all come to one split. That split has no budgets until
+    /// [`Self::checked_plans`] has fitted it.
     pub fn new(
         job: &Job,
         model: Model,
@@ -85,8 +91,6 @@ impl Setup {
         let session @ Session { machine: chosen, ranks, .. } = &job.session;
         let threads =
             ranks.on_leader("the threads", || Ok(machine::threads(session, recorded_threads)))?;
-        let own_devices = machine::physical_devices(session, threads, purpose)?;
-        let replicas = chosen.replica_count();
         let place = |costs: &MeasuredCosts, physical_count: usize| match &pipeline.layers {
             Some(layers) => {
                 let groups: Vec<_> =
@@ -105,16 +109,16 @@ impl Setup {
             Ok(placement) if purpose != Purpose::Search => placement.device_count(),
             _ => physical_count,
         };
-        let hardware = Hardware::gather(ranks, &own_devices, replicas, most_used)?;
-        let (devices, physical_count) =
-            (hardware.devices.clone(), hardware.devices.len() / replicas);
-        let mut split = Split::new(estimated(physical_count)?, devices.clone());
-        let used = own_devices.len().min(split.placement.device_count() * replicas);
+        let Target { hardware, mut profiler, origin, link_bytes_per_second, has_given_cards } =
+            Target::of(job, threads, purpose, most_used)?;
+        let (replicas, own_count) = (job.replicas(), hardware.own_count);
+        let physical_count = Hardware::per_replica(hardware.devices.len(), replicas)?;
+        let mut split = Split::new(estimated(physical_count)?, hardware.devices.clone());
+        let used = own_count.min(split.placement.device_count() * replicas);
         if purpose == Purpose::Run && used > MAX_OWN_DEVICES {
             return Err(bad_input!(
-                "--devices is {}, and one process runs at most {MAX_OWN_DEVICES}, since each has \
+                "--devices is {own_count}, and one process runs at most {MAX_OWN_DEVICES}, since each has \
                  threads of its own. This machine has {}; give about that many",
-                own_devices.len(),
                 counted(cores(), "core")
             ));
         }
@@ -123,84 +127,46 @@ impl Setup {
         split.recompute = pipeline.recompute;
         split.cuda_graphs = pipeline.cuda_graphs;
         split.transfer_latency = LATENCY_SECONDS;
-        if devices[0].is_cuda() && (ranks.is_alone() || cfg!(feature = "nccl")) {
-            split.transfer_bytes_per_second = GPU_LINK_BYTES_PER_SECOND;
-        } else if !ranks.is_alone() {
-            split.transfer_bytes_per_second = GLOO_BYTES_PER_SECOND;
-        }
+        split.transfer_bytes_per_second = link_bytes_per_second;
 
-        let mut options = Options::default();
-        options.seed = job.seed;
-        let wanted = job.parsed.precision;
-        let can = machine::compute_kind(wanted, own_devices[0], pipeline.force_precision) == wanted;
-        let all_can = !ranks.gather("the precision", Ok(can))?.contains(&false);
-        options.compute = if all_can { wanted } else { Kind::Float };
-        options.tf32 = pipeline.tf32 && devices[0].is_cuda();
-        options.threads = threads;
-        options.check_finite = pipeline.check_finite;
-        options.panic_hook = session.owns_the_process();
+        let options = profiler.options.clone();
         if session.owns_the_process() {
             baton_torch_ext::device::set_kernel_threads(threads);
         }
-
         let memory = Memory::new(job, hardware, &split, &workloads, options.compute, purpose)?;
         if purpose == Purpose::Run {
             memory.check_machine(&model, &split, &[])?;
-        }
-        let mut profiler = Profiler::new(devices[0], options.clone());
-        (profiler.cache, profiler.most_bytes) =
-            (pipeline.cost_cache.clone(), memory.hardware.own_free_bytes());
-        if purpose != Purpose::Run {
+        } else {
             profiler.most_loss_rows = MOST_LOSS_ROWS_FOR_A_PLAN;
         }
         let spinner = session.spinner("measuring the layers");
         for Workload { graph, micro_batches, generate, .. } in &workloads {
             split.costs.merge(ranks.on_leader("the layers' costs", || {
                 let examples = [generate(Example::Largest)?, generate(Example::Typical(0))?];
-                Ok(profiler.measure(&model, graph, examples, *micro_batches)?)
+                profiler
+                    .measure(&model, graph, examples, *micro_batches)
+                    .map_err(|error| origin.explain(error))
             })?);
         }
         drop(spinner);
         split.placement = place(&split.costs, physical_count)?;
-        split.budgets = Some(memory.budgets(&model, &split)?);
-        Ok(Self { model, options, split, memory, workloads, purpose, ranks: ranks.clone() })
+        Ok(Self {
+            model,
+            options,
+            split,
+            memory,
+            workloads,
+            origin,
+            may_move_layers: pipeline.layers.is_none(),
+            holds_to_the_memory: purpose == Purpose::Run || has_given_cards,
+            ranks: ranks.clone(),
+        })
     }
 
     /// Sets up all the work of a run.
     pub fn of_spec(job: &Job, spec: TaskSpec, purpose: Purpose) -> Result<Self> {
         let workloads = spec.workloads()?;
         Self::new(job, spec.model, workloads, None, purpose)
-    }
-
-    /// Returns this setup's split with another placement, and with the budgets that `memory` gives it.
-    pub fn split_with(&self, placement: Placement, memory: &Memory) -> Result<Split> {
-        let mut split = self.split.clone();
-        split.placement = placement;
-        split.budgets = Some(memory.budgets(&self.model, &split)?);
-        Ok(split)
-    }
-
-    /// Makes one plan for each workload.
-    pub fn plans(&self, split: &Split) -> Result<Vec<Plan>, Error> {
-        let plan = |work: &Workload| {
-            Plan::new(&self.model, split, &work.graph, work.micro_batches, work.rows)
-        };
-        self.workloads.iter().map(plan).collect()
-    }
-
-    /// Returns the plans of this setup's own split, or a refusal that says what would fit.
-    pub fn checked_plans(&self) -> Result<Vec<Plan>> {
-        let plans = refusal::plans_or_advice(self)?;
-        if self.purpose == Purpose::Run {
-            self.memory.check_machine(&self.model, &self.split, &predicted_bytes(&plans))?;
-        }
-        let share = plans[0].recomputed_share();
-        if share > 0.0 {
-            let lift = refusal::lift_of_recomputation(self, share)?;
-            let lift = lift.map(|set| format!(". {set} lifts that")).unwrap_or_default();
-            info!("{:.0}% of the forward passes run twice, to save memory{lift}", 100.0 * share);
-        }
-        Ok(plans)
     }
 
     pub fn pipeline(&self, split: &Split) -> Result<Pipeline> {
@@ -259,6 +225,11 @@ impl Setup {
             self.split.budgets.iter().flatten().enumerate().map(entry).collect();
         pipeline.map_or(Ok(()), |pipeline| add_peaks(&self.ranks, &mut devices, pipeline))?;
         Ok(devices)
+    }
+
+    /// Returns what each physical device takes under these plans.
+    pub fn totals(&self, plans: &[Plan]) -> Result<Vec<DeviceTotal>> {
+        self.memory.totals(&self.model, &self.split, &predicted_bytes(plans))
     }
 
     /// Returns the report's view of the split, with the predicted timetable of the first workload.

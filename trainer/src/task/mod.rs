@@ -48,6 +48,13 @@ pub trait Task {
         self.weights(model, file).map(Unread::from)
     }
 
+    /// Returns the config with this many micro-batches of this many rows in the first phase, for
+    /// [`tune`](crate::tune()) to try. If the batch stays the same, so must the loss, but for rounding and
+    /// dropout. It returns `None` where that cannot be.
+    fn with_batch(&self, _micro_batches: usize, _rows: usize) -> Option<Value> {
+        None
+    }
+
     /// Shows what the model makes of the sample at this position, for people to read.
     fn example(&self, _position: usize, _: &mut Pipeline) -> Result<Option<String>> {
         Ok(None)
@@ -65,18 +72,12 @@ pub struct TaskSpec {
     pub inference: Vec<Workload>,
     /// Set it to false if a run has no validation set, and `inference` only serves a benchmark.
     pub validates: bool,
-    /// Set it to false if data that is absent now could make a run's inputs larger.
-    pub bounds_the_inputs: bool,
-    /// [`tune`](crate::tune()) also tries these configs. They cut the same batch into micro-batches of
-    /// other sizes, which must change only rounding and dropout.
-    pub recuts: Vec<Value>,
 }
 
 impl TaskSpec {
     /// Describes a task that does not validate.
     pub fn new(model: Model, phases: Vec<Phase>) -> Self {
-        let (inference, recuts) = Default::default();
-        Self { model, phases, inference, validates: true, bounds_the_inputs: true, recuts }
+        Self { model, phases, inference: Vec::new(), validates: true }
     }
 
     /// Lists an update of each phase, and then the forward runs of validation.

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use baton_runtime::Options;
 use serde_json::Value;
-use tch::Kind;
 use tracing::warn;
 
 use crate::job::Job;
@@ -47,12 +46,7 @@ pub fn settings(
             || job.parsed.keys_safe_to_change.iter().any(names_it)
     };
     flatten(&is_safe, "", &job.document, &mut settings);
-    let precision = match options.compute {
-        Kind::Half => "f16",
-        Kind::BFloat16 => "bf16",
-        _ if options.tf32 => "tf32",
-        _ => "f32",
-    };
+    let precision = crate::text::precision(options.compute, options.tf32);
     let derived: [(_, Value); 4] = [
         ("--replicas", replicas.into()),
         ("seed", job.seed.into()),

@@ -1,9 +1,9 @@
 //! Reads the blocks that describe FrozenInTime and its data.
 
+mod batch;
 mod dialect;
 mod loader;
 mod optimizer;
-mod recuts;
 #[cfg(test)]
 mod tests;
 

@@ -232,7 +232,7 @@ fn estimate(job: &Job, sets: &Sets, on_gpus: bool) -> Result<Estimate> {
     let phase = Phase::new(update, optimizer.adamw.clone(), optimizer.schedule.clone());
     let mut spec = TaskSpec::new(architecture.model()?, vec![phase]);
     spec.inference.push(scoring);
-    let setup = Setup::of_spec(job, spec, Purpose::Run)?;
+    let mut setup = Setup::of_spec(job, spec, Purpose::Run)?;
     let plans = setup.checked_plans()?;
     let [per_training, per_validation] = [0, 1].map(|index| {
         let computing = plans[index].seconds() / setup.workloads[index].samples() as f64;

@@ -1,33 +1,72 @@
 //! Shows what a split would take, with no dataset and no weights.
 
+mod curve;
+
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use baton_runtime::{Plan, Span};
 use bytesize::ByteSize;
 use serde_json::{Value, json};
+use tracing::info;
 
-use crate::job::{Job, Use};
+use crate::job::Job;
+use crate::report::{self, PlanView};
 use crate::session::Outcome;
-use crate::setup::{Purpose, Setup, predicted_bytes};
-use crate::text::{counted, percent, table};
+use crate::setup::{CostsFile, DeviceTotal, Purpose, Setup, Size, predicted_bytes};
+use crate::text::{self, counted, percent, table};
 use crate::timetable::{TEXT_COLUMNS, Timetable};
-use crate::{report, text};
 
-/// Shows a job's memory, speed and timetable, with no dataset and no weights. `html` also gets a page
-/// that draws them.
-pub fn plan(job: &Job, html: Option<&Path>) -> Result<Outcome> {
-    html.map_or(Ok(()), |file| report::check_target(file, "--html"))?;
-    let setup = Setup::of_spec(job, job.open(Use::Plan)?.spec()?, Purpose::Plan)?;
+/// Names the files that [`plan`] writes.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct PlanOptions {
+    /// This page draws the plan.
+    pub html: Option<PathBuf>,
+    /// This file gets the costs that were measured, for [`Machine::costs`](crate::Machine::costs). It is
+    /// written even if the plan does not fit.
+    pub save_costs: Option<PathBuf>,
+}
+
+/// Shows a job's memory, speed and timetable, with no dataset and no weights.
+pub fn plan(job: &Job, PlanOptions { html, save_costs }: &PlanOptions) -> Result<Outcome> {
+    html.iter().try_for_each(|file| report::check_target(file, "--html"))?;
+    save_costs.iter().try_for_each(|file| CostsFile::check_target(file))?;
+    let size = Size::of(job, Purpose::Plan)?;
+    if let Some(path) = save_costs {
+        // With these, `tune` can compare sizes of micro-batch.
+        let mut file = CostsFile::of(job, &size.setup)?;
+        size.neighbours(job, &[])?
+            .into_iter()
+            .for_each(|other| file.costs.merge(other.setup.split.costs));
+        file.write(path)?;
+        info!("Wrote {}", path.display());
+    }
+    let mut setup = size.setup;
     let plans = setup.checked_plans()?;
-    let mut outcome = describe(&setup, &plans)?;
+    setup.warn_of_limits(&plans, false)?;
+    let (mut outcome, curve) = (describe(&setup, &plans)?, curve::points(&setup)?);
     outcome.text = format!("{}: {}", text::printable(&job.name), outcome.text);
+    outcome.text.extend((curve.len() > 1).then(|| format!("\n\n{}", curve::text(&setup, &curve))));
+    outcome.json["memory_curve"] = json!(curve);
     if let Some(file) = html {
-        report::write_plan(file, &job.name, &setup.view(&plans)?)?;
+        let view = PlanView {
+            name: &job.name,
+            origin: &setup.origin,
+            totals: &setup.totals(&plans)?,
+            curve: &curve,
+        };
+        report::write_plan(file, &view, &setup.view(&plans)?)?;
         outcome.text += &format!("\nWrote {}", file.display());
     }
     Ok(outcome)
+}
+
+/// Returns the share of an update in which the devices are idle, on average.
+pub fn idle_share(plan: &Plan) -> f64 {
+    let shares = plan.idle_shares();
+    shares.iter().sum::<f64>() / shares.len() as f64
 }
 
 pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
@@ -75,13 +114,18 @@ pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
         row.extend([runs(&layers, &groups), runs(&recomputed, &groups)]);
         rows.push(row);
     }
-    let samples = work.samples();
-    let idle_share = idle_shares.iter().sum::<f64>() / idle_shares.len() as f64;
+    let (samples, idle_share, totals) = (work.samples(), idle_share(plan), setup.totals(plans)?);
+    let heads =
+        ["physical", "parameters", "optimizer", "temporary", "total", "limit"].map(String::from);
+    let total_rows =
+        Vec::from_iter([heads.to_vec()].into_iter().chain(totals.iter().map(DeviceTotal::cells)));
     let text = format!(
-        "{}\n\n{}\n\n{}\n\nAn update of {} takes {}: {:.1} samples a second, with the devices idle for {} of the time.\n\
+        "{}\n{}\n\n{}\n\n{}\n\n{}\n\nAn update of {} takes {}: {:.1} samples a second, with the devices idle for {} of the time.\n\
          The loader holds up to {} of inputs besides.",
         setup.describe(),
+        setup.origin,
         table(&rows, 8),
+        table(&total_rows, heads.len()),
         Timetable::of_plan(plan, &timeline, TEXT_COLUMNS),
         counted(samples, "sample"),
         text::seconds(plan.seconds()),
@@ -91,6 +135,10 @@ pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
     );
     let json = json!({
         "devices": Value::from(devices),
+        "physical_devices": totals,
+        "replicas": setup.split.replicas,
+        "micro_batch": work.rows,
+        "costs": setup.origin.word(),
         "update_seconds": plan.seconds(),
         "samples_per_second": samples as f64 / plan.seconds(),
         "idle_share": idle_share,
