@@ -66,6 +66,13 @@ class Baton:
         return {} if self.deterministic else {"BATON_DETERMINISTIC": "0"}
 
     def command(self, program: Path, workload: Workload, updates: int) -> list[str]:
+        inference = ["--inference"] * (self.task is Task.INFERENCE)
+        return [str(program), "bench", *self.arguments(workload), f"--updates={updates}", *inference]
+
+    def estimate_command(self, program: Path, workload: Workload, gpu: str) -> list[str]:
+        return [str(program), "plan", *self.arguments(workload), f"--gpu={gpu}"]
+
+    def arguments(self, workload: Workload) -> list[str]:
         published = "micro_batch" if self.rows == PUBLISHED_ROWS else PUBLISHED_ROWS
         settings = {
             "arch.precision": "bf16" if workload.accelerator == "cuda" else '"32.32"',
@@ -77,11 +84,10 @@ class Baton:
             "pipeline.cuda_graphs": json.dumps(self.graphs),
         }
         return [
-            *(str(program), "bench", str(workload.config), "--json", f"--updates={updates}"),
+            *(str(workload.config), "--json"),
             *(f"--accelerator={workload.accelerator}", "--devices=1"),
             f"--caption-tokens={CAPTION_TOKENS[0]}..{CAPTION_TOKENS[-1]}",
             *(f"--set={key}={value}" for key, value in settings.items()),
-            *["--inference"] * (self.task is Task.INFERENCE),
         ]
 
 

@@ -6,6 +6,7 @@
 
 mod bad_input;
 mod bert;
+mod cards;
 mod check;
 mod diffusion;
 mod dry_gpus;
@@ -37,3 +38,4 @@ mod support;
 mod tools;
 mod torch_files;
 mod trainer;
+mod tuning;

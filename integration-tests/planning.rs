@@ -1,15 +1,10 @@
-//! Tests `plan`, `tune`, `bench` and `budget`.
+//! Tests `plan`, `bench` and `budget`.
 
 use std::fs;
 
 use serde_json::json;
 
-use crate::memory::check_devices;
-use crate::support::{CLIPS, Scratch, clip_table, column, fixture};
-
-const LOPSIDED: &str = "--set pipeline.num_devices=2 --set pipeline.pipelined_layers.txt_transformer=0 \
-    --set pipeline.pipelined_layers.txt_proj=1 --set pipeline.pipelined_layers.vid_patch_embed=0 \
-    --set pipeline.pipelined_layers.vid_blocks=0 --set pipeline.pipelined_layers.vid_proj=0";
+use crate::support::{Scratch, column, fixture};
 
 #[test]
 fn a_plan_needs_no_dataset_no_weights_and_no_tokenizer() {
@@ -45,56 +40,6 @@ fn a_plan_may_have_more_devices_and_memory_than_the_machine() {
     assert_eq!((devices.len(), &devices[63]["physical"]), (64, &63.into()));
     let parameter_bytes = column(devices, "/parameter_bytes").iter().sum::<f64>();
     assert!(parameter_bytes > 30e9 && bytes < 1 << 30, "{bytes}");
-}
-
-#[test]
-fn tuning_writes_a_faster_config_that_trains_to_the_same_bits() {
-    let scratch = Scratch::new();
-    let original = format!(
-        "TINY {LOPSIDED} --set loss.args.negatives=micro_batch --set pipeline.training.gradientAccumulation=8"
-    );
-    let tuned = scratch
-        .json(&format!("tune {original} --devices 2 --device-memory 16MiB --out tuned.json"));
-    assert!(tuned["speed_up"].as_f64().unwrap() > 1.0, "{tuned}");
-    let plan = scratch.json("plan tuned.json --devices 2");
-    assert_eq!(plan["update_seconds"], tuned["after"]["update_seconds"]);
-
-    let config = scratch.document("tuned.json");
-    assert_eq!(config["data_loader"]["training"]["batch_size"], 4);
-    assert_eq!(config["pipeline"]["device_memory"], "16MiB");
-    assert!(config["pipeline"]["available_memory_proportion"]["1"].as_f64().unwrap() < 0.5);
-    check_devices(&scratch.json("train tuned.json --out tuned --devices 2"));
-    scratch.json(&format!("train {original} --out original"));
-    assert!(scratch.export("tuned") == scratch.export("original"));
-}
-
-#[test]
-fn tuning_keeps_the_dialect_and_the_batch_and_can_measure() {
-    let scratch = Scratch::new();
-    let published = fs::read_to_string(fixture("tiny.json")).unwrap();
-    let for_ipus =
-        published.replace("\"pipeline\"", "\"IPU_options\"").replace("num_devices", "num_IPUs");
-    scratch.write("ipu.json", for_ipus);
-    scratch.json("tune ipu.json --set loss.args.negatives=micro_batch --devices 2 --device-memory 16MiB --out roomy.json");
-    let config = scratch.document("roomy.json");
-    assert!(config["IPU_options"]["available_memory_proportion"]["IPU1"].is_number());
-    assert!(config["IPU_options"]["num_IPUs"].is_number() && config["pipeline"].is_null());
-
-    // Micro-batches of twelve do not fit, so it has to find smaller ones.
-    let one_large =
-        "--set data_loader.training.batch_size=12 --set pipeline.training.gradientAccumulation=1";
-    let tuned = scratch.json(&format!(
-        "tune ipu.json {one_large} --devices 2 --device-memory 900KiB --measure --out tuned.json"
-    ));
-    assert!(tuned["before"].is_null(), "{tuned}");
-    assert!(tuned["measured_update_seconds"].as_f64().unwrap() > 0.0, "{tuned}");
-
-    let config = scratch.document("tuned.json");
-    let (block, rows) =
-        (&config["IPU_options"], config["data_loader"]["training"]["batch_size"].as_u64().unwrap());
-    assert!(rows < 12 && rows * block["training"]["gradientAccumulation"].as_u64().unwrap() == 12);
-    let too_small = "tune ipu.json --devices 2 --device-memory 100KiB --out none.json";
-    scratch.fails(too_small, 2, &["no placement", "--device-memory"]);
 }
 
 #[test]
@@ -164,25 +109,4 @@ fn budget_takes_samples_and_throughput_from_a_config_or_a_run() {
     let ratio =
         of_run["throughput"].as_f64().unwrap() / trained["samples_per_second"].as_f64().unwrap();
     assert!((ratio - 1.0).abs() < 1e-9);
-}
-
-#[test]
-fn tuned_proportions_leave_room_for_every_validation_caption() {
-    let scratch = Scratch::new();
-    scratch.link("clips/test", &CLIPS.join("test"));
-    let manifest = clip_table("test.csv");
-    let rows =
-        manifest.lines().skip(1).flat_map(|row| (0..20).map(move |copy| format!("{row} {copy}\n")));
-    scratch.write("clips/test.csv", format!("path,caption\n{}", rows.collect::<String>()));
-    let many = "--set data_loader.inference.data_dir=clips";
-    scratch
-        .json(&format!("tune TINY {many} --devices 2 --device-memory 16MiB --out new/tuned.json"));
-    check_devices(&scratch.json("train new/tuned.json --max-updates 1"));
-}
-
-#[test]
-fn tuning_keeps_a_split_that_it_cannot_beat() {
-    let scratch = Scratch::new();
-    scratch.json("tune TINY --set loss.args.negatives=micro_batch --devices 1 --device-memory 900KiB --out tuned.json");
-    assert_eq!(scratch.document("tuned.json")["pipeline"]["num_devices"], 4);
 }

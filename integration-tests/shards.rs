@@ -25,7 +25,8 @@ pub fn tensor_bytes(checkpoint: &Path, set: &str) -> Vec<u8> {
         let read = |run: &Value| {
             let [rank, ranks] = [&run[0], &index["ranks"]].map(|number| number.as_u64().unwrap());
             let file = checkpoint.join(format!("{set}-{rank:05}-of-{ranks:05}.safetensors"));
-            TensorFile::open(&file).unwrap().read(name).unwrap().view([run[1].as_i64().unwrap()])
+            let mut tensors = Tensor::read_safetensors(file).unwrap().into_iter();
+            tensors.find(|(stored, _)| stored == name).unwrap().1.view([run[1].as_i64().unwrap()])
         };
         let runs = Vec::from_iter(place["runs"].as_array().unwrap().iter().map(read));
         let shape: Vec<i64> = serde_json::from_value(place["shape"].clone()).unwrap();
@@ -83,7 +84,10 @@ fn ranks_save_shards_unless_told_not_to_and_every_command_reads_them() {
     assert!(scratch.export("next") == exported);
 
     let shard = format!("{sharded}/weights-00001-of-00004.safetensors");
-    scratch.fails(&format!("export {shard} --out part"), 2, &["one rank's shard", "its folder"]);
+    scratch.write("lone.safetensors", scratch.read(&shard));
+    for file in [&shard, "lone.safetensors"] {
+        scratch.fails(&format!("export {file} --out part"), 2, &["one rank's shard", "its folder"]);
+    }
     fs::rename(scratch.path(&sharded), scratch.path("copy")).unwrap();
     scratch.fails("export alone --out copy/more", 2, &["among a run's checkpoints"]);
 }

@@ -91,7 +91,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int size, ncclUniqueId id, 
   if (error) return cudaGetLastError(), fail(ncclUnhandledCudaError, "Cuda failure 2 'out of memory'");
   count("communicators");
   if (config && config->maxCTAs > 0) count("communicators with maxCTAs");
-  for (const char* name : {"NCCL_LAUNCH_ORDER_IMPLICIT", "NCCL_SOCKET_IFNAME"}) {
+  for (const char* name : {"NCCL_LAUNCH_ORDER_IMPLICIT", "NCCL_SOCKET_IFNAME", "TORCH_NCCL_ASYNC_ERROR_HANDLING"}) {
     if (getenv(name)) count("communicators with " + (name + ("=" + std::string(getenv(name)))));
   }
   log(*comm, "init", -1, 0);

@@ -1,6 +1,7 @@
 //! Tests the CUDA path, on the GPUs of `integration-tests/dry-gpu`, which count and compute nothing.
 
 mod counts;
+mod estimates;
 mod failures;
 mod full_size;
 mod nccl;

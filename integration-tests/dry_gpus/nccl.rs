@@ -97,6 +97,8 @@ fn an_error_of_nccl_keeps_its_cause_and_its_rank_and_the_ranks_save() {
                 machine.succeeds(&format!("{train} --max-updates 1 --out one"));
             let transfers = logs.0[0].len() as u64;
             let machine = machine.with("DRY_GPU_STUCK_TRANSFER", transfers).with(fault, 1);
+            // torchrun sets this, under which libtorch would end a rank in the middle of a slow save.
+            let machine = machine.with("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1);
             let (Finished { status, stderr, .. }, counts) =
                 machine.run(&format!("{train} --out run"));
             let [error] = errors(&stderr)[..] else { panic!("{stderr}") };
@@ -108,7 +110,9 @@ fn an_error_of_nccl_keeps_its_cause_and_its_rank_and_the_ranks_save() {
                 status == Some(1) && stderr.contains("The updates so far are kept in"),
                 "{stderr}"
             );
-            assert_eq!(counts.of("communicators aborted"), counts.of("communicators"));
+            for row in ["aborted", "with TORCH_NCCL_ASYNC_ERROR_HANDLING=0"] {
+                assert_eq!(counts.of(&format!("communicators {row}")), counts.of("communicators"));
+            }
         }
     }
 }

@@ -113,7 +113,13 @@ const char* baton_backend_all_to_all(Backend* backend, const at::Tensor* from, c
       std::vector<int64_t> equal_parts;
       c10d::AllToAllOptions options;
       options.timeout = kNever;
-      return backend->inner->alltoall_base(output, tensors[0], equal_parts, equal_parts, options);
+      try {
+        return backend->inner->alltoall_base(output, tensors[0], equal_parts, equal_parts, options);
+      } catch (const std::runtime_error&) {
+        // Here alone, libtorch gives only the kind of NCCL's error.
+        if (backend->last_error) throw std::runtime_error(backend->last_error());
+        throw;
+      }
     });
   });
 }

@@ -76,7 +76,7 @@ impl Store {
         listener: Option<TcpListener>,
         timeout: Duration,
     ) -> Result<Self, TchError> {
-        raise_file_limit();
+        crate::files::raise_open_limit();
         let (host, mut store) = (CString::new(host)?, ptr::null_mut());
         let listener = listener.map_or(-1, IntoRawFd::into_raw_fd);
         let milliseconds = timeout.as_millis() as i64;
@@ -215,37 +215,24 @@ impl Drop for Backend {
 
 /// Sets what NCCL and libtorch read from the environment, in a build with NCCL. Call it before the first
 /// backend, while no other thread reads the environment from C. What the user has set stays, but for
-/// the interface of a group that is `on_loopback`.
+/// the handling of errors, and the interface of a group that is `on_loopback`.
 pub fn prepare_nccl(on_loopback: bool) {
     let defaults = [
         // A GPU has several communicators at work, whose kernels must start in the host's order.
         ("NCCL_LAUNCH_ORDER_IMPLICIT", "1"),
         // With deterministic kernels, libtorch would set this itself, on a thread in mid-run.
         ("NCCL_ALGO", "^NVLS"),
-        // libtorch would end the process at an error, before the ranks could save.
-        ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"),
     ];
     let unset = defaults.into_iter().filter(|(name, _)| std::env::var_os(name).is_none());
+    // libtorch would end the process at an error, before the ranks could save. torchrun asks for that.
+    let error_handling = Some(("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0"));
     // NCCL prefers any other interface to loopback.
-    let interface = ("NCCL_SOCKET_IFNAME", "lo");
-    let interface = Some(interface).filter(|(name, value)| {
-        on_loopback && std::env::var_os(name).is_none_or(|known| known != *value)
-    });
-    for (name, value) in unset.chain(interface).filter(|_| HAS_NCCL) {
+    let interface = on_loopback.then_some(("NCCL_SOCKET_IFNAME", "lo"));
+    let differs =
+        |(name, value): &(&str, &str)| std::env::var_os(name).is_none_or(|it| it != *value);
+    let fixed = [error_handling, interface].into_iter().flatten().filter(differs);
+    for (name, value) in unset.chain(fixed).filter(|_| HAS_NCCL) {
         // SAFETY: Rust's own readers take a lock, and the caller answers for those in C.
         unsafe { std::env::set_var(name, value) };
-    }
-}
-
-/// Raises the limit on open files. Each backend keeps a connection to the store, and the usual soft
-/// limit of 1,024 is reached with a few dozen ranks.
-pub fn raise_file_limit() {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: both calls take a pointer to one live `rlimit`.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
-            limit.rlim_cur = limit.rlim_max;
-            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-        }
     }
 }

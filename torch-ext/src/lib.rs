@@ -8,6 +8,7 @@ pub mod autograd;
 pub mod c10d;
 pub mod device;
 mod ffi;
+pub mod files;
 pub mod graph;
 pub mod imitation;
 pub mod kernels;

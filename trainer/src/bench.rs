@@ -37,7 +37,8 @@ pub fn bench(job: &Job, inference: bool, updates: NonZeroU16) -> Result<Outcome>
         row.extend(sizes.map(|bytes| ByteSize(bytes).to_string()));
         rows.push(row);
     }
-    let samples = work.samples();
+    // Every generated micro-batch is full.
+    let samples = work.micro_batches * work.rows;
     let text = format!(
         "{}\n{:.2} samples a second: {} for {} (the median of {updates}; predicted {})",
         table(&rows, 4),

@@ -10,6 +10,7 @@ from functools import partial
 from gpu_runs import BATCH, PUBLISHED_ROWS, Baton, Peer, Task
 
 from . import configs
+from .estimates import beside_measured
 from .machine import Kind, Machine
 from .results import Outcome
 from .runner import Section, Step
@@ -116,6 +117,7 @@ def eager_steps(_: Machine) -> dict[str, Step]:
         **compare("against eager at 15 x 14", BATON_PUBLISHED, EAGER_PUBLISHED, TIMES_EAGER),
         **compare("against eager, each at its best", BATON_ANY, EAGER_ANY, TIMES_EAGER_AT_BEST),
         f"at its best, at least {SHARE_OF_CEILING:.0%} of the bf16 ceiling": share_of_ceiling,
+        **{f"the estimate of {case}": partial(beside_measured, case=case) for case in BATON_ANY},
         "deterministic kernels at 15 x 14": partial(cost_of_determinism, cases=BATON_PUBLISHED),
         "deterministic kernels at the best": partial(cost_of_determinism, cases=BATON_ANY),
         **compare("against GradCache at 15 x 14", baton([small], whole), [Peer(small, whole)]),

@@ -45,7 +45,8 @@ impl PhaseConfig {
             }
         };
         let input_bytes = INPUT_BYTES_PER_TOKEN * (rows * self.length) as u64;
-        Workload::new(&graph, [micro_batches, rows], input_bytes, generate)
+        let work = Workload::new(&graph, [micro_batches, rows], input_bytes, generate);
+        if trains { work.of_at_most(self.engine.batch) } else { work }
     }
 
     pub fn micro_batches(&self, samples: &[Sequence]) -> Result<Vec<Batch>> {

@@ -125,11 +125,8 @@ impl Task for BertTask<'_> {
         Ok(spec)
     }
 
-    fn with_batch(&self, micro_batches: usize, rows: usize) -> Option<serde_json::Value> {
+    fn with_batch(&self, samples: usize, rows: usize) -> Option<serde_json::Value> {
         let (first, mut document) = (&self.bert.phases[0], self.job.document.clone());
-        let (batch, own_rows) = (first.engine.batch, first.engine.rows);
-        let is_same_batch = micro_batches * rows == batch.next_multiple_of(own_rows);
-        let batch = if is_same_batch { batch } else { micro_batches * rows };
         // The phase gets a block of its own, so that the others stay as they are.
         let shared = document.get(deepspeed::BLOCK).cloned().unwrap_or_default();
         let phase = document["mixed_seq_training"].get_mut(first.length.to_string())?;
@@ -138,7 +135,7 @@ impl Task for BertTask<'_> {
             *block = shared;
         }
         remove_key(block, "gradient_accumulation_steps");
-        block["train_batch_size"] = batch.div_ceil(self.job.pipeline.micro_batches).into();
+        block["train_batch_size"] = samples.div_ceil(self.job.pipeline.micro_batches).into();
         block["train_micro_batch_size_per_gpu"] = rows.into();
         Some(document)
     }

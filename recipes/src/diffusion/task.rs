@@ -5,10 +5,8 @@
 use std::sync::Once;
 
 use anyhow::{Context, Result};
-use baton_runtime::{Model, Optimizer, Pipeline, TensorFile};
+use baton_runtime::{Optimizer, Pipeline};
 use baton_stages::diffusion::{PREDICT, ScalingBaseline, loss_terms};
-use baton_stages::weights::{self, Unread};
-use baton_trainer::error::OrBadInput;
 use baton_trainer::fingerprints::TRAINING_SET;
 use baton_trainer::text::{counted, printable};
 use baton_trainer::{
@@ -84,12 +82,8 @@ impl Task for DiffusionTask<'_> {
         Ok(spec)
     }
 
-    fn with_batch(&self, micro_batches: usize, rows: usize) -> Option<serde_json::Value> {
-        Some(self.diffusion.with_batch(self.job, micro_batches, rows))
-    }
-
-    fn find_weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Unread> {
-        file.map_or(Ok(Unread::default()), |file| weights::find_exactly(model, file).or_bad_input())
+    fn with_batch(&self, samples: usize, rows: usize) -> Option<serde_json::Value> {
+        self.diffusion.with_batch(self.job, samples, rows)
     }
 
     fn data(&self) -> Result<DataSummary> {

@@ -4,7 +4,6 @@ use anyhow::Result;
 use baton_runtime::Pipeline;
 use baton_stages::diffusion::{PREDICT, TRAIN};
 use baton_stages::weights;
-use baton_trainer::config::remove_key;
 use baton_trainer::error::OrBadInput;
 use baton_trainer::setup::scatter;
 use baton_trainer::trained::{Trained, on_devices};
@@ -16,18 +15,16 @@ use super::config::DiffusionConfig;
 use super::network::values;
 
 impl DiffusionConfig {
-    /// Returns the config with that many micro-batches, of which the last ones may have a row less.
-    pub fn with_batch(&self, job: &Job, micro_batches: usize, rows: usize) -> Value {
-        let mut document = job.document.clone();
+    /// Returns the config with that batch, if its even cut gives micro-batches of up to `rows`.
+    pub fn with_batch(&self, job: &Job, samples: usize, rows: usize) -> Option<Value> {
+        let (micro_batches, mut document) = (samples.div_ceil(rows), job.document.clone());
         job.pipeline.write_micro_batches(&mut document, 1);
         let section = &mut document[self.section];
         let mesh = &mut section["dist_manager"]["mesh_shape"];
         let depth = mesh[1].as_u64().or(job.pipeline.device_count.map(|count| count as u64));
         *mesh = json!([micro_batches, depth.unwrap_or(1), 1]);
-        if micro_batches * rows != job.pipeline.micro_batches * self.rows(job) {
-            section["data_loader"]["batch_size"] = (micro_batches * rows).into();
-        }
-        document
+        section["data_loader"]["batch_size"] = samples.into();
+        (samples.div_ceil(micro_batches) == rows).then_some(document)
     }
 
     pub fn loader_key(&self, key: &str) -> String {
@@ -41,6 +38,7 @@ impl DiffusionConfig {
 
     pub fn update(&self, job: &Job) -> Workload {
         self.workload(TRAIN, job.pipeline.micro_batches, self.rows(job), job)
+            .of_at_most(self.loader.batch_size)
     }
 
     /// Describes the micro-batches of one scoring call, for a set of this many `examples`.

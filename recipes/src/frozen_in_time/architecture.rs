@@ -65,7 +65,10 @@ impl<'a> Architecture<'a> {
     /// Describes one update, of no more than `samples`.
     pub fn training(&self, tokens: &Tokens, samples: usize) -> Result<Workload> {
         let counts = [self.job.pipeline.micro_batches, samples, 1];
-        self.workload(frozen_in_time::TRAIN, &self.settings.training, counts, tokens)
+        let loader = &self.settings.training;
+        Ok(self
+            .workload(frozen_in_time::TRAIN, loader, counts, tokens)?
+            .of_at_most(loader.update_samples))
     }
 
     /// Describes one call's micro-batches, of no more than `samples`. Without an inference loader,

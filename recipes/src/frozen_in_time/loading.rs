@@ -21,6 +21,7 @@ pub struct Batches {
     /// This is the usual length of a caption.
     pub mean_tokens: usize,
     pub batch_size: usize,
+    update_samples: usize,
     pub clip_shape: ClipShape,
     pub transform: Transform,
     ranks: Ranks,
@@ -68,6 +69,7 @@ impl Batches {
             ranks: job.session.ranks.clone(),
             mean_tokens: 1,
             batch_size: config.batch_size,
+            update_samples: config.update_samples,
             clip_shape: ClipShape::new(config.frames, config.transform.input_res),
             transform: config.transform.clone(),
             // A sample with windows may fill many micro-batches by itself.
@@ -103,8 +105,9 @@ impl Batches {
         // With windows, only decoding tells which micro-batches a clip falls in.
         let reads = if self.has_windows { vec![reads.contains(&true)] } else { reads.to_vec() };
         let (first, batch_size) = (positions.start, self.batch_size);
+        let in_update = self.update_samples.min(batch_size * micro_batches);
         let decodes =
-            move |position| reads[(position - first) / batch_size % micro_batches % reads.len()];
+            move |position| reads[(position - first) % in_update / batch_size % reads.len()];
         let ahead = (batch_size * micro_batches).min(self.most_ahead);
         let window_values = self.clip_shape.values();
         Feed::new(&self.ranks, &self.loader, epoch, positions, decodes, ahead, window_values)
@@ -121,12 +124,13 @@ impl Batches {
         let (batch_size, most_rows, shape) = (self.batch_size, self.most_rows(), self.clip_shape);
         // A micro-batch that is left out whole would shift the later ones to other replicas.
         let reads = if self.replaces { reads } else { &[reads.contains(&true)] };
-        let mut feed = self.feed(epoch, positions, micro_batches, reads);
+        let (mut feed, update_samples) =
+            (self.feed(epoch, positions, micro_batches, reads), self.update_samples);
         let mut next_update = move || -> Result<Option<Inputs>> {
             let mut inputs = Inputs::default();
             for _ in 0..micro_batches {
                 let (mut clips, mut captions) = (Clips::new(shape, most_rows), Vec::new());
-                for _ in 0..batch_size {
+                for _ in 0..batch_size.min(update_samples - inputs.positions) {
                     let Some(fed) = feed.next()? else { break };
                     inputs.positions += 1;
                     inputs.skipped.extend(fed.skipped);

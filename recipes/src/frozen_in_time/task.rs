@@ -150,8 +150,8 @@ impl Task for RetrievalTask<'_> {
         Ok(spec)
     }
 
-    fn with_batch(&self, micro_batches: usize, rows: usize) -> Option<serde_json::Value> {
-        self.settings.with_batch(self.job, micro_batches, rows)
+    fn with_batch(&self, samples: usize, rows: usize) -> Option<serde_json::Value> {
+        self.settings.with_batch(self.job, samples, rows)
     }
 
     fn find_weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Unread> {

@@ -4,12 +4,10 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use baton_data::{Split, storage};
-use baton_runtime::{Model, Pipeline, TensorFile};
+use baton_runtime::Pipeline;
 use baton_stages::bleu::{Bleu, merge_pieces};
 use baton_stages::gnmt::{self, Pair};
-use baton_stages::weights::{self, Unread};
 use baton_trainer::config::remove_key;
-use baton_trainer::error::OrBadInput;
 use baton_trainer::fingerprints::TRAINING_SET;
 use baton_trainer::text::{count, counted, printable};
 use baton_trainer::{
@@ -182,16 +180,12 @@ impl Task for GnmtTask<'_> {
         Ok(spec)
     }
 
-    fn with_batch(&self, micro_batches: usize, rows: usize) -> Option<serde_json::Value> {
+    fn with_batch(&self, samples: usize, rows: usize) -> Option<serde_json::Value> {
         let mut document = self.job.document.clone();
         remove_key(&mut document, "num_gpus");
-        self.job.pipeline.write_micro_batches(&mut document, micro_batches);
+        self.job.pipeline.write_micro_batches(&mut document, samples / rows);
         document["train_params"]["batch_size_per_gpu"] = rows.into();
-        Some(document)
-    }
-
-    fn find_weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Unread> {
-        file.map_or(Ok(Unread::default()), |file| weights::find_exactly(model, file).or_bad_input())
+        samples.is_multiple_of(rows).then_some(document)
     }
 
     fn data(&self) -> Result<DataSummary> {

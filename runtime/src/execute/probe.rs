@@ -31,6 +31,9 @@ const TIME_PER_LAYER: Duration = Duration::from_millis(1500);
 const TIME_FOR_A_WHOLE_BATCH: Duration = Duration::from_millis(200);
 const MOST_TIMED_ROUNDS: usize = 12;
 
+/// An estimate adds one part in this many to a pass's bytes, for what CUDA's kernels take for themselves.
+const UNSEEN_PART: u64 = 32;
+
 /// Writing this much empties the caches that a core has to itself.
 const CORE_CACHE_BYTES: usize = 2 << 20;
 
@@ -185,7 +188,8 @@ impl Probe {
         let (started, mut rounds) = (Instant::now(), Vec::new());
         let is_barrier = self.job.plan.layout.graph.barrier() == Some(node);
         let time = if is_barrier { TIME_FOR_A_WHOLE_BATCH } else { TIME_PER_LAYER };
-        let most_rounds = if self.sheet.is_some() { 1 } else { MOST_TIMED_ROUNDS };
+        let is_estimated = self.sheet.is_some();
+        let most_rounds = if is_estimated { 1 } else { MOST_TIMED_ROUNDS };
         while rounds.is_empty() || (rounds.len() < most_rounds && started.elapsed() < time) {
             rounds.push(self.round(node, inputs)?.0);
         }
@@ -194,7 +198,8 @@ impl Probe {
         // The first round overwrites the gradients, and the others add to them.
         rounds.push(first);
         let most = |pass: usize, bytes: fn(&Reading) -> u64| {
-            rounds.iter().map(|round| bytes(&round[pass])).max().unwrap_or(0)
+            let bytes = rounds.iter().map(|round| bytes(&round[pass])).max().unwrap_or(0);
+            if is_estimated { bytes + bytes / UNSEEN_PART } else { bytes }
         };
         let scratch = |pass| most(pass, |reading| reading.peak - reading.before);
         let cost = LayerCost {

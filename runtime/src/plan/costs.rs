@@ -16,6 +16,30 @@ pub struct Costs<'a> {
 }
 
 impl Costs<'_> {
+    /// Charges this many seconds to the passes at both ends of each message between physical devices,
+    /// and to the step for each of the replicas' collectives.
+    pub fn add_overhead(&mut self, seconds: f64) {
+        let Layout { graph, nodes, replicas, .. } = self.layout;
+        for edge in 0..graph.edges.len() {
+            let ends = [graph.producer(edge), graph.edges[edge].consumer];
+            for end in
+                ends.into_iter().filter(|_| nodes[ends[0]].physical != nodes[ends[1]].physical)
+            {
+                self.of_node[end].forward += seconds;
+                self.of_node[end].input_backward += seconds;
+            }
+        }
+        for (cost, _) in self
+            .of_node
+            .iter_mut()
+            .zip(nodes)
+            .filter(|(_, it)| it.own_bucket.is_some() && *replicas > 1)
+        {
+            // A replica takes only its share of a step.
+            cost.step += 2.0 * seconds * *replicas as f64;
+        }
+    }
+
     pub fn duration(&self, device: usize, action: Action) -> Nanoseconds {
         let Some(node) = action.node() else {
             if action != Action::Step {

@@ -2,8 +2,8 @@
 //!
 //! `layout` gives the dataflow and `buckets` that of parameters, `stages` groups the layers,
 //! `retention` says what they keep, `order` puts their work in order under a `policy`, `transfers` adds
-//! the sends, receives and collectives, `simulate` checks and measures the result, and `search` keeps the best one.
-//! `tune` does all that for many placements. `graph_room` adds the memory of CUDA graphs.
+//! the sends, receives and collectives, `simulate` checks and measures the result, and `search` keeps the
+//! best one. `tune` does all that for many placements. `graph_room` adds the memory of CUDA graphs.
 
 mod action;
 mod buckets;
@@ -72,6 +72,9 @@ pub struct Split {
     pub costs: MeasuredCosts,
     /// The planner assumes that any message between physical devices takes this many seconds.
     pub transfer_latency: f64,
+    /// The planner assumes that each end of such a message, and of a collective, keeps its device from
+    /// computing for this many seconds.
+    pub transfer_overhead: f64,
     /// This is the speed that the planner assumes between physical devices. By default it is infinite.
     pub transfer_bytes_per_second: f64,
     /// A device may send this many messages to another before that one expects them. With 0, every send
@@ -112,6 +115,7 @@ impl Split {
             budgets: None,
             costs: MeasuredCosts::default(),
             transfer_latency: 0.0,
+            transfer_overhead: 0.0,
             transfer_bytes_per_second: f64::INFINITY,
             queue_depth: 16,
             cuda_graphs: false,
@@ -191,12 +195,14 @@ impl Split {
                 "the transfer speed must be positive, not {speed}"
             )));
         }
-        Ok(Costs {
+        let mut costs = Costs {
             layout,
             of_node: self.costs.of_nodes(model, &layout.graph, layout.micro_batches, rows)?,
             transfer_latency: self.transfer_latency,
             transfer_bytes_per_second: speed,
-        })
+        };
+        costs.add_overhead(self.transfer_overhead);
+        Ok(costs)
     }
 
     pub(crate) fn counts_launches(&self) -> bool {

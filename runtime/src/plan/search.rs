@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::Recompute;
-use super::action::Action;
+use super::action::{Action, Retain};
 use super::costs::{Costs, Nanoseconds};
 use super::layout::Layout;
 use super::order::order;
@@ -21,9 +21,11 @@ const ATTEMPTS: usize = 8;
 /// tries only the likeliest ways, and takes the first that fits.
 const MOST_PASSES_TO_SEARCH: usize = 20_000;
 const HASTY_ATTEMPTS: usize = 3;
-/// Plans that differ in length by less than one part in this many count as equally fast. Measured
-/// costs are no better than that.
-const RESOLUTION: Nanoseconds = 100;
+/// Plans that differ in length by less than this share count as equally fast. Measured costs are no
+/// better than that.
+const RESOLUTION: f64 = 0.01;
+/// A policy that fills idle time has to save this share of the time to take twice the memory.
+const GAIN_FOR_TWICE_THE_MEMORY: f64 = 0.04;
 
 #[derive(Clone)]
 pub struct Candidate {
@@ -49,8 +51,10 @@ pub fn search(
     let mut best: Option<Candidate> = None;
     let fits =
         |best: &Option<Candidate>| best.as_ref().is_some_and(|best| search.shortfall(best).1 == 0);
+    let (last, others) = search.strategies(recompute).split_last().expect("there is always one");
+    let strategies =
+        &Vec::from_iter(others.iter().filter(|&&it| search.may_fit(it)).chain([last]).copied())[..];
     for policy in if hasty { vec![schedule.likeliest_policy()] } else { schedule.policies() } {
-        let strategies = search.strategies(recompute);
         let first = search.attempt(policy, strategies[0], &unlimited)?;
         // The first strategy does the least work: if it fits unhindered, no other is faster.
         let tried = if search.shortfall(&first).1 == 0 { &strategies[..1] } else { strategies };
@@ -129,6 +133,25 @@ impl Search<'_> {
         }
     }
 
+    /// Returns false if what the strategy must hold at a whole-batch loss is over a budget by itself.
+    fn may_fit(&self, strategy: Strategy) -> bool {
+        let layout = self.costs.layout;
+        let retain = match strategy {
+            _ if layout.graph.barrier().is_none() => return true,
+            Strategy::ReplayAsNeeded | Strategy::ReplayAll => return true,
+            Strategy::KeepAll => Retain::Activations,
+            _ => Retain::Inputs,
+        };
+        let mut held = vec![0; self.budgets.len()];
+        for (node, placed) in layout.nodes.iter().enumerate() {
+            if placed.backward && layout.graph.barrier() != Some(node) {
+                held[placed.logical] +=
+                    layout.turns() as u64 * self.costs.retained_bytes(node, retain);
+            }
+        }
+        held.iter().zip(self.budgets).all(|(held, budget)| held <= budget)
+    }
+
     /// Fits a candidate to the budgets. The scheduler counts only what stages hold between tasks, and
     /// the simulator adds scratch and messages. So each device's room is lowered by what it overshot,
     /// until the plan fits.
@@ -177,14 +200,16 @@ impl Search<'_> {
     }
 
     /// Returns whether `one` is better than `other`. A policy that fills idle time does not get more
-    /// memory for a gain too small to measure.
+    /// memory for a small gain.
     fn beats(&self, policy: Policy, one: &Candidate, other: &Candidate) -> bool {
         let (rank, other_rank) = (self.rank(one), self.rank(other));
-        let bytes = |candidate: &Candidate| candidate.simulation.peak_bytes.iter().sum::<u64>();
+        let bytes = |it: &Candidate| it.simulation.peak_bytes.iter().sum::<u64>() as f64;
+        let growth = bytes(one) / bytes(other).max(1.0) - 1.0;
+        let least_gain = RESOLUTION.max(GAIN_FOR_TWICE_THE_MEMORY * growth.min(1.0));
         let marginal = other_rank.0 == 0
             && rank.2 >= other_rank.2
-            && rank.1.abs_diff(other_rank.1) * RESOLUTION < rank.1;
-        rank < other_rank && !(policy.recomputes_early && marginal && bytes(one) > bytes(other))
+            && (rank.1.abs_diff(other_rank.1) as f64) < least_gain * rank.1 as f64;
+        rank < other_rank && !(policy.recomputes_early && marginal && growth > 0.0)
     }
 
     /// Ranks a candidate by the bytes that it lacks, then by its length, then by its work. The lowest

@@ -291,3 +291,70 @@ fn a_very_large_update_gets_a_good_plan_from_the_short_search() {
         assert!(idle_percent(&plan) < most_idle, "{whole_batch} {units}: {}", idle_percent(&plan));
     }
 }
+
+/// Each problem has devices that just hold a planted placement: a chain exactly, or any with a tenth to spare.
+#[test]
+fn a_placement_that_fits_is_found_and_has_a_plan_at_its_least_budgets() {
+    for seed in 0..60 {
+        let (mut random, mut model) =
+            (crate::seed::Seed::for_parameter(seed, "problem"), Model::default());
+        let mut draw = |most: u64| 1 + random.draw() % most;
+        let (devices, layers, is_chain) =
+            (1 + draw(3) as usize, 4 + draw(12) as usize, seed % 2 == 0);
+        let mut graph = Graph::new("train", &["a"]);
+        for index in 0..layers {
+            let (elements, forward) = (100 * draw(30) as i64, draw(9) as f64);
+            let cost = LayerCost {
+                forward,
+                saved_bytes: UNIT * draw(9),
+                output_bytes: 50 * draw(9),
+                ..even_cost()
+            };
+            let layer = model.layer("a", |scope| {
+                scope.parameter(&format!("a{index}"), &[elements], Init::Constant(0.0));
+                Costed(cost)
+            });
+            graph = graph.then(layer, &["a"], &["a"]);
+        }
+        let loss = model.loss(|_| Costed(LayerCost::default()));
+        let graph = match seed % 3 {
+            0 => graph.whole_batch_loss(loss, &["a"]),
+            _ => graph.summed_loss(loss, &["a"], &[|_| 1.0]),
+        };
+        model.graph(graph).unwrap();
+        let mut planted = Vec::from_iter((0..layers).map(|_| draw(devices as u64) as usize - 1));
+        if is_chain {
+            planted.sort();
+        }
+        let planted =
+            Placement::new(&model, &[("a", GroupDevices::Each(planted))], Some(devices)).unwrap();
+        let split =
+            |placement: &Placement| Split::new(placement.clone(), vec![Device::Cpu; devices]);
+        let held = |placement: &Placement| {
+            placement.resident(&model, Kind::Float).into_iter().map(Resident::total)
+        };
+        let least = split(&planted).least_budgets(&model, "train", 4, 1).unwrap();
+        let sizes = held(&planted)
+            .zip(least)
+            .map(|(held, least)| (held + least) * if is_chain { 10 } else { 11 } / 10);
+        let sizes = Vec::from_iter(sizes);
+        let budgets = |placement: &Placement| {
+            Vec::from_iter(
+                sizes.iter().zip(held(placement)).map(|(&size, held)| size as i64 - held as i64),
+            )
+        };
+
+        let balanced = split(&Placement::balanced(&model, devices).unwrap());
+        let found = balanced.fitting_placement(&model, &[("train", 4, 1)], budgets).unwrap();
+        let mut found = split(&found.unwrap_or_else(|| panic!("none for seed {seed}")));
+        let least = found.least_budgets(&model, "train", 4, 1).unwrap();
+        assert!(
+            least
+                .iter()
+                .zip(budgets(&found.placement))
+                .all(|(&least, budget)| least as i64 <= budget)
+        );
+        found.budgets = Some(least);
+        Plan::new(&model, &found, "train", 4, 1).unwrap();
+    }
+}

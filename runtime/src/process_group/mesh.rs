@@ -39,7 +39,7 @@ enum Frame {
     // Ranks of earlier versions know the frame by this name.
     #[serde(rename = "Bulletin")]
     Broadcast {
-        pipeline: u64,
+        listener: u64,
         text: String,
     },
     End(Option<Error>),
@@ -56,7 +56,7 @@ pub struct Part {
     pub tensors: Vec<Tensor>,
 }
 
-/// A listener takes a pipeline's broadcasts and failures from the mesh. It is called on the mesh's
+/// A listener takes a pipeline's or a save's broadcasts and failures from the mesh. It is called on the mesh's
 /// threads, and must not wait.
 pub trait Listener: Send + Sync {
     fn receive(&self, text: &str) -> Result<()>;
@@ -166,18 +166,18 @@ impl Mesh {
         }
     }
 
-    /// Registers a pipeline's listener, and returns the pipeline's number, which is the same on all
-    /// ranks.
+    /// Registers a listener, and returns its number, which is the same on all ranks.
     pub fn listen(&self, listener: Weak<dyn Listener>) -> u64 {
         let listeners = &mut self.state.lock().listeners;
-        let number = listeners.len() as u64;
+        let number = listeners.keys().max().map_or(0, |last| last + 1);
+        listeners.retain(|_, listener| listener.strong_count() > 0);
         listeners.insert(number, listener);
         number
     }
 
-    /// Sends `text` to that pipeline's listener on every other rank.
-    pub fn broadcast(&self, pipeline: u64, text: String) {
-        self.tell_all(&Frame::Broadcast { pipeline, text });
+    /// Sends `text` to that listener on every other rank.
+    pub fn broadcast(&self, listener: u64, text: String) {
+        self.tell_all(&Frame::Broadcast { listener, text });
     }
 
     pub fn keep(&self, backend: Backend) -> Arc<Backend> {
@@ -234,8 +234,8 @@ impl Mesh {
         }
     }
 
-    fn listener(&self, pipeline: u64) -> Option<Arc<dyn Listener>> {
-        self.state.lock().listeners.get(&pipeline).and_then(Weak::upgrade)
+    fn listener(&self, listener: u64) -> Option<Arc<dyn Listener>> {
+        self.state.lock().listeners.get(&listener).and_then(Weak::upgrade)
     }
 
     fn tell_all(&self, frame: &Frame) {
@@ -304,8 +304,8 @@ impl Mesh {
                     self.state.lock().parts[peer].push_back(Part { label, value, tensors });
                     self.changed.notify_all();
                 }
-                Frame::Broadcast { pipeline, text } => {
-                    self.listener(pipeline).map_or(Ok(()), |listener| listener.receive(&text))?;
+                Frame::Broadcast { listener, text } => {
+                    self.listener(listener).map_or(Ok(()), |listener| listener.receive(&text))?;
                 }
                 Frame::End(failure) => {
                     if let Some(error) = failure {

@@ -108,6 +108,12 @@ impl Checkpoint {
         if name == INDEX { self.index().map(drop) } else { self.file(name).map(drop) }
     }
 
+    /// Takes one of the files as checked, because another rank has checked it. A copy that this one
+    /// fetches is still checked.
+    pub fn trust_file(&self, name: &str) {
+        self.verified.lock().extend(self.fetch.is_none().then(|| name.to_owned()));
+    }
+
     /// Returns where the checkpoint is.
     pub fn folder(&self) -> &Path {
         &self.folder
@@ -171,7 +177,7 @@ impl Checkpoint {
 
     fn file(&self, name: &str) -> Result<TensorFile> {
         if self.state.files.len() > 2 * MANY_RANKS {
-            baton_torch_ext::c10d::raise_file_limit();
+            baton_torch_ext::files::raise_open_limit();
         }
         let path = self.folder.join(name);
         let file = match self.fetch {

@@ -15,10 +15,17 @@ use super::single_file::{Entry, Fault};
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 const WRITTEN_AT_ONCE: i64 = 1 << 18;
 const VERSION_KEY: &str = "baton_format";
+/// These are the values of that key. A shard has its own, since it would pass for weights with some
+/// left out.
+pub const WHOLE: &str = "1";
+pub const SHARD: &str = "1-shard";
 
-/// Reads the header, and checks that the file is as long as that says. Also tells whether
-/// [`write()`] made it.
-pub fn entries(file: &File, first_bytes: &[u8]) -> Result<(BTreeMap<String, Entry>, bool), Fault> {
+/// Reads the header, and checks that the file is as long as that says. Also returns the mark of a
+/// file that Baton wrote.
+pub fn entries(
+    file: &File,
+    first_bytes: &[u8],
+) -> Result<(BTreeMap<String, Entry>, Option<String>), Fault> {
     let damaged = |why: &str| format!("not a whole safetensors or PyTorch file: {why}");
     let length = file.metadata()?.len();
     let header_length = first_bytes.first_chunk().map(|&bytes| u64::from_le_bytes(bytes));
@@ -53,7 +60,7 @@ pub fn entries(file: &File, first_bytes: &[u8]) -> Result<(BTreeMap<String, Entr
         checksum: None,
     };
     let entries = header.tensors().into_iter().map(|(name, info)| (name, entry(info))).collect();
-    Ok((entries, header.metadata().as_ref().is_some_and(|notes| notes.contains_key(VERSION_KEY))))
+    Ok((entries, header.metadata().as_ref().and_then(|notes| notes.get(VERSION_KEY).cloned())))
 }
 
 /// Guesses what a failed download has left under the name of a weights file.
@@ -72,13 +79,14 @@ fn what_else(first_bytes: &[u8]) -> &'static str {
 /// Writes the tensors as f32. Returns the CRC-32 of all the bytes.
 pub fn write(file: &mut dyn Write, tensors: &BTreeMap<String, Tensor>) -> io::Result<u32> {
     let shapes = tensors.iter().map(|(name, tensor)| (name.clone(), tensor.size())).collect();
-    write_parts(file, &shapes, |name| Ok(vec![tensors[name].shallow_clone()]))
+    write_parts(file, WHOLE, &shapes, |name| Ok(vec![tensors[name].shallow_clone()]))
 }
 
 /// Does what [`write()`] does, but asks for one tensor at a time. `parts` gives those that, flattened
 /// and joined, have its elements.
 pub fn write_parts(
     file: &mut dyn Write,
+    mark: &str,
     shapes: &BTreeMap<String, Vec<i64>>,
     parts: impl Fn(&str) -> io::Result<Vec<Tensor>>,
 ) -> io::Result<u32> {
@@ -89,7 +97,7 @@ pub fn write_parts(
         infos.push((name.clone(), TensorInfo { dtype: Dtype::F32, shape, data_offsets }));
         end = data_offsets.1;
     }
-    let version = HashMap::from([(VERSION_KEY.to_owned(), "1".to_owned())]);
+    let version = HashMap::from([(VERSION_KEY.to_owned(), mark.to_owned())]);
     let header = Metadata::new(Some(version), infos).map_err(io::Error::other)?;
     let mut header = serde_json::to_vec(&header)?;
     header.resize(header.len().next_multiple_of(8), b' ');

@@ -162,7 +162,15 @@ impl<'pipeline> ShardedSnapshot<'pipeline> {
             let parts = |key: &str| Ok(tensors[key].iter().map(Tensor::shallow_clone).collect());
             let name = shard_name(whole, rank, self.index.ranks);
             let stored = store(&name, &mut |file| {
-                files.insert(name.clone(), safetensors_format::write_parts(file, &shapes, parts)?);
+                files.insert(
+                    name.clone(),
+                    safetensors_format::write_parts(
+                        file,
+                        safetensors_format::SHARD,
+                        &shapes,
+                        parts,
+                    )?,
+                );
                 Ok(())
             });
             stored.map_err(|error| format!("rank {rank} cannot write {name}: {error}"))?;

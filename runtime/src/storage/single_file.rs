@@ -19,7 +19,8 @@ pub type Fault = Box<dyn std::error::Error>;
 pub struct SingleFile {
     file: File,
     pub entries: BTreeMap<String, Entry>,
-    pub is_from_baton: bool,
+    /// A file that Baton wrote has this.
+    pub mark: Option<String>,
 }
 
 /// An entry describes a tensor in a file. Its bytes are known to lie inside the file.
@@ -41,11 +42,11 @@ impl SingleFile {
         let mut first_bytes = Vec::new();
         file.rewind()?;
         (&file).take(32).read_to_end(&mut first_bytes)?;
-        let (entries, is_from_baton) = match torch_format::is_torch(&first_bytes) {
-            true => (torch_format::entries(&file, &first_bytes)?, false),
+        let (entries, mark) = match torch_format::is_torch(&first_bytes) {
+            true => (torch_format::entries(&file, &first_bytes)?, None),
             false => safetensors_format::entries(&file, &first_bytes)?,
         };
-        Ok(Self { file, entries, is_from_baton })
+        Ok(Self { file, entries, mark })
     }
 
     /// Returns the CRC-32 of the whole file.

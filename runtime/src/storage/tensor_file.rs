@@ -55,11 +55,17 @@ impl TensorFile {
     /// It cannot be an index.
     pub fn from_file(file: File, path: &Path) -> Result<Self> {
         let single = SingleFile::new(file).map_err(|fault| Error::file(path, fault))?;
+        if single.mark.as_deref() == Some(safetensors_format::SHARD) {
+            return Err(Error::file(
+                path,
+                "it is one rank's shard of a checkpoint. Give its folder",
+            ));
+        }
         Ok(Self::of_single(path, single))
     }
 
     pub(super) fn of_single(path: &Path, single: SingleFile) -> Self {
-        let is_from_baton = single.is_from_baton;
+        let is_from_baton = single.mark.is_some();
         Self { path: path.to_owned(), contents: Contents::Single(single.into()), is_from_baton }
     }
 
@@ -84,7 +90,9 @@ impl TensorFile {
         };
         let shapes = names.iter().map(shape).collect::<Result<_>>()?;
         let read = |name: &str| Ok(vec![self.read(&names[name]).map_err(io::Error::other)?]);
-        create(path, |file| safetensors_format::write_parts(file, &shapes, read))
+        create(path, |file| {
+            safetensors_format::write_parts(file, safetensors_format::WHOLE, &shapes, read)
+        })
     }
 
     /// Returns where the file is.

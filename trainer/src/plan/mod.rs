@@ -116,7 +116,8 @@ pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
     }
     let (samples, idle_share, totals) = (work.samples(), idle_share(plan), setup.totals(plans)?);
     let heads =
-        ["physical", "parameters", "optimizer", "temporary", "total", "limit"].map(String::from);
+        ["physical", "parameters", "optimizer", "temporary", "total", "limit", "CUDA, NCCL"]
+            .map(String::from);
     let total_rows =
         Vec::from_iter([heads.to_vec()].into_iter().chain(totals.iter().map(DeviceTotal::cells)));
     let text = format!(

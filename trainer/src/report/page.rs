@@ -77,7 +77,7 @@ pub fn of_plan(
         (of_split(split)?)
         h2 { "Physical devices " small { "with all that they hold" } }
         div.scrolls { table {
-            tr { @for head in ["Device", "Weights", "Optimizer", "Temporary", "Total", "Limit"] { th { (head) } } }
+            tr { @for head in ["Device", "Weights", "Optimizer", "Temporary", "Total", "Limit", "CUDA and NCCL"] { th { (head) } } }
             @for device in totals { tr { @for cell in device.cells() { td { (cell) } } } }
         } }
         @if curve.len() > 1 {

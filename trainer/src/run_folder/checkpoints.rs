@@ -60,7 +60,6 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
     if !files::is_folder(path)? {
         // A checkpoint's state has the checksum. Without a whole one, the file is all there is.
         let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-        refuse_one_shard(&real)?;
         let folder = real.parent().filter(|_| real.ends_with(WEIGHTS) || real.ends_with(SHARDS));
         let checkpoint = match folder.map(open_checkpoint) {
             Some(opened) if !opened.as_ref().is_err_and(is_damage) => opened.or_bad_input()?,
@@ -106,18 +105,6 @@ pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
         }
     }
     Ok(newest_whole(path, |checkpoint| checkpoint.weights())?.0)
-}
-
-/// Fails if `file` is a shard of a checkpoint, which would pass for weights with some left out.
-fn refuse_one_shard(file: &Path) -> Result<()> {
-    let name = file.file_name().unwrap_or_default().to_string_lossy();
-    let is_shard = |it: Checkpoint| it.files().contains(&SHARDS) && it.files().contains(&&*name);
-    let folder = file.parent().filter(|_| name.contains("-of-"));
-    if folder.is_some_and(|folder| open_checkpoint(folder).is_ok_and(is_shard)) {
-        let file = file.display();
-        return Err(bad_input!("{file} is one rank's shard of a checkpoint. Give its folder"));
-    }
-    Ok(())
 }
 
 /// Fails if writing `file`, which `flag` named, would change a run's checkpoints, or a copy of one.

@@ -29,6 +29,8 @@ pub struct Pool {
     pub name: String,
     /// This many bytes were free before anything was allocated.
     pub free: u64,
+    /// CUDA or NCCL takes this many bytes besides.
+    pub library_bytes: u64,
     pub is_card: bool,
 }
 
@@ -60,7 +62,12 @@ impl Hardware {
                 Device::Cuda(_) => machine::free_bytes(device)?,
                 _ => host_free,
             };
-            Ok(Pool { name: pool_name(ranks, device), free, is_card: device.is_cuda() })
+            Ok(Pool {
+                name: pool_name(ranks, device),
+                free,
+                library_bytes: 0,
+                is_card: device.is_cuda(),
+            })
         };
         let own_pools = own.iter().enumerate().map(pool).collect::<Result<Vec<_>>>();
         let (mut pools, mut pool_of) = (Vec::<Pool>::new(), Vec::new());
@@ -74,8 +81,13 @@ impl Hardware {
 
     /// Describes cards that need not be present, by their free bytes. Each is taken to have a process of
     /// its own, so that a plan also holds with NCCL.
-    pub fn of_cards(free: &[u64]) -> Self {
-        let pool = |(index, &free)| Pool { name: format!("GPU {index}"), free, is_card: true };
+    pub fn of_cards(free: &[u64], library_bytes: u64) -> Self {
+        let pool = |(index, &free)| Pool {
+            name: format!("GPU {index}"),
+            free,
+            library_bytes,
+            is_card: true,
+        };
         Self {
             devices: (0..free.len()).map(Device::Cuda).collect(),
             ranks: (0..free.len()).collect(),
@@ -93,7 +105,12 @@ impl Hardware {
             ranks: vec![0; count],
             own_count: count,
             own_first: 0,
-            pools: vec![Pool { name: "the machine".to_owned(), free, is_card: false }],
+            pools: vec![Pool {
+                name: "the machine".to_owned(),
+                free,
+                library_bytes: 0,
+                is_card: false,
+            }],
             pool_of: vec![0; count],
         }
     }

@@ -56,6 +56,8 @@ pub struct DeviceTotal {
     pub total_bytes: u64,
     /// On a card this is less than its memory, by what CUDA, NCCL and the allocator's cache may take.
     pub limit_bytes: u64,
+    /// CUDA and NCCL are taken to need this much besides. Where the free memory was measured, it is NCCL alone.
+    pub library_bytes: u64,
 }
 
 impl DeviceTotal {
@@ -67,6 +69,7 @@ impl DeviceTotal {
             self.temporary_bytes,
             self.total_bytes,
             self.limit_bytes,
+            self.library_bytes,
         ];
         [self.index.to_string()]
             .into_iter()
@@ -209,6 +212,7 @@ impl Memory {
                 temporary_bytes,
                 total_bytes,
                 limit_bytes,
+                library_bytes: pools[pool].library_bytes,
             };
             (!here.is_empty()).then_some(total)
         };
@@ -250,6 +254,7 @@ impl Memory {
         let mut pools = pools.clone();
         for (&pool, bytes) in pool_of.iter().zip(split.transport_bytes(model, ranks)?) {
             pools[pool].free = pools[pool].free.saturating_sub(bytes);
+            pools[pool].library_bytes += bytes;
         }
         Ok(pools)
     }

@@ -39,6 +39,8 @@ const MOST_LOSS_ROWS_FOR_A_PLAN: usize = 4096;
 
 /// Between physical devices, the planner assumes about the time to wake a thread.
 const LATENCY_SECONDS: f64 = 50e-6;
+/// Each end of a transfer between GPUs takes a launch, and events that order its streams.
+const GPU_TRANSFER_SECONDS: f64 = 50e-6;
 
 /// This is far more than any machine has cores or GPUs, and below the usual limits on threads.
 const MAX_OWN_DEVICES: usize = 1024;
@@ -127,6 +129,8 @@ impl Setup {
         split.recompute = pipeline.recompute;
         split.cuda_graphs = pipeline.cuda_graphs;
         split.transfer_latency = LATENCY_SECONDS;
+        split.transfer_overhead =
+            if split.devices[0].is_cuda() { GPU_TRANSFER_SECONDS } else { 0.0 };
         split.transfer_bytes_per_second = link_bytes_per_second;
 
         let options = profiler.options.clone();

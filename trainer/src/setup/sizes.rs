@@ -1,5 +1,7 @@
 //! Finds the other sizes of micro-batch that a job could have.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use serde_json::Value;
 use tracing::info;
@@ -30,18 +32,24 @@ impl Size {
         &self.setup.workloads[0]
     }
 
-    /// Cuts the job's batch into micro-batches of up to two and four times this size, and down to a half
-    /// and a quarter of it. Sizes with `known` rows are left out.
+    /// Cuts the job's batch into the next two larger numbers of micro-batches and the next two smaller ones,
+    /// of those that the devices can share evenly. Sizes with `known` rows are left out.
     pub fn neighbours(&self, job: &Job, known: &[usize]) -> Result<Vec<Self>> {
-        let (task, rows, batch) = (job.open(Use::Plan)?, self.work().rows, self.work().samples());
-        let cut = |rows: usize| {
-            Some((rows, batch.is_multiple_of(rows).then(|| task.with_batch(batch / rows, rows))??))
+        let (task, work, devices) =
+            (job.open(Use::Plan)?, self.work(), self.setup.split.devices.len());
+        let (samples, odd_part) = (work.samples(), devices >> devices.trailing_zeros());
+        let counts =
+            (0..usize::BITS / 2).map(|power| odd_part << power).filter(|&count| count <= samples);
+        let (fewer, more): (Vec<_>, Vec<_>) =
+            counts.filter(|&it| it != work.micro_batches).partition(|&it| it < work.micro_batches);
+        let cut = |count: usize| {
+            let least = samples.div_ceil(count);
+            (least..=samples.min(2 * least))
+                .find_map(|rows| Some((rows, task.with_batch(samples, rows)?)))
         };
-        let larger = |times: usize| (rows + 1..=batch.min(times * rows)).rev().find_map(cut);
-        let smaller = |times: usize| (rows.div_ceil(times)..rows).find_map(cut);
-        let mut cuts =
-            Vec::from_iter([smaller(4), smaller(2), larger(2), larger(4)].into_iter().flatten());
-        cuts.dedup_by_key(|(rows, _)| *rows);
+        let counts = fewer.into_iter().rev().take(2).chain(more.into_iter().take(2));
+        let mut cuts = BTreeMap::from_iter(counts.filter_map(cut));
+        cuts.remove(&work.rows);
         let measured = |(rows, document): (usize, Value)| {
             let size = Self::of_document(job, document);
             size.inspect_err(|error| info!("Micro-batches of {rows} are left out: {error:#}")).ok()
@@ -56,7 +64,7 @@ impl Size {
     /// Returns the job with as many micro-batches as this has, and with about the most rows that `fit`.
     pub fn largest(&self, job: &Job, fits: impl Fn(&Self) -> Result<bool>) -> Result<Option<Self>> {
         let (task, Workload { micro_batches, rows, .. }) = (job.open(Use::Plan)?, self.work());
-        if task.with_batch(*micro_batches, *rows).is_none() {
+        if task.with_batch(micro_batches * rows, *rows).is_none() {
             return Err(bad_input!(
                 "{}: --largest-batch cannot resize a config of this dialect",
                 job.file.display()
@@ -71,8 +79,9 @@ impl Size {
             if next <= fitting + fitting / RESOLUTION {
                 return Ok(best);
             }
-            let resized =
-                (fitting + 1..=next).rev().find_map(|rows| task.with_batch(*micro_batches, rows));
+            let resized = (fitting + 1..=next)
+                .rev()
+                .find_map(|rows| task.with_batch(micro_batches * rows, rows));
             // A size that cannot even be measured does not fit.
             match resized.map(|document| Self::of_document(job, document)) {
                 None => fitting = next,

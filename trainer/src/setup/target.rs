@@ -87,7 +87,7 @@ impl Target {
         let count = card_count(chosen, job.replicas())?;
         let free = sizes.iter().cycle().take(count).map(|size| size.saturating_sub(CUDA_BYTES));
         (target.hardware, target.has_given_cards) =
-            (Hardware::of_cards(&Vec::from_iter(free)), true);
+            (Hardware::of_cards(&Vec::from_iter(free), CUDA_BYTES), true);
         target.link_bytes_per_second = link_between(chosen, count);
         Ok(target)
     }
@@ -144,7 +144,7 @@ impl Target {
         };
         let has_given_cards = profiler.device.is_cuda();
         let (hardware, link_bytes_per_second) = match has_given_cards {
-            true => (Hardware::of_cards(&vec![free_bytes; count]), link_between(chosen, count)),
+            true => (Hardware::of_cards(&vec![free_bytes; count], 0), link_between(chosen, count)),
             false => (Hardware::of_cores(count, free_bytes), f64::INFINITY),
         };
         let origin = Origin::new(&profiler, name, free_bytes, costs.clone());

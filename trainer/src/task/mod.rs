@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 use baton_data::Skipped;
 use baton_runtime::{Batch, Model, Pipeline, TensorFile};
-use baton_stages::weights::{self, Unread, Weights};
+use baton_stages::weights::{self, Unread};
 pub use phase::Phase;
 use serde_json::Value;
 pub use workload::{Example, Workload};
@@ -36,22 +36,16 @@ pub trait Task {
         Ok(DataSummary::default())
     }
 
-    /// Reads the model's weights from a checkpoint's `file`. Without a file, it returns the weights
-    /// that a new run does not draw at random.
-    fn weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Weights> {
-        file.map_or(Ok(Weights::new()), |file| weights::exactly(model, file).or_bad_input())
-    }
-
-    /// Finds the weights that [`Self::weights`] describes, and is what the trainer calls. The default
-    /// has every rank read all of them. Implement this in its place, and each reads only its own.
+    /// Finds the model's weights in a checkpoint's `file`. Without a file, it finds those that a new run
+    /// does not draw at random. Each rank then reads only its own.
     fn find_weights(&self, model: &Model, file: Option<&TensorFile>) -> Result<Unread> {
-        self.weights(model, file).map(Unread::from)
+        file.map_or(Ok(Unread::default()), |file| weights::find_exactly(model, file).or_bad_input())
     }
 
-    /// Returns the config with this many micro-batches of this many rows in the first phase, for
-    /// [`tune`](crate::tune()) to try. If the batch stays the same, so must the loss, but for rounding and
-    /// dropout. It returns `None` where that cannot be.
-    fn with_batch(&self, _micro_batches: usize, _rows: usize) -> Option<Value> {
+    /// Returns the config whose first phase has updates of this many `samples`, in micro-batches of up to
+    /// this many `rows`, for [`tune`](crate::tune()) to try. If the samples stay the same, so must the
+    /// loss, but for rounding and dropout. It returns `None` where that cannot be.
+    fn with_batch(&self, _samples: usize, _rows: usize) -> Option<Value> {
         None
     }
 

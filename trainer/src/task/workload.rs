@@ -14,6 +14,7 @@ pub struct Workload {
     pub micro_batches: usize,
     /// The largest of them has this many rows.
     pub rows: usize,
+    pub(crate) most_samples: usize,
     pub(crate) trains: bool,
     pub(crate) input_bytes: u64,
     pub(crate) generate: Rc<dyn Fn(Example) -> Result<Batch>>,
@@ -29,12 +30,25 @@ impl Workload {
         generate: impl Fn(Example) -> Result<Batch> + 'static,
     ) -> Self {
         let (graph, generate) = (graph.to_owned(), Rc::new(generate));
-        Self { graph, micro_batches, rows, trains: false, input_bytes, generate }
+        Self {
+            graph,
+            micro_batches,
+            rows,
+            most_samples: usize::MAX,
+            trains: false,
+            input_bytes,
+            generate,
+        }
+    }
+
+    /// Says that the micro-batches have no more than this many rows together, so that some may be short.
+    pub fn of_at_most(self, samples: usize) -> Self {
+        Self { most_samples: samples, ..self }
     }
 
     /// Counts the rows of all micro-batches.
     pub fn samples(&self) -> usize {
-        self.micro_batches * self.rows
+        (self.micro_batches * self.rows).min(self.most_samples)
     }
 }
 

@@ -43,7 +43,7 @@ fn lead(ranks: &Ranks, claim: &mut Claim, run: &Path) -> Result<(Option<Checkpoi
         let files = Vec::from_iter(files.iter().map(|&file| file.to_owned()));
         let findings = ranks
             .on_leader(ORDERS, || Ok(Order::Verify(name(checkpoint), files.clone())))
-            .and_then(|_| verify_share(ranks, &files, |file| checkpoint.verify_file(file)))
+            .and_then(|_| verify_share(ranks, &files, Ok(checkpoint)))
             .map_err(|error| {
                 error.downcast().unwrap_or_else(|it| Error::Failed(format!("{it:#}")))
             })?;
@@ -73,8 +73,7 @@ fn follow(ranks: &Ranks, run: &Path) -> Result<(Option<Checkpoint>, RunState)> {
         match ranks.on_leader(ORDERS, || unreachable!("the leader has the claim"))? {
             Order::Verify(name, files) => {
                 let found = open_checkpoint(&run.join(&name));
-                let verify = |file: &str| found.as_ref().map_err(Error::clone)?.verify_file(file);
-                verify_share(ranks, &files, verify)?;
+                verify_share(ranks, &files, found.as_ref())?;
                 opened.extend(found.ok().map(|checkpoint| (name, checkpoint)));
             }
             Order::Start(None, state) => return Ok((None, *state)),
@@ -92,9 +91,14 @@ fn follow(ranks: &Ranks, run: &Path) -> Result<(Option<Checkpoint>, RunState)> {
 fn verify_share(
     ranks: &Ranks,
     files: &[String],
-    verify: impl Fn(&str) -> baton_runtime::Result<()>,
+    checkpoint: Result<&Checkpoint, &Error>,
 ) -> Result<Vec<Finding>> {
+    let verify = |file: &str| checkpoint.map_err(Error::clone)?.verify_file(file);
     let mut own = files.iter().skip(ranks.rank()).step_by(ranks.group().size());
-    ranks
-        .gather("the checksums", Ok(own.find_map(|file| Some((file.clone(), verify(file).err()?)))))
+    let finding = own.find_map(|file| Some((file.clone(), verify(file).err()?)));
+    let findings = ranks.gather("the checksums", Ok(finding))?;
+    if let (Ok(checkpoint), true) = (checkpoint, findings.iter().all(Option::is_none)) {
+        files.iter().for_each(|file| checkpoint.trust_file(file));
+    }
+    Ok(findings)
 }

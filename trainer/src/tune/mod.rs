@@ -106,7 +106,10 @@ fn without_unfit_replicas(job: &Job) -> Result<Option<Job>> {
 }
 
 /// Runs a candidate, and gives it the time that it took.
-fn measure(job: &Job, Candidate { setup, plans, seconds, .. }: &mut Candidate) -> Result<()> {
+fn measure(
+    job: &Job,
+    Candidate { setup, plans, seconds, was_run, .. }: &mut Candidate,
+) -> Result<()> {
     let optimizer =
         job.open(Use::Plan)?.spec()?.phases.first().map(|phase| phase.optimizer.clone());
     setup.memory.check_machine(&setup.model, &setup.split, &predicted_bytes(plans))?;
@@ -114,7 +117,7 @@ fn measure(job: &Job, Candidate { setup, plans, seconds, .. }: &mut Candidate) -
     let took =
         bench::median_seconds(job, &mut pipeline, work, optimizer.as_ref(), MEASURED_UPDATES)?;
     info!("A split predicted to take {} took {}", text::seconds(*seconds), text::seconds(took));
-    *seconds = took;
+    (*seconds, *was_run) = (took, true);
     Ok(())
 }
 

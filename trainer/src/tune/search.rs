@@ -11,6 +11,8 @@ use crate::setup::{Setup, Size};
 const REFINED_CANDIDATES: usize = 3;
 /// Other bits have to be worth this factor in time.
 const PRICE_OF_OTHER_BITS: f64 = 1.02;
+/// So has a pipeline over GPUs. Its plan counts on every pass taking its usual time, and a replica's does not.
+const PRICE_OF_A_PIPELINE: f64 = 1.05;
 
 /// Holds the best split that was found for one size of micro-batch and one number of replicas.
 pub struct Candidate {
@@ -19,6 +21,7 @@ pub struct Candidate {
     pub plans: Vec<Plan>,
     /// This is the time of an update, as planned or else as measured.
     pub seconds: f64,
+    pub was_run: bool,
     pub has_same_bits: bool,
 }
 
@@ -30,8 +33,11 @@ pub struct Search<'a> {
 }
 
 impl Candidate {
+    /// Returns the time with its prices. The lowest wins.
     pub fn score(&self) -> f64 {
-        self.seconds * if self.has_same_bits { 1.0 } else { PRICE_OF_OTHER_BITS }
+        let is_tight = self.stages() > 1 && self.setup.origin.is_of_a_gpu && !self.was_run;
+        let bits = if self.has_same_bits { 1.0 } else { PRICE_OF_OTHER_BITS };
+        self.seconds * bits * if is_tight { PRICE_OF_A_PIPELINE } else { 1.0 }
     }
 
     pub fn stages(&self) -> usize {
@@ -108,6 +114,7 @@ impl Search<'_> {
             seconds: plans[0].seconds(),
             setup,
             plans,
+            was_run: false,
             has_same_bits,
         }))
     }

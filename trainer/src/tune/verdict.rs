@@ -64,9 +64,14 @@ pub fn reason(candidates: &[Candidate]) -> String {
     };
     let (layouts, factor) = ([best, rival].map(layout), rival.seconds / best.seconds);
     if factor <= 1.0 {
+        let why = match best.stages() == 1 && best.setup.origin.is_of_a_gpu {
+            true => "no card waits for another's pass, so uneven passes cost it less",
+            false => "it keeps the bits",
+        };
+        let [best, rival] = &layouts;
         return format!(
-            "The choice is {}: it keeps the bits, and {} would gain under 2%.",
-            layouts[0], layouts[1]
+            "The choice is {best}: {why}, and {rival} would gain only {} on paper.",
+            percent(1.0 - factor)
         );
     }
     let [idle, recomputed] = [idle_share, |plan: &_| baton_runtime::Plan::recomputed_share(plan)]

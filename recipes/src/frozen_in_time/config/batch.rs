@@ -1,33 +1,70 @@
-//! Rewrites a config for another cut or size of its batch, for `tune` to try.
+//! Cuts an update into micro-batches of another size than `batch_size`, with the same loss.
+
+use std::num::NonZeroU32;
 
 use baton_stages::frozen_in_time::Negatives;
 use baton_trainer::Job;
-use baton_trainer::config::Override;
+use baton_trainer::config::{MAX_MICRO_BATCHES, Override, PipelineConfig, Section};
 use serde_json::Value;
 
 use super::{Dialect, FrozenInTimeConfig};
 
+pub const MICRO_BATCH_SIZE: &str = "micro_batch_size";
+
 impl FrozenInTimeConfig {
-    /// There is no such config if it would split a run of negatives, or in the original dialect, where
-    /// `n_gpu` cuts a batch.
-    pub fn with_batch(&self, job: &Job, micro_batches: usize, rows: usize) -> Option<Value> {
-        let own_rows = self.training.batch_size;
-        let is_same_batch = micro_batches * rows == job.pipeline.micro_batches * own_rows;
+    /// Applies the training loader's `micro_batch_size`, if it has one.
+    pub(super) fn recut(&mut self, root: &Section, pipeline: &mut PipelineConfig) {
+        let loader = &mut self.training;
+        let Some(rows) = loader.micro_batch_size else { return };
+        if self.model.negatives == Negatives::MicroBatch {
+            let run = NonZeroU32::new(loader.batch_size as u32).expect("a batch has rows");
+            self.model.negatives = Negatives::RunInBatch(run);
+        }
+        loader.update_samples = loader.batch_size * pipeline.micro_batches;
+        (loader.batch_size, pipeline.micro_batches) =
+            (rows.min(loader.update_samples), loader.update_samples.div_ceil(rows));
+        if pipeline.micro_batches > MAX_MICRO_BATCHES {
+            let limit = format!("makes more than the limit of {MAX_MICRO_BATCHES} micro-batches");
+            root.fault(&format!("{}.{MICRO_BATCH_SIZE}", loader.key), limit);
+        }
+    }
+
+    /// Does what [`Task::with_batch`](baton_trainer::Task::with_batch) says. No micro-batch splits a run of
+    /// negatives, since the loss would then wait for them all.
+    pub fn with_batch(&self, job: &Job, samples: usize, rows: usize) -> Option<Value> {
+        let loader = &self.training;
+        let is_same_batch =
+            samples == loader.update_samples.min(job.pipeline.micro_batches * loader.batch_size);
         let run = match self.model.negatives {
             Negatives::RunInMicroBatch(run) => Some(run.get() as usize),
-            Negatives::MicroBatch if is_same_batch => Some(own_rows),
+            Negatives::RunInBatch(run) if loader.micro_batch_size.is_some() => {
+                Some(run.get() as usize)
+            }
+            Negatives::MicroBatch if is_same_batch => Some(loader.batch_size),
             _ => None,
         };
-        if self.dialect == Dialect::Original || !rows.is_multiple_of(run.unwrap_or(1)) {
-            return None;
-        }
         let mut document = job.document.clone();
-        let key = format!("{}.batch_size", self.training.key);
-        Override::new(&key, rows.into()).apply(&mut document).ok()?;
-        if let Some(run) = run {
-            Override::new("loss.args.negatives", run.into()).apply(&mut document).ok()?;
+        let mut set = |key: &str, value: Value| Override::new(key, value).apply(&mut document).ok();
+        let [batch_key, micro_batch_key] =
+            ["batch_size", MICRO_BATCH_SIZE].map(|key| format!("{}.{key}", loader.key));
+        if !rows.is_multiple_of(run.unwrap_or(1)) {
+            return None;
+        } else if is_same_batch
+            && (!samples.is_multiple_of(rows)
+                || self.dialect == Dialect::Original
+                || run == Some(1))
+        {
+            set(&micro_batch_key, rows.into())?;
+        } else if self.dialect == Dialect::Original {
+            set(&micro_batch_key, rows.into())?;
+            set(&batch_key, samples.into())?;
+            job.pipeline.write_micro_batches(&mut document, 1);
+        } else {
+            set(&micro_batch_key, Value::Null)?;
+            set(&batch_key, rows.into())?;
+            run.map_or(Some(()), |run| set("loss.args.negatives", run.into()))?;
+            job.pipeline.write_micro_batches(&mut document, samples / rows);
         }
-        job.pipeline.write_micro_batches(&mut document, micro_batches);
         Some(document)
     }
 }

@@ -36,7 +36,11 @@ pub struct LoaderConfig {
     subsample: f64,
     pub shuffle: bool,
     pub workers: usize,
+    /// A micro-batch has this many rows. `micro_batch_size` replaces the config's own number.
     pub batch_size: usize,
+    pub(super) micro_batch_size: Option<usize>,
+    /// An update ends after this many samples, even within a micro-batch.
+    pub update_samples: usize,
     pub frames: usize,
     pub loading: Loading,
     pub transform: Transform,
@@ -149,6 +153,10 @@ impl LoaderConfig {
             shuffle: block.flag("shuffle").unwrap_or(true) && role == Split::Training,
             workers: block.count("num_workers", 0..=4096).unwrap_or(1),
             batch_size: block.count("batch_size", 1..=MAX_BATCH_SIZE).unwrap_or(1),
+            micro_batch_size: (role == Split::Training)
+                .then(|| block.count(super::batch::MICRO_BATCH_SIZE, 1..=MAX_BATCH_SIZE))
+                .flatten(),
+            update_samples: usize::MAX,
             frames,
             loading: video.choice("loading", &loadings).unwrap_or(Loading::Strict),
             transform: read_transform(

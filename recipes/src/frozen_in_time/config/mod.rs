@@ -111,6 +111,7 @@ pub fn read(
     if let Some(devices) = dialect.read_devices(root) {
         pipeline.spread(devices, settings.cut_batches(devices));
     }
+    settings.recut(root, pipeline);
     if let Negatives::RunInBatch(run) = settings.model.negatives
         && settings.training.has_whole_runs(run.get() as usize)
     {

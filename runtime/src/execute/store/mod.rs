@@ -32,6 +32,7 @@ pub struct Store {
     buckets: Vec<Bucket>,
     /// These are the flat weights of the buckets that this device holds.
     weights: FxHashMap<usize, Tensor>,
+    longest_owned: i64,
     entries: BTreeMap<Parameter, Entry>,
     /// Each layer has its own sums for each of its buckets. They keep their memory for good, which CUDA
     /// graphs rely on.
@@ -96,8 +97,21 @@ impl Store {
             }
             weights.insert(index, flat);
         }
+        let owned = buckets.iter().filter(|bucket| !bucket.frozen && here(bucket.users[0]));
+        let longest_owned = owned.map(|bucket| bucket.length).max().unwrap_or(0);
         let (sums, casts, constants) = Default::default();
-        Ok(Self { model, device, compute, buckets, weights, entries, sums, casts, constants })
+        Ok(Self {
+            model,
+            device,
+            compute,
+            buckets,
+            weights,
+            longest_owned,
+            entries,
+            sums,
+            casts,
+            constants,
+        })
     }
 
     pub fn clear(&mut self) {
@@ -161,10 +175,9 @@ impl Store {
         }
     }
 
-    /// Returns the length of the longest bucket here that trains.
+    /// Returns the length of the longest bucket that trains, of those that this device owns.
     pub fn longest_bucket(&self) -> i64 {
-        let here = self.weights.keys().map(|&index| &self.buckets[index]);
-        here.filter(|bucket| !bucket.frozen).map(|bucket| bucket.length).max().unwrap_or(0)
+        self.longest_owned
     }
 
     /// Returns a bucket's weights, which the caller may change.
