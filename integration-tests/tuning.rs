@@ -143,8 +143,8 @@ fn every_model_is_tuned_for_the_same_batch() {
         ("diffusion", "configs/diffusion-tiny.json --model transformer_ardm", 0.0),
     ];
     for (name, config, samples) in configs {
-        let tuned = scratch.json(&format!("tune {config} --gpu l4 --devices 2 --out {name}.json"));
-        let plan = scratch.json(&format!("plan {name}.json --gpu l4 --devices 2"));
+        let tuned = scratch.json(&format!("tune {config} --gpu l4 --out {name}.json"));
+        let plan = scratch.json(&format!("plan {name}.json --gpu l4"));
         let batch = |plan: &serde_json::Value| {
             let figures =
                 ["samples_per_second", "update_seconds"].map(|key| plan[key].as_f64().unwrap());

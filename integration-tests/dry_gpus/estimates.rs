@@ -45,7 +45,7 @@ fn every_models_memory_is_estimated_a_little_above_what_it_takes() {
     let options = [
         &format!("{NO_VALIDATION} --set arch.precision=bf16"),
         "--set validation=null --set trainer.init_val=false --set mixed_seq_training.48=null --set data.mixed_seq_datasets.48=null",
-        "--set eval_params=null --set train_params.data_layer_params.shortest=12 --set train_params.data_layer_params.max_length=14",
+        "--set eval_params=null --set train_params.data_layer_params.shortest=12",
         "",
         "",
     ];

@@ -109,6 +109,17 @@ pub fn physical_devices(
     }
 }
 
+/// Returns the replicas that are `wanted`, or one if a config wants more than the devices can share. That
+/// changes no result of inference, and lets a model be used on a smaller machine than it was tuned for.
+pub fn replicas_for_inference(session: &Session, threads: usize, wanted: usize) -> Result<usize> {
+    if wanted == 1 || session.machine.replicas.is_some() {
+        return Ok(wanted);
+    }
+    let own = physical_devices(session, threads, 1, Purpose::Run)?.len();
+    let all: usize = session.ranks.gather("the number of devices", Ok(own))?.into_iter().sum();
+    Ok(if all.is_multiple_of(wanted) { wanted } else { 1 })
+}
+
 pub fn gpu_is_present() -> bool {
     let hidden =
         std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| matches!(list.trim(), "" | "-1"));

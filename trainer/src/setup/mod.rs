@@ -111,9 +111,13 @@ impl Setup {
             Ok(placement) if purpose != Purpose::Search => placement.device_count(),
             _ => physical_count,
         };
+        let replicas = match workloads.iter().any(|work| work.trains) {
+            true => job.replicas(),
+            false => machine::replicas_for_inference(session, threads, job.replicas())?,
+        };
         let Target { hardware, mut profiler, origin, link_bytes_per_second, has_given_cards } =
-            Target::of(job, threads, purpose, most_used)?;
-        let (replicas, own_count) = (job.replicas(), hardware.own_count);
+            Target::of(job, [threads, replicas], purpose, most_used)?;
+        let own_count = hardware.own_count;
         let physical_count = Hardware::per_replica(hardware.devices.len(), replicas)?;
         let mut split = Split::new(estimated(physical_count)?, hardware.devices.clone());
         let used = own_count.min(split.placement.device_count() * replicas);

@@ -59,7 +59,7 @@ impl Target {
     /// Of this machine's devices, only the first `most_used` of a replica are asked for their memory.
     pub fn of(
         job: &Job,
-        threads: usize,
+        [threads, replicas]: [usize; 2],
         purpose: Purpose,
         most_used: impl Fn(usize) -> usize,
     ) -> Result<Self> {
@@ -76,15 +76,15 @@ impl Target {
         options.check_finite = job.pipeline.check_finite;
         options.panic_hook = job.session.owns_the_process();
         let mut target = match is_elsewhere {
-            true => Self::elsewhere(job, options)?,
-            false => Self::here(job, options, purpose, most_used)?,
+            true => Self::elsewhere(job, options, replicas)?,
+            false => Self::here(job, options, replicas, purpose, most_used)?,
         };
         let sizes = match (&gpu_memory[..], gpu) {
             ([], None) => return Ok(target),
             ([], Some(gpu)) => &[gpu.memory_bytes][..],
             (sizes, _) => sizes,
         };
-        let count = card_count(chosen, job.replicas())?;
+        let count = card_count(chosen, replicas)?;
         let free = sizes.iter().cycle().take(count).map(|size| size.saturating_sub(CUDA_BYTES));
         (target.hardware, target.has_given_cards) =
             (Hardware::of_cards(&Vec::from_iter(free), CUDA_BYTES), true);
@@ -95,12 +95,13 @@ impl Target {
     fn here(
         job: &Job,
         mut options: Options,
+        replicas: usize,
         purpose: Purpose,
         most_used: impl Fn(usize) -> usize,
     ) -> Result<Self> {
         let (session @ Session { ranks, .. }, wanted) = (&job.session, options.compute);
-        let own = machine::physical_devices(session, options.threads, job.replicas(), purpose)?;
-        let hardware = Hardware::gather(ranks, &own, job.replicas(), most_used)?;
+        let own = machine::physical_devices(session, options.threads, replicas, purpose)?;
+        let hardware = Hardware::gather(ranks, &own, replicas, most_used)?;
         let (device, free_bytes) = (hardware.devices[0], hardware.own_free_bytes());
         let can = machine::compute_kind(wanted, own[0], job.pipeline.force_precision) == wanted;
         if ranks.gather("the precision", Ok(can))?.contains(&false) {
@@ -119,10 +120,10 @@ impl Target {
     }
 
     /// Takes the costs from a file, or else from a data sheet.
-    fn elsewhere(job: &Job, options: Options) -> Result<Self> {
+    fn elsewhere(job: &Job, options: Options, replicas: usize) -> Result<Self> {
         let chosen @ Machine { gpu, costs, .. } = &job.session.machine;
         let (mut profiler, count) =
-            (Profiler::new(Device::Cuda(0), options), card_count(chosen, job.replicas())?);
+            (Profiler::new(Device::Cuda(0), options), card_count(chosen, replicas)?);
         let (name, free_bytes) = if let Some(path) = costs {
             let file = CostsFile::read(path, job)?;
             if !file.is_of_a_gpu {
