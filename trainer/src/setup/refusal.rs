@@ -18,7 +18,11 @@ pub fn explain(setup: &Setup) -> Result<anyhow::Error> {
     let short: Vec<_> = needs.iter().enumerate().filter(|(_, need)| missing(need) > 0).collect();
 
     let mut message = "the model does not fit its devices' memory:".to_owned();
-    for &(device, need @ (needed, allowance)) in &short {
+    let mut totals = setup.memory.totals(&setup.model, &setup.split, &least)?;
+    totals.retain(|card| setup.memory.is_on_cards() && card.total_bytes > card.limit_bytes);
+    // The parts of a card that is too small for them all would say nothing.
+    let are_parts = !totals.is_empty() && setup.memory.is_shared(&setup.model, &setup.split)?;
+    for &(device, need @ (needed, allowance)) in short.iter().filter(|_| !are_parts) {
         message += &format!(
             "\n  logical device {device} lacks {} ({} bytes): of its {}, parameters, gradients and optimizer state take {}, \
              and temporary tensors need {} and may take {}",
@@ -30,8 +34,6 @@ pub fn explain(setup: &Setup) -> Result<anyhow::Error> {
             ByteSize(allowance.budget().max(0) as u64)
         );
     }
-    let mut totals = setup.memory.totals(&setup.model, &setup.split, &least)?;
-    totals.retain(|card| setup.memory.is_on_cards() && card.total_bytes > card.limit_bytes);
     for card in &totals {
         let (name, [total, limit]) = (
             setup.memory.hardware.name_of(card.index),
