@@ -4,7 +4,9 @@
 
 A workload is `small` or `base`. A case is a mode of `bench.py`, or one of these:
 `ceiling` (Baton's share of the matrix-product ceiling), `scaling` (160 micro-batches against 16),
-`files` (`baton train` on video files against `baton bench`), `replicas` (two of Baton's against `ddp`).
+`files` (`baton train` on video files against `baton bench`), `replicas` (two of Baton's against `ddp`),
+`tuned` (what `baton tune` writes, against each layout), `budget` (whole-batch negatives in
+GradCache's memory).
 A ratio is always of two runs in one round, since a machine's speed may drift.
 """
 
@@ -15,11 +17,11 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from operations import training_flops
-from runs import CAPTION_TOKENS, MICRO_BATCHES, ROOT, Runs
+from runs import CAPTION_TOKENS, MICRO_BATCHES, ROOT, Figures, Runs
 
 SCHEDULES = ["GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble"]
 # Each task, with Baton's options for it and the peer's modes that do the same.
@@ -29,13 +31,18 @@ TASKS = {
     "inference": (["--inference"], ["infer2", "infer"]),
 }
 MODES = [mode for _, modes in TASKS.values() for mode in modes]
-CHECKS = ["ceiling", "scaling", "files", "replicas"]
+CHECKS = ["ceiling", "scaling", "files", "replicas", "tuned", "budget"]
 
 QUICK = {
     "small": ["1F1B", "ddp"],
     "base": ["ZBVZeroBubble", "ddp", "ceiling"],
 }
-FULL = {"small": [*MODES, "scaling"], "base": [*MODES, "ceiling", "files", "replicas"]}
+FULL = {
+    "small": [*MODES, "scaling", "tuned"],
+    "base": [*MODES, "ceiling", "files", "replicas", "tuned", "budget"],
+}
+# With this for each device, `base` takes about the memory of GradCache.
+GRADCACHE_MEMORY = "--device-memory=2000MiB"
 # Timed ones.
 UPDATES = {"small": 5, "base": 1}
 
@@ -57,16 +64,42 @@ def replicas_against_ddp(runs: Runs) -> Iterator[Row]:
     peer = runs.peer("ddp")
     as_ranks = runs.baton("--replicas=2", "--processes=2", devices=1)
     for way, baton in (("threads", as_threads), ("processes", as_ranks)):
-        if peer.parameters != baton.parameters:
-            raise SystemExit(f"the models differ: {baton} beside {peer}")
-        speeds = (baton.samples_per_second, peer.samples_per_second)
-        yield Row(f"two replicas as {way}", "ddp", speeds)
+        # The peak of a process says nothing of several.
+        yield replace(beside(f"two replicas as {way}", "ddp", baton, peer), peaks_mib=None)
+
+
+def tuned_against_layouts(runs: Runs) -> Iterator[Row]:
+    """One device would leave a core idle, so these are all that could win."""
+    stages = runs.baton()
+    tuned, choice = runs.tuned()
+    for layout, other in (("two stages", stages), ("two replicas", runs.baton("--replicas=2"))):
+        yield beside(f"tuned ({choice})", layout, tuned, other)
+
+
+def budget_against_gradcache(runs: Runs) -> Iterator[Row]:
+    baton = runs.baton("--set=loss.args.negatives=batch", GRADCACHE_MEMORY)
+    yield beside("whole-batch negatives, in a budget", "gradcache", baton, runs.peer("gradcache"))
+
+
+def beside(task: str, name: str, ours: Figures, other: Figures) -> Row:
+    if other.parameters != ours.parameters:
+        raise SystemExit(f"the models differ: {ours} beside {other}")
+    speeds = (ours.samples_per_second, other.samples_per_second)
+    return Row(task, name, speeds, (ours.peak_mib, other.peak_mib))
+
+
+# These cases run Baton in ways of their own.
+APART = {
+    "replicas": replicas_against_ddp,
+    "tuned": tuned_against_layouts,
+    "budget": budget_against_gradcache,
+}
 
 
 def one_round(runs: Runs, cases: list[str]) -> Iterator[Row]:
-    if "replicas" in cases:
-        yield from replicas_against_ddp(runs)
-    cases = [case for case in cases if case != "replicas"]
+    for case in filter(APART.__contains__, cases):
+        yield from APART[case](runs)
+    cases = [case for case in cases if case not in APART]
     for task, (options, modes) in TASKS.items():
         modes = [mode for mode in modes if mode in cases]
         checks = [check for check in CHECKS if check in cases and task == "training"]
@@ -95,9 +128,7 @@ def one_round(runs: Runs, cases: list[str]) -> Iterator[Row]:
             yield Row("training on files", "`baton bench`", (runs.baton_on_files(clips()), speed))
         peers |= {mode: runs.peer(mode) for mode in modes[len(modes) // 2 :]}
         for mode, peer in peers.items():
-            if peer.parameters != baton.parameters:
-                raise SystemExit(f"the models differ: {baton} beside {peer}")
-            yield Row(task, mode, (speed, peer.samples_per_second), (baton.peak_mib, peer.peak_mib))
+            yield beside(task, mode, baton, peer)
 
 
 def clips() -> list[Path]:

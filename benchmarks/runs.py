@@ -15,6 +15,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 # As in the peer's batches.
 CAPTION_TOKENS = range(8, 33)
+TOKENS = f"--caption-tokens={CAPTION_TOKENS[0]}..{CAPTION_TOKENS[-1]}"
 MICRO_BATCHES = 16
 
 
@@ -58,10 +59,19 @@ class Runs:
         return run(command + ["--compile"] * self.compile)[0]
 
     def baton(self, *options: str, devices: int = 2) -> Figures:
-        tokens = f"--caption-tokens={CAPTION_TOKENS[0]}..{CAPTION_TOKENS[-1]}"
-        command = [*self.command("bench", devices), tokens, f"--updates={self.updates}", *options]
+        command = [*self.command("bench", devices), TOKENS, f"--updates={self.updates}", *options]
         report, peak = run(command)
         return Figures(report["samples_per_second"], peak / 2**20, report["parameters"])
+
+    def tuned(self) -> tuple[Figures, str]:
+        """Times the config that `baton tune` writes, and names its choice."""
+        with tempfile.TemporaryDirectory() as folder:
+            config = f"{folder}/tuned.json"
+            choice = run([*self.command("tune"), TOKENS, f"--out={config}"])[0]["after"]
+            bench = [str(self.binary), "bench", config, "--json", *machine(2), TOKENS]
+            report, peak = run([*bench, f"--updates={self.updates}"])
+        name = f"replicas: {choice['replicas']}, rows: {choice['micro_batch']}"
+        return Figures(report["samples_per_second"], peak / 2**20, report["parameters"]), name
 
     def baton_on_files(self, clips: list[Path]) -> float:
         """Samples a second in `baton train`, after its first update.
@@ -93,9 +103,12 @@ class Runs:
         return statistics.median(json.loads(line)["samples_per_second"] for line in lines[1:])
 
     def command(self, name: str, devices: int = 2) -> list[str]:
-        machine = ["--accelerator=cpu", f"--devices={devices}", "--threads=1"]
         rows = f"--set=data_loader.training.batch_size={self.micro_batch}"
-        return [str(self.binary), name, str(self.config), "--json", rows, *machine]
+        return [str(self.binary), name, str(self.config), "--json", rows, *machine(devices)]
+
+
+def machine(devices: int) -> list[str]:
+    return ["--accelerator=cpu", f"--devices={devices}", "--threads=1"]
 
 
 def run(command: list[str]) -> tuple[dict[str, Any], int]:
