@@ -116,6 +116,11 @@ fn logical_devices_share_a_card_by_need() {
         (&tight["update_seconds"], &tight["recomputed_share"]),
         (&roomy["update_seconds"], &0.0.into())
     );
+    // A device that may use a tenth of its memory needs ten times as much.
+    let (tenth, size) =
+        ("--set pipeline.available_memory_proportion.1=0.1", size + (12.5 * needs[1]) as u64);
+    let held_back = scratch.json(&format!("plan TINY --gpu l4 --gpu-memory {size} {tenth}"));
+    assert_eq!(held_back["recomputed_share"], 0.0);
 }
 
 #[test]

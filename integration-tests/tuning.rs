@@ -108,6 +108,22 @@ fn a_model_that_fits_one_card_gets_replicas_and_the_same_file_twice() {
     assert!(candidates.len() >= 5 && candidates.iter().any(|it| it["same_bits"] == true));
 }
 
+#[test]
+fn on_eight_cards_of_24_gb_the_choice_is_no_slower_than_replicas_alone_and_all_get_work() {
+    let (scratch, cards) = (scratch_with_configs(), "--gpu l4 --devices 8");
+    let after =
+        scratch.json(&format!("tune {PUBLISHED} {cards} --out tuned.json"))["after"].clone();
+    let replicas = scratch.json(&format!("plan {PUBLISHED} {OPEN} {cards} --replicas 8"));
+    assert!(after["update_seconds"].as_f64() <= replicas["update_seconds"].as_f64());
+    assert!(
+        after["physical_devices"].as_array().unwrap().len() == 8
+            && after["idle_share"].as_f64() < Some(0.3)
+    );
+    scratch
+        .succeeds(&format!("budget {PUBLISHED} {cards} --samples 1e6"))
+        .assert_says("only 2 of the 8 cards");
+}
+
 /// Dropout is off, since its masks depend on the cut.
 #[test]
 fn every_cut_of_a_batch_has_the_same_loss() {
@@ -140,7 +156,7 @@ fn every_model_is_tuned_for_the_same_batch() {
     let configs = [
         ("bert", "configs/bert-tiny.json", 32.0),
         ("gnmt", "configs/gnmt-tiny.json", 64.0),
-        ("diffusion", "configs/diffusion-tiny.json --model transformer_ardm", 0.0),
+        ("diffusion", "configs/diffusion-tiny.json --model transformer_ardm", 16.0),
     ];
     for (name, config, samples) in configs {
         let tuned = scratch.json(&format!("tune {config} --gpu l4 --out {name}.json"));
@@ -150,7 +166,7 @@ fn every_model_is_tuned_for_the_same_batch() {
                 ["samples_per_second", "update_seconds"].map(|key| plan[key].as_f64().unwrap());
             (figures[0] * figures[1]).round()
         };
-        assert!(batch(&plan) == batch(&tuned["before"]) && [0.0, batch(&plan)].contains(&samples));
+        assert!(batch(&plan) == batch(&tuned["before"]) && batch(&plan) == samples);
         // A card waits for the host with so small a model, so larger micro-batches win.
         assert!(plan["micro_batch"].as_u64() > tuned["before"]["micro_batch"].as_u64(), "{name}");
         assert_eq!(plan["update_seconds"], tuned["after"]["update_seconds"]);
@@ -186,5 +202,7 @@ fn the_configs_replicas_serve_unless_the_command_gives_others() {
     scratch.json("eval keyed --devices 1");
     assert_eq!(scratch.json(&format!("plan {two} --replicas 1 --devices 3"))["replicas"], 1);
     scratch.fails(&format!("plan {two} --devices 3"), 2, &["`pipeline.replicas`"]);
-    scratch.json(&format!("tune {two} --gpu l4 --devices 3 --out three.json"));
+    let tuned = scratch.succeeds(&format!("tune {two} --gpu l4 --devices 1 --out one.json --json"));
+    tuned.assert_says("1 replica in place of 2");
+    assert_eq!(tuned.json()["same_bits"], false);
 }

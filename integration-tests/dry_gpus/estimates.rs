@@ -6,8 +6,9 @@ use crate::memory::check_devices;
 use crate::shards::bert_of;
 use crate::support::column;
 
-/// The planner leaves this much of a card to CUDA, and this share of the rest to the allocator's cache.
-const CUDA_BYTES: f64 = (768 << 20) as f64;
+/// cuBLAS and the first segments of the allocator take about this much, even for a tiny model.
+const LEAST_RESERVED: f64 = (100 << 20) as f64;
+/// The planner leaves the rest of a card to the allocator's cache.
 const USABLE_SHARE: f64 = 0.8;
 
 /// `bench` runs the largest shapes of the first phase, so the configs must have no other work. The
@@ -33,7 +34,7 @@ fn compare(machine: &Machine, config: &str) {
             total / reserved
         );
         assert!((1.0..=1.25).contains(&(temporary / peak)), "{temporary} for {peak}");
-        assert!(total <= 1.25 * reserved && reserved <= total / USABLE_SHARE + CUDA_BYTES);
+        assert!(total <= 1.25 * reserved && reserved <= total / USABLE_SHARE + LEAST_RESERVED);
     }
 }
 

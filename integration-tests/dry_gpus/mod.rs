@@ -113,7 +113,14 @@ impl Machine {
     /// Counts what one more update takes, once costs are measured and graphs recorded. `command`
     /// gives the command line for a number of updates.
     fn per_update(&self, command: impl Fn(usize) -> String) -> Counts {
-        let [_, few, more] = [1, 2, 3].map(|updates| self.succeeds(&command(updates)).counts);
+        let counts = |updates| self.succeeds(&command(updates)).counts;
+        let [_, mut few] = [1, 2].map(counts);
+        // Timings that other tests have spoiled are not kept, so a later run may still measure.
+        let settled = (0..20).find_map(|_| {
+            let [more, again] = [3, 2].map(counts);
+            (std::mem::replace(&mut few, again).launches() == few.launches()).then_some(more)
+        });
+        let more = settled.expect("every run has measured some layer");
         Counts(more.0.iter().map(|(row, count)| (row.clone(), count - few.of(row))).collect())
     }
 

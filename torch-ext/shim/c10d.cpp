@@ -115,9 +115,10 @@ const char* baton_backend_all_to_all(Backend* backend, const at::Tensor* from, c
       options.timeout = kNever;
       try {
         return backend->inner->alltoall_base(output, tensors[0], equal_parts, equal_parts, options);
-      } catch (const std::runtime_error&) {
+      } catch (const std::exception& error) {
         // Here alone, libtorch gives only the kind of NCCL's error.
-        if (backend->last_error) throw std::runtime_error(backend->last_error());
+        bool is_of_nccl = backend->last_error && std::string_view(error.what()).rfind("NCCL Error", 0) == 0;
+        if (is_of_nccl) throw std::runtime_error(backend->last_error());
         throw;
       }
     });

@@ -64,7 +64,7 @@ Work attention(c10::ArrayRef<c10::IValue> arguments, bool has_mask, bool is_back
     at::Tensor sums = at::empty({heads, rounded(length, is_flash ? 1 : 32)}, at::kFloat);
     return {2 * product, 0, Stack{like(query), sums}};
   }
-  int64_t splits = (kMultiprocessors + heads - 1) / heads;
+  int64_t splits = (kMultiprocessors + heads - 1) / std::max<int64_t>(heads, 1);
   int64_t sums = is_flash ? rounded(length, 128) * (splits * rounded(width, 32) + 1)
                           : rounded(length, 64) * (rounded(width, 64) + 1);
   return {5 * product, 4 * heads * sums + static_cast<int64_t>(query.nbytes()),
@@ -85,6 +85,32 @@ Work particular_work(const std::string& name, const Stack& arguments) {
     return {0, 0, Stack{like(2), like(2), like(0)}};
   } else if (is_among(name, {"_thnn_fused_lstm_cell_backward_impl"})) {
     return {0, 0, Stack{like(4), like(2), at::Tensor()}};
+  }
+  return {};
+}
+
+// Blank results of common operations whose shapes libtorch cannot tell without running them.
+std::optional<Stack> known_results(const std::string& name, const Stack& arguments) {
+  auto given = [&](size_t index) -> const at::Tensor& { return arguments[index].toTensor(); };
+  auto like = [&](size_t index) {
+    return tensors_of(arguments[index]).empty() ? at::Tensor() : at::empty_like(given(index));
+  };
+  if (is_among(name, {"native_dropout"})) return Stack{like(0), at::empty_like(given(0), at::kBool)};
+  if (is_among(name, {"native_dropout_backward"})) return Stack{like(0)};
+  if (is_among(name, {"native_layer_norm_backward"})) {
+    auto wanted = arguments[7].toBoolList();
+    auto gradient = [&](size_t place, size_t of) { return wanted[place] ? like(of) : at::Tensor(); };
+    return Stack{gradient(0, 1), gradient(1, 5), gradient(2, 6)};
+  }
+  if (is_among(name, {"native_layer_norm"})) {
+    std::vector<int64_t> rows = given(0).sizes().vec();
+    std::fill(rows.end() - std::min(rows.size(), arguments[1].toIntVector().size()), rows.end(), 1);
+    return Stack{like(0), at::empty(rows, at::kFloat), at::empty(rows, at::kFloat)};
+  }
+  if (is_among(name, {"index_select"}) && given(0).is_floating_point()) {
+    std::vector<int64_t> sizes = given(0).sizes().vec();
+    sizes.at(at::maybe_wrap_dim(arguments[1].toInt(), given(0).dim())) = given(2).numel();
+    return Stack{at::empty(sizes, given(0).options())};
   }
   return {};
 }
@@ -124,11 +150,13 @@ std::optional<Stack> blank_results(const c10::OperatorHandle& operation, Stack s
   return stack;
 }
 
-// Integers are always computed, since they may be indices. A target with no elements has yet to be sized.
+// Integers wider than a pixel are always computed, since they may be indices. A target with no elements has yet to be sized.
 bool may_stay_blank(const Stack& results) {
   auto tensors = tensors_of(results);
   return std::all_of(tensors.begin(), tensors.end(),
-                     [](const at::Tensor& it) { return it.is_floating_point() && it.numel() > 0; });
+                     [](const at::Tensor& it) {
+                       return (it.is_floating_point() || it.scalar_type() == at::kByte) && it.numel() > 0;
+                     });
 }
 
 double bytes_moved(const std::string& name, const std::vector<at::Tensor>& tensors) {
@@ -164,11 +192,13 @@ void imitate(const c10::OperatorHandle& operation, c10::DispatchKeySet keys, Sta
   Work work = particular_work(name, arguments);
   bool is_costly = work.flops > 0 || std::any_of(tensors.begin(), tensors.end(),
                                                  [](const at::Tensor& it) { return it.numel() >= kLarge; });
+  if (!work.results && is_costly) work.results = known_results(name, arguments);
   if (!work.results && is_costly) {
     std::optional<Stack> blank = targets ? targets : blank_results(operation, arguments);
     if (blank && may_stay_blank(*blank)) work.results = blank;
   }
   if (work.results) {
+    TORCH_CHECK(work.results->size() >= schema.returns().size(), name, " cannot be imitated");
     torch::jit::drop(*stack, arguments.size());
     stack->insert(stack->end(), work.results->begin(), work.results->begin() + schema.returns().size());
   } else {

@@ -9,7 +9,7 @@ use baton_trainer::config::{
 };
 use baton_trainer::{ConfigInput, ParsedConfig};
 
-use super::deepspeed::{self, DeepSpeed};
+use super::deepspeed::{self, DeepSpeed, MAX_BATCH};
 use super::validation;
 use crate::bert::corpus::Sampling;
 
@@ -194,6 +194,15 @@ fn read_phases(root: &Section, positions: usize) -> Vec<PhaseConfig> {
         let own = block.section(deepspeed::BLOCK);
         shared_is_used |= !own.is_present();
         let mut engine = if own.is_present() { DeepSpeed::read(&own) } else { shared.clone() };
+        if let Some(rows) = block.count("micro_batch_size", 1..=MAX_BATCH) {
+            engine.rows = rows.min(engine.batch);
+            if engine.batch.div_ceil(rows) > MAX_MICRO_BATCHES {
+                block.fault(
+                    "micro_batch_size",
+                    format!("makes more than the limit of {MAX_MICRO_BATCHES} micro-batches"),
+                );
+            }
+        }
         let optimizer = &mut engine.optimizer;
         optimizer.weight_decay =
             block.number("weight_decay", NOT_NEGATIVE).unwrap_or(optimizer.weight_decay);

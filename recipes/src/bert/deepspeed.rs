@@ -12,7 +12,7 @@ use clap::{Arg, ArgAction};
 use tch::Kind;
 
 pub const BLOCK: &str = "deepspeed";
-const MAX_BATCH: usize = 1 << 20;
+pub const MAX_BATCH: usize = 1 << 20;
 
 #[derive(Debug, Clone)]
 pub struct DeepSpeed {

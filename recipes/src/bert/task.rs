@@ -127,16 +127,18 @@ impl Task for BertTask<'_> {
 
     fn with_batch(&self, samples: usize, rows: usize) -> Option<serde_json::Value> {
         let (first, mut document) = (&self.bert.phases[0], self.job.document.clone());
-        // The phase gets a block of its own, so that the others stay as they are.
         let shared = document.get(deepspeed::BLOCK).cloned().unwrap_or_default();
         let phase = document["mixed_seq_training"].get_mut(first.length.to_string())?;
-        let block = &mut phase[deepspeed::BLOCK];
-        if block.is_null() {
-            *block = shared;
+        phase["micro_batch_size"] = rows.into();
+        if samples != first.engine.batch {
+            // The phase gets a block of its own, so that the others stay as they are.
+            let block = &mut phase[deepspeed::BLOCK];
+            if block.is_null() {
+                *block = shared;
+            }
+            remove_key(block, "gradient_accumulation_steps");
+            block["train_batch_size"] = samples.div_ceil(self.job.pipeline.micro_batches).into();
         }
-        remove_key(block, "gradient_accumulation_steps");
-        block["train_batch_size"] = samples.div_ceil(self.job.pipeline.micro_batches).into();
-        block["train_micro_batch_size_per_gpu"] = rows.into();
         Some(document)
     }
 

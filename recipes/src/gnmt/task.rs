@@ -1,6 +1,7 @@
 //! Makes GNMT and its sentences a task for the training loop.
 
 use std::ops::RangeInclusive;
+use std::sync::Once;
 
 use anyhow::Result;
 use baton_data::{Split, storage};
@@ -69,7 +70,11 @@ impl<'a> GnmtTask<'a> {
             None => Architecture::open(job, gnmt).map(|(it, both)| (it, both.into()))?,
             Some(path) => {
                 let (path, ids) = (path.display(), count(gnmt.model.decoder.vocabulary));
-                warn!("{path} does not exist, so both vocabularies count as {ids} ids");
+                // `tune` opens a task for each size of micro-batch.
+                static SAID: Once = Once::new();
+                SAID.call_once(|| {
+                    warn!("{path} does not exist, so both vocabularies count as {ids} ids")
+                });
                 (Architecture { sizes: gnmt.model.clone() }, Vec::new())
             }
         };

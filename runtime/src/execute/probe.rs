@@ -25,7 +25,8 @@ use crate::process_group::wire;
 use crate::update::{TrustRatios, Verdict};
 use crate::{Batch, LayerCost, Model, Optimizer, Placement, Plan, Progress, Result};
 
-/// After a first round that warms up, a layer's rounds go on for this long.
+/// After a first round that warms up, a layer's rounds go on for this long. They end sooner once there
+/// are `MOST_TIMED_ROUNDS`, unless other programs have spoiled them all.
 const TIME_PER_LAYER: Duration = Duration::from_millis(1500);
 /// A whole-batch loss runs only once in an update, so its time matters less.
 const TIME_FOR_A_WHOLE_BATCH: Duration = Duration::from_millis(200);
@@ -190,7 +191,11 @@ impl Probe {
         let time = if is_barrier { TIME_FOR_A_WHOLE_BATCH } else { TIME_PER_LAYER };
         let is_estimated = self.sheet.is_some();
         let most_rounds = if is_estimated { 1 } else { MOST_TIMED_ROUNDS };
-        while rounds.is_empty() || (rounds.len() < most_rounds && started.elapsed() < time) {
+        let lacks = |rounds: &[[Reading; 3]]| {
+            let is_spoiled = |pass: usize| rounds.iter().all(|round| round[pass].timing.is_spoiled);
+            rounds.len() < most_rounds || (0..3).any(is_spoiled)
+        };
+        while rounds.is_empty() || (lacks(&rounds) && started.elapsed() < time) {
             rounds.push(self.round(node, inputs)?.0);
         }
         let passes = [0, 1, 2].map(|pass| usual(rounds.iter().map(|round| round[pass].timing)));

@@ -198,6 +198,12 @@ impl Profiler {
         if needed <= self.most_bytes {
             return Ok(());
         }
+        if let CostSource::DataSheet { .. } = self.source {
+            return Err(Error::Invalid(format!(
+                "this machine has too little memory to estimate {} with so large a micro-batch. Plan on a larger one",
+                spec.label
+            )));
+        }
         Err(Error::Invalid(format!(
             "{} alone needs about {} MiB for one micro-batch, with its optimizer state, and {} MiB are free. \
              Make the layer or the micro-batch smaller",

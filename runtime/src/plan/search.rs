@@ -76,12 +76,13 @@ pub fn search(
                 best = Some(candidate.into_owned());
             }
         }
+        if search.shortfall(&first).1 > 0 && !(hasty && fits(&best)) {
+            let policy = if hasty { schedule.policies()[0] } else { policy };
+            let lean = search.attempt(policy, *last, &vec![0; budgets.len()])?;
+            best = best.into_iter().chain([lean]).min_by_key(|candidate| search.rank(candidate));
+        }
     }
-    let mut best = best.expect("every schedule has a policy");
-    if search.shortfall(&best).1 > 0 {
-        let leanest = leanest(costs, schedule, recompute)?;
-        best = std::cmp::min_by_key(best, leanest, |candidate| search.rank(candidate));
-    }
+    let best = best.expect("every schedule has a policy");
     match search.shortfall(&best) {
         (_, 0) => Ok(best),
         (device, _) => {

@@ -132,7 +132,10 @@ impl<'a> Search<'a> {
         let all_on = |device| (self.budgets)(&self.placement(&vec![device; own.len()]));
         // Only copies of tied weights change what all devices have left together.
         let is_spent = |budgets: Vec<i64>| budgets.into_iter().map(i128::from).sum::<i128>() < 0;
-        if is_spent(all_on(0)) && is_spent((self.budgets)(&self.placement(&own))) {
+        if self.goal == Goal::Fit
+            && is_spent(all_on(0))
+            && is_spent((self.budgets)(&self.placement(&own)))
+        {
             return Ok(Vec::new());
         }
         let are_alike = || (1..self.devices).all(|device| all_on(device)[device] == all_on(0)[0]);

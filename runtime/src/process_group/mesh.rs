@@ -36,9 +36,10 @@ enum Frame {
         value: String,
         forms: Vec<Form>,
     },
-    // Ranks of earlier versions know the frame by this name.
+    // Ranks of earlier versions know the frame and its field by these names.
     #[serde(rename = "Bulletin")]
     Broadcast {
+        #[serde(rename = "pipeline")]
         listener: u64,
         text: String,
     },

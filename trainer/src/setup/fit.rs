@@ -96,7 +96,7 @@ impl Setup {
         }
         let (totals, is_on_cards) = (self.totals(plans)?, self.memory.is_on_cards());
         let size_of = |limit: u64| match self.memory.device_memory {
-            Some(size) if !self.holds_to_the_memory => size.min(limit),
+            Some(size) if !is_on_cards => size.min(limit),
             _ => limit,
         };
         let past = totals.iter().filter(|it| it.total_bytes > size_of(it.limit_bytes));
@@ -108,6 +108,14 @@ impl Setup {
                 device.index,
                 ByteSize(device.total_bytes),
                 ByteSize(size_of(device.limit_bytes))
+            );
+        }
+        let cards = self.split.devices.len();
+        if is_on_cards && totals.len() < cards {
+            warn!(
+                "the config's placement uses only {} of the {cards} cards, and the figures are for those. \
+                 --replicas or `baton tune` puts the others to work",
+                totals.len()
             );
         }
         let has_the_cores = totals.len() * self.options.threads <= machine::cores();

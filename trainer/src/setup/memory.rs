@@ -148,8 +148,22 @@ impl Memory {
         let mut shares = vec![i64::MAX; resident.len()];
         for (pool, tenants) in self.pools(model, split)?.into_iter().zip(tenants) {
             let held: u64 = tenants.iter().map(|&logical| resident[logical]).sum();
-            let need =
-                |&logical: &usize| self.needs.as_ref().map_or(Need::default(), |all| all[logical]);
+            let need = |&logical: &usize| {
+                let Need { least, most } =
+                    self.needs.as_ref().map_or(Need::default(), |all| all[logical]);
+                // A proportion gives only that much of the device's whole memory.
+                let share = |bytes: u64| match self.proportions.get(&logical) {
+                    Some(part) => (((bytes + 1) as f64 / part).min(1e15).ceil() as u64)
+                        .saturating_sub(resident[logical])
+                        .max(bytes),
+                    None => bytes,
+                };
+                if self.needs.is_some() {
+                    Need { least: share(least), most: share(most) }
+                } else {
+                    Need::default()
+                }
+            };
             let left = usable(&pool) as i64 - held as i64;
             for (&logical, share) in
                 tenants.iter().zip(share_out(left, &Vec::from_iter(tenants.iter().map(need))))

@@ -15,6 +15,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use baton_runtime::{Error, MeasuredCosts, Model, Options, Pipeline, Placement, Plan, Split};
 use baton_stages::weights::Unread;
+use baton_torch_ext::imitation::imitating;
 pub use costs_file::CostsFile;
 use hardware::Hardware;
 pub use machine::{
@@ -150,7 +151,9 @@ impl Setup {
         let spinner = session.spinner("measuring the layers");
         for Workload { graph, micro_batches, generate, .. } in &workloads {
             split.costs.merge(ranks.on_leader("the layers' costs", || {
-                let examples = [generate(Example::Largest)?, generate(Example::Typical(0))?];
+                let examples =
+                    || anyhow::Ok([generate(Example::Largest)?, generate(Example::Typical(0))?]);
+                let examples = if origin.is_estimated { imitating(examples) } else { examples() }?;
                 profiler
                     .measure(&model, graph, examples, *micro_batches)
                     .map_err(|error| origin.explain(error))
@@ -158,6 +161,7 @@ impl Setup {
         }
         drop(spinner);
         split.placement = place(&split.costs, physical_count)?;
+        let is_on_cards = memory.is_on_cards();
         Ok(Self {
             model,
             options,
@@ -166,7 +170,9 @@ impl Setup {
             workloads,
             origin,
             may_move_layers: pipeline.layers.is_none(),
-            holds_to_the_memory: purpose == Purpose::Run || has_given_cards,
+            holds_to_the_memory: purpose == Purpose::Run
+                || has_given_cards
+                || (purpose == Purpose::Search && is_on_cards),
             ranks: ranks.clone(),
         })
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde_json::Value;
-use tracing::info;
+use tracing::warn;
 
 use super::{Purpose, Setup};
 use crate::bad_input;
@@ -52,7 +52,7 @@ impl Size {
         cuts.remove(&work.rows);
         let measured = |(rows, document): (usize, Value)| {
             let size = Self::of_document(job, document);
-            size.inspect_err(|error| info!("Micro-batches of {rows} are left out: {error:#}")).ok()
+            size.inspect_err(|error| warn!("micro-batches of {rows} are left out: {error:#}")).ok()
         };
         Ok(cuts
             .into_iter()
@@ -82,11 +82,14 @@ impl Size {
             let resized = (fitting + 1..=next)
                 .rev()
                 .find_map(|rows| task.with_batch(micro_batches * rows, rows));
-            // A size that cannot even be measured does not fit.
             match resized.map(|document| Self::of_document(job, document)) {
                 None => fitting = next,
                 Some(Ok(size)) if fits(&size)? => (fitting, best) = (next, Some(size)),
-                Some(_) => too_many = Some(next),
+                Some(Ok(_)) => too_many = Some(next),
+                Some(Err(error)) => {
+                    warn!("micro-batches of about {next} count as too large: {error:#}");
+                    too_many = Some(next);
+                }
             }
         }
     }

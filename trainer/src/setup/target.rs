@@ -201,7 +201,7 @@ impl Origin {
     pub(super) fn explain(&self, error: Error) -> anyhow::Error {
         let Some(file) = &self.file else { return error.into() };
         bad_input!(
-            "{}: {error}. Save the costs again, with the same model, batch and --tokens",
+            "{}: {error}. Save the costs again, with the same model, batch, --tokens and --devices",
             file.display()
         )
     }

@@ -51,6 +51,7 @@ pub fn tune(job: &Job, out: &Path, options: TuneOptions) -> Result<Outcome> {
     }
     let keeps_replicas = options.same_bits || job.session.machine.replicas.is_some();
     let unreplicated = if keeps_replicas { None } else { without_unfit_replicas(job)? };
+    let original_replicas = job.replicas();
     let job = unreplicated.as_ref().unwrap_or(job);
     let own = Size::of(job, Purpose::Search)?;
     let mut original = own.setup.clone();
@@ -63,7 +64,7 @@ pub fn tune(job: &Job, out: &Path, options: TuneOptions) -> Result<Outcome> {
         true => vec![original.split.replicas],
         false => (1..=devices).filter(|&replicas| devices.is_multiple_of(replicas)).collect(),
     };
-    let search = Search { job, original: &original, replica_counts };
+    let search = Search { job, original: &original, original_replicas, replica_counts };
     let mut candidates = match options.largest_batch {
         false => search.candidates(own, !options.same_bits)?,
         true => own
@@ -86,7 +87,7 @@ pub fn tune(job: &Job, out: &Path, options: TuneOptions) -> Result<Outcome> {
     written.with_context(|| cannot_write(out)).or_bad_input()?;
     draft.map_or(Ok(()), Draft::finish).with_context(|| cannot_write(out))?;
     best.setup.warn_of_limits(&best.plans, false)?;
-    if let Some(changes) = verdict::changes(&original, &best.setup) {
+    if let Some(changes) = verdict::changes(&search, &best.setup) {
         warn!("{changes}{}", if options.largest_batch { "" } else { ". --same-bits keeps yours" });
     }
     let mut outcome = report(before, &original, &candidates, out)?;

@@ -1,14 +1,19 @@
 //! Tries numbers of replicas, sizes of micro-batch and placements.
 
+use std::cmp::Reverse;
+
 use anyhow::Result;
 use baton_runtime::Plan;
 use serde_json::Value;
 
 use crate::job::Job;
+use crate::plan::idle_share;
 use crate::setup::{Setup, Size};
 
 /// The search for a placement takes seconds, so only this many of the best pipelines get it.
 const REFINED_CANDIDATES: usize = 3;
+/// A candidate that loses less of its time than this is not worth improving.
+const NEGLIGIBLE_SHARE: f64 = 0.02;
 /// Other bits have to be worth this factor in time.
 const PRICE_OF_OTHER_BITS: f64 = 1.02;
 /// So has a pipeline over GPUs. Its plan counts on every pass taking its usual time, and a replica's does not.
@@ -29,6 +34,8 @@ pub struct Search<'a> {
     pub job: &'a Job,
     /// This is the job as it was given.
     pub original: &'a Setup,
+    /// The job's config had this many replicas, even if these devices cannot share them.
+    pub original_replicas: usize,
     pub replica_counts: Vec<usize>,
 }
 
@@ -38,6 +45,12 @@ impl Candidate {
         let is_tight = self.stages() > 1 && self.setup.origin.is_of_a_gpu && !self.was_run;
         let bits = if self.has_same_bits { 1.0 } else { PRICE_OF_OTHER_BITS };
         self.seconds * bits * if is_tight { PRICE_OF_A_PIPELINE } else { 1.0 }
+    }
+
+    /// Returns about the share of its time that goes to waiting and to recomputing.
+    fn lost_share(&self) -> f64 {
+        let plan = &self.plans[0];
+        1.0 - (1.0 - idle_share(plan)) / (1.0 + plan.recomputed_share() / 3.0)
     }
 
     pub fn stages(&self) -> usize {
@@ -53,9 +66,20 @@ impl Search<'_> {
             next.extend(first.neighbours(self.job, &[])?);
         }
         while !next.is_empty() {
+            // Many small micro-batches take long to plan, and help only against waiting or recomputing.
+            next.sort_by_key(|size| Reverse(size.work().rows));
             for size in &next {
                 known.push(size.work().rows);
-                for &replicas in &self.replica_counts {
+                let best =
+                    candidates.iter().min_by(|a: &&Candidate, b| a.score().total_cmp(&b.score()));
+                if size.work().rows < first.work().rows
+                    && best.is_some_and(|best| best.lost_share() < NEGLIGIBLE_SHARE)
+                {
+                    continue;
+                }
+                // A replica without a micro-batch would only wait.
+                let most = size.work().micro_batches.max(self.replica_counts[0]);
+                for &replicas in self.replica_counts.iter().filter(|&&replicas| replicas <= most) {
                     candidates.extend(self.candidate(size, size.setup.laid_out_anew(replicas)?)?);
                 }
             }
@@ -71,11 +95,12 @@ impl Search<'_> {
                 None => Vec::new(),
             };
         }
-        let pipelines = candidates.iter_mut().filter(|candidate| candidate.stages() > 1);
-        // The one that keeps the bits is shown in any case.
-        for (place, candidate) in pipelines.enumerate() {
-            if place < REFINED_CANDIDATES || candidate.has_same_bits {
+        let mut best = candidates.first().map_or(0.0, Candidate::score);
+        for candidate in candidates.iter_mut().filter(|it| it.stages() > 1).take(REFINED_CANDIDATES)
+        {
+            if candidate.score() * (1.0 - candidate.lost_share() + NEGLIGIBLE_SHARE) < best {
                 self.refine(candidate)?;
+                best = best.min(candidate.score());
             }
         }
         // The config's own placement may have more logical devices than any that the search tries.
@@ -106,8 +131,8 @@ impl Search<'_> {
         Size { document, .. }: &Size,
         mut setup: Setup,
     ) -> Result<Option<Candidate>> {
-        let bits_of = |it: &Setup| (it.split.replicas, it.workloads[0].rows);
-        let has_same_bits = bits_of(&setup) == bits_of(self.original);
+        let has_same_bits = setup.split.replicas == self.original_replicas
+            && setup.workloads[0].rows == self.original.workloads[0].rows;
         let plans = setup.fitting_plans()?;
         Ok(plans.map(|plans| Candidate {
             document: document.clone(),

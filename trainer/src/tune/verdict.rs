@@ -4,7 +4,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 
-use super::search::Candidate;
+use super::search::{Candidate, Search};
 use crate::plan::idle_share;
 use crate::session::Outcome;
 use crate::setup::Setup;
@@ -60,11 +60,14 @@ pub fn reason(candidates: &[Candidate]) -> String {
     let best = &candidates[0];
     let is_other_layout = |it: &&Candidate| it.setup.split.replicas != best.setup.split.replicas;
     let Some(rival) = candidates.iter().find(is_other_layout).or(candidates.get(1)) else {
-        return format!("The choice is {}: of all that were tried, only that fits.", layout(best));
+        return format!("The choice is {}: no other layout that was tried fits.", layout(best));
     };
     let (layouts, factor) = ([best, rival].map(layout), rival.seconds / best.seconds);
-    if factor <= 1.0 {
-        let why = match best.stages() == 1 && best.setup.origin.is_of_a_gpu {
+    if (factor - 1.0).abs() < 0.005 {
+        return format!("The choice is {}, and {} is as fast.", layouts[0], layouts[1]);
+    }
+    if factor < 1.0 {
+        let why = match best.stages() == 1 && rival.stages() > 1 && best.setup.origin.is_of_a_gpu {
             true => "no card waits for another's pass, so uneven passes cost it less",
             false => "it keeps the bits",
         };
@@ -102,14 +105,14 @@ pub fn reason(candidates: &[Candidate]) -> String {
 }
 
 /// Names what makes the tuned config's weights differ from the original's, if anything does.
-pub fn changes(original: &Setup, tuned: &Setup) -> Option<String> {
+pub fn changes(
+    &Search { original, original_replicas, .. }: &Search,
+    tuned: &Setup,
+) -> Option<String> {
     let ([before, after], mut changes) = ([original, tuned].map(|it| &it.workloads[0]), Vec::new());
-    if tuned.split.replicas != original.split.replicas {
+    if tuned.split.replicas != original_replicas {
         let replicas = counted(tuned.split.replicas, "replica");
-        changes.push(format!(
-            "{replicas} in place of {}, which changes rounding",
-            original.split.replicas
-        ));
+        changes.push(format!("{replicas} in place of {original_replicas}, which changes rounding"));
     }
     if after.samples() != before.samples() {
         let (after, before) = (after.samples(), before.samples());
