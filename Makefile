@@ -71,9 +71,9 @@ bench: build python-tools
 bench-full: build test-setup python-tools
 	"$(PYTHON_TOOLS)/bin/python" benchmarks/compare.py --full $(BENCH)
 
-# The loader beside PyAV, on generated clips.
+# The loader beside PyAV, on generated clips and on their prepared shards.
 bench-loader: test-setup python-tools
-	cargo build $(CARGO_FLAGS) --example load_clips
+	cargo build $(CARGO_FLAGS) $(NCCL) --bin baton --example load_clips
 	"$(PYTHON_TOOLS)/bin/python" benchmarks/loader.py
 
 # GPU has the bundle's sections and options, as in `make test-gpu GPU="ranks speed"`.

@@ -10,6 +10,7 @@ mod cards;
 mod check;
 mod diffusion;
 mod dry_gpus;
+mod feeding;
 mod full_size;
 mod gnmt;
 mod golden;

@@ -12,12 +12,15 @@ pub fn lay_out_datasets(scratch: &Scratch, webvid_rows: usize) {
     scratch.link("samples", &sample(""));
     let source = Source::Manifest { data_dir: sample("clips"), manifest: "clips.csv".into() };
     let clips = Dataset::open(&source, baton_data::Split::Training).unwrap();
-    let caption = |item| clips.captions(item).next().unwrap();
+    let caption = |item| clips.item(item).unwrap().captions.remove(0);
 
     let mut table = "videoid,name,page_idx,page_dir,duration,contentUrl\n".to_owned();
     for row in 0..webvid_rows {
         let item = row % clips.len();
-        scratch.link(&format!("WebVid/videos/000001_000050/{row}.mp4"), &clips.path(item).unwrap());
+        scratch.link(
+            &format!("WebVid/videos/000001_000050/{row}.mp4"),
+            &clips.item(item).unwrap().location.unwrap().file,
+        );
         writeln!(table, "{row},{},1,000001_000050,PT00H00M05S,none", caption(item)).unwrap();
     }
     scratch.write("WebVid/metadata/results_2M_training.csv", table);
@@ -26,7 +29,10 @@ pub fn lay_out_datasets(scratch: &Scratch, webvid_rows: usize) {
     let (mut annotations, mut list, mut pickle) = (Vec::new(), String::new(), "(d".to_owned());
     for item in 0..clips.len() {
         let id = format!("video{item}");
-        scratch.link(&format!("MSRVTT/videos/all/{id}.mp4"), &clips.path(item).unwrap());
+        scratch.link(
+            &format!("MSRVTT/videos/all/{id}.mp4"),
+            &clips.item(item).unwrap().location.unwrap().file,
+        );
         annotations.push(serde_json::json!({"image_id": id, "caption": caption(item)}));
         writeln!(list, "{id}").unwrap();
         write!(pickle, "V{id}\nI0\ns").unwrap();

@@ -145,7 +145,7 @@ fn two_replicas_agree_with_one_to_rounding_and_give_the_same_bits_across_process
 }
 
 #[test]
-fn under_lax_only_the_rank_that_reads_clips_opens_them_and_captions_stay_paired() {
+fn under_lax_a_rank_without_the_clips_decodes_none_and_captions_stay_paired() {
     let (scratch, without_videos) = (Scratch::new(), Scratch::new());
     // Two in a row leave a whole micro-batch of validation empty.
     copy_clips(&scratch, |number| number % 16 > 1);
@@ -163,6 +163,15 @@ fn under_lax_only_the_rank_that_reads_clips_opens_them_and_captions_stay_paired(
     assert!(ending(&scratch, "two") == alone);
     let skipped = |run| scratch.lines(&format!("{run}/skipped.jsonl"), "path");
     assert_eq!(skipped("two"), skipped("alone"));
+
+    // This rank has the few files that it looks for, so it helps, and then misses one.
+    let with_some = Scratch::new();
+    copy_clips(&with_some, |number| number % 16 > 1 && number % 5 == 0);
+    fs::create_dir(scratch.path("some")).unwrap();
+    with_some.link("some", &scratch.path("some"));
+    let (launcher, command) = (Launcher::new(2), format!("{TRAIN} {LAX} {layers} --out some"));
+    let ranks = [launcher.start(&with_some, 0, &command), launcher.start(&scratch, 1, &command)];
+    all_end(ranks, 2, "and rank 0 cannot. Give all ranks the same files");
 
     let replicas = format!("{LAX} {TWO_STAGES} --replicas 2");
     let near = trained(&scratch, "near", &replicas);

@@ -221,7 +221,8 @@ impl Scratch {
     pub fn log(&self, run: &str) -> Vec<Value> {
         let mut lines = self.lines(&format!("{run}/metrics.jsonl"), "update");
         for line in &mut lines {
-            line.as_object_mut().unwrap().shift_remove("samples_per_second");
+            let is_timing = |key: &str| ["samples_per_second", "data_wait"].contains(&key);
+            line.as_object_mut().unwrap().retain(|key, _| !is_timing(key));
         }
         lines
     }

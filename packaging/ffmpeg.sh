@@ -20,7 +20,7 @@ OPTIONS=(--enable-shared --disable-static --disable-debug --disable-autodetect -
   --disable-programs --disable-doc --disable-{avdevice,avfilter,swresample,postproc}
   --disable-everything --enable-zlib --enable-libdav1d --enable-bsf=extract_extradata
   "--enable-demuxer=$(joined "${DEMUXERS[@]}")" "--enable-decoder=$(joined "${DECODERS[@]}")"
-  "--enable-parser=$(joined "${PARSERS[@]}")" --enable-encoder=mpeg4,png --enable-muxer=mp4)
+  "--enable-parser=$(joined "${PARSERS[@]}")" --enable-encoder=mjpeg,mpeg4,png --enable-muxer=mp4)
 
 fail() {
   printf 'error: %s\n' "$1" >&2

@@ -108,13 +108,16 @@ pub enum Command {
         #[arg(long, conflicts_with_all = ["same_bits", "costs"])]
         largest_batch: bool,
     },
-    /// Measure throughput on generated tensors
+    /// Measure throughput on generated tensors, or that of the loader alone
     Bench {
         #[command(flatten)]
         plan: PlanArguments,
         /// Time forward runs, not updates
         #[arg(long)]
         inference: bool,
+        /// Time the training loader on the config's data, and run no model
+        #[arg(long, conflicts_with = "inference")]
+        loader: bool,
         /// How many to time, after one that warms up
         #[arg(long, value_name = "N", default_value = "5")]
         updates: NonZeroU16,

@@ -7,7 +7,7 @@ use clap::{Args, Command, CommandFactory};
 use clap_complete::Shell;
 use serde_json::json;
 
-use crate::args::{Arguments, InferenceArguments, MachineArguments, RunArguments};
+use crate::args::{Arguments, Changes, InferenceArguments, MachineArguments, RunArguments};
 
 const FIRST_STEPS: [&str; 4] =
     ["demo", "init my-clips --out mine.json", "train mine.json --resume", "report exps/mine"];
@@ -31,6 +31,7 @@ tune mine.json --devices 2 --out tuned.json
 tune mine.json --gpu l4 --devices 8 --out tuned.json
 tune mine.json --costs costs.json --devices 4 --gpu-memory 24GiB,24GiB,16GiB,16GiB --out tuned.json
 bench mine.json --updates 3
+bench mine.json --loader
 check mine.json
 budget exps/mine --seeds 3 --price 2
 budget mine.json --gpu h100 --devices 8 --price 3
@@ -72,6 +73,7 @@ fn with_arguments(OwnCommand { name, arguments, action, .. }: &OwnCommand) -> Co
     let command = Command::new(name);
     match action {
         Action::Plain(_) => arguments(command),
+        Action::WithChanges(_) => Changes::augment_args(arguments(command)),
         Action::OnDevices(_) => MachineArguments::augment_args(arguments(command)),
         Action::Train(_) => RunArguments::augment_args(arguments(command)),
         Action::Inference(_) => arguments(InferenceArguments::augment_args(command)),

@@ -14,7 +14,8 @@ use args::{
 };
 use baton_recipes::{Action, MODELS};
 use baton_trainer::{
-    JobLoader, Outcome, PlanOptions, Session, TuneOptions, bench, plan, report_with, train, tune,
+    JobLoader, Outcome, PlanOptions, Session, TuneOptions, bench, bench_loader, plan, report_with,
+    train, tune,
 };
 use clap::{ArgMatches, FromArgMatches};
 use commands::{budget, check, doctor, embed, eval, export};
@@ -37,7 +38,7 @@ fn run(session: &mut Session, all: &clap::Command, matches: &ArgMatches) -> Resu
     }
     match action {
         Some(Action::Plain(run)) => run(given),
-        Some(Action::OnDevices(run)) => run(given, loader),
+        Some(Action::WithChanges(run) | Action::OnDevices(run)) => run(given, loader),
         Some(Action::Train(run)) => {
             run(loader, RunArguments::from_arg_matches(given)?.options(false))
         }
@@ -97,6 +98,9 @@ fn run_shared(command: Command, loader: &JobLoader) -> Result<Outcome> {
             (options.measure, options.same_bits) = (measure, same_bits);
             options.largest_batch = largest_batch;
             tune(&planned(plan)?, &out, options)
+        }
+        Command::Bench { plan, loader: true, updates, .. } => {
+            bench_loader(&planned(plan)?, updates)
         }
         Command::Bench { plan, inference, updates, .. } => {
             bench(&planned(plan)?, inference, updates)

@@ -1,6 +1,6 @@
-//! Loads a manifest's clips for inference on one thread. `benchmarks/loader.py` runs it.
+//! Loads the clips of a manifest or of a folder of shards for inference on one thread. `benchmarks/loader.py` runs it.
 //!
-//! Usage: `load_clips MANIFEST FRAMES PASSES PIXELS`. It writes the values of a first
+//! Usage: `load_clips DATA FRAMES PASSES PIXELS`. It writes the values of a first
 //! pass to the file `PIXELS` as raw f32, then prints the seconds that `PASSES` more of them take.
 
 use std::error::Error;
@@ -11,13 +11,18 @@ use baton_data::{Dataset, Loader, LoaderOptions, Source, Split, Transform};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<_> = env::args().skip(1).collect();
-    let [manifest, frames, passes, pixels] = &arguments[..] else {
-        return Err("usage: load_clips MANIFEST FRAMES PASSES PIXELS".into());
+    let [data, frames, passes, pixels] = &arguments[..] else {
+        return Err("usage: load_clips DATA FRAMES PASSES PIXELS".into());
     };
-    let manifest = fs::canonicalize(manifest)?;
-    let data_dir = manifest.parent().ok_or("the manifest is not a file")?.to_owned();
+    let data = fs::canonicalize(data)?;
+    let source = match data.parent().filter(|_| data.is_file()) {
+        Some(folder) => Source::Manifest { data_dir: folder.to_owned(), manifest: data },
+        None => {
+            Source::WebDataset { cache: Some(data.join(".index")), data_dir: data, shards: None }
+        }
+    };
     let split = Split::Inference;
-    let dataset = Dataset::open(&Source::Manifest { data_dir, manifest }, split)?;
+    let dataset = Dataset::open(&source, split)?;
     let transform = Transform::new(split, 224);
     let options = LoaderOptions::new(split, frames.parse()?, transform.clone());
     let clips = dataset.len();

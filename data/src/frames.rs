@@ -3,23 +3,8 @@
 use std::path::Path;
 
 use crate::image::Image;
-use crate::{Error, Result};
-
-/// Gives a frame's size in pixels.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Size {
-    /// The width counts columns.
-    pub width: usize,
-    /// The height counts rows.
-    pub height: usize,
-}
-
-impl Size {
-    /// Returns the number of values in a frame, which is three per pixel.
-    pub fn values(self) -> usize {
-        self.width * self.height * 3
-    }
-}
+pub use crate::image::Size;
+use crate::{Error, Location, Result};
 
 /// Holds what was decoded from a file, or says what is wrong with the file.
 pub type Decoded<T> = std::result::Result<T, String>;
@@ -102,32 +87,25 @@ pub use media::{description, read};
 mod media {
     use std::sync::atomic::AtomicBool;
 
-    use super::{Decoded, Error, Image, Path, Result, Size, fitted};
+    use super::{Decoded, Error, Image, Location, Path, Result, Size, fitted};
     use crate::{storage, video};
 
     /// Reads the frames that `choose` picks, given the file's number of frames, and concatenates them.
     pub fn read(
-        path: &Path,
+        location: impl Into<Location>,
         size: Size,
         choose: &dyn Fn(usize) -> Vec<usize>,
     ) -> Result<Decoded<Vec<f32>>> {
         let (keep, stop) = (|image: Image| fitted(&image, size), AtomicBool::new(false));
-        decoded(path, |file| Ok(video::read_frames(file, choose, &keep, &stop)?.concat()))
+        let location = location.into();
+        let frames = location
+            .read(|file| video::read_frames(file, location.segment, choose, &keep, &stop))?;
+        Ok(frames.map(|frames| frames.concat()))
     }
 
     /// Returns the container's `description` tag.
     pub fn description(path: &Path) -> Result<Decoded<Option<String>>> {
-        decoded(path, video::description)
-    }
-
-    /// Fetches a file and decodes it. A storage failure is the outer error, since it is no fault of
-    /// the file.
-    fn decoded<T>(
-        path: &Path,
-        decode: impl FnOnce(&Path) -> std::result::Result<T, video::Fault>,
-    ) -> Result<Decoded<T>> {
-        let file = storage::on_disk_or_reason(path)?;
-        Ok(file.and_then(|file| decode(&file).map_err(|fault| fault.to_string())))
+        Location::from(path).read(video::description)
     }
 
     pub fn write_mp4(path: &Path, images: &[Image]) -> Result<()> {
@@ -147,10 +125,14 @@ mod media {
 
 #[cfg(not(feature = "video"))]
 mod media {
-    use super::{Decoded, Image, Path, Result, Size, unsupported};
+    use super::{Decoded, Image, Location, Path, Result, Size, unsupported};
 
     /// Fails, since this build has no FFmpeg.
-    pub fn read(_: &Path, _: Size, _: &dyn Fn(usize) -> Vec<usize>) -> Result<Decoded<Vec<f32>>> {
+    pub fn read(
+        _: impl Into<Location>,
+        _: Size,
+        _: &dyn Fn(usize) -> Vec<usize>,
+    ) -> Result<Decoded<Vec<f32>>> {
         Err(unsupported())
     }
 

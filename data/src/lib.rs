@@ -17,9 +17,11 @@ mod hub;
 mod image;
 mod jitter;
 mod loader;
+mod location;
 pub mod media;
 mod pixels;
 mod prefetch;
+pub mod prepare;
 pub mod random;
 mod scene;
 #[cfg(feature = "video")]
@@ -33,13 +35,14 @@ mod video;
 pub mod word_list;
 
 pub use check::check_file;
-pub use dataset::{Dataset, DroppedRow, Source, Split, is_json_list};
+pub use dataset::{Columns, Dataset, DroppedRow, Item, Source, Split, is_coco, is_json_list};
 pub use error::{Error, Result};
 pub use fingerprint::Fingerprint;
 pub use hub::{model_file, model_weights};
 pub use image::Image;
 pub use jitter::ColourJitter;
 pub use loader::{Draw, Epoch, Loaded, Loader, LoaderOptions, Loading, Sample, Skipped};
+pub use location::{Location, Member, Segment};
 pub use pixels::Pixels;
 pub use prefetch::{Prefetcher, Stream};
 pub use scene::Scene;

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use crate::Result;
 use crate::frames::{self, Size};
+use crate::{Location, Result};
 
 /// Lists the endings of the videos and images that can be decoded, in lower case, without their dot
-/// and separated by spaces.
+/// and separated by spaces. Those of videos come first.
 pub const ENDINGS: &str = "mp4 m4v mov qt 3gp 3gpp 3g2 f4v mkv webm avi divx mpg mpeg mpe \
     m1v m2v vob mod tod ts mts m2t m2ts wmv asf flv ogv ogm mxf dv dif nut ivf y4m h264 264 h265 \
     265 hevc mjpeg mjpg gif apng jpg jpeg jpe jfif jif mpo png webp heic heif hif heics heifs avif \
@@ -21,10 +21,16 @@ pub fn is_media(path: &Path) -> bool {
     path.extension().is_some_and(|end| known.any(|known| end.eq_ignore_ascii_case(known)))
 }
 
+/// Tells whether a file's name is that of a video, and not of a format that is mostly for pictures.
+pub(crate) fn is_video(path: &Path) -> bool {
+    let mut videos = ENDINGS.split(' ').take_while(|&ending| ending != "jpg");
+    path.extension().is_some_and(|end| videos.any(|known| end.eq_ignore_ascii_case(known)))
+}
+
 /// Returns the centre of a video's middle frame, or of an image, as the contents of a PNG file.
-pub fn thumbnail(path: &Path, width: usize, height: usize) -> Result<Vec<u8>> {
-    let size = Size { width, height };
-    let frame = frames::read(path, size, &|count| vec![count / 2])?;
+pub fn thumbnail(location: &Location, width: usize, height: usize) -> Result<Vec<u8>> {
+    let (size, path) = (Size { width, height }, &location.path());
+    let frame = frames::read(location.clone(), size, &|count| vec![count / 2])?;
     frames::png(path, &frame.map_err(|reason| crate::Error::in_file(path, reason))?, size)
 }
 

@@ -171,27 +171,32 @@ impl Transform {
     ) -> Vec<T> {
         let sources = || columns.as_flattened().iter().map(|&(source, _)| source);
         let (left, right) = (sources().min().unwrap_or(0), sources().max().unwrap_or(0));
-        let mut blended = vec![0.0; (right + 1 - left) * 3];
-        let side = self.input_res;
+        let (length, side) = ((right + 1 - left) * 3, self.input_res);
+        let columns = Vec::from_iter(
+            columns.iter().map(|taps| taps.map(|(source, weight)| ((source - left) * 3, weight))),
+        );
+        // A pixel is computed as four values, which is one vector. The fourth is never used.
+        let (mut blended, mut pixels) = (vec![0.0; length + 1], vec![[0.0; 4]; side]);
         let mut output = vec![T::default(); 3 * side * side];
         for (y, row_taps) in rows.iter().enumerate() {
-            blended.fill(0.0);
-            for &(source, weight) in row_taps {
-                let bytes = &image.rgb[(source * image.width + left) * 3..];
-                for (sum, &byte) in blended.iter_mut().zip(bytes) {
-                    *sum += weight * f32::from(byte);
-                }
+            let row = |source: usize| &image.rgb[(source * image.width + left) * 3..][..length];
+            let row_taps = row_taps.map(|(source, weight)| (row(source), weight));
+            for (at, sum) in blended[..length].iter_mut().enumerate() {
+                *sum = row_taps
+                    .iter()
+                    .fold(0.0, |sum, (row, weight)| sum + weight * f32::from(row[at]));
             }
-            for (x, column_taps) in columns.iter().enumerate() {
-                let mut pixel = [0.0; 3];
-                for &(source, weight) in column_taps {
-                    for (sum, value) in pixel.iter_mut().zip(&blended[(source - left) * 3..][..3]) {
-                        *sum += weight * value;
-                    }
-                }
-                for (channel, value) in pixel.into_iter().enumerate() {
-                    output[(channel * side + y) * side + x] = finish(channel, value);
-                }
+            for (pixel, column_taps) in pixels.iter_mut().zip(&columns) {
+                *pixel = column_taps.iter().fold([0.0; 4], |sum, &(at, weight)| {
+                    let values = &blended[at..at + 4];
+                    std::array::from_fn(|lane| sum[lane] + weight * values[lane])
+                });
+            }
+            for channel in 0..3 {
+                let line = &mut output[(channel * side + y) * side..][..side];
+                line.iter_mut()
+                    .zip(&pixels)
+                    .for_each(|(it, pixel)| *it = finish(channel, pixel[channel]));
             }
         }
         output

@@ -48,7 +48,7 @@ fn a_table_that_cannot_be_trusted_names_the_cause() {
     let cases: [(&[u8], &str); 12] = [
         (b"", "the file is empty"),
         (b"path,caption\n", "no row has all of `path`, `caption`"),
-        (b"file,text\na,b\n", "no header with the columns `path`, `caption`"),
+        (b"clip,words\na,b\n", "no header with the columns `path`, `caption`"),
         (b"path,caption,Caption\na,b,c\n", "two columns are named `caption`"),
         (b"title\r\npath,caption\r\n\r\na,b, c\r\n", "line 4: the row has more cells"),
         (b"path\tcaption\na\t\"b\nc\td\n", "line 2: a cell starts with a quote"),
@@ -205,13 +205,15 @@ fn msrvtt_is_read_from_its_widespread_tables() {
     ] {
         let dataset = open(cut, split).unwrap();
         let describe = |item| {
-            let captions = Vec::from_iter(dataset.captions(item)).join(" ");
-            format!("{} {captions}", dataset.path(item).unwrap().file_name().unwrap().display())
+            let item = dataset.item(item).unwrap();
+            let captions = item.captions.join(" ");
+            format!("{} {captions}", item.location.unwrap().file.file_name().unwrap().display())
         };
         assert_eq!(Vec::from_iter((0..dataset.len()).map(describe)).join("; "), expected);
     }
     assert!(open("miech", Split::Inference).unwrap_err().to_string().contains("needs the lists"));
     write(root, "video7020.mp4", "");
-    let path = open("jsfusion", Split::Inference).unwrap().path(0);
+    let path =
+        open("jsfusion", Split::Inference).unwrap().item(0).unwrap().location.map(|it| it.file);
     assert_eq!(path, Some(root.join("video7020.mp4")));
 }

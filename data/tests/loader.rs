@@ -68,8 +68,11 @@ mod with_files {
         for item in 0..ITEMS {
             table += &format!("{item},a\n{item},b\n{item},c\n");
             if !missing.contains(&item) {
-                fs::copy(written.path(item).unwrap(), folder.path().join(item.to_string()))
-                    .unwrap();
+                fs::copy(
+                    written.item(item).unwrap().location.unwrap().file,
+                    folder.path().join(item.to_string()),
+                )
+                .unwrap();
             }
         }
         write(folder.path(), "table", table);
@@ -247,7 +250,9 @@ mod with_files {
             ["train.csv", "test.csv"].map(|name| open_manifest(folder.path(), name).unwrap());
         assert_eq!((training.len(), test.len()), (144, 72));
         let files = |set: &Dataset| -> BTreeSet<_> {
-            (0..set.len()).map(|item| fs::read(set.path(item).unwrap()).unwrap()).collect()
+            set.items()
+                .map(|item| fs::read(item.unwrap().location.unwrap().file).unwrap())
+                .collect()
         };
         assert_eq!(files(&training).union(&files(&test)).count(), 144 + 72);
 
@@ -256,7 +261,7 @@ mod with_files {
         let loader = Loader::new(test, tokenizer, options(Split::Inference, 8, 32));
         let mut captions = BTreeSet::new();
         for sample in loader.stream(0, 0..72, 1).map(|loaded| loaded.unwrap().sample.unwrap()) {
-            let caption = loader.dataset().captions(sample.item).next().unwrap();
+            let caption = &loader.dataset().item(sample.item).unwrap().captions[0];
             let centres: Vec<_> =
                 common::values(&sample.frames).chunks(3 * 1024).map(centre).collect();
             let direction = match [0, 1].map(|axis| centres[7][axis] - centres[0][axis]) {

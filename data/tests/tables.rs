@@ -2,12 +2,12 @@
 
 mod common;
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::time::Instant;
 
 use baton_data::{Dataset, Result, Source, Split};
-use common::{listing, open_manifest, write};
+use common::{listing, open_manifest, peak_bytes, write};
 use tempfile::tempdir;
 
 /// Reads a table, and lists each item as `relative path=caption+caption`.
@@ -158,10 +158,4 @@ fn full_size_webvid_tables_take_memory_in_proportion() {
         assert_eq!(dataset.len() as u64, rows.end);
         assert!(peak < (1 << 30) * rows.end / 2_500_000);
     }
-}
-
-fn peak_bytes() -> u64 {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let mut words = status.split_whitespace().skip_while(|word| *word != "VmHWM:");
-    words.nth(1).unwrap().parse::<u64>().unwrap() << 10
 }

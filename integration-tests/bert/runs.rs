@@ -213,6 +213,7 @@ fn it_can_be_planned_tuned_timed_and_budgeted() {
         let bench = scratch.json(&format!("bench tuned.json --updates 1 {mode}"));
         assert!(bench["samples_per_second"].as_f64() > Some(0.0));
     }
+    assert_eq!(scratch.json("bench tuned.json --loader --updates 2")["samples"], 64);
     assert_eq!(scratch.json("budget tuned.json")["samples"], 1300.0 * 32.0);
     scratch.fails("translate bert.json", 2, &["is for GNMT", "describes BERT"]);
 }

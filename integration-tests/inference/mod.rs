@@ -30,7 +30,10 @@ fn lay_out(scratch: &Scratch, count: usize) {
     let source = Source::Manifest { data_dir: CLIPS.clone(), manifest: "test.csv".into() };
     let (clips, mut table) = (Dataset::open(&source, Split::Inference).unwrap(), String::new());
     for item in 0..count {
-        scratch.write(&format!("clips/{item}.mp4"), fs::read(clips.path(item).unwrap()).unwrap());
+        scratch.write(
+            &format!("clips/{item}.mp4"),
+            fs::read(clips.item(item).unwrap().location.unwrap().file).unwrap(),
+        );
         table += &format!("clips/{item}.mp4,{}\n", caption(item));
     }
     scratch.write("test.csv", format!("path,caption\n{table}"));

@@ -4,6 +4,7 @@ mod cloud;
 mod diffusion;
 mod faults;
 mod runs;
+mod shards;
 
 use crate::shards::tensor_bytes;
 use crate::support::Scratch;

@@ -171,6 +171,9 @@ class Server:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(self.bucket.keys[key].value)
 
+    def count(self, pattern: str) -> int:
+        return sum(1 for line in self.seen if re.search(pattern, line))
+
     def count_distinct(self, pattern: str) -> int:
         return len({line for line in self.seen if re.search(pattern, line)})
 

@@ -114,6 +114,8 @@ pub struct OwnCommand {
 pub enum Action {
     /// It has none.
     Plain(fn(&ArgMatches) -> Result<Outcome>),
+    /// It has `--set`.
+    WithChanges(fn(&ArgMatches, &JobLoader) -> Result<Outcome>),
     /// It has `--set` and those that choose the devices.
     OnDevices(fn(&ArgMatches, &JobLoader) -> Result<Outcome>),
     /// It has those of a new run.

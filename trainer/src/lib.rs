@@ -15,6 +15,7 @@
 //! documentation hides serve Baton's own commands, and may change in any release.
 
 mod bench;
+mod bench_loader;
 pub mod config;
 #[doc(hidden)]
 pub mod error;
@@ -44,6 +45,7 @@ pub mod trained;
 mod tune;
 
 pub use bench::bench;
+pub use bench_loader::bench_loader;
 pub use error::BadInput;
 pub use job::{ConfigInput, Job, JobLoader, ParsedConfig, Recipe, Use};
 pub use plan::{PlanOptions, plan};

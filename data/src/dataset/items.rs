@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::Segment;
+
 /// Holds relative paths, each with its captions.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Items {
@@ -9,6 +11,8 @@ pub(super) struct Items {
     captions: Strings,
     /// Each entry counts the captions up to and including those of its item.
     caption_ends: Vec<usize>,
+    /// It ends with the last item that is a segment.
+    segments: Vec<Option<Segment>>,
 }
 
 impl Items {
@@ -16,6 +20,18 @@ impl Items {
         self.paths.push(path);
         captions.into_iter().for_each(|caption| self.captions.push(caption));
         self.caption_ends.push(self.captions.ends.len());
+    }
+
+    /// Makes the item that was pushed last a segment of its file.
+    pub fn cut_last(&mut self, segment: Option<Segment>) {
+        if segment.is_some() {
+            self.segments.resize(self.len() - 1, None);
+            self.segments.push(segment);
+        }
+    }
+
+    pub fn segment(&self, item: usize) -> Option<Segment> {
+        self.segments.get(item).copied().flatten()
     }
 
     pub fn len(&self) -> usize {
@@ -26,20 +42,15 @@ impl Items {
         self.paths.get(item)
     }
 
-    /// Returns what to pass to [`caption`](Self::caption) for the captions of `item`.
-    pub fn caption_numbers(&self, item: usize) -> Range<usize> {
-        span(&self.caption_ends, item)
-    }
-
-    pub fn caption(&self, number: usize) -> &str {
-        self.captions.get(number)
+    pub fn captions(&self, item: usize) -> impl ExactSizeIterator<Item = &str> {
+        span(&self.caption_ends, item).map(|number| self.captions.get(number))
     }
 
     pub fn select(&self, items: &[usize]) -> Self {
         let mut selected = Self::default();
         for &item in items {
-            let captions = self.caption_numbers(item).map(|number| self.caption(number));
-            selected.push(self.path(item), captions);
+            selected.push(self.path(item), self.captions(item));
+            selected.cut_last(self.segment(item));
         }
         selected
     }

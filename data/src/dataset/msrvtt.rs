@@ -162,6 +162,7 @@ fn add_captions(videos: &mut Videos, path: &Path, list: &Path) -> Result<Vec<Dro
         table: list.into(),
         line: None,
         reason: format!("{id} has no caption").into(),
+        is_fault: false,
     }));
     if videos.is_empty() {
         let problem = format!("lists no video that has a caption in {}", path.display());

@@ -6,7 +6,7 @@ use super::{Dataset, Items, Split, exists, first_that, table};
 use crate::{Error, Result};
 
 const CAPTION_CHARACTERS: usize = 350;
-const INFERENCE_ROWS: usize = 1_000;
+pub(super) const INFERENCE_ROWS: usize = 1_000;
 
 pub(super) fn open(
     data_dir: &Path,

@@ -1,7 +1,6 @@
 //! Loads the sample at each position of an epoch, as a pure function of (seed, epoch, position).
 
 use std::cell::Cell;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -12,7 +11,7 @@ use rand_chacha::ChaCha8Rng;
 use super::{Draw, Loaded, LoaderOptions, Loading, Sample, Shared, Skipped, frames};
 use crate::image::Image;
 use crate::random::{Purpose, generator};
-use crate::{Error, Pixels, Result, Split, storage};
+use crate::{Error, Item, Location, Pixels, Result, Split};
 
 const MAX_FRAMES: usize = 1024;
 /// Lax training tries this many items for one position before it gives up on the dataset.
@@ -48,7 +47,16 @@ impl Epoch {
         }
         let random = self.generators(position, failures as u64);
         let item = self.item(position, failures as u64);
-        Ok(Some(Draw { item, captions: self.captions(item, &mut random(Purpose::Caption))? }))
+        let captions = self.shared.dataset.item(item)?.captions;
+        Ok(Some(Draw { item, captions: self.tokens(&captions, &mut random(Purpose::Caption))? }))
+    }
+
+    /// Tells whether the file that a stream tries at `position`, after so many `failures`, loads here.
+    pub fn loads(&self, position: usize, failures: usize) -> Result<bool> {
+        self.check(position)?;
+        let item = self.shared.dataset.item(self.item(position, failures as u64))?;
+        let random = self.generators(position, failures as u64);
+        Ok(self.frames(item.location.as_ref(), random, &AtomicBool::new(false))?.is_ok())
     }
 
     pub(super) fn load(&self, position: usize, stop: &AtomicBool) -> Result<Loaded> {
@@ -57,15 +65,13 @@ impl Epoch {
         let mut skipped = Vec::new();
         for attempt in 0..ATTEMPTS {
             let (item, random) = (self.item(position, attempt), self.generators(position, attempt));
-            match self.frames(item, random, stop)? {
+            let Item { location, captions } = self.shared.dataset.item(item)?;
+            match self.frames(location.as_ref(), random, stop)? {
                 Ok(frames) => {
-                    let captions = self.captions(item, &mut random(Purpose::Caption))?;
+                    let captions = self.tokens(&captions, &mut random(Purpose::Caption))?;
                     return Ok(Loaded { sample: Some(Sample { item, frames, captions }), skipped });
                 }
-                Err(Skipped { path, reason }) if options.loading == Loading::Strict => {
-                    let fix = "repair or remove it, or set `loading: \"lax\"` to skip such files";
-                    return Err(Error::in_file(&path, format!("{reason}; {fix}")));
-                }
+                Err(failure) if options.loading == Loading::Strict => return Err(failure.refusal()),
                 Err(failure) => skipped.push(failure),
             }
             if options.split == Split::Inference || stop.load(Ordering::Relaxed) {
@@ -111,17 +117,13 @@ impl Epoch {
     /// loading may skip.
     fn frames(
         &self,
-        item: usize,
+        location: Option<&Location>,
         random: impl Fn(Purpose) -> ChaCha8Rng,
         stop: &AtomicBool,
     ) -> Result<std::result::Result<Pixels, Skipped>> {
-        let Shared { dataset, options, synthetic_frames, .. } = &*self.shared;
-        let Some(path) = dataset.path(item) else {
+        let Shared { options, synthetic_frames, .. } = &*self.shared;
+        let Some(location) = location else {
             return Ok(Ok(synthetic_frames.get_or_init(|| noise(options)).clone()));
-        };
-        let file = match storage::on_disk_or_reason(&path)? {
-            Ok(file) => file,
-            Err(reason) => return Ok(Err(Skipped { path, reason })),
         };
         let crop = random(Purpose::Crop);
         // Every frame starts from the same generator, so the clip has one crop and one flip.
@@ -132,22 +134,23 @@ impl Epoch {
         };
         let decoded = match (options.window_stride, options.split) {
             (Some(stride), Split::Inference) => {
-                decode_windows(&file, options.num_frames, stride.get(), &keep, stop)?
+                decode_windows(location, options.num_frames, stride.get(), &keep, stop)?
             }
-            _ => decode(&file, &choose, &keep, stop)?,
+            _ => decode(location, &choose, &keep, stop)?,
         };
-        Ok(decoded.map(Pixels::concat).map_err(|reason| Skipped { path, reason }))
+        Ok(decoded.map(Pixels::concat).map_err(|reason| Skipped { path: location.path(), reason }))
     }
 
-    fn captions(&self, item: usize, random: &mut ChaCha8Rng) -> Result<Vec<Vec<u32>>> {
-        let Shared { dataset, tokenizer, options, .. } = &*self.shared;
-        let captions = dataset.captions(item);
+    fn tokens(&self, captions: &[String], random: &mut ChaCha8Rng) -> Result<Vec<Vec<u32>>> {
+        let Shared { tokenizer, options, .. } = &*self.shared;
         let (Some(tokenizer), 1..) = (tokenizer, captions.len()) else { return Ok(Vec::new()) };
-        let (first, count) = match options.split {
-            Split::Training => (random.random_range(0..captions.len()), 1),
-            Split::Inference => (0, captions.len()),
+        let taken = match options.split {
+            Split::Training => {
+                std::slice::from_ref(&captions[random.random_range(0..captions.len())])
+            }
+            Split::Inference => captions,
         };
-        captions.skip(first).take(count).map(|caption| tokenizer.encode(caption)).collect()
+        taken.iter().map(|caption| tokenizer.encode(caption)).collect()
     }
 }
 
@@ -158,7 +161,7 @@ type Keep<'a> = &'a dyn Fn(Image) -> Frame;
 
 /// Returns the frames of the first window, then those of the second, and so on.
 fn decode_windows(
-    path: &Path,
+    location: &Location,
     wanted: usize,
     stride: usize,
     keep: Keep,
@@ -170,7 +173,7 @@ fn decode_windows(
         needed.set(frames.len());
         if frames.len() > MAX_FRAMES { vec![0] } else { frames }
     };
-    Ok(decode(path, &choose, keep, stop)?.and_then(|images| {
+    Ok(decode(location, &choose, keep, stop)?.and_then(|images| {
         if needed.get() > MAX_FRAMES {
             return Err(format!(
                 "its windows have {} frames, and the limit is {MAX_FRAMES} (a larger \
@@ -187,22 +190,25 @@ fn decode_windows(
 
 #[cfg(feature = "video")]
 fn decode(
-    path: &Path,
+    location: &Location,
     choose: &dyn Fn(usize) -> Vec<usize>,
     keep: Keep,
     stop: &AtomicBool,
 ) -> Result<Decoded> {
-    Ok(crate::video::read_frames(path, choose, keep, stop).map_err(|fault| fault.to_string()))
+    location.read(|file| crate::video::read_frames(file, location.segment, choose, keep, stop))
 }
 
 #[cfg(not(feature = "video"))]
 fn decode(
-    path: &Path,
+    location: &Location,
     _: &dyn Fn(usize) -> Vec<usize>,
     _: Keep,
     _: &AtomicBool,
 ) -> Result<Decoded> {
-    Err(Error::in_file(path, "this build cannot decode videos; rebuild with the `video` feature"))
+    Err(Error::in_file(
+        &location.file,
+        "this build cannot decode videos; rebuild with the `video` feature",
+    ))
 }
 
 fn noise(options: &LoaderOptions) -> Pixels {

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use epoch::Epoch;
 
-use crate::{Dataset, Pixels, Split, Tokenizer, Transform};
+use crate::{Dataset, Error, Pixels, Split, Tokenizer, Transform};
 
 /// Says what to do about a file that is missing or cannot be decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,6 +94,14 @@ pub struct Skipped {
     pub path: PathBuf,
     /// The reason says what is wrong with the file, and does not repeat its name.
     pub reason: String,
+}
+
+impl Skipped {
+    /// Returns the error with which strict loading refuses the file.
+    pub(crate) fn refusal(&self) -> Error {
+        let fix = "repair or remove it, or set `loading: \"lax\"` to skip such files";
+        Error::in_file(&self.path, format!("{}; {fix}", self.reason))
+    }
 }
 
 /// Holds what one position of an epoch gave.

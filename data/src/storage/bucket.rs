@@ -20,7 +20,7 @@ use super::connect::{Connection, Store, connect};
 use super::{Kind, Provider, Settings, fault};
 
 /// One request uploads or downloads this much. S3 takes 10,000 parts, so a file may have 78 GiB.
-pub(super) const PART_BYTES: usize = 8 << 20;
+pub(crate) const PART_BYTES: usize = 8 << 20;
 pub(super) const PARTS_AT_ONCE: usize = 4;
 /// After this long a request is worth a warning, and after a warning there is none for as long.
 const SLOW: Duration = Duration::from_secs(30);
@@ -142,9 +142,9 @@ impl Place {
         Ok(first.filter(|first| *first == self.key).map(|_| Kind::File))
     }
 
-    /// Lists the files in this folder, relative to it and in no order. `deep` includes those in
-    /// subfolders.
-    pub fn list(&self, deep: bool) -> io::Result<Vec<String>> {
+    /// Lists the files in this folder, relative to it and in no order, each with its version. `deep`
+    /// includes those in subfolders.
+    pub fn list(&self, deep: bool) -> io::Result<Vec<(String, String)>> {
         let prefix =
             if self.key.as_ref().is_empty() { String::new() } else { format!("{}/", self.key) };
         let (mut names, mut empty) = (Vec::new(), Vec::new());
@@ -156,7 +156,10 @@ impl Place {
                 .repeat(|| self.bucket.store.list_paginated(Some(&prefix), options.clone()))?;
             for object in page.result.objects {
                 let name = object.location.as_ref().strip_prefix(&prefix).map(str::to_owned);
-                if object.size == 0 { &mut empty } else { &mut names }.extend(name);
+                let version =
+                    format!("{} {}", object.size, object.last_modified.timestamp_micros());
+                let entry = name.map(|name| (name, version + &object.e_tag.unwrap_or_default()));
+                if object.size == 0 { &mut empty } else { &mut names }.extend(entry);
             }
             options.page_token = page.page_token;
             if options.page_token.is_none() {
@@ -165,27 +168,27 @@ impl Place {
         }
         // Consoles mark a folder with an empty object `name/`, which the client lists as `name`.
         if deep && !empty.is_empty() {
-            let folders_of = |name| Path::new(name).ancestors().skip(1);
-            let folders: HashSet<_> = names.iter().flat_map(folders_of).collect();
-            empty.retain(|name| !folders.contains(Path::new(name)));
+            let files = names.iter().map(|(name, _)| Path::new(name));
+            let folders: HashSet<_> = files.flat_map(|file| file.ancestors().skip(1)).collect();
+            empty.retain(|(name, _)| !folders.contains(Path::new(name)));
         }
-        for name in empty {
+        for (name, version) in empty {
             let key = Key::parse(format!("{prefix}{name}")).map_err(io::Error::other)?;
             if (Self { bucket: Arc::clone(&self.bucket), key }).kind()? == Some(Kind::File) {
-                names.push(name);
+                names.push((name, version));
             }
         }
         Ok(names)
     }
 
-    /// Reads up to `bytes` from the start, with the object's current version. An empty object gives
-    /// `None`.
-    pub fn read_start(&self, bytes: usize) -> io::Result<Option<(Bytes, ObjectMeta)>> {
+    /// Reads what the object has of `range`, with its current version. It gives `None` if that is
+    /// nothing.
+    pub fn read_first(&self, range: Range<u64>) -> io::Result<Option<(Bytes, ObjectMeta)>> {
         if self.key.as_ref().is_empty() {
             return Err(io::Error::other("it is a bucket, not a file"));
         }
         self.bucket.wait(async {
-            match self.get(0..bytes as u64).await {
+            match self.get(range).await {
                 Err(error) if fault::code(&error).as_deref() == Some("InvalidRange") => Ok(None),
                 read => read.map(Some),
             }

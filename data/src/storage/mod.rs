@@ -6,6 +6,7 @@
 //! that its server has said so: an outage or a refusal never passes for a missing file.
 
 mod address;
+mod blob;
 mod bucket;
 mod connect;
 mod credentials;
@@ -22,11 +23,14 @@ use std::ops::Deref;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
+pub(crate) use blob::Blob;
+pub(crate) use bucket::PART_BYTES;
+use bucket::Place;
 pub use bucket::configure;
-use bucket::{PART_BYTES, Place};
 pub use connect::{ENDPOINT, checked_endpoint};
 pub use fault::has_given_up;
 pub(crate) use lookup::Lookup;
+pub(crate) use reader::FIRST_WINDOW;
 pub use reader::Reader;
 pub use settings::{Credentials, Provider, Settings};
 use upload::Upload;
@@ -44,17 +48,14 @@ pub enum Kind {
 /// Holds a file that other libraries can open by its path, for as long as this value lives.
 pub struct OnDisk {
     path: PathBuf,
-    _temporary: Option<File>,
+    _temporary: File,
 }
 
 impl OnDisk {
     /// Creates an empty file in `TMPDIR`. It has no name there, so not even a kill leaves it behind.
     pub fn temporary() -> io::Result<Self> {
-        temporary_file().map(Self::of_nameless)
-    }
-
-    fn of_nameless(file: File) -> Self {
-        Self { path: format!("/proc/self/fd/{}", file.as_raw_fd()).into(), _temporary: Some(file) }
+        let file = temporary_file()?;
+        Ok(Self { path: format!("/proc/self/fd/{}", file.as_raw_fd()).into(), _temporary: file })
     }
 }
 
@@ -74,7 +75,7 @@ pub fn is_remote(path: &Path) -> bool {
 /// Opens a regular file.
 pub fn open(path: &Path) -> io::Result<Reader> {
     match Place::of(path)? {
-        Some(place) => Reader::remote(place),
+        Some(place) => Reader::remote(place, 0..FIRST_WINDOW as u64),
         None => open_local(path).map(Reader::local),
     }
 }
@@ -96,26 +97,6 @@ pub fn fetch(path: &Path) -> io::Result<File> {
     let mut copy = temporary_file()?;
     download(&place, |bytes| copy.write_all(bytes).map_err(no_temporary_file))?;
     copy.rewind().map(|()| copy)
-}
-
-/// Works as [`fetch`] does, but gives a path. A copy's path does not have the file's name or ending.
-fn on_disk(path: &Path) -> io::Result<OnDisk> {
-    match is_remote(path) {
-        true => fetch(path).map(OnDisk::of_nameless),
-        false => Ok(OnDisk { path: path.to_owned(), _temporary: None }),
-    }
-}
-
-/// Fetches a file for a loader that may skip files. The inner error is that file's own fault. A fault
-/// of the server or of this machine must end the run, since skipping would change the result.
-pub(crate) fn on_disk_or_reason(path: &Path) -> crate::Result<Result<OnDisk, String>> {
-    match on_disk(path) {
-        Ok(file) => Ok(Ok(file)),
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::InvalidFilename) => {
-            Ok(Err(error.to_string()))
-        }
-        Err(error) => Err(crate::Error::in_file(path, error)),
-    }
 }
 
 /// Writes a file, and makes the folders on the way.
@@ -153,7 +134,7 @@ pub fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
     match Place::of(path)? {
         None => add_local_files(path, &mut found)?,
         Some(place) => {
-            let names = place.list(true)?;
+            let names = Vec::from_iter(place.list(true)?.into_iter().map(|(name, _)| name));
             let is_shown = |name: &&String| !name.split('/').any(|part| part.starts_with('.'));
             found.extend(names.iter().filter(is_shown).map(|name| path.join(name)));
             match names.is_empty().then(|| place.kind()).transpose()? {
@@ -218,7 +199,7 @@ fn add_local_files(path: &Path, found: &mut Vec<PathBuf>) -> io::Result<()> {
 
 /// Downloads a file of up to one part in one request, and a larger one in several at once.
 fn download(place: &Place, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-    let Some((start, version)) = place.read_start(PART_BYTES)? else { return Ok(()) };
+    let Some((start, version)) = place.read_first(0..PART_BYTES as u64)? else { return Ok(()) };
     take(&start)?;
     place.read_range(&version, start.len() as u64..version.size, |bytes| take(&bytes))
 }

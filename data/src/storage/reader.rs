@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::ops::Range;
 
 use bytes::Bytes;
 use object_store::ObjectMeta;
@@ -9,7 +10,7 @@ use object_store::ObjectMeta;
 use super::bucket::{PART_BYTES, Place};
 
 /// This much is fetched at first and after a seek. Reading straight on doubles it, up to a part.
-const FIRST_WINDOW: usize = 256 << 10;
+pub(crate) const FIRST_WINDOW: usize = 256 << 10;
 
 /// Reads an open file. A local one is not buffered; one in a bucket is fetched piece by piece.
 pub struct Reader(Source);
@@ -34,10 +35,12 @@ impl Reader {
         Self(Source::Local(file))
     }
 
-    pub(super) fn remote(place: Place) -> io::Result<Self> {
-        Ok(Self(match place.read_start(FIRST_WINDOW)? {
+    /// Opens an object by fetching its `first` bytes of interest.
+    pub(super) fn remote(place: Place, first: Range<u64>) -> io::Result<Self> {
+        let start = first.start;
+        Ok(Self(match place.read_first(first)? {
             Some((window, version)) => {
-                Source::Object(Box::new(Object { place, version, position: 0, window, start: 0 }))
+                Source::Object(Box::new(Object { place, version, position: 0, window, start }))
             }
             None => Source::Empty(io::Cursor::new([])),
         }))
@@ -61,14 +64,19 @@ impl Seek for Reader {
             Source::Empty(nothing) => return nothing.seek(to),
             Source::Object(object) => object,
         };
-        let position = match to {
-            SeekFrom::Start(position) => Some(position),
-            SeekFrom::Current(step) => object.position.checked_add_signed(step),
-            SeekFrom::End(step) => object.version.size.checked_add_signed(step),
-        };
-        object.position = position.ok_or(ErrorKind::InvalidInput)?;
+        object.position = sought(to, object.position, object.version.size)?;
         Ok(object.position)
     }
+}
+
+/// Returns where a seek from `position` leads in a file of that `length`.
+pub(super) fn sought(to: SeekFrom, position: u64, length: u64) -> io::Result<u64> {
+    let position = match to {
+        SeekFrom::Start(position) => Some(position),
+        SeekFrom::Current(step) => position.checked_add_signed(step),
+        SeekFrom::End(step) => length.checked_add_signed(step),
+    };
+    Ok(position.filter(|&it| i64::try_from(it).is_ok()).ok_or(ErrorKind::InvalidInput)?)
 }
 
 impl Object {

@@ -1,13 +1,13 @@
 //! Lists a stretch of a video stream's packets, without decoding them.
 
 use std::ops::ControlFlow;
-use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
 use ffmpeg_next::Packet;
 
 use super::container::{Coding, VideoFile, check_running};
 use super::index::Entry;
+use super::source::Source;
 use super::{Fault, Result};
 
 /// A clip's packets stay in memory up to this size. A larger one is read a second time.
@@ -18,7 +18,7 @@ pub(super) struct Clip<'a> {
     /// There is one entry per packet, in decoding order.
     pub entries: Vec<Entry>,
     kept: Option<Vec<Packet>>,
-    path: &'a Path,
+    source: Source,
     stop: &'a AtomicBool,
 }
 
@@ -49,7 +49,7 @@ impl<'a> Clip<'a> {
             coding: file.coding.clone(),
             entries: packets.iter().map(|packet| Entry::of(packet, codec)).collect(),
             kept: Some(packets),
-            path: file.path,
+            source: file.source.clone(),
             stop: file.stop,
         }
     }
@@ -68,7 +68,7 @@ impl<'a> Clip<'a> {
             }
             return Ok(());
         }
-        let mut file = VideoFile::open(self.path, self.stop)?;
+        let mut file = VideoFile::of(self.source.clone(), self.stop)?;
         for place in 0..self.entries.len() {
             if visit(place, &file.next_packet()?.ok_or(Fault::Truncated)?)?.is_break() {
                 break;

@@ -1,7 +1,5 @@
-//! Reads the packets of a local file's video stream.
+//! Reads the packets of a file's video stream.
 
-use std::fs::File;
-use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ffmpeg_next::error::{EAGAIN, EINVAL};
@@ -12,11 +10,15 @@ use ffmpeg_next::{Dictionary, Error, Packet, Stream, codec, media, packet};
 use super::picture::{Converter, Orientation};
 use super::source::Source;
 use super::{Fault, Result, check_size, decode, ffi};
+use crate::storage::Blob;
 
 /// These formats hold their own pictures. Playlists, which name other files or URLs, are left out.
 const FORMATS: &str = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,dv,nut,ivf,yuv4mpegpipe,h264,\
     hevc,m4v,mpegvideo,mjpeg,gif,apng,jpeg_pipe,png_pipe,webp_pipe,bmp_pipe,ppm_pipe,\
     pgm_pipe,pbm_pipe,gif_pipe";
+
+/// FFmpeg takes a stream that states no rate to have this one.
+const UNSTATED_RATE: f64 = 25.0;
 
 /// Holds what decoding a stream takes, beside its packets.
 #[derive(Clone)]
@@ -34,23 +36,19 @@ impl Coding {
 
 /// Reads the video stream of one open file.
 pub(super) struct VideoFile<'a> {
-    pub path: &'a Path,
+    pub source: Source,
     pub stop: &'a AtomicBool,
     pub coding: Coding,
     input: Input,
     stream: usize,
-    has_sample_table: bool,
+    pub has_sample_table: bool,
 }
 
 impl<'a> VideoFile<'a> {
-    pub fn open(path: &'a Path, stop: &'a AtomicBool) -> Result<Self> {
-        Self::of(Source::open(path)?, path, stop)
-    }
-
     /// Reads the container's header. FFmpeg gets the open file and never its name, which it might
     /// take for a URL or a pattern.
-    pub fn of(source: Source, path: &'a Path, stop: &'a AtomicBool) -> Result<Self> {
-        let mut input = read_header(source.file)?;
+    pub fn of(source: Source, stop: &'a AtomicBool) -> Result<Self> {
+        let mut input = read_header(source.file.clone())?;
         let is_mp4 = input.format().name().starts_with("mov");
         let is_image = input.format().name().ends_with("_pipe");
         // Probing decodes the first pictures, which an MP4 header makes needless.
@@ -69,7 +67,32 @@ impl<'a> VideoFile<'a> {
         let coding = Coding { parameters, orientation, is_image };
         ffi::read_only_stream(&mut input, index);
         let has_sample_table = is_mp4 && !source.is_fragmented;
-        Ok(Self { path, stop, coding, input, stream: index, has_sample_table })
+        Ok(Self { source, stop, coding, input, stream: index, has_sample_table })
+    }
+
+    /// Opens the same file again, at its start.
+    pub fn reopened(&self) -> Result<Self> {
+        Self::of(self.source.clone(), self.stop)
+    }
+
+    /// Returns the length that the header states, which may be that of the sound, or a guess.
+    pub fn seconds(&self) -> Option<f64> {
+        let of_stream = self.video().duration() as f64 / self.ticks_per_second();
+        [of_stream, self.input.duration() as f64 / 1e6].into_iter().find(|&seconds| seconds > 0.0)
+    }
+
+    /// Returns the stated frames a second.
+    pub fn frame_rate(&self) -> f64 {
+        let stated = [self.video().avg_frame_rate(), self.video().rate()].map(f64::from);
+        stated.into_iter().find(|rate| rate.is_finite() && *rate > 0.0).unwrap_or(UNSTATED_RATE)
+    }
+
+    pub fn ticks_per_second(&self) -> f64 {
+        self.video().time_base().invert().into()
+    }
+
+    fn video(&self) -> Stream<'_> {
+        self.input.stream(self.stream).expect("it was found among the streams")
     }
 
     /// Returns the stream's next packet. It skips empty ones, which hold no picture and would tell a
@@ -101,9 +124,37 @@ impl<'a> VideoFile<'a> {
         self.has_sample_table.then(|| ffi::sample_table(&mut self.input, self.stream))
     }
 
-    /// Seeks, and tells whether reading now goes on from `keyframe` or from one before it.
-    pub fn seek(&mut self, keyframe: &ffi::Sample) -> bool {
-        ffi::seek_back(&mut self.input, self.stream, keyframe.timestamp)
+    /// Lists the byte offset and time of each keyframe that reading has passed, in the containers that
+    /// may come without such a list and seek by it.
+    pub fn keyframes_seen(&mut self) -> Vec<[i64; 2]> {
+        if !["flv", "matroska,webm"].contains(&self.input.format().name()) {
+            return Vec::new();
+        }
+        let keyframes =
+            ffi::sample_table(&mut self.input, self.stream).into_iter().filter(|it| it.is_key);
+        keyframes.map(|keyframe| [keyframe.position, keyframe.timestamp]).collect()
+    }
+
+    pub fn add_keyframes(&mut self, keyframes: &[[i64; 2]]) {
+        ffi::add_keyframes(&mut self.input, self.stream, keyframes);
+    }
+
+    /// Returns the first packet after a seek whose time can be trusted. An MPEG program stream is cut into
+    /// pieces regardless of its pictures. FFmpeg guesses times there until a keyframe and a new piece.
+    pub fn first_sure_packet(&mut self) -> Result<Option<Packet>> {
+        let (is_cut_anywhere, mut had_key) = (self.input.format().name() == "mpeg", false);
+        while let Some(packet) = self.next_packet()? {
+            if !is_cut_anywhere || had_key && packet.position() >= 0 {
+                return Ok(Some(packet));
+            }
+            had_key |= packet.is_key();
+        }
+        Ok(None)
+    }
+
+    /// Seeks, and tells whether reading now goes on from this time or from before it.
+    pub fn seek_to(&mut self, ticks: i64) -> bool {
+        ffi::seek_back(&mut self.input, self.stream, ticks)
     }
 }
 
@@ -111,7 +162,7 @@ pub(super) fn check_running(stop: &AtomicBool) -> Result<()> {
     if stop.load(Ordering::Relaxed) { Err(Fault::Stopped) } else { Ok(()) }
 }
 
-fn read_header(file: File) -> Result<Input> {
+fn read_header(file: Blob) -> Result<Input> {
     let mut options = Dictionary::new();
     options.set("format_whitelist", FORMATS);
     options.set("protocol_whitelist", "none");

@@ -13,7 +13,7 @@ use super::picture::Converter;
 use super::{Fault, Keep, MAX_PIXELS, Result, ffi};
 
 /// H.264 holds back at most this many pictures for reordering.
-const REORDER_PACKETS: usize = 16;
+pub(super) const REORDER_PACKETS: usize = 16;
 
 /// Decodes only what `frames` need. It returns `None` if the decoder's output contradicts the index.
 pub(super) fn from_keyframes<T: Clone>(

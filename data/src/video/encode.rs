@@ -57,7 +57,7 @@ pub(crate) fn png(image: &Image) -> Result<Vec<u8>> {
     Ok(packet.data().ok_or(Fault::NoFrames)?.to_vec())
 }
 
-fn picture(image: &Image) -> frame::Video {
+pub(super) fn picture(image: &Image) -> frame::Video {
     let mut rgb = frame::Video::new(Pixel::RGB24, image.width as u32, image.height as u32);
     let (stride, rows) = (rgb.stride(0), image.rgb.chunks_exact(image.width * 3));
     for (padded, row) in rgb.data_mut(0).chunks_exact_mut(stride).zip(rows) {

@@ -6,7 +6,8 @@
 
 use std::ops::Range;
 
-use ffmpeg_next::Packet;
+use ffmpeg_next::codec::Id;
+use ffmpeg_next::{Packet, packet};
 
 use super::clip::Clip;
 use super::container::VideoFile;
@@ -20,6 +21,33 @@ const MARGIN: usize = 64;
 
 /// An excerpt has at most this many bytes, since it is held in memory.
 const MOST_PART_BYTES: usize = 256 << 20;
+
+/// Decodes the chosen frames of a Motion JPEG file, as prepared shards hold, from their own bytes
+/// alone. It returns `None` for any other file, and if a frame is damaged.
+pub(super) fn of_motion_jpeg<T: Clone>(
+    file: &mut VideoFile,
+    choose: &dyn Fn(usize) -> Vec<usize>,
+    keep: Keep<T>,
+) -> Result<Option<Vec<T>>> {
+    let samples = (file.coding.parameters.id() == Id::MJPEG).then(|| file.sample_table());
+    let is_plain = |it: &Sample| it.is_shown && (1..=MOST_PART_BYTES).contains(&it.bytes);
+    let Some(samples) = samples.flatten().filter(|all| !all.is_empty() && all.iter().all(is_plain))
+    else {
+        return Ok(None);
+    };
+    let (chosen, mut packets, mut frames) = (choose(samples.len()), Vec::new(), Vec::new());
+    for repeats in chosen.chunk_by(|a, b| a == b) {
+        let Sample { position, bytes, .. } = samples[repeats[0]];
+        let Ok(bytes) = file.source.file.bytes_at(position as u64, bytes) else { return Ok(None) };
+        let mut packet = Packet::copy(&bytes);
+        packet.set_pts(Some(packets.len() as i64));
+        packet.set_flags(packet::Flags::KEY);
+        frames.extend(repeats.iter().map(|_| packets.len()));
+        packets.push(packet);
+    }
+    let clip = Clip::of(file, packets);
+    Index::of(&clip).map_or(Ok(None), |index| decode::from_keyframes(&clip, &index, &frames, keep))
+}
 
 pub(super) struct Excerpts {
     samples: Vec<Sample>,
@@ -93,7 +121,7 @@ impl Excerpts {
 
     fn read(&self, file: &mut VideoFile, places: Range<usize>) -> Result<Option<Vec<Packet>>> {
         let samples = &self.samples[places];
-        if !file.seek(&samples[0]) {
+        if !file.seek_to(samples[0].timestamp) {
             return Ok(None);
         }
         let mut packets = Vec::new();

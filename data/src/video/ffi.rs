@@ -120,6 +120,24 @@ pub(super) fn sample_table(input: &mut Input, stream: usize) -> Vec<Sample> {
     samples.collect()
 }
 
+/// Adds keyframes, each a byte offset and a time, to those by which the container seeks.
+pub(super) fn add_keyframes(input: &mut Input, stream: usize, keyframes: &[[i64; 2]]) {
+    let Some(mut stream) = input.stream_mut(stream) else { return };
+    for &[position, time] in keyframes {
+        // SAFETY: the stream belongs to `input`, which is borrowed exclusively.
+        unsafe {
+            ffi::av_add_index_entry(
+                stream.as_mut_ptr(),
+                position,
+                time,
+                0,
+                0,
+                ffi::AVINDEX_KEYFRAME,
+            )
+        };
+    }
+}
+
 /// Goes to the last keyframe up to `timestamp`, in the stream's own units. It returns false on failure.
 pub(super) fn seek_back(input: &mut Input, stream: usize, timestamp: i64) -> bool {
     assert!(stream < input.nb_streams() as usize);

@@ -2,10 +2,10 @@
 //!
 //! FFmpeg takes the early end of most files for the end of their video, and says nothing.
 
-use std::fs::File;
 use std::io::{self, BufReader, ErrorKind, Read};
 
 use super::form::Form;
+use crate::storage::Blob;
 
 /// The orientation is among the first entries of an EXIF block.
 const EXIF_BYTES: u64 = 64 << 10;
@@ -22,9 +22,9 @@ pub(super) struct Framing {
 }
 
 impl Framing {
-    /// Walks through `file`, which must be at its start, and leaves it at any position.
-    pub fn of(file: &File) -> io::Result<Self> {
-        let left = file.metadata()?.len();
+    /// Walks through `file`, which must be at its start.
+    pub fn of(file: Blob) -> io::Result<Self> {
+        let left = file.len();
         let mut walk = Walk { file: BufReader::new(file), left, found: Self::default() };
         match walk.any_format() {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
@@ -37,13 +37,13 @@ impl Framing {
 }
 
 /// Steps through a file's parts. A step past the end fails with `UnexpectedEof`.
-struct Walk<'a> {
-    file: BufReader<&'a File>,
+struct Walk {
+    file: BufReader<Blob>,
     left: u64,
     found: Framing,
 }
 
-impl Walk<'_> {
+impl Walk {
     fn any_format(&mut self) -> io::Result<()> {
         let head = self.peek(4 * TRANSPORT_PACKET)?;
         self.found.form = Form::of(&head);

@@ -89,6 +89,11 @@ impl Index {
         self.frames.len()
     }
 
+    /// Returns the last frame that is shown by this time, or else the first.
+    pub fn on_show_at(&self, time: f64) -> usize {
+        self.frames.partition_point(|frame| frame.timestamp as f64 <= time).saturating_sub(1)
+    }
+
     pub fn timestamp(&self, frame: usize) -> i64 {
         self.frames[frame].timestamp
     }

@@ -4,7 +4,7 @@
 //! have a wrong one, and seeking by time is inexact in many containers, so neither is used: the
 //! packets are listed without decoding, and only those from a keyframe up to a chosen frame are
 //! decoded. Where packets do not map to pictures one to one, the whole clip is decoded instead.
-//! Of a long MP4 file, only excerpts are read.
+//! Of a long MP4 file, only excerpts are read. Segments, and other long files, go by a `timeline`.
 //!
 //! HEIF, TIFF and animated WebP files have readers of their own, since FFmpeg's fall short.
 
@@ -20,12 +20,14 @@ mod framing;
 mod hdr;
 mod heif;
 mod index;
+mod jpeg;
+mod keyframes;
 mod picture;
 mod source;
 mod tiff;
+mod timeline;
 mod webp;
 
-use std::path::Path;
 use std::sync::Once;
 use std::sync::atomic::AtomicBool;
 
@@ -35,23 +37,28 @@ pub(crate) use encode::{png, write_mp4};
 use excerpt::Excerpts;
 use form::Form;
 use index::Index;
+pub(crate) use jpeg::{jpeg, motion_jpeg};
 use source::Source;
+use timeline::Timeline;
 use webp::Animation;
 
+use crate::Segment;
 use crate::image::Image;
+use crate::storage::Blob;
 
 const MAX_PIXELS: usize = 16_384 * 8_192;
+/// A video of more seconds than this is not read whole. Nor is one that states no length, and has more
+/// than these bytes.
+const LONG: (f64, u64) = (120.0, 32 << 20);
 const CONVERT: &str = "convert the file to PNG, JPEG or H.264";
 
 /// Says what is wrong with one file.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Fault {
-    #[error("no such file")]
-    Missing,
-    #[error("no such file; a path is never fetched as a URL, so download it first")]
-    Url,
-    #[error("not a regular file")]
-    NotAFile,
+    #[error("the segment {segment} goes past the video's end, which is at {seconds:.2} s")]
+    PastTheEnd { segment: Segment, seconds: f64 },
+    #[error("it is an image, and has no segment {0}; leave `start` and `end` empty")]
+    NotAVideo(Segment),
     #[error("the file is empty")]
     Empty,
     #[error("not a video or image in a known format, or cut short ({0})")]
@@ -89,23 +96,30 @@ type Result<T> = std::result::Result<T, Fault>;
 /// Makes what is kept of a picture as soon as it is decoded, so only one is held at its full size.
 type Keep<'a, T> = &'a dyn Fn(Image) -> T;
 
-/// Returns the frames at the indices that `choose` picks, given the clip's number of frames (at least
-/// 1).
+/// Returns the frames at the indices that `choose` picks, given the number of frames (at least 1)
+/// in the segment or the whole clip.
 ///
 /// `choose` is called again if that number turns out wrong. Setting `stop` ends the work early.
 pub(crate) fn read_frames<T: Clone>(
-    path: &Path,
+    file: &Blob,
+    segment: Option<Segment>,
     choose: &dyn Fn(usize) -> Vec<usize>,
     keep: Keep<T>,
     stop: &AtomicBool,
 ) -> Result<Vec<T>> {
     initialise();
-    let source = Source::open(path)?;
+    let source = Source::open(file)?;
+    if let Some(segment) = segment {
+        let file =
+            (source.form == Form::Stream).then(|| VideoFile::of(source, stop)).transpose()?;
+        let file = file.filter(|it| !it.coding.is_image).ok_or(Fault::NotAVideo(segment))?;
+        return Timeline::of(file)?.frames(Some(segment), choose, keep);
+    }
     let image = match source.form {
         Form::Heif => heif::read(source.into_bytes()?, stop)?,
         Form::Tiff => tiff::read(source.into_bytes()?)?,
         Form::AnimatedWebp => return Animation::open(source, stop)?.frames(choose, keep),
-        _ => return read_stream(VideoFile::of(source, path, stop)?, choose, keep),
+        _ => return read_stream(VideoFile::of(source, stop)?, choose, keep),
     };
     Ok(vec![keep(image); choose(1).len()])
 }
@@ -115,11 +129,20 @@ fn read_stream<T: Clone>(
     choose: &dyn Fn(usize) -> Vec<usize>,
     keep: Keep<T>,
 ) -> Result<Vec<T>> {
+    if let Some(images) = excerpt::of_motion_jpeg(&mut file, choose, keep)? {
+        return Ok(images);
+    }
+    let lists_frames =
+        file.has_sample_table && index::shows_every_packet(file.coding.parameters.id());
+    let is_long = file.seconds().map_or(file.source.file.len() > LONG.1, |it| it > LONG.0);
+    if is_long && !lists_frames && !file.coding.is_image {
+        return Timeline::of(file)?.frames(None, choose, keep);
+    }
     if let Some(excerpts) = Excerpts::plan(&mut file, choose) {
         if let Some(images) = excerpts.decode(&mut file, keep)? {
             return Ok(images);
         }
-        file = VideoFile::open(file.path, file.stop)?;
+        file = file.reopened()?;
     }
     let clip = Clip::whole(file)?;
     if let Some(index) = Index::of(&clip)
@@ -132,22 +155,34 @@ fn read_stream<T: Clone>(
 }
 
 /// Decodes the whole file. Unlike [`read_frames`], it fails on damage that a decoder can pass over.
-pub(crate) fn verify(path: &Path) -> Result<()> {
+/// Of a segment, it decodes only the ends.
+pub(crate) fn verify(file: &Blob, segment: Option<Segment>) -> Result<()> {
     initialise();
-    let (source, stop) = (Source::open(path)?, AtomicBool::new(false));
+    let (source, stop) = (Source::open(file)?, AtomicBool::new(false));
     match source.form {
-        Form::Stream => decode::verify(&Clip::whole(VideoFile::of(source, path, &stop)?)?),
+        Form::Stream if segment.is_none() => {
+            decode::verify(&Clip::whole(VideoFile::of(source, &stop)?)?)
+        }
         // The other readers pass over nothing on their way to a frame.
-        _ => read_frames(path, &|count| vec![count - 1], &drop, &stop).map(drop),
+        _ => read_frames(file, segment, &|count| vec![0, count - 1], &drop, &stop).map(drop),
     }
 }
 
 /// Returns the container's `description` tag.
-pub(crate) fn description(path: &Path) -> Result<Option<String>> {
+pub(crate) fn description(file: &Blob) -> Result<Option<String>> {
+    of_header(file, |file| file.tag("description"))
+}
+
+/// Returns the frames a second that a video states.
+pub(crate) fn frame_rate(file: &Blob) -> Result<Option<f64>> {
+    of_header(file, |file| Some(file.frame_rate()))
+}
+
+fn of_header<T>(file: &Blob, read: fn(&VideoFile) -> Option<T>) -> Result<Option<T>> {
     initialise();
-    let source = Source::open(path)?;
+    let source = Source::open(file)?;
     Ok(match source.form {
-        Form::Stream => VideoFile::of(source, path, &AtomicBool::new(false))?.tag("description"),
+        Form::Stream => read(&VideoFile::of(source, &AtomicBool::new(false))?),
         _ => None,
     })
 }
@@ -186,9 +221,14 @@ fn initialise() {
 #[cfg(test)]
 mod tests {
     use std::convert::identity;
+    use std::path::Path;
     use std::process::Command;
 
     use super::*;
+
+    fn open<'a>(path: &Path, stop: &'a AtomicBool) -> VideoFile<'a> {
+        VideoFile::of(Source::open(&Blob::open(path, None, 0).unwrap()).unwrap(), stop).unwrap()
+    }
 
     fn encode(path: &Path, seconds: usize, encoding: &str) {
         let source = format!("-v error -f lavfi -i testsrc2=s=64x48:d={seconds}");
@@ -211,7 +251,7 @@ mod tests {
             let path = folder.path().join(name);
             encode(&path, 40, encoding);
             let stop = AtomicBool::new(false);
-            let open = || VideoFile::open(&path, &stop).unwrap();
+            let open = || open(&path, &stop);
             let clip = Clip::whole(open()).unwrap();
             let count = decode::count_frames(&clip).unwrap();
             let all = decode::from_start(&clip, &Vec::from_iter(0..count), &identity).unwrap();
@@ -244,7 +284,7 @@ mod tests {
             let path = folder.path().join(name);
             encode(&path, 2, encoding);
             let stop = AtomicBool::new(false);
-            let clip = Clip::whole(VideoFile::open(&path, &stop).unwrap()).unwrap();
+            let clip = Clip::whole(open(&path, &stop)).unwrap();
             let index = Index::of(&clip).expect(name);
             assert_eq!(index.frame_count(), 50, "{name}");
             for frame in 0..45 {

@@ -1,6 +1,5 @@
 //! Reads an animated WebP file, for which FFmpeg has no decoder.
 
-use std::fs::File;
 use std::io::BufReader;
 use std::sync::atomic::AtomicBool;
 
@@ -11,9 +10,10 @@ use super::picture::Orientation;
 use super::source::Source;
 use super::{Fault, Keep, Result, check_size};
 use crate::image::Image;
+use crate::storage::Blob;
 
 pub(super) struct Animation<'a> {
-    decoder: WebPDecoder<BufReader<File>>,
+    decoder: WebPDecoder<BufReader<Blob>>,
     orientation: Orientation,
     stop: &'a AtomicBool,
 }

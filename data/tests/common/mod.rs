@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use baton_data::{
-    Dataset, Loader, LoaderOptions, Pixels, Result, Source, Split, Tokenizer, Transform,
+    Dataset, Item, Loader, LoaderOptions, Pixels, Result, Source, Split, Tokenizer, Transform,
 };
 
 /// This tokenizer's vocabulary is `[PAD] [UNK] [CLS] [SEP] a b c [ ] sep`.
@@ -29,12 +29,45 @@ pub fn open_manifest(folder: &Path, name: &str) -> Result<Dataset> {
 
 /// Lists each item as `relative path=caption+caption`.
 pub fn listing(dataset: &Dataset, folder: &Path) -> Vec<String> {
-    let line = |item| {
-        let path = dataset.path(item).unwrap();
-        let captions = dataset.captions(item).collect::<Vec<_>>().join("+");
-        format!("{}={captions}", path.strip_prefix(folder).unwrap().display())
+    let line = |item: Result<Item>| {
+        let Item { location, captions } = item.unwrap();
+        let (path, segment) = location.map(|it| (it.path(), it.segment)).unwrap();
+        let segment = segment.map(|segment| format!(" {segment}")).unwrap_or_default();
+        format!("{}{segment}={}", path.strip_prefix(folder).unwrap().display(), captions.join("+"))
     };
-    (0..dataset.len()).map(line).collect()
+    dataset.items().map(line).collect()
+}
+
+/// Lists the rows, files and samples that were left out, without the folder's path.
+pub fn dropped(dataset: &Dataset, folder: &Path) -> Vec<String> {
+    let folder = format!("{}/", folder.display());
+    dataset.dropped_rows().iter().map(|row| row.to_string().replace(&folder, "")).collect()
+}
+
+/// Returns the normalised frames of each item, or the first error.
+pub fn load_all(dataset: &Dataset, options: LoaderOptions) -> Result<Vec<Vec<f32>>> {
+    let transform = options.transform.clone();
+    let stream = Loader::new(dataset.clone(), None, options).stream(0, 0..dataset.len(), 1);
+    stream.map(|loaded| Ok(transform.normalised(loaded?.sample.unwrap().frames))).collect()
+}
+
+pub fn open_shards(folder: &Path, cache: Option<&Path>) -> Result<Dataset> {
+    let (data_dir, cache) = (folder.to_owned(), cache.map(Path::to_owned));
+    Dataset::open(&Source::WebDataset { data_dir, shards: None, cache }, Split::Training)
+}
+
+/// Returns the bytes that this thread has read from any file so far.
+pub fn bytes_read() -> u64 {
+    figure("/proc/thread-self/io", "rchar:")
+}
+
+pub fn peak_bytes() -> u64 {
+    figure("/proc/self/status", "VmHWM:") << 10
+}
+
+fn figure(file: &str, name: &str) -> u64 {
+    let text = fs::read_to_string(file).unwrap();
+    text.split_whitespace().skip_while(|word| *word != name).nth(1).unwrap().parse().unwrap()
 }
 
 /// Returns options that leave the central `side` pixels of a frame with that short side as they are,
@@ -126,10 +159,17 @@ impl FullDecode {
         let side = self.width.min(self.height);
         let frames = load_file(&self.file, options(Split::Inference, wanted, side)).unwrap();
         assert_eq!(frames.len(), wanted * 3 * side * side);
+        self.assert_has(&frames, 0..self.frame_count());
+    }
+
+    /// Checks that these `frames` are those that inference takes from that range of the file's.
+    pub fn assert_has(&self, frames: &[f32], range: std::ops::Range<usize>) {
+        let side = self.width.min(self.height);
+        let wanted = frames.len() / (3 * side * side);
         let margin = |length: usize| ((length - side) as f64 / 2.0).round_ties_even() as usize;
         let (top, left) = (margin(self.height), margin(self.width));
         for (segment, frame) in frames.chunks(3 * side * side).enumerate() {
-            let index = middle_frame(segment, wanted, self.frame_count());
+            let index = range.start + middle_frame(segment, wanted, range.len());
             let expected = &self.pictures[index * self.picture_len() + self.header_len..];
             let differences = frame.iter().enumerate().map(|(at, value)| {
                 let (channel, y, x) = (at / (side * side), at / side % side, at % side);

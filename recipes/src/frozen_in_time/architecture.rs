@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use baton_data::{Dataset, Source, Split, Tokenizer, TokenizerFile, model_file};
+use baton_data::{Source, Split, Tokenizer, TokenizerFile, model_file};
 use baton_runtime::Model;
 use baton_stages::frozen_in_time;
 use baton_torch_ext::random;
@@ -65,10 +65,10 @@ impl<'a> Architecture<'a> {
     /// Describes one update, of no more than `samples`.
     pub fn training(&self, tokens: &Tokens, samples: usize) -> Result<Workload> {
         let counts = [self.job.pipeline.micro_batches, samples, 1];
-        let loader = &self.settings.training;
+        let loaders = &self.settings.training;
         Ok(self
-            .workload(frozen_in_time::TRAIN, loader, counts, tokens)?
-            .of_at_most(loader.update_samples))
+            .workload(frozen_in_time::TRAIN, loaders, counts, tokens)?
+            .of_at_most(loaders[0].update_samples))
     }
 
     /// Describes one call's micro-batches, of no more than `samples`. Without an inference loader,
@@ -79,18 +79,19 @@ impl<'a> Architecture<'a> {
         samples: usize,
         captions_per_clip: usize,
     ) -> Result<Workload> {
-        let (settings, pipeline) = (self.settings, &self.job.pipeline);
-        let loader = settings.inference.as_ref().unwrap_or(&settings.training);
+        let (loaders, pipeline) = (self.settings.inference_or_training(), &self.job.pipeline);
         // Each window of a clip is a row.
-        let samples = if loader.window_stride.is_some() { usize::MAX } else { samples };
+        let samples =
+            if loaders.iter().any(|it| it.window_stride.is_some()) { usize::MAX } else { samples };
         let counts = [pipeline.inference_micro_batches_per_call, samples, captions_per_clip];
-        self.workload(frozen_in_time::EMBED, loader, counts, tokens)
+        self.workload(frozen_in_time::EMBED, loaders, counts, tokens)
     }
 
+    /// Describes work that has the most rows and the most frames of any of the `loaders`.
     fn workload(
         &self,
         graph: &'static str,
-        loader: &LoaderConfig,
+        loaders: &[LoaderConfig],
         [micro_batches, samples, captions_per_clip]: [usize; 3],
         tokens: &Tokens,
     ) -> Result<Workload> {
@@ -103,13 +104,13 @@ impl<'a> Architecture<'a> {
                 tokens.end()
             ));
         }
-        let rows = loader.batch_size.min(samples);
+        let most = |size: fn(&LoaderConfig) -> usize| loaders.iter().map(size).max().unwrap_or(1);
+        let rows = most(|loader| loader.batch_size).min(samples);
         let side = self.sizes.video.image_size;
-        let shape = [rows as i64, loader.frames as i64, 3, side, side];
-        let kind = match (graph, loader.transform.split) {
-            (frozen_in_time::TRAIN, Split::Training) => Kind::Uint8,
-            _ => Kind::Float,
-        };
+        let shape = [rows as i64, most(|loader| loader.frames) as i64, 3, side, side];
+        let sends_bytes = loaders.iter().all(|loader| loader.transform.split == Split::Training);
+        let kind =
+            if graph == frozen_in_time::TRAIN && sends_bytes { Kind::Uint8 } else { Kind::Float };
         let (low, high) = if kind == Kind::Uint8 { (0.0, 256.0) } else { (-2.0, 2.0) };
         let generate = move |example: Example| {
             let number = if let Example::Typical(number) = example { number } else { 0 };
@@ -136,15 +137,11 @@ impl<'a> Architecture<'a> {
 
 /// Returns the most captions that a clip of the validation set has. It is `None` if only the set
 /// could say, and the set is absent.
-pub fn captions_per_clip(settings: &FrozenInTimeConfig) -> Option<usize> {
-    let Some(loader) = &settings.inference else { return Some(1) };
-    match &loader.source {
-        Source::WebVid { .. } | Source::Synthetic => Some(1),
+pub fn captions_per_clip(settings: &FrozenInTimeConfig, seed: u64) -> Option<usize> {
+    let of_one = |loader: &LoaderConfig| match &loader.source {
+        Source::WebVid { .. } | Source::ConceptualCaptions { .. } | Source::Synthetic => Some(1),
         Source::MsrVtt { cut, .. } if cut == "jsfusion" => Some(1),
-        source => Some(most_captions(&Dataset::open(source, loader.split).ok()?)),
-    }
-}
-
-pub fn most_captions(dataset: &Dataset) -> usize {
-    (0..dataset.len()).map(|item| dataset.captions(item).len()).max().unwrap_or(1)
+        _ => Some(loader.dataset(seed).ok()?.most_captions()),
+    };
+    settings.inference.iter().try_fold(1, |most, loader| Some(of_one(loader)?.max(most)))
 }

@@ -6,6 +6,7 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use baton_data::Item;
 use baton_data::storage::drafts::Draft;
 use baton_runtime::TensorFile;
 use baton_trainer::error::OrBadInput;
@@ -54,9 +55,12 @@ pub fn run(trained: &Trained, videos: Option<&Path>, out: &Path) -> Result<Outco
     let skipped = task.embed(&mut pipeline, |embedded| {
         text.f_get(rows)?.f_copy_(&Tensor::f_from_slice(&embedded.texts)?)?;
         video.f_get(rows)?.f_copy_(&Tensor::f_from_slice(&embedded.video)?)?;
-        let path = dataset.path(embedded.item).map(|path| path.to_string_lossy().into_owned());
-        let line =
-            json!({"row": rows, "path": path, "caption": dataset.captions(embedded.item).next()});
+        let Item { location, captions } = dataset.item(embedded.item)?;
+        let path = location.as_ref().map(|it| it.path().to_string_lossy().into_owned());
+        let mut line = json!({"row": rows, "path": path, "caption": captions.first()});
+        if let Some(segment) = location.and_then(|location| location.segment) {
+            [line["start"], line["end"]] = segment.seconds().map(Into::into);
+        }
         rows += 1;
         writeln!(lines, "{line}").with_context(unwritable)
     })?;

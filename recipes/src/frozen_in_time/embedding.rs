@@ -35,7 +35,7 @@ pub fn embed(
     let micro_batches_per_call = job.pipeline.inference_micro_batches_per_call;
     let reads = pipeline.reads(frozen_in_time::EMBED, frozen_in_time::CLIPS)?;
     let mut calls = Calls {
-        feed: set.feed(0, 0..set.len(), micro_batches_per_call, &reads),
+        feed: set.feed(0, 0..set.len(), micro_batches_per_call, &reads)?,
         set,
         most_captions,
         begun: None,

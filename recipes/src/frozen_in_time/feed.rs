@@ -1,16 +1,20 @@
 //! Gives one rank an epoch's samples, with all captions but only the frames that it reads.
 //!
-//! The rank that decodes a position tells the others which files failed there. That is all they
-//! need to draw the same replacement, so captions stay paired with their clips.
+//! One rank decodes each position. It sends the frames to the ranks that read them, and tells all which
+//! files failed there. That is all they need to draw the same replacement, so captions stay paired with
+//! their clips.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use baton_data::{Epoch, Loaded, Loader, Pixels, Skipped, Stream};
 use baton_trainer::{Ranks, bad_input};
 use serde::{Deserialize, Serialize};
+use tch::{Kind, Tensor};
+
+use super::crews::Crews;
 
 /// Holds what one position gave.
 pub struct Fed {
@@ -23,12 +27,12 @@ pub struct Clip {
     pub item: usize,
     pub captions: Vec<Vec<u32>>,
     pub windows: usize,
-    /// These are the frames of all windows. They are empty where another rank decodes them.
+    /// These are the frames of all windows. They are empty on a rank that does not read them.
     pub frames: Pixels,
 }
 
 /// Holds what the rank that decoded a position knows of it.
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct Report {
     windows: usize,
     /// Each failure has a file's path and its fault.
@@ -38,7 +42,7 @@ struct Report {
 pub struct Feed {
     ranks: Ranks,
     positions: Range<usize>,
-    decodes: Arc<dyn Fn(usize) -> bool + Send + Sync>,
+    crews: Arc<Crews>,
     /// It yields the positions that this rank decodes.
     stream: Stream<Loaded>,
     /// It draws the items and captions of the positions that other ranks decode.
@@ -55,19 +59,19 @@ impl Feed {
         loader: &Loader,
         epoch: u64,
         positions: Range<usize>,
-        decodes: impl Fn(usize) -> bool + Send + Sync + 'static,
+        crews: Crews,
         ahead: usize,
         window_values: usize,
     ) -> Self {
-        let decodes = Arc::new(decodes);
+        let crews = Arc::new(crews);
         let own = positions.clone().filter({
-            let decodes = decodes.clone();
-            move |&position| decodes(position)
+            let (crews, rank) = (crews.clone(), ranks.rank());
+            move |&position| crews.decoder(position) == rank
         });
         Self {
             ranks: ranks.clone(),
             positions,
-            decodes,
+            crews,
             stream: loader.stream(epoch, own, ahead),
             epoch: (!ranks.is_alone()).then(|| loader.epoch(epoch)),
             positions_per_exchange: if ranks.is_alone() { 1 } else { ahead.max(1) },
@@ -85,44 +89,90 @@ impl Feed {
 
     fn exchange(&mut self) -> Result<()> {
         let positions: Vec<_> = self.positions.by_ref().take(self.positions_per_exchange).collect();
-        let decoded = positions.iter().filter(|&&position| (self.decodes)(position));
-        let mut own = BTreeMap::new();
+        let (rank, crews) = (self.ranks.rank(), &self.crews);
+        let (mut own, mut outgoing) = (BTreeMap::new(), Vec::new());
+        let decoded = positions.iter().filter(|&&position| crews.decoder(position) == rank);
         let reports = decoded.zip(&mut self.stream).map(|(&position, loaded)| {
-            let fed = Fed::of(loaded?, self.window_values);
-            Ok((position, own.entry(position).or_insert(fed).report()))
-        });
-        let reports = self.ranks.gather("the samples", reports.collect::<Result<Vec<_>>>())?;
-        let mut reports_by_position = BTreeMap::new();
-        for (position, report) in reports.into_iter().flatten() {
-            let earlier = reports_by_position.get(&position);
-            if let Some(other) = earlier.filter(|&other| *other != report) {
-                let Report { failures, .. } =
-                    if report.failures.is_empty() { other } else { &report };
-                let file = failures.first().map_or("a video", |(path, _)| path);
-                return Err(bad_input!(
-                    "two ranks read {file} differently. Give all the same files"
-                ));
+            let mut fed = Fed::of(loaded?, self.window_values);
+            let readers = crews.readers(position);
+            if let Some(Clip { frames, .. }) = fed.clip.as_mut().filter(|_| readers != [rank]) {
+                outgoing.push((readers, to_tensor(frames)?));
+                if !readers.contains(&rank) {
+                    *frames = Pixels::default();
+                }
             }
-            reports_by_position.insert(position, report);
-        }
-        for (position, Report { windows, failures }) in reports_by_position {
+            Ok(own.entry(position).or_insert(fed).report())
+        });
+        let reports = reports.collect::<Result<Vec<_>>>();
+        let frames_for = |to| {
+            let wanted = outgoing.iter().filter(|(readers, _)| to != rank && readers.contains(&to));
+            wanted.map(|(_, frames)| frames.shallow_clone()).collect()
+        };
+        let parts = self.ranks.gather_with_tensors("the samples", reports, frames_for)?;
+        let mut parts = Vec::from_iter(
+            parts.into_iter().map(|(all, frames)| (all.into_iter(), frames.into_iter())),
+        );
+
+        let mut doubtful = Vec::new();
+        for position in positions {
+            let (decoder, readers) = (crews.decoder(position), crews.readers(position));
+            let (reports, frames) = &mut parts[decoder];
+            let Report { windows, failures } =
+                reports.next().context("a rank has sent too few samples")?;
+            if readers != [decoder] {
+                doubtful.extend(
+                    failures
+                        .iter()
+                        .enumerate()
+                        .map(|(attempt, (path, _))| (position, attempt, path.clone())),
+                );
+            }
             if let Some(fed) = own.remove(&position) {
                 self.ready.push_back(fed);
                 continue;
             }
             let epoch = self.epoch.as_ref().expect("another rank decoded it");
-            let clip = epoch.draw(position, failures.len())?.map(|draw| Clip {
-                item: draw.item,
-                captions: draw.captions,
-                windows,
-                frames: Pixels::default(),
-            });
+            let draw = epoch.draw(position, failures.len())?;
+            let sent = (draw.is_some() && readers.contains(&rank)).then(|| frames.next()).flatten();
+            let frames = sent.map(from_tensor).transpose()?.unwrap_or_default();
+            let clip =
+                draw.map(|it| Clip { item: it.item, captions: it.captions, windows, frames });
             let skipped =
                 failures.into_iter().map(|(path, reason)| Skipped { path: path.into(), reason });
             self.ready.push_back(Fed { clip, skipped: skipped.collect() });
         }
-        Ok(())
+        if doubtful.is_empty() { Ok(()) } else { self.confirm(&doubtful) }
     }
+
+    /// Has the readers try the files on which another rank failed. If that rank's copy alone were bad,
+    /// the result would depend on the split.
+    fn confirm(&self, failures: &[(usize, usize, String)]) -> Result<()> {
+        let (rank, epoch) =
+            (self.ranks.rank(), self.epoch.as_ref().expect("there are other ranks"));
+        let confirmed = failures.iter().try_for_each(|(position, attempt, file)| {
+            let decoder = self.crews.decoder(*position);
+            let is_own = decoder != rank && self.crews.readers(*position).contains(&rank);
+            match is_own && epoch.loads(*position, *attempt)? {
+                true => Err(bad_input!("rank {rank} can read {file}, and rank {decoder} cannot. Give all ranks the same files")),
+                false => Ok(()),
+            }
+        });
+        self.ranks.agree("the files that failed", confirmed)
+    }
+}
+
+fn to_tensor(frames: &Pixels) -> Result<Tensor> {
+    Ok(match frames {
+        Pixels::Bytes(bytes) => Tensor::f_from_slice(bytes)?,
+        Pixels::Normalised(values) => Tensor::f_from_slice(values)?,
+    })
+}
+
+fn from_tensor(frames: Tensor) -> Result<Pixels> {
+    Ok(match frames.f_kind()? {
+        Kind::Uint8 => Pixels::Bytes(frames.try_into()?),
+        _ => Pixels::Normalised(frames.try_into()?),
+    })
 }
 
 impl Fed {

@@ -23,9 +23,9 @@ pub fn draw(Findings { update, items, details }: &Findings) -> Option<String> {
     let queries =
         queries.inspect_err(|fault| warn!("the page leaves out the matches: {fault}")).ok()?;
     let (mut pictures, mut faults) = (HashMap::new(), Vec::new());
-    for Match { path, .. } in queries.iter().flat_map(|query| &query.clips) {
-        pictures.entry(path).or_insert_with(|| {
-            let png = media::thumbnail(Path::new(path), WIDTH, HEIGHT)
+    for Match { path, part, .. } in queries.iter().flat_map(|query| &query.clips) {
+        pictures.entry((path, part)).or_insert_with(|| {
+            let png = media::thumbnail(&part.clone().unwrap_or_else(|| path.into()), WIDTH, HEIGHT)
                 .map_err(|fault| faults.push(fault));
             png.ok().map(|png| format!("data:image/png;base64,{}", BASE64_STANDARD.encode(png)))
         });
@@ -43,16 +43,16 @@ pub fn draw(Findings { update, items, details }: &Findings) -> Option<String> {
         div.queries { @for query in &queries {
             div.query {
                 p.caption dir="auto" { (query.caption) }
-                div.clips { @for Match { path, rank, score, is_own } in &query.clips {
+                div.clips { @for Match { path, part, rank, score, is_own } in &query.clips {
                     @let name = Path::new(path).file_name().unwrap_or_default().to_string_lossy();
                     figure.own[*is_own] title=(path) {
-                        @match &pictures[path] {
+                        @match &pictures[&(path, part)] {
                             Some(picture) => img src=(picture) alt=(name) width=(WIDTH) height=(HEIGHT);,
                             None => div.absent { "no picture" },
                         }
                         figcaption {
                             b { "#" (rank) } @if let Some(score) = score { (format!(" {score:.2}")) }
-                            span { (name) }
+                            span { (name) @if let Some(segment) = part.as_ref().and_then(|it| it.segment) { " " (segment) } }
                         }
                     }
                 } }

@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use anyhow::Result;
 use baton_data::{Dataset, Loader, LoaderOptions, Loading, Pixels, Split, Tokenizer, Transform};
-use baton_trainer::text::counted;
+use baton_trainer::text::{counted, printable};
 use baton_trainer::{Inputs, Job, Ranks};
 use tracing::warn;
 
 use super::clips::{ClipShape, Clips};
 use super::config::LoaderConfig;
+use super::crews::Crews;
 use super::feed::Feed;
 
 /// At most this many samples wait, decoded, for the next micro-batches to be put together.
@@ -18,6 +19,8 @@ const MOST_SAMPLES_AHEAD: usize = 512;
 const CAPTIONS_TO_AVERAGE: usize = 256;
 
 pub struct Batches {
+    /// This is the dotted path of the loader's block.
+    pub key: String,
     /// This is the usual length of a caption.
     pub mean_tokens: usize,
     pub batch_size: usize,
@@ -32,24 +35,57 @@ pub struct Batches {
     replaces: bool,
 }
 
+/// Opens a loader's items for a run. It warns of what is left out, and under strict loading refuses that.
+pub fn checked_dataset(job: &Job, config: &LoaderConfig) -> Result<Dataset> {
+    let dataset = config.dataset(job.seed)?;
+    if config.loading == Loading::Strict {
+        dataset.check_files_exist()?;
+    }
+    if let Some((what, first)) = left_out(&dataset) {
+        warn!("left out {what}, which `baton check` lists. The first is in {first}");
+    }
+    warn_of_unused_times(&dataset, config);
+    Ok(dataset)
+}
+
+/// Says how much of a dataset was left out as it was opened, and what first.
+pub fn left_out(dataset: &Dataset) -> Option<(String, String)> {
+    let (first, count) = (dataset.dropped_rows().first()?, dataset.dropped_rows().len());
+    let what = match first.line() {
+        Some(_) => counted(count, "row"),
+        None => format!("data for {}", counted(count, "fault")),
+    };
+    Some((what, printable(first)))
+}
+
+pub fn warn_of_unused_times(dataset: &Dataset, LoaderConfig { key, .. }: &LoaderConfig) {
+    if let Some(table) = dataset.unused_times() {
+        warn!(
+            "{} has `start` and `end`, but each file is used whole. Set `{key}.segments` to true to \
+             cut each row's stretch, or to false to say that this is meant",
+            printable(table.display())
+        );
+    }
+}
+
 impl Batches {
-    pub fn open(job: &Job, config: &LoaderConfig, tokenizer: Tokenizer) -> Result<Self> {
-        let dataset = Dataset::open(&config.source, config.split)?;
-        if let dropped @ [first, ..] = dataset.dropped_rows() {
-            let rows = counted(dropped.len(), "row");
-            warn!("left out {rows}, which `baton check` lists. The first is in {first}");
+    /// Among `several` loaders, one of images gives one frame of each.
+    pub fn open(
+        job: &Job,
+        config: &LoaderConfig,
+        several: bool,
+        tokenizer: Tokenizer,
+    ) -> Result<Self> {
+        let (dataset, mut config) = (checked_dataset(job, config)?, config.clone());
+        if several && dataset.has_only_images() {
+            config.frames = 1;
         }
-        let dataset = config.subsampled(dataset, job.seed);
         let items = (0..dataset.len()).step_by(dataset.len().div_ceil(CAPTIONS_TO_AVERAGE));
-        let captions = items.filter_map(|item| dataset.captions(item).next());
-        let lengths = captions
-            .map(|caption| Ok(tokenizer.encode(caption)?.len()))
+        let lengths = items
+            .map(|item| Ok(tokenizer.encode(&dataset.item(item)?.captions[0])?.len()))
             .collect::<Result<Vec<_>>>()?;
         let mean_tokens = lengths.iter().sum::<usize>().div_ceil(lengths.len()).max(1);
-        if config.loading == Loading::Strict {
-            dataset.check_files_exist()?;
-        }
-        Ok(Self { mean_tokens, ..Self::new(job, config, dataset, Some(tokenizer)) })
+        Ok(Self { mean_tokens, ..Self::new(job, &config, dataset, Some(tokenizer)) })
     }
 
     /// Samples any dataset as `config` says.
@@ -67,6 +103,7 @@ impl Batches {
         options.window_stride = config.window_stride;
         Self {
             ranks: job.session.ranks.clone(),
+            key: config.key.clone(),
             mean_tokens: 1,
             batch_size: config.batch_size,
             update_samples: config.update_samples,
@@ -101,16 +138,15 @@ impl Batches {
         positions: Range<usize>,
         micro_batches: usize,
         reads: &[bool],
-    ) -> Feed {
+    ) -> Result<Feed> {
         // With windows, only decoding tells which micro-batches a clip falls in.
         let reads = if self.has_windows { vec![reads.contains(&true)] } else { reads.to_vec() };
-        let (first, batch_size) = (positions.start, self.batch_size);
-        let in_update = self.update_samples.min(batch_size * micro_batches);
-        let decodes =
-            move |position| reads[(position - first) % in_update / batch_size % reads.len()];
-        let ahead = (batch_size * micro_batches).min(self.most_ahead);
+        let in_update = self.update_samples.min(self.batch_size * micro_batches);
+        let sizes = [positions.start, self.batch_size, in_update];
+        let crews = Crews::gather(&self.ranks, self.dataset(), reads, sizes)?;
+        let ahead = (self.batch_size * micro_batches).min(self.most_ahead);
         let window_values = self.clip_shape.values();
-        Feed::new(&self.ranks, &self.loader, epoch, positions, decodes, ahead, window_values)
+        Ok(Feed::new(&self.ranks, &self.loader, epoch, positions, crews, ahead, window_values))
     }
 
     /// Yields these positions of an epoch, in updates of `micro_batches`. The last may be short.
@@ -120,12 +156,12 @@ impl Batches {
         positions: Range<usize>,
         micro_batches: usize,
         reads: &[bool],
-    ) -> impl Iterator<Item = Result<Inputs>> + use<> {
+    ) -> Result<impl Iterator<Item = Result<Inputs>> + use<>> {
         let (batch_size, most_rows, shape) = (self.batch_size, self.most_rows(), self.clip_shape);
         // A micro-batch that is left out whole would shift the later ones to other replicas.
         let reads = if self.replaces { reads } else { &[reads.contains(&true)] };
         let (mut feed, update_samples) =
-            (self.feed(epoch, positions, micro_batches, reads), self.update_samples);
+            (self.feed(epoch, positions, micro_batches, reads)?, self.update_samples);
         let mut next_update = move || -> Result<Option<Inputs>> {
             let mut inputs = Inputs::default();
             for _ in 0..micro_batches {
@@ -148,6 +184,6 @@ impl Batches {
             }
             Ok((inputs.positions > 0).then_some(inputs))
         };
-        std::iter::from_fn(move || next_update().transpose())
+        Ok(std::iter::from_fn(move || next_update().transpose()))
     }
 }

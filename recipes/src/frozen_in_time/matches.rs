@@ -1,7 +1,7 @@
 //! Collects the clips that a few of a validation's captions find, for the run's report.
 
 use anyhow::Result;
-use baton_data::{Dataset, storage};
+use baton_data::{Dataset, Location, storage};
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
@@ -19,6 +19,9 @@ pub struct Query {
 #[derive(Serialize, Deserialize)]
 pub struct Match {
     pub path: String,
+    /// It is set if the clip is a segment or a member of a shard, which a path does not find.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub part: Option<Location>,
     /// The best clip has rank 1.
     pub rank: usize,
     /// This is the cosine, or `None` if that is not a number.
@@ -42,13 +45,17 @@ pub fn of_some_captions(
         order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]).then((a == own).cmp(&(b == own))));
         let shown = (1..).zip(order).filter(|&(rank, row)| rank <= BEST || row == own);
         let found = |(rank, row): (usize, usize)| {
-            let path = dataset.path(items[row])?;
-            let path =
-                if storage::is_remote(&path) { path } else { std::path::absolute(path).ok()? };
-            let (path, score) = (path.display().to_string(), Some(scores[row]));
-            Some(Match { path, rank, score, is_own: row == own })
+            let mut location = dataset.item(items[row]).ok()?.location?;
+            if !storage::is_remote(&location.file) {
+                location.file =
+                    std::path::absolute(&location.file).ok()?.display().to_string().into();
+            }
+            let (path, score) = (location.path().display().to_string(), Some(scores[row]));
+            let part = Some(location).filter(|it| it.member.is_some() || it.segment.is_some());
+            Some(Match { path, part, rank, score, is_own: row == own })
         };
-        let caption = dataset.captions(items[own]).take(1).flat_map(str::chars).take(MOST_LETTERS);
+        let captions = dataset.item(items[own])?.captions;
+        let caption = captions.iter().take(1).flat_map(|it| it.chars()).take(MOST_LETTERS);
         // Synthetic clips have no file.
         let clips = shown.map(found).collect::<Option<_>>();
         queries.extend(clips.map(|clips| Query { caption: caption.collect(), clips }));

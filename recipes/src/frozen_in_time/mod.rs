@@ -4,6 +4,7 @@ mod architecture;
 mod check;
 mod clips;
 mod config;
+mod crews;
 mod demo;
 mod embed;
 mod embedding;
@@ -13,10 +14,13 @@ mod gallery;
 mod init;
 mod loading;
 mod matches;
+mod mix;
+mod prepare;
 mod published_sizes;
 mod search;
 mod task;
 mod trained;
+mod validation;
 
 use baton_stages::frozen_in_time::weights::published_names;
 use baton_trainer::Recipe;
@@ -33,7 +37,13 @@ pub const MODEL: Model = {
         Vec::from_iter(is_whole.then(|| (config::TEXT_MODEL.to_owned(), run.join("text"))))
     };
     Model {
-        commands: &[demo::COMMAND, init::COMMAND, search::index::COMMAND, search::COMMAND],
+        commands: &[
+            demo::COMMAND,
+            init::COMMAND,
+            prepare::COMMAND,
+            search::index::COMMAND,
+            search::COMMAND,
+        ],
         adapt_for_eval: trained::drop_training_set,
         embed: Some(Embed { adapt: trained::drop_training_set, run: embed::run }),
         check: Some(check::run),

@@ -9,6 +9,7 @@ use baton_trainer::trained::Trained;
 use baton_trainer::{Job, JobLoader};
 use serde_json::Value;
 
+use super::config::SOURCE_KEYS;
 use super::published_sizes;
 
 pub fn drop_training_set(document: &mut Value) {
@@ -32,11 +33,16 @@ pub fn for_files(
 
 /// Points these loaders at synthetic data. They keep how they sample.
 fn drop_sets(document: &mut Value, unused: &[&str]) {
-    let block = if document["data_loader"].is_array() { "data_loader/0" } else { "data_loader" };
-    for loader in unused {
-        if let Some(Value::Object(keys)) = document.pointer_mut(&format!("/{block}/{loader}")) {
-            keys.retain(|key, _| !matches!(key.as_str(), "data_dir" | "metadata_dir" | "manifest"));
-            keys.insert("dataset_name".to_owned(), "synthetic".into());
+    let entries = match document.get_mut("data_loader") {
+        Some(Value::Array(entries)) => &mut entries[..],
+        only => only.map_or(&mut [][..], std::slice::from_mut),
+    };
+    for entry in entries {
+        for loader in unused {
+            if let Some(Value::Object(keys)) = entry.get_mut(loader) {
+                keys.retain(|key, _| key == "cut" || !SOURCE_KEYS.contains(&key.as_str()));
+                keys.insert("dataset_name".to_owned(), "synthetic".into());
+            }
         }
     }
 }

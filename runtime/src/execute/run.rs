@@ -45,6 +45,7 @@ pub struct JobResult {
     pub peak_bytes: Vec<u64>,
     /// This counts the actions that ran as a CUDA graph.
     pub replayed_passes: u64,
+    pub ended: Option<std::time::Instant>,
 }
 
 pub struct Run<'a> {
@@ -87,7 +88,8 @@ impl<'a> Run<'a> {
         if !run.held.is_empty() || !run.worker.link.is_drained() {
             return Err(Error::Failed(format!("{} was left with work undone", run.worker.name())));
         }
-        Ok(JobResult { peak_bytes: peaks.finish(run.worker), ..run.result })
+        let ended = Some(std::time::Instant::now());
+        Ok(JobResult { peak_bytes: peaks.finish(run.worker), ended, ..run.result })
     }
 
     pub fn perform(&mut self, action: Action) -> Result<()> {

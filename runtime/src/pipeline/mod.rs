@@ -5,6 +5,7 @@ mod parameters;
 use std::collections::{BTreeMap, HashMap};
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use tch::Device;
 
@@ -33,6 +34,8 @@ pub struct UpdateReport {
     pub loss_scale: f64,
     /// This says whether the gradients were not finite, so that no device stepped.
     pub skipped: bool,
+    /// This process's devices had nothing to do for this long, because the update's inputs were late.
+    pub input_wait: Duration,
     /// These are the actions of this process's devices, in the [traced
     /// updates](Options::traced_updates).
     pub timeline: Vec<Span>,
@@ -128,16 +131,21 @@ impl Pipeline {
         let mut updates = updates.into_iter();
         let mut running = None;
         loop {
-            let next = updates.next().map(|batches| -> Result<_, E> {
+            let mut idle_since = Instant::now();
+            let (next, arrived) = (updates.next(), Instant::now());
+            let next = next.map(|batches| -> Result<_, E> {
                 let batches = batches?;
                 let rows = batches.iter().map(Batch::rows).sum::<usize>();
                 Ok((self.submit(graph, Some(optimizer), &batches)?, rows))
             });
-            if let Some((pending, rows)) = running.take() {
-                report(self.finish_update(pending, rows)?);
+            if let Some(((pending, rows), input_wait)) = running.take() {
+                let results = self.wait(pending)?;
+                idle_since =
+                    results.iter().filter_map(|it| it.ended).fold(idle_since, Instant::max);
+                report(self.finish_update(results, rows, input_wait));
             }
             match next {
-                Some(submitted) => running = Some(submitted?),
+                Some(submitted) => running = Some((submitted?, arrived - idle_since)),
                 None => return Ok(()),
             }
         }
@@ -284,11 +292,15 @@ impl Pipeline {
         Ok(results)
     }
 
-    fn finish_update(&mut self, pending: Pending<JobResult>, rows: usize) -> Result<UpdateReport> {
-        let mut results = self.wait(pending)?;
+    fn finish_update(
+        &mut self,
+        mut results: Vec<JobResult>,
+        rows: usize,
+        input_wait: Duration,
+    ) -> UpdateReport {
         let (loss, outcome) = results[0].update.take().expect("every device has the outcome");
         self.progress = outcome.next;
-        Ok(UpdateReport {
+        UpdateReport {
             update: self.progress.updates(),
             rows,
             loss,
@@ -296,8 +308,9 @@ impl Pipeline {
             gradient_norm: outcome.gradient_norm,
             loss_scale: outcome.loss_scale,
             skipped: outcome.step.is_none(),
+            input_wait,
             timeline: results.into_iter().flat_map(|result| result.spans).collect(),
-        })
+        }
     }
 }
 

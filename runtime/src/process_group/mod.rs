@@ -76,7 +76,7 @@ impl ProcessGroup {
         label: &str,
         value: T,
     ) -> Result<Vec<T>> {
-        let parts = self.exchange_with_tensors(label, value, Vec::new(), Audience::All)?;
+        let parts = self.exchange_with_tensors(label, value, |_| Vec::new())?;
         Ok(parts.into_iter().map(|(value, _)| value).collect())
     }
 
@@ -113,29 +113,32 @@ impl ProcessGroup {
         tensors: Vec<(K, Tensor)>,
         audience: Audience,
     ) -> Result<Vec<(K, Tensor)>> {
-        let (keys, tensors): (Vec<_>, _) = tensors.into_iter().unzip();
-        let parts = self.exchange_with_tensors(label, keys, tensors, audience)?;
+        let (keys, tensors): (Vec<_>, Vec<_>) = tensors.into_iter().unzip();
+        let parts = self.exchange_with_tensors(label, keys, |to| {
+            let wanted = tensors.iter().filter(|_| audience == Audience::All || to == 0);
+            wanted.map(Tensor::shallow_clone).collect()
+        })?;
         // The caller may change its tensors once all have arrived.
         self.exchange(label, ())?;
         let parts = parts.into_iter().filter(|_| audience == Audience::All || self.rank() == 0);
         Ok(parts.flat_map(|(keys, tensors)| keys.into_iter().zip(tensors)).collect())
     }
 
-    fn exchange_with_tensors<T: Serialize + DeserializeOwned>(
+    /// Works as [`Self::exchange`] does, and also sends each rank the tensors that `tensors_for` it. They
+    /// come on the CPU, and the sender must not change them afterwards.
+    pub fn exchange_with_tensors<T: Serialize + DeserializeOwned>(
         &self,
         label: &str,
         value: T,
-        tensors: Vec<Tensor>,
-        audience: Audience,
+        tensors_for: impl Fn(usize) -> Vec<Tensor>,
     ) -> Result<Vec<(T, Vec<Tensor>)>> {
-        let Some(mesh) = self.mesh() else { return Ok(vec![(value, tensors)]) };
+        let Some(mesh) = self.mesh() else { return Ok(vec![(value, tensors_for(0))]) };
         let others = || (0..mesh.size()).filter(|&rank| rank != mesh.rank);
         let exchange = || {
             let text = wire::encode(&value)?;
             for to in others() {
-                let wanted = tensors.iter().filter(|_| audience == Audience::All || to == 0);
                 let sendable = |tensor: &Tensor| compact(&tensor.f_to_device(Device::Cpu)?);
-                let tensors = wanted.map(sendable).collect::<Result<_, _>>()?;
+                let tensors = tensors_for(to).iter().map(sendable).collect::<Result<_, _>>()?;
                 mesh.give(to, Part { label: label.to_owned(), value: text.clone(), tensors })?;
             }
             let take = |from| match mesh.take(from)? {
@@ -149,7 +152,7 @@ impl ProcessGroup {
             others().map(take).collect::<Result<Vec<_>>>()
         };
         let mut parts = exchange().inspect_err(|error| _ = mesh.end(Err(error.clone())))?;
-        parts.insert(mesh.rank, (value, tensors));
+        parts.insert(mesh.rank, (value, tensors_for(mesh.rank)));
         Ok(parts)
     }
 }

@@ -54,17 +54,22 @@ impl<'a> Section<'a> {
         Self { path: self.path_of(key), map, asked: RefCell::default(), notes: self.notes }
     }
 
-    /// Opens an object like [`Self::section`], but also takes it as the only entry of a list.
-    pub fn section_or_list_of_one(&self, key: &'a str) -> Self {
-        let Some([Value::Object(only)]) =
-            self.value(key).and_then(Value::as_array).map(Vec::as_slice)
-        else {
+    /// Opens each object of the list under `key`. Anything else reads as [`Self::section`] does, so
+    /// there is at least one.
+    pub fn section_or_list(&self, key: &'a str) -> Vec<Self> {
+        let list = self.value(key).and_then(Value::as_array);
+        let objects =
+            list.and_then(|list| list.iter().map(Value::as_object).collect::<Option<Vec<_>>>());
+        let Some(objects) = objects.filter(|objects| !objects.is_empty()) else {
             let section = self.section(key);
             self.describe(key, || json!({"type": ["object", "array"]}));
-            return section;
+            return vec![section];
         };
-        let path = format!("{}.0", self.path_of(key));
-        Self { path, map: Some(only), asked: RefCell::default(), notes: self.notes }
+        let entry = |(number, map)| {
+            let path = format!("{}.{number}", self.path_of(key));
+            Self { path, map: Some(map), asked: RefCell::default(), notes: self.notes }
+        };
+        objects.into_iter().enumerate().map(entry).collect()
     }
 
     /// Tells whether the config has this object.

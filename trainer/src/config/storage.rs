@@ -50,7 +50,8 @@ impl StorageConfig {
     }
 
     /// Applies the blocks of a config that cannot be read whole until something is fetched from a bucket.
-    pub(crate) fn apply_early(document: &Value, file: &Path, overrides: &[Override]) -> Result<()> {
+    #[doc(hidden)]
+    pub fn apply_early(document: &Value, file: &Path, overrides: &[Override]) -> Result<()> {
         let mut document = document.clone();
         // An override that does not apply is reported with the whole config's faults.
         overrides.iter().for_each(|change| _ = change.apply(&mut document));

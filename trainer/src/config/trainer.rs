@@ -105,10 +105,15 @@ impl std::fmt::Display for Monitor {
 }
 
 /// Turns pytorch-template's `val_loss_0` and `val_0_GROUP_metrics_NAME` into `group@name`.
+/// The groups of a further validation set end in its number.
 fn metric_name(given: &str) -> String {
-    match given.strip_prefix("val_0_") {
-        Some(metric) => metric.replacen("_metrics_", "_metrics@", 1),
-        None if given == "val_loss_0" => "validation@loss".to_owned(),
-        None => given.to_owned(),
-    }
+    let ending = |set: &str| {
+        set.parse().ok().map(|set: u8| if set == 0 { String::new() } else { format!("_{set}") })
+    };
+    let loss = || Some(format!("validation{}@loss", ending(given.strip_prefix("val_loss_")?)?));
+    let score = || {
+        let (set, metric) = given.strip_prefix("val_")?.split_once('_')?;
+        Some(metric.replacen("_metrics_", &format!("_metrics{}@", ending(set)?), 1))
+    };
+    loss().or_else(score).unwrap_or_else(|| given.to_owned())
 }

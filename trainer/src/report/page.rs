@@ -10,6 +10,7 @@ use crate::run_folder::report_files::SplitView;
 use crate::run_folder::{History, Score, Series};
 use crate::text;
 use crate::text::{count, rounded, time_span};
+use crate::train::STARVED_SHARE;
 
 /// A page that starts with this is known to be Baton's, and may be replaced.
 pub const OPENING: &str = "<!DOCTYPE html>\n<!-- Written by Baton -->\n";
@@ -41,12 +42,19 @@ pub fn of_runs(runs: &[Run]) -> Result<String> {
     };
     let body = html! {
         (summary(runs, &scores))
+        @for run in runs.iter().filter(|run| run.history.waited_share() >= Some(STARVED_SHARE)) {
+            p.note {
+                "The devices of " (run.label) " wait for data. Give the loader more workers, or train on "
+                "the shards that " code { "baton prepare" } " writes of videos and images."
+            }
+        }
         h2 { "Training " small { "by update" } }
         @if runs.iter().all(|run| run.history.rate.is_empty()) { p.note { "No update has been logged yet." } }
         div.charts {
             (of_training("Loss", Scale::Fitted, |history| &history.loss)?)
             (of_training("Learning rate", Scale::FromZero, |history| &history.rate)?)
             (of_training("Samples a second", Scale::FromZero, |history| &history.speed)?)
+            (of_training("Waiting for data, in % of the time", Scale::FromZero, |history| &history.data_wait)?)
         }
         @if !main.is_empty() {
             h2 { "Validation " small { "by update" } }
@@ -94,7 +102,7 @@ fn summary(runs: &[Run], scores: &[&Score]) -> Markup {
     html! {
         div.scrolls { table.summary {
             tr {
-                th { "Run" } th { "Updates" } th { "Training time" } th { "Samples/s" } th { "Last loss" }
+                th { "Run" } th { "Updates" } th { "Training time" } th { "Samples/s" } th { "Waiting for data" } th { "Last loss" }
                 @for score in &headlines { th { "Last " (score.group) " " (score.name) } }
             }
             @for (number, Run { label, history, .. }) in runs.iter().enumerate() {
@@ -106,6 +114,7 @@ fn summary(runs: &[Run], scores: &[&Score]) -> Markup {
                     }
                     td { (time_span(history.seconds)) }
                     td { @if history.seconds > 0.0 { (format!("{:.1}", history.samples / history.seconds)) } }
+                    td { (history.waited_share().map(text::percent).unwrap_or_default()) }
                     td { @if let Some(loss) = history.last_loss { (rounded("loss", loss)) } @else if history.updates > 0 { "not finite" } }
                     @for Score { group, name, .. } in &headlines {
                         td { (last(name, history.score(group, name)).unwrap_or_default()) }

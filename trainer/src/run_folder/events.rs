@@ -9,7 +9,8 @@ use prost::Message;
 use serde_json::Value;
 
 /// These keys of an update's line become curves, as `train/KEY`.
-const OF_UPDATES: [&str; 5] = ["loss", "lr", "samples_per_second", "grad_norm", "loss_scale"];
+const OF_UPDATES: [&str; 6] =
+    ["loss", "lr", "samples_per_second", "data_wait", "grad_norm", "loss_scale"];
 const SESSION_START: i32 = 1;
 
 #[derive(Message)]

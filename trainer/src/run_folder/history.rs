@@ -22,12 +22,16 @@ pub struct History {
     pub samples: f64,
     /// This time leaves out validation and saving.
     pub seconds: f64,
+    /// The devices waited for data during this much of it. The first release did not log that.
+    pub waited_seconds: Option<f64>,
     pub skipped_updates: u64,
     /// It is `None` if the last loss is not finite.
     pub last_loss: Option<f64>,
     pub loss: Series,
     pub rate: Series,
     pub speed: Series,
+    /// This is the percentage of each update's time that the devices waited for data.
+    pub data_wait: Series,
     pub gradient_norm: Series,
     /// The scores are in the order in which they first appear.
     pub scores: Vec<Score>,
@@ -48,6 +52,7 @@ struct Line {
     lr: Option<f64>,
     samples: Option<f64>,
     samples_per_second: Option<f64>,
+    data_wait: Option<f64>,
     grad_norm: Option<f64>,
     #[serde(default)]
     skipped: bool,
@@ -84,6 +89,11 @@ impl History {
         Ok(history)
     }
 
+    /// Returns the share of the training time that the devices waited for data.
+    pub fn waited_share(&self) -> Option<f64> {
+        Some(self.waited_seconds? / self.seconds).filter(|share| share.is_finite())
+    }
+
     pub fn score(&self, group: &str, name: &str) -> Option<&Series> {
         let found = self.scores.iter().find(|score| score.group == group && score.name == name);
         found.map(|score| &score.series)
@@ -103,6 +113,10 @@ impl History {
             (line.samples, line.samples_per_second)
         {
             (self.samples, self.seconds) = (self.samples + samples, self.seconds + samples / speed);
+            if let Some(share @ 0.0..=1.0) = line.data_wait {
+                *self.waited_seconds.get_or_insert(0.0) += share * samples / speed;
+                self.data_wait.extend(point(Some(100.0 * share)));
+            }
         }
         let series = [&mut self.loss, &mut self.rate, &mut self.speed, &mut self.gradient_norm];
         let figures = [line.loss, line.lr, line.samples_per_second, line.grad_norm];

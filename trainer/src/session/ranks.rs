@@ -9,6 +9,7 @@ use baton_runtime::{Error, ProcessGroup};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tch::Tensor;
 
 use super::launch::{Launch, Origin, Starter};
 use crate::{bad_input, error};
@@ -69,6 +70,11 @@ impl Ranks {
         self.launch().map_or(0, |launch| launch.rank)
     }
 
+    /// Returns the number of processes.
+    pub fn size(&self) -> usize {
+        self.launch().map_or(1, |launch| launch.size)
+    }
+
     /// Tells whether this is rank 0.
     pub fn is_leader(&self) -> bool {
         self.rank() == 0
@@ -97,13 +103,25 @@ impl Ranks {
         label: &str,
         own: Result<T>,
     ) -> Result<Vec<T>> {
+        let all = self.gather_with_tensors(label, own, |_| Vec::new())?;
+        Ok(all.into_iter().map(|(value, _)| value).collect())
+    }
+
+    /// Works as [`Self::gather`] does, and also sends each rank the tensors that `tensors_for` it.
+    #[doc(hidden)]
+    pub fn gather_with_tensors<T: Serialize + DeserializeOwned>(
+        &self,
+        label: &str,
+        own: Result<T>,
+        tensors_for: impl Fn(usize) -> Vec<Tensor>,
+    ) -> Result<Vec<(T, Vec<Tensor>)>> {
         let (shared, own_error) = match own {
             Ok(value) => (Ok(value), None),
             Err(error) => (Err(self.as_shared(&error)), Some(error)),
         };
-        let all = self.group().exchange(label, shared);
+        let all = self.group().exchange_with_tensors(label, shared, tensors_for);
         own_error.map_or(Ok(()), Err)?;
-        Ok(all?.into_iter().collect::<Result<_, _>>()?)
+        all?.into_iter().map(|(value, tensors)| Ok((value?, tensors))).collect()
     }
 
     /// Makes a failure on any rank one on all, at this point. So all can still save together.

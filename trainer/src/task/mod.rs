@@ -25,6 +25,17 @@ pub trait Task {
     /// [read](Pipeline::reads).
     fn updates(&self, epoch: Epoch, from: usize, pipeline: &Pipeline) -> Result<Updates<'_>>;
 
+    /// Yields a whole epoch's updates as [`Self::updates`] would, if that can be done with no pipeline.
+    /// [`bench_loader`](crate::bench_loader()) then builds none.
+    fn updates_without_pipeline(&self, _epoch: Epoch) -> Result<Option<Updates<'_>>> {
+        Ok(None)
+    }
+
+    /// Says in a sentence how to load faster. A run shows it when its devices wait for data.
+    fn loading_advice(&self) -> String {
+        "`baton bench --loader` times the loader alone".to_owned()
+    }
+
     /// Scores the model as that phase does, or as all do for `None`. It returns `None` if there is no
     /// validation set.
     fn validate(&self, _phase: Option<usize>, _: &mut Pipeline) -> Result<Option<Validation>> {

@@ -24,6 +24,8 @@ pub struct Phase {
     pub counts_skipped: bool,
     /// Set it if all epochs have this many samples. A schedule that goes by epochs needs it.
     pub epoch_samples: Option<usize>,
+    /// Set it if an epoch's updates differ in size, and so do not follow from `epoch_samples`.
+    pub epoch_updates: Option<u64>,
     pub(crate) update: Workload,
     pub(crate) optimizer: Optimizer,
     schedule: RateSchedule,
@@ -39,6 +41,7 @@ impl Phase {
             steps: u64::MAX,
             counts_skipped: true,
             epoch_samples: None,
+            epoch_updates: None,
             update: Workload { trains: true, ..update },
             optimizer,
             schedule,
@@ -101,8 +104,9 @@ impl Phase {
         let samples = work.samples().min(self.epoch_samples.unwrap_or(usize::MAX));
         let mut text = self.name.iter().map(|name| format!("At {name}: ")).collect::<String>();
         text += &format!(
-            "{} of {} ({} of up to {})",
+            "{} of {}{} ({} of up to {})",
             counted(self.most_updates().min(max_updates), "update"),
+            if self.epoch_updates.is_some() { "up to " } else { "" },
             counted(samples, "sample"),
             counted(work.micro_batches, "micro-batch"),
             work.rows
@@ -115,7 +119,8 @@ impl Phase {
     }
 
     fn updates_per_epoch(&self) -> Option<u64> {
-        Some(self.epoch_samples?.div_ceil(self.update.samples()) as u64)
+        self.epoch_updates
+            .or_else(|| Some(self.epoch_samples?.div_ceil(self.update.samples()) as u64))
     }
 }
 

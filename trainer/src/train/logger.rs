@@ -10,6 +10,7 @@ use indicatif::{HumanDuration, ProgressBar};
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
+use super::data_wait::DataWait;
 use super::trace::TraceFile;
 use crate::job::Job;
 use crate::run_folder::report_files::{Findings, ReportFile};
@@ -32,11 +33,13 @@ pub struct Logger<'a> {
     samples: usize,
     seconds: f64,
     skipped_files: usize,
+    pub data_wait: DataWait,
 }
 
 impl<'a> Logger<'a> {
     pub fn new(
         job: &'a Job,
+        loading_advice: String,
         folder: &'a RunFolder,
         trace: Option<&Path>,
         updates_done: u64,
@@ -52,6 +55,7 @@ impl<'a> Logger<'a> {
             samples: 0,
             seconds: 0.0,
             skipped_files: 0,
+            data_wait: DataWait::new(loading_advice),
         })
     }
 
@@ -75,6 +79,7 @@ impl<'a> Logger<'a> {
     ) -> Result<()> {
         let seconds = std::mem::replace(&mut self.clock, Instant::now()).elapsed().as_secs_f64();
         (self.samples, self.seconds) = (self.samples + report.rows, self.seconds + seconds);
+        let data_wait = self.data_wait.add(report.input_wait.as_secs_f64(), seconds);
         self.list_skipped(skipped, report.update, "training");
         let mut line = json!({
             "update": report.update,
@@ -83,6 +88,7 @@ impl<'a> Logger<'a> {
             "lr": report.learning_rate,
             "samples": report.rows,
             "samples_per_second": report.rows as f64 / seconds,
+            "data_wait": data_wait,
             "grad_norm": report.gradient_norm,
             "loss_scale": report.loss_scale,
             "skipped": report.skipped,
@@ -97,7 +103,8 @@ impl<'a> Logger<'a> {
             );
         }
         let speed = self.samples as f64 / self.seconds;
-        let status = format!("loss {:.4}, {speed:.1} samples/s,", report.loss);
+        let status =
+            format!("loss {:.4}, {speed:.1} samples/s,{}", report.loss, self.data_wait.status());
         self.bar.set_message(status.clone());
         self.bar.set_position(report.update);
         let by_clock = || {

@@ -1,6 +1,7 @@
 //! Trains a job: checks everything that can be checked, builds the pipeline, and runs the loop.
 
 mod changes;
+mod data_wait;
 mod epochs;
 mod failures;
 mod logger;
@@ -15,6 +16,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use baton_runtime::{Checkpoint, Optimizer, Pipeline};
+pub(crate) use data_wait::STARVED_SHARE;
 use epochs::Trainer;
 use failures::Failures;
 use logger::Logger;
@@ -128,7 +130,14 @@ pub fn train(mut job: Job, options: &TrainOptions) -> Result<Outcome> {
     let done = pipeline.progress().updates();
     let mut trainer = Trainer {
         job: &job,
-        logger: Logger::new(&job, &folder, trace.as_deref(), done, last_update)?,
+        logger: Logger::new(
+            &job,
+            task.loading_advice(),
+            &folder,
+            trace.as_deref(),
+            done,
+            last_update,
+        )?,
         task,
         phases: &phases,
         saver: Saver::new(ranks, &folder, job.trainer(), checkpoint, &state),

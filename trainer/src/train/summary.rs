@@ -23,6 +23,7 @@ pub fn after_training(
     let mut text = format!("Trained for {}", counted(updates, "update"));
     text.extend(state.last_loss.map(|loss| format!(", to a loss of {loss:.4}")));
     text.extend(samples_per_second.map(|speed| format!(", at {speed:.1} samples a second")));
+    text.extend(trainer.logger.data_wait.complaint().map(|line| format!("\nDuring that, {line}")));
     text.extend(state.metrics.as_ref().map(|metrics| format!("\n{}", metrics_table(metrics))));
     text += &format!("\nThe checkpoint is {}", checkpoint.display());
     let wandb_sync = wandb_sync(trainer.job.trainer(), run);
@@ -34,6 +35,7 @@ pub fn after_training(
         "updates": updates,
         "loss": state.last_loss,
         "samples_per_second": samples_per_second,
+        "data_wait": trainer.logger.data_wait.share(),
         "run_dir": run.to_string_lossy(),
         "checkpoint": checkpoint.to_string_lossy(),
         "metrics": state.metrics,
@@ -65,6 +67,7 @@ pub fn before_training(run: &Path, signal: Signal) -> Outcome {
         "updates": newest.as_ref().map_or(0, |checkpoint| checkpoint.progress().updates()),
         "loss": null,
         "samples_per_second": null,
+        "data_wait": null,
         "run_dir": run.to_string_lossy(),
         "checkpoint": newest.as_ref().map(|checkpoint| checkpoint.folder().to_string_lossy()),
         "metrics": null,

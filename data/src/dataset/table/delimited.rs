@@ -4,7 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use super::rows::{LineCounter, Rows, parser};
-use super::{Accepted, NOT_UTF8, listed, names_column, trim};
+use super::{Accepted, Column, NOT_UTF8, Need, listed, names_column, trim};
 use crate::{Error, Result};
 
 const DELIMITERS: [u8; 4] = [b',', b'\t', b';', b'|'];
@@ -17,7 +17,7 @@ struct Header<const N: usize> {
     /// The header has this many cells, without unnamed ones at the end.
     width: usize,
     /// These are the indices of the wanted columns.
-    places: [usize; N],
+    places: [Option<usize>; N],
 }
 
 /// Calls `visit` with each row's line and cells. The text is `head` and then `rest`.
@@ -25,7 +25,7 @@ pub(super) fn read<const N: usize>(
     path: &Path,
     head: &[u8],
     rest: impl Read,
-    columns: [&str; N],
+    columns: &[Column; N],
     mut visit: impl FnMut(u64, [&str; N]) -> Accepted,
 ) -> Result<()> {
     let header = find_header(head, columns).map_err(|problem| Error::in_file(path, problem))?;
@@ -43,10 +43,11 @@ pub(super) fn read<const N: usize>(
                     char::from(header.delimiter)
                 ));
             }
-            let cells = header.places.map(|place| row.get(place).unwrap_or(""));
+            let cells =
+                header.places.map(|place| place.and_then(|place| row.get(place)).unwrap_or(""));
             // Tables that were joined end to end repeat their header.
-            let is_header =
-                cells.iter().zip(columns).all(|(cell, column)| names_column(cell, column));
+            let mut required = cells.iter().zip(columns).filter(|(_, it)| it.is_required());
+            let is_header = required.all(|(cell, column)| names_column(cell, column.name()));
             if !is_header && row.iter().any(|cell| !trim(cell).is_empty()) {
                 visit(rows.line(), cells)?;
             }
@@ -58,34 +59,37 @@ pub(super) fn read<const N: usize>(
 
 fn find_header<const N: usize>(
     head: &[u8],
-    columns: [&str; N],
+    columns: &[Column; N],
 ) -> std::result::Result<Header<N>, String> {
     let mut byte = 0;
     for line in head.split_inclusive(|&byte| byte == b'\n' || byte == b'\r') {
         let text = String::from_utf8_lossy(line);
         for delimiter in DELIMITERS {
             let names: Vec<_> = split_line(&text, delimiter);
-            let places = columns.map(|column| {
-                let named = |place: &usize| names_column(&names[*place], column);
-                (0..names.len()).filter(named).collect::<Vec<_>>()
-            });
-            if places.iter().any(Vec::is_empty) {
+            let is_there = |column: &Column| names.iter().any(|name| column.goes_by(name));
+            if !columns.iter().all(|column| !column.is_required() || is_there(column)) {
                 continue;
             }
+            let places = columns.each_ref().map(|it| it.places(names.iter().map(String::as_str)));
             if text.contains('\0') {
                 return Err(NOT_UTF8.to_owned());
             }
-            if let Some(twice) = places.iter().position(|places| places.len() > 1) {
-                return Err(format!("two columns are named `{}`; rename one", columns[twice]));
+            if let Some(twice) =
+                (0..N).find(|&at| places[at].len() > 1 && columns[at].need != Need::Noticed)
+            {
+                return Err(format!(
+                    "two columns are named `{}`; rename one",
+                    columns[twice].name()
+                ));
             }
             let width =
                 names.iter().rposition(|name| !trim(name).is_empty()).map_or(0, |at| at + 1);
-            let places = places.map(|places| places[0]);
+            let places = places.map(|places| places.first().copied());
             return Ok(Header { byte, delimiter, width, places });
         }
         byte += line.len();
     }
-    Err(no_header(&String::from_utf8_lossy(head), &columns))
+    Err(no_header(&String::from_utf8_lossy(head), columns))
 }
 
 fn split_line(line: &str, delimiter: u8) -> Vec<String> {
@@ -97,7 +101,7 @@ fn split_line(line: &str, delimiter: u8) -> Vec<String> {
     row.iter().flatten().map(str::to_owned).collect()
 }
 
-fn no_header(head: &str, columns: &[&str]) -> String {
+fn no_header(head: &str, columns: &[Column]) -> String {
     let first_line = trim(head).lines().next().unwrap_or("");
     if head.contains('\0') {
         "this is not UTF-8 text; save the table as UTF-8 CSV".to_owned()

@@ -9,7 +9,7 @@ use serde::Deserializer;
 use serde::de::{MapAccess, Visitor};
 use serde_json::Value;
 
-use super::{Accepted, MAX_ROW_BYTES, NOT_UTF8, names_column, row_too_long, trim};
+use super::{Accepted, Column, MAX_ROW_BYTES, NOT_UTF8, Need, row_too_long, trim};
 use crate::{Error, Result};
 
 const QUOTED_CHARACTERS: usize = 20;
@@ -17,7 +17,7 @@ const QUOTED_CHARACTERS: usize = 20;
 pub(super) fn read<const N: usize>(
     path: &Path,
     text: impl Read,
-    columns: [&str; N],
+    columns: &[Column; N],
     mut visit: impl FnMut(u64, [&str; N]) -> Accepted,
 ) -> Result<()> {
     let (mut text, mut bytes) = (BufReader::new(text), Vec::new());
@@ -42,20 +42,23 @@ pub(super) fn read<const N: usize>(
 
 pub(super) fn cells<'a, const N: usize>(
     members: &'a [(String, Value)],
-    columns: [&str; N],
+    columns: &[Column; N],
 ) -> std::result::Result<[Cow<'a, str>; N], String> {
     let mut cells = [const { Cow::Borrowed("") }; N];
     for (cell, column) in cells.iter_mut().zip(columns) {
-        let mut named = members.iter().filter(|(key, _)| names_column(key, column));
+        let places = column.places(members.iter().map(|(key, _)| key.as_str()));
+        let mut named = places.into_iter().map(|place| &members[place]);
         match named.next() {
             Some((_, Value::String(text))) => *cell = Cow::Borrowed(text),
             Some((_, Value::Number(number))) => *cell = Cow::Owned(number.to_string()),
             Some((_, Value::Null)) | None => {}
+            Some(_) if column.need == Need::Noticed => {}
             Some((key, _)) => {
                 return Err(format!("`{key}` is not a string; write one in each row"));
             }
         }
-        if named.next().is_some() {
+        if named.next().is_some() && column.need != Need::Noticed {
+            let column = column.name();
             return Err(format!("two keys are named `{column}`; write one in each row"));
         }
     }

@@ -10,7 +10,7 @@ use serde::de::{self, DeserializeSeed, SeqAccess, Visitor};
 use serde_json::Value;
 
 use super::json_lines::{Members, cells};
-use super::{Accepted, MAX_ROW_BYTES, row_too_long, trim};
+use super::{Accepted, Column, MAX_ROW_BYTES, row_too_long, trim};
 use crate::{Error, Result};
 
 /// Tells whether the text begins as a list of objects. A bracket is not enough, since a title above a
@@ -22,7 +22,7 @@ pub(super) fn is_start(text: &str) -> bool {
 pub(super) fn read<const N: usize>(
     path: &Path,
     text: impl Read,
-    columns: [&str; N],
+    columns: &[Column; N],
     mut visit: impl FnMut(u64, [&str; N]) -> Accepted,
 ) -> Result<()> {
     let (place, mut refusal) = (Place { line: 1.into(), row_bytes: 0.into() }, None);

@@ -4,6 +4,7 @@
 //! Rows stream through, so memory does not grow with the file. Cells stay text, so ids keep their
 //! leading zeros.
 
+mod column;
 mod delimited;
 mod json_lines;
 mod json_list;
@@ -12,6 +13,8 @@ mod rows;
 use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
+
+pub(super) use column::{Column, Need, names_column};
 
 use super::DroppedRow;
 use crate::{Error, Result, binary, storage};
@@ -22,12 +25,12 @@ pub(super) const NOT_UTF8: &str = "the text is not UTF-8; save the file as UTF-8
 const HEAD_BYTES: u64 = 64 << 10;
 const MAX_ROW_BYTES: usize = 1 << 20;
 /// This limits a cell that is used, such as a caption.
-const MAX_CELL_BYTES: usize = 64 << 10;
+pub(super) const MAX_CELL_BYTES: usize = 64 << 10;
 
 /// A visitor answers each row with this. A refusal ends the reading, and gains the file's name and line.
 type Accepted = std::result::Result<(), String>;
 
-/// Calls `visit` with the trimmed cells of each row under `columns`, which are in lower case.
+/// Calls `visit` with the trimmed cells of each row under `columns`.
 ///
 /// Returns the rows that were dropped because one of those cells was empty. A table
 /// without one complete row is an error.
@@ -35,6 +38,18 @@ pub(super) fn read<const N: usize>(
     path: &Path,
     columns: [&str; N],
     mut visit: impl FnMut([&str; N]) -> Accepted,
+) -> Result<Vec<DroppedRow>> {
+    let columns =
+        columns.each_ref().map(|name| Column::new(std::slice::from_ref(name), Need::Required));
+    read_columns(path, &columns, |_, cells| visit(cells))
+}
+
+/// Works as [`read`] does, with columns that go by several names or may be absent. `visit` also gets
+/// the row's line.
+pub(super) fn read_columns<const N: usize>(
+    path: &Path,
+    columns: &[Column; N],
+    mut visit: impl FnMut(u64, [&str; N]) -> Accepted,
 ) -> Result<Vec<DroppedRow>> {
     let (head, rest) = open(path)
         .map_err(|error| Error::in_file(path, format!("cannot read the table: {error}")))?;
@@ -46,20 +61,22 @@ pub(super) fn read<const N: usize>(
     }
     let (mut complete, mut dropped) = (0_usize, Vec::new());
     let table = Arc::<Path>::from(path);
-    let reasons = columns.map(|column| Arc::<str>::from(format!("`{column}` is empty")));
+    let mut reasons = [const { None }; N];
     let sort_row = |line, cells: [&str; N]| {
         let cells = cells.map(trim);
-        if let Some(empty) = cells.iter().position(|cell| cell.is_empty()) {
-            let (table, reason) = (Arc::clone(&table), Arc::clone(&reasons[empty]));
-            dropped.push(DroppedRow { table, line: Some(line), reason });
+        if let Some(empty) = (0..N).find(|&at| cells[at].is_empty() && columns[at].is_required()) {
+            let reason = || Arc::<str>::from(format!("`{}` is empty", columns[empty].name()));
+            let (table, reason) =
+                (Arc::clone(&table), reasons[empty].get_or_insert_with(reason).clone());
+            dropped.push(DroppedRow { table, line: Some(line), reason, is_fault: false });
             return Ok(());
         }
         if let Some(long) = cells.iter().position(|cell| cell.len() > MAX_CELL_BYTES) {
-            let (column, limit) = (columns[long], MAX_CELL_BYTES >> 10);
+            let (column, limit) = (columns[long].name(), MAX_CELL_BYTES >> 10);
             return Err(format!("`{column}` is over the limit of {limit} KiB; shorten it"));
         }
         complete += 1;
-        visit(cells)
+        visit(line, cells)
     };
     let start = String::from_utf8_lossy(&head);
     if trim(&start).starts_with('{') {
@@ -71,7 +88,7 @@ pub(super) fn read<const N: usize>(
     }
     if complete == 0 {
         let fix = "Give those names to the columns or keys";
-        return Err(Error::in_file(path, format!("no row has all of {}. {fix}", listed(&columns))));
+        return Err(Error::in_file(path, format!("no row has all of {}. {fix}", listed(columns))));
     }
     Ok(dropped)
 }
@@ -98,14 +115,7 @@ pub(super) fn trim(text: &str) -> &str {
     text.trim_matches(|letter: char| letter.is_whitespace() || letter == '\u{feff}')
 }
 
-/// Tells whether a header cell or key names `column`: ` Page Dir` names `page_dir`.
-fn names_column(name: &str, column: &str) -> bool {
-    fn letters(name: &str) -> impl Iterator<Item = char> {
-        name.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase)
-    }
-    letters(name).eq(letters(column))
-}
-
-fn listed(columns: &[&str]) -> String {
-    format!("`{}`", columns.join("`, `"))
+fn listed(columns: &[Column]) -> String {
+    let required = columns.iter().filter(|column| column.is_required());
+    Vec::from_iter(required.map(Column::to_string)).join(", ")
 }

@@ -49,7 +49,12 @@ impl Videos {
             (has_ending(path, "csv tsv jsonl json"), path.parent(), path.file_name())
         {
             let source = Source::Manifest { data_dir: folder.to_owned(), manifest: name.into() };
-            return Ok(Self(Items::Table(Dataset::open(&source, Split::Inference)?).into()));
+            let dataset = Dataset::open(&source, Split::Inference)?;
+            if dataset.unused_times().is_some() {
+                let table = path.display();
+                tracing::warn!("{table} has `start` and `end`, but this model takes whole videos");
+            }
+            return Ok(Self(Items::Table(dataset).into()));
         }
         let (videos, mut others) = list(path, baton_data::media::ENDINGS)?;
         if videos == [path] {
@@ -92,8 +97,8 @@ impl Videos {
                 })
             }
             Items::Table(dataset) => {
-                let files = (0..dataset.len()).filter_map(|item| dataset.path(item));
-                files.fold(dataset.fingerprint(), |all, file| all.with(length(&file)))
+                let files = dataset.items().filter_map(|item| item.ok()?.location);
+                files.fold(dataset.fingerprint(), |all, it| all.with(length(&it.file)))
             }
             Items::Generated(count) => Fingerprint::of(count.to_string()),
         }
@@ -121,8 +126,9 @@ impl Videos {
             let (path, caption) = match &*items {
                 Items::Folder(files) => (files[item].0.clone(), caption(&files[item])?),
                 Items::Table(dataset) => {
-                    let caption = dataset.captions(item).next().map(str::to_owned);
-                    (dataset.path(item).unwrap_or_default(), Ok(caption))
+                    let item = dataset.item(item)?;
+                    let path = item.location.map(|location| location.file).unwrap_or_default();
+                    (path, Ok(item.captions.into_iter().next()))
                 }
                 Items::Generated(_) => {
                     let (caption, images) = generated::clip(item, size);

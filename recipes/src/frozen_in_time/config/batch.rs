@@ -14,7 +14,13 @@ pub const MICRO_BATCH_SIZE: &str = "micro_batch_size";
 impl FrozenInTimeConfig {
     /// Applies the training loader's `micro_batch_size`, if it has one.
     pub(super) fn recut(&mut self, root: &Section, pipeline: &mut PipelineConfig) {
-        let loader = &mut self.training;
+        let [loader] = &mut self.training[..] else {
+            for loader in self.training.iter().filter(|it| it.micro_batch_size.is_some()) {
+                let problem = "is for a single loader. Lower each `batch_size`, and raise `gradientAccumulation`";
+                root.fault(&format!("{}.{MICRO_BATCH_SIZE}", loader.key), problem);
+            }
+            return;
+        };
         let Some(rows) = loader.micro_batch_size else { return };
         if self.model.negatives == Negatives::MicroBatch {
             let run = NonZeroU32::new(loader.batch_size as u32).expect("a batch has rows");
@@ -32,7 +38,7 @@ impl FrozenInTimeConfig {
     /// Does what [`Task::with_batch`](baton_trainer::Task::with_batch) says. No micro-batch splits a run of
     /// negatives, since the loss would then wait for them all.
     pub fn with_batch(&self, job: &Job, samples: usize, rows: usize) -> Option<Value> {
-        let loader = &self.training;
+        let [loader] = &self.training[..] else { return None };
         let is_same_batch =
             samples == loader.update_samples.min(job.pipeline.micro_batches * loader.batch_size);
         let run = match self.model.negatives {

@@ -3,11 +3,11 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use baton_data::{ColourJitter, Dataset, Loading, Source, Split, Transform};
+use baton_data::{ColourJitter, Columns, Dataset, Loading, Source, Split, Transform};
 use baton_stages::frozen_in_time::VideoConfig;
 use baton_trainer::config::{NOT_NEGATIVE, POSITIVE, SHARE, Section, as_count};
 
-use super::Dialect;
+use super::{Dialect, source};
 
 const MAX_BATCH_SIZE: usize = 65536;
 pub const MAX_FRAME_SIDE: usize = 4096;
@@ -26,6 +26,11 @@ pub struct LoaderConfig {
     /// This is the dotted path of the loader's block.
     pub key: String,
     pub source: Source,
+    pub columns: Columns,
+    /// This many items are set aside from training, and are those of inference.
+    hold_out: Option<usize>,
+    /// Among several training loaders, each gives updates in proportion to this.
+    pub weight: f64,
     /// These are the keys that name folders, with their values.
     pub folders: Vec<(String, PathBuf)>,
     /// The loader reads this part of the dataset.
@@ -46,17 +51,24 @@ pub struct LoaderConfig {
     pub transform: Transform,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Layout {
-    WebVid,
-    MsrVtt,
-    Manifest,
-    Synthetic,
-}
-
 impl LoaderConfig {
-    pub fn subsampled(&self, dataset: Dataset, seed: u64) -> Dataset {
-        if self.subsample < 1.0 { dataset.subsample(self.subsample, seed) } else { dataset }
+    /// Opens the items that this loader reads.
+    pub fn dataset(&self, seed: u64) -> baton_data::Result<Dataset> {
+        let mut dataset = Dataset::open_with(&self.source, self.split, &self.columns)?;
+        if let Some(count) = self.hold_out {
+            dataset = dataset.hold_out(count, self.split)?;
+        }
+        Ok(if self.subsample < 1.0 { dataset.subsample(self.subsample, seed) } else { dataset })
+    }
+
+    /// Picks the first of these with the most frames, which is how a model has seen videos.
+    pub fn with_most_frames(loaders: &[Self]) -> &Self {
+        loaders.iter().rev().max_by_key(|loader| loader.frames).expect("there is a loader")
+    }
+
+    /// Returns the place of the loader's block in the config, as a JSON pointer.
+    pub fn pointer(&self) -> String {
+        format!("/{}", self.key.replace('.', "/"))
     }
 
     /// Tells whether each micro-batch but an epoch's last holds a multiple of `run` rows.
@@ -65,20 +77,33 @@ impl LoaderConfig {
         self.batch_size.is_multiple_of(run) && !leaves_files_out
     }
 
-    /// Reads the training loader, and the inference loader if there is one.
-    pub fn read_both(
+    /// Reads the training loaders, of which there is at least one, and the inference loaders.
+    pub fn read_all(root: &Section, dialect: Dialect, model: &VideoConfig) -> [Vec<Self>; 2] {
+        let entries = root.section_or_list("data_loader");
+        let read = |entry| Self::read_both(root, entry, entries.len() > 1, dialect, model);
+        let (training, inference): (Vec<_>, Vec<_>) = entries.iter().map(read).unzip();
+        [training, inference.into_iter().flatten().collect()]
+    }
+
+    /// Reads one entry's training loader, and its inference loader if it has one.
+    fn read_both(
         root: &Section,
+        loaders: &Section,
+        is_one_of_several: bool,
         dialect: Dialect,
         model: &VideoConfig,
     ) -> (Self, Option<Self>) {
-        let loaders = root.section_or_list_of_one("data_loader");
         loaders.choice("type", &[("TextVideoDataLoader", ())]);
         let name = if dialect == Dialect::Original { "args" } else { "training" };
         let block = loaders.section(name);
         let mut training = Self::read(&block, &loaders.path_of(name), Split::Training, model);
         let validation_batch = block.count("val_batch_size", 1..=MAX_BATCH_SIZE);
-        // The original validates on another split of its training set, which a manifest lacks.
-        let has_splits = !matches!(training.source, Source::Manifest { .. });
+        training.weight = block.number("weight", POSITIVE).unwrap_or(training.weight);
+        if !is_one_of_several {
+            block.without_effect(&["weight"]);
+        }
+        // The original validates on another split of its training set.
+        let has_splits = source::has_splits(&training.source) || training.hold_out.is_some();
         let inference = match loaders.value("inference") {
             Some(_) => {
                 let (block, key) = (loaders.section("inference"), loaders.path_of("inference"));
@@ -124,7 +149,12 @@ impl LoaderConfig {
         }
         let video = block.section("video_params");
         video.without_effect(&["stride", "extraction_fps", "extraction_res"]);
-        let frames = video.count("num_frames", 1..=MAX_FRAMES).unwrap_or(model.max_frames as usize);
+        let (source, columns, folders) = source::read(block);
+        let mut frames =
+            video.count("num_frames", 1..=MAX_FRAMES).unwrap_or(model.max_frames as usize);
+        if source::has_only_images(&source) && std::mem::replace(&mut frames, 1) > 1 {
+            video.without_effect(&["num_frames"]);
+        }
         if frames as i64 > model.max_frames {
             let most =
                 format!("`arch.args.video_params.num_frames`, which is {}", model.max_frames);
@@ -140,11 +170,13 @@ impl LoaderConfig {
             }
         }
         let split = block.choice("split", &SPLITS).unwrap_or(role);
-        let (source, folders) = read_source(block);
         let loadings = [("strict", Loading::Strict), ("lax", Loading::Lax)];
         Self {
             key: key.to_owned(),
             source,
+            columns,
+            hold_out: block.count("hold_out", 1..=usize::MAX),
+            weight: 1.0,
             folders,
             split,
             sampling: if role == Split::Inference { role } else { split },
@@ -166,38 +198,6 @@ impl LoaderConfig {
             ),
         }
     }
-}
-
-fn read_source(block: &Section) -> (Source, Vec<(String, PathBuf)>) {
-    use Layout::*;
-    let layouts =
-        [("WebVid", WebVid), ("MSRVTT", MsrVtt), ("Manifest", Manifest), ("synthetic", Synthetic)];
-    let layout = block.choice("dataset_name", &layouts).unwrap_or(Synthetic);
-    let (needed, unused): (&[_], &[_]) = match layout {
-        WebVid | MsrVtt => (&["data_dir", "cut"], &["manifest"]),
-        Manifest => (&["manifest"], &["cut", "metadata_dir"]),
-        Synthetic => (&[], &["data_dir", "metadata_dir", "manifest", "cut"]),
-    };
-    block.require(needed);
-    block.without_effect(unused);
-    let mut folders = Vec::new();
-    let mut folder = |key| {
-        let path = block.path(key).filter(|_| !unused.contains(&key))?;
-        folders.push((block.path_of(key), path.clone()));
-        Some(path)
-    };
-    let data_dir = folder("data_dir").unwrap_or_else(|| ".".into());
-    let metadata_dir = folder("metadata_dir").unwrap_or_else(|| data_dir.clone());
-    let cut = || block.text("cut").unwrap_or_default();
-    let source = match layout {
-        WebVid => Source::WebVid { data_dir, metadata_dir, cut: cut() },
-        MsrVtt => Source::MsrVtt { data_dir, metadata_dir, cut: cut() },
-        Manifest => {
-            Source::Manifest { data_dir, manifest: block.path("manifest").unwrap_or_default() }
-        }
-        Synthetic => Source::Synthetic,
-    };
-    (source, folders)
 }
 
 fn read_transform(block: &Section, split: Split, model: &VideoConfig) -> Transform {

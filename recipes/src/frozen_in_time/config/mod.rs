@@ -4,6 +4,7 @@ mod batch;
 mod dialect;
 mod loader;
 mod optimizer;
+mod source;
 #[cfg(test)]
 mod tests;
 
@@ -26,6 +27,7 @@ pub use dialect::Dialect;
 pub use loader::LoaderConfig;
 use loader::{MAX_FRAME_SIDE, MAX_FRAMES};
 use optimizer::OptimizerConfig;
+pub use source::{SOURCE_KEYS, of_shards};
 use tch::Kind;
 
 pub const NAME: &str = "FrozenInTime";
@@ -74,12 +76,14 @@ pub struct FrozenInTimeConfig {
     pub inflation: Inflation,
     pub freeze: Vec<String>,
     precision: Kind,
-    pub training: LoaderConfig,
-    pub inference: Option<LoaderConfig>,
+    /// There is at least one. Several take turns, an update at a time.
+    pub training: Vec<LoaderConfig>,
+    /// Validation scores each. The first is the one that `embed` and the report show.
+    pub inference: Vec<LoaderConfig>,
     /// These are some of [`METRIC_GROUPS`].
     pub metrics: Vec<&'static str>,
-    /// If validation has a loss, each of its batches has this many pairs.
-    pub validation_loss_pairs: Option<usize>,
+    /// If validation has a loss, this has the pairs in a batch for each inference loader, or for none.
+    pub validation_loss_pairs: Vec<usize>,
     pub ties: Ties,
     pub optimizer: OptimizerConfig,
     pub epochs: u64,
@@ -100,12 +104,6 @@ pub struct TextParams {
 pub fn read(
     ConfigInput { document, root, pipeline, .. }: ConfigInput,
 ) -> Result<ParsedConfig, String> {
-    if let Some(loaders) = document["data_loader"].as_array().filter(|list| list.len() != 1) {
-        return Err(format!(
-            "`data_loader` is a list of {}, and Baton takes one loader. Keep one of them, or list their files in one `Manifest`",
-            loaders.len()
-        ));
-    }
     let (dialect, block) = (Dialect::of(document), root.section("trainer"));
     let mut settings = FrozenInTimeConfig::read(root, &block, dialect);
     if let Some(devices) = dialect.read_devices(root) {
@@ -113,7 +111,7 @@ pub fn read(
     }
     settings.recut(root, pipeline);
     if let Negatives::RunInBatch(run) = settings.model.negatives
-        && settings.training.has_whole_runs(run.get() as usize)
+        && settings.training.iter().all(|loader| loader.has_whole_runs(run.get() as usize))
     {
         settings.model.negatives = Negatives::RunInMicroBatch(run);
     }
@@ -125,12 +123,17 @@ pub fn read(
         block.number("max_failed_share", SHARE).unwrap_or(trainer.max_failed_share);
     let mut parsed = ParsedConfig::new(trainer);
     (parsed.precision, parsed.freeze_key) = (settings.precision, FREEZE);
-    parsed.training_paths.clone_from(&settings.training.folders);
+    parsed
+        .training_paths
+        .extend(settings.training.iter().flat_map(|loader| loader.folders.clone()));
     parsed.shared_paths.extend(settings.inference.iter().flat_map(|loader| loader.folders.clone()));
     parsed.first_checkpoint =
         settings.load_checkpoint.clone().map(|path| (LOAD_CHECKPOINT.to_owned(), path));
     let epochs = (!settings.optimizer.schedule.spans_the_run()).then_some("trainer.epochs");
-    let own_block = settings.inference.iter().filter(|loader| loader.key != settings.training.key);
+    let own_block = settings
+        .inference
+        .iter()
+        .filter(|loader| settings.training.iter().all(|it| it.key != loader.key));
     let batch = own_block.map(|loader| format!("{}.batch_size", loader.key));
     parsed.keys_safe_to_change =
         SAFE_TO_CHANGE.into_iter().chain(epochs).map(String::from).chain(batch).collect();
@@ -162,11 +165,16 @@ impl FrozenInTimeConfig {
         }
         read_loss(&root.section("loss"), &mut model, original);
 
-        let (training, inference) = LoaderConfig::read_both(root, dialect, &model.video);
-        model.video.planned_frames = training.frames as i64;
+        let [training, inference] = LoaderConfig::read_all(root, dialect, &model.video);
+        model.video.planned_frames = training.iter().map(|it| it.frames as i64).max().unwrap_or(1);
         // Only training sends bytes.
-        model.video.norm_mean = training.transform.norm_mean;
-        model.video.norm_std = training.transform.norm_std;
+        let statistics = |it: &LoaderConfig| (it.transform.norm_mean, it.transform.norm_std);
+        (model.video.norm_mean, model.video.norm_std) = statistics(&training[0]);
+        for other in training.iter().filter(|it| statistics(it) != statistics(&training[0])) {
+            let problem =
+                format!("must have the `norm_mean` and `norm_std` of `{}`", training[0].key);
+            root.fault(&format!("{}.tsfm_params", other.key), problem);
+        }
 
         let inflations = [
             ("zeros", Inflation::Zeros),
@@ -185,14 +193,18 @@ impl FrozenInTimeConfig {
                 as_list(list, group).filter(|groups| !groups.is_empty())
             });
         let has_loss = original && model.loss == LossKind::NormSoftmax;
-        let own_validation = inference.as_ref().filter(|loader| loader.key == training.key);
+        let loss_pairs = |set: usize| {
+            let own =
+                inference.get(set).filter(|loader| training.iter().any(|it| it.key == loader.key));
+            own.unwrap_or(&training[0]).batch_size
+        };
+        let sets_with_loss = if has_loss { inference.len().max(1) } else { 0 };
         let precision = if original { Kind::Float } else { Kind::Half };
         let ties = [("averaged", Ties::Averaged), ("published", Ties::Published)];
         trainer.require(&["epochs"]);
         Self {
             dialect,
-            validation_loss_pairs: has_loss
-                .then_some(own_validation.unwrap_or(&training).batch_size),
+            validation_loss_pairs: (0..sets_with_loss).map(loss_pairs).collect(),
             model,
             text: TextParams::read(&args.section("text_params")),
             vit,
@@ -217,25 +229,50 @@ impl FrozenInTimeConfig {
     /// Cuts the loaders' batches into as many equal micro-batches as they can have, up to `most`.
     /// Returns how many a training batch has.
     fn cut_batches(&mut self, most: usize) -> usize {
-        let cut = |loader: &mut LoaderConfig| {
-            let parts = (1..=most).rfind(|&parts| loader.batch_size.is_multiple_of(parts));
-            loader.batch_size /= parts.unwrap_or(1);
-            parts.unwrap_or(1)
+        let cut = |loaders: &mut [LoaderConfig]| {
+            let divides =
+                |parts: &usize| loaders.iter().all(|it| it.batch_size.is_multiple_of(*parts));
+            let parts = (1..=most).rfind(divides).unwrap_or(1);
+            loaders.iter_mut().for_each(|loader| loader.batch_size /= parts);
+            parts
         };
-        self.inference.as_mut().map(cut);
+        self.inference.chunks_mut(1).for_each(|loader| _ = cut(loader));
         cut(&mut self.training)
     }
 
-    pub fn loaders(&self) -> impl Iterator<Item = &LoaderConfig> + Clone {
-        [&self.training].into_iter().chain(&self.inference)
+    /// Yields every loader, with a name such as `training` or `inference_1`.
+    pub fn loaders(&self) -> impl Iterator<Item = (String, &LoaderConfig)> {
+        [("training", &self.training), ("inference", &self.inference)].into_iter().flat_map(
+            |(role, loaders)| {
+                loaders
+                    .iter()
+                    .enumerate()
+                    .map(move |(number, loader)| (numbered(role, number), loader))
+            },
+        )
+    }
+
+    /// Returns the loaders whose shapes inference has, which without any of its own are those of training.
+    pub fn inference_or_training(&self) -> &[LoaderConfig] {
+        if self.inference.is_empty() { &self.training } else { &self.inference }
     }
 
     /// Lists the figures that `trainer.monitor` may name.
     fn metric_names(&self) -> Vec<String> {
-        let groups = self.metrics.iter();
+        let sets = 0..self.inference.len().max(1);
+        let groups =
+            sets.flat_map(|set| self.metrics.iter().map(move |group| numbered(group, set)));
         let names = groups.flat_map(|group| Metrics::NAMES.map(|name| format!("{group}@{name}")));
-        names.chain(self.validation_loss_pairs.map(|_| VALIDATION_LOSS.join("@"))).collect()
+        let [group, loss] = VALIDATION_LOSS;
+        let losses = (0..self.validation_loss_pairs.len())
+            .map(|set| format!("{}@{loss}", numbered(group, set)));
+        names.chain(losses).collect()
     }
+}
+
+/// Names what belongs to one of several loaders. The first has no number.
+pub fn numbered(name: &str, loader: usize) -> String {
+    if loader == 0 { name.to_owned() } else { format!("{name}_{loader}") }
 }
 
 impl TextParams {

@@ -183,11 +183,11 @@ fn the_original_dialect_has_its_own_meanings() {
     let job = load(original, &[]).unwrap();
     let (settings, pipeline) = (FrozenInTimeConfig::of(&job).unwrap(), &job.pipeline);
     let trainer = job.trainer();
-    let (optimizer, inference) = (&settings.optimizer.adamw, settings.inference.as_ref().unwrap());
+    let (optimizer, inference) = (&settings.optimizer.adamw, &settings.inference[0]);
     assert_eq!((optimizer.epsilon, optimizer.weight_decay), (1e-6, 0.0));
     assert_eq!((settings.model.text.epsilon, job.parsed.precision), (1e-12, tch::Kind::Float));
     assert_eq!(pipeline.device_count, Some(4));
-    assert_eq!((pipeline.micro_batches, settings.training.batch_size), (3, 6));
+    assert_eq!((pipeline.micro_batches, settings.training[0].batch_size), (3, 6));
     assert_eq!([inference.split, inference.transform.split], [baton_data::Split::Inference; 2]);
     let monitor = trainer.monitor.as_ref().unwrap();
     assert_eq!(monitor.to_string(), "max t2v_metrics@geometric_mean_R1-R5-R10");
@@ -197,12 +197,41 @@ fn the_original_dialect_has_its_own_meanings() {
 }
 
 #[test]
+fn the_original_trainers_loaders_share_their_micro_batches_and_an_image_is_one_frame() {
+    let two = r#"{
+      "n_gpu": 4,
+      "arch": {},
+      "data_loader": [
+        {"type": "TextVideoDataLoader", "args": {"dataset_name": "ConceptualCaptions3M",
+          "data_dir": "cc", "reader": "cv2", "batch_size": 96, "split": "train"}},
+        {"type": "TextVideoDataLoader", "args": {"dataset_name": "WebVid", "data_dir": "web",
+          "cut": "2M", "batch_size": 18, "split": "train"}}
+      ],
+      "optimizer": {"args": {"lr": 0.5}},
+      "trainer": {"epochs": 1, "monitor": "max val_1_v2t_metrics_R1"}
+    }"#;
+    let job = load(two, &[]).unwrap();
+    let settings = FrozenInTimeConfig::of(&job).unwrap();
+    let shapes = settings.loaders().map(|(_, loader)| [loader.batch_size, loader.frames]);
+    assert_eq!(Vec::from_iter(shapes), [[32, 1], [6, 4], [24, 1], [6, 4]]);
+    assert_eq!(
+        (job.pipeline.micro_batches, &settings.validation_loss_pairs[..]),
+        (3, &[96, 18][..])
+    );
+    assert_eq!(job.trainer().monitor.as_ref().unwrap().to_string(), "max v2t_metrics_1@R1");
+    let fault = load(two, &["data_loader.1.args.tsfm_params.norm_std=[1,1,1]"]).err().unwrap();
+    assert!(fault.contains("`norm_std` of `data_loader.0.args`"), "{fault}");
+    load(two, &["data_loader.0.args.dataset_name=ImageDirectory", "data_loader.0.args.data_dir="])
+        .unwrap();
+}
+
+#[test]
 fn each_step_of_the_curriculum_starts_from_the_last() {
     let mut last_run = None;
     for frames in [1, 2, 4] {
         let job = crate::load_shipped(format!("webvid-{frames}f.json"), &[]).unwrap();
         let settings = FrozenInTimeConfig::of(&job).unwrap();
-        assert_eq!((settings.training.frames, &settings.load_checkpoint), (frames, &last_run));
+        assert_eq!((settings.training[0].frames, &settings.load_checkpoint), (frames, &last_run));
         last_run = Some(job.run_dir);
     }
 }

@@ -1,23 +1,24 @@
 //! `baton init` writes a config for the user's own clips, fitted to this machine.
 
-mod tables;
+mod forms;
+mod sets;
 
 use std::path::{PathBuf, absolute};
 use std::time::Instant;
 
 use anyhow::Result;
-use baton_data::{Dataset, Loading, storage};
-use baton_trainer::config::{Override, as_count, literal_path, remove_key};
+use baton_data::{Columns, Dataset, Loading, storage};
+use baton_trainer::config::{Override, StorageConfig, as_count, literal_path, remove_key};
 use baton_trainer::error::{NoRoom, OrBadInput};
 use baton_trainer::setup::{Purpose, Setup, cores, devices_for_a_run};
 use baton_trainer::text::{count, counted, own_command, time_span};
 use baton_trainer::{Job, JobLoader, Outcome, Phase, TaskSpec, bad_input, files, run_folder};
 use clap::{Args, FromArgMatches};
 use serde_json::{Value, json};
-use tables::Sets;
+use sets::Sets;
 use tracing::info;
 
-use super::config::FrozenInTimeConfig;
+use super::config::{FrozenInTimeConfig, LoaderConfig};
 use super::trained;
 use crate::frozen_in_time::architecture::Architecture;
 use crate::frozen_in_time::config::Dialect;
@@ -39,7 +40,7 @@ const CLIPS_TIMED: usize = 8;
 pub const COMMAND: OwnCommand = OwnCommand {
     name: "init",
     place: 2,
-    examples: "init my-clips --out mine.json\ninit my-clips/captions.csv --from exps/mine --out more.json",
+    examples: "init my-clips --out mine.json\ninit my-clips/captions.csv --from exps/mine --out more.json\ninit 'shards/{00000..00099}.tar' --caption-column title --out web.json",
     arguments: Arguments::augment_args,
     action: Action::OnDevices(|given, loader| run(&Arguments::from_arg_matches(given)?, loader)),
 };
@@ -47,7 +48,8 @@ pub const COMMAND: OwnCommand = OwnCommand {
 /// Write a config for your own clips and captions, fitted to this machine
 #[derive(Args)]
 struct Arguments {
-    /// A table with the columns path and caption, or a folder of clips that has one
+    /// A table, COCO's caption JSON, or a folder: of clips with a table, of clips with a .txt or .json beside
+    /// each, of classes, or of WebDataset shards
     data: PathBuf,
     /// Fine-tune this run, checkpoint or weights file [default: start from DistilBERT and ViT]
     #[arg(long, value_name = "CHECKPOINT")]
@@ -58,31 +60,57 @@ struct Arguments {
     /// The config to write. The two tables of the split go beside it
     #[arg(long, value_name = "FILE", default_value = "baton.json")]
     out: PathBuf,
+    /// The column of the files, or in shards their ending [default: path, file_name, video and the like]
+    #[arg(long, value_name = "NAME")]
+    path_column: Option<String>,
+    /// The column or JSON key of the captions [default: caption, text, title and the like]
+    #[arg(long, value_name = "NAME")]
+    caption_column: Option<String>,
+    /// The columns of the times at which each row's segment starts and ends [default: start end]
+    #[arg(long, value_names = ["START", "END"], num_args = 2)]
+    time_columns: Vec<String>,
+    /// Use each video whole, even if the table has start and end
+    #[arg(long, conflicts_with = "time_columns")]
+    no_segments: bool,
+}
+
+impl Arguments {
+    fn columns(&self) -> Columns {
+        let mut columns = Columns::default();
+        (columns.path, columns.caption) = (self.path_column.clone(), self.caption_column.clone());
+        [columns.start, columns.end] = [0, 1].map(|at| self.time_columns.get(at).cloned());
+        columns.segments =
+            (self.no_segments || columns.start.is_some()).then_some(!self.no_segments);
+        columns
+    }
 }
 
 fn run(arguments: &Arguments, loader: &JobLoader) -> Result<Outcome> {
     let Arguments { data, out, .. } = arguments;
-    files::refuse_remote(data, "the data of `init`")?;
     files::refuse_remote(out, "the config of `init`")?;
     if out.is_dir() {
         return Err(bad_input!("--out names the config's file, and {} is a folder", out.display()));
     }
-    let sets = Sets::find(data, out)?;
+    if storage::is_remote(data) {
+        StorageConfig::apply_early(&Value::Null, data, &loader.overrides)?;
+    }
+    let sets = Sets::find(data, out, &arguments.columns())?;
     if let Some(taken) = sets.new_files().chain([&**out]).find(|file| !files::is_vacant(file)) {
         return Err(bad_input!("{} exists. Give another --out", taken.display()));
     }
     let (mut document, training_key) = model(arguments, loader)?;
-    let data_dir = literal_path(&sets.folder)?;
-    for (key, table) in [training_key, "inference"].into_iter().zip(&sets.tables) {
+    for (key, part) in [training_key, "inference"].into_iter().zip(&sets.parts) {
         let loader = &mut document["data_loader"][key];
-        (loader["data_dir"], loader["manifest"]) =
-            (data_dir.clone().into(), literal_path(table)?.into());
+        if !part.keys.contains_key("manifest") {
+            remove_key(loader, "manifest");
+        }
+        part.keys.iter().for_each(|(key, value)| loader[key] = value.clone());
         loader["num_workers"] = cores().into();
     }
     document["name"] = out.file_stem().unwrap_or_default().to_string_lossy().into();
 
     let on_gpus = devices_for_a_run(&loader.session)?[0].is_cuda();
-    let [training_items, held_out_items] = sets.items.each_ref().map(Vec::len);
+    let [training_items, held_out_items] = sets.parts.each_ref().map(|part| part.len);
     let mut rows = if on_gpus { MOST_ROWS_ON_GPU } else { MOST_ROWS_ON_CPU };
     let (job, estimate) = loop {
         size(&mut document, training_key, rows, training_items, &loader.overrides);
@@ -104,18 +132,34 @@ fn run(arguments: &Arguments, loader: &JobLoader) -> Result<Outcome> {
 
     let (file, run) = (out.to_string_lossy(), job.run_dir.to_string_lossy());
     let index = out.with_extension("index");
-    let (folder, index) = (sets.clips_folder(), index.to_string_lossy());
+    let index = index.to_string_lossy();
     // Clips from all over the machine have no folder that anyone would want indexed.
-    let folder = if folder.parent().is_some() { folder.to_string_lossy() } else { "FOLDER".into() };
+    let folder = sets.clips_folder.as_ref().filter(|folder| folder.parent().is_some());
+    let folder = folder.map_or("FOLDER".into(), |folder| folder.to_string_lossy());
     let steps = [
         own_command(&["train", &file, "--resume"]),
         own_command(&["report", &run]),
         own_command(&["index", &folder, "--checkpoint", &run, "--out", &index]),
         own_command(&["search", &index, "what a clip shows"]),
     ];
-    let Estimate { updates, seconds, machine } = estimate;
+    let Estimate { updates, seconds, machine, speeds: [loading, computing] } = estimate;
+    let advice = match loading < computing {
+        true => {
+            let prepare = own_command(&[
+                "prepare",
+                &file,
+                "--out",
+                &out.with_extension("shards").to_string_lossy(),
+            ]);
+            format!(
+                ", and the model could take {computing:.1}. For shards that load faster, run\n  {prepare}"
+            )
+        }
+        false => ".".to_owned(),
+    };
     let text = format!(
         "Wrote {file}: {} to train on, and {} held out.\nThe model has {machine}.\n\
+         The loader gives about {loading:.1} clips a second{advice}\n\
          Its {} should take {}, or less if the held-out score falls. Next:\n\n  {}",
         counted(training_items, "clip"),
         count(held_out_items),
@@ -134,6 +178,7 @@ fn run(arguments: &Arguments, loader: &JobLoader) -> Result<Outcome> {
         "held_out_items": held_out_items,
         "updates": updates,
         "expected_seconds": seconds,
+        "loader_samples_per_second": loading,
     });
     Ok(Outcome { json, text })
 }
@@ -153,9 +198,10 @@ fn model(arguments: &Arguments, loader: &JobLoader) -> Result<(Value, &'static s
     let training_key = if settings.dialect == Dialect::Original { "args" } else { "training" };
     let template = document["data_loader"]["training"].take();
     document["data_loader"] = json!({});
-    for (key, sampled) in [training_key, "inference"].into_iter().zip(settings.loaders().cycle()) {
-        let (mut loader, pointer) =
-            (template.clone(), format!("/{}/tsfm_params", sampled.key.replace('.', "/")));
+    let sampled = [&settings.training[..], settings.inference_or_training()]
+        .map(LoaderConfig::with_most_frames);
+    for (key, sampled) in [training_key, "inference"].into_iter().zip(sampled) {
+        let (mut loader, pointer) = (template.clone(), sampled.pointer() + "/tsfm_params");
         loader["video_params"]["num_frames"] = sampled.frames.into();
         loader["tsfm_params"] = source.pointer(&pointer).cloned().unwrap_or(json!({}));
         document["data_loader"][key] = loader;
@@ -213,6 +259,8 @@ struct Estimate {
     updates: usize,
     seconds: f64,
     machine: String,
+    /// These are the samples a second that the loader can give, and that the model can train on.
+    speeds: [f64; 2],
 }
 
 /// Estimates the run from the planner's times and a few decoded clips. It fails as `train` would if
@@ -220,44 +268,49 @@ struct Estimate {
 fn estimate(job: &Job, sets: &Sets, on_gpus: bool) -> Result<Estimate> {
     let (settings, architecture) = (FrozenInTimeConfig::of(job)?, Architecture::open(job)?);
     let decoding = seconds_to_decode(job, sets)? / cores() as f64;
-    let (tokenizer, [training, held_out]) = (architecture.tokenizer()?, &sets.items);
+    let (tokenizer, [training, held_out]) = (architecture.tokenizer()?, &sets.parts);
     let captions =
-        training.iter().take(256).map(|item| Ok(tokenizer.encode(&item.captions[0])?.len()));
+        training.sample.iter().map(|item| Ok(tokenizer.encode(&item.captions[0])?.len()));
     let lengths = captions.collect::<Result<Vec<_>>>()?;
     let usual = lengths.iter().sum::<usize>().div_ceil(lengths.len()).max(1);
-    let most_captions = held_out.iter().map(|item| item.captions.len()).max().unwrap_or(1);
-    let update = architecture.training(&Some(usual..=usual), training.len())?;
-    let scoring = architecture.inference(&Some(usual..=usual), held_out.len(), most_captions)?;
+    let update = architecture.training(&Some(usual..=usual), training.len)?;
+    let scoring =
+        architecture.inference(&Some(usual..=usual), held_out.len, held_out.most_captions)?;
     let optimizer = &settings.optimizer;
     let phase = Phase::new(update, optimizer.adamw.clone(), optimizer.schedule.clone());
     let mut spec = TaskSpec::new(architecture.model()?, vec![phase]);
     spec.inference.push(scoring);
     let mut setup = Setup::of_spec(job, spec, Purpose::Run)?;
     let plans = setup.checked_plans()?;
-    let [per_training, per_validation] = [0, 1].map(|index| {
-        let computing = plans[index].seconds() / setup.workloads[index].samples() as f64;
+    let computing = [0, 1].map(|at| plans[at].seconds() / setup.workloads[at].samples() as f64);
+    let [per_training, per_validation] = computing.map(|computing| {
         // CPU devices share their cores with the loader.
         if on_gpus { computing.max(decoding) } else { computing + decoding }
     });
     let (epochs, per_epoch) =
-        (settings.epochs as usize, training.len().min(settings.max_samples_per_epoch));
+        (settings.epochs as usize, training.len.min(settings.max_samples_per_epoch));
     let seconds = per_training * (epochs * per_epoch) as f64
-        + per_validation * ((epochs + 1) * held_out.len()) as f64;
+        + per_validation * ((epochs + 1) * held_out.len) as f64;
     let updates = epochs * per_epoch.div_ceil(setup.workloads[0].samples());
-    Ok(Estimate { updates, seconds, machine: setup.describe() })
+    Ok(Estimate {
+        updates,
+        seconds,
+        machine: setup.describe(),
+        speeds: [1.0 / decoding, 1.0 / computing[0]],
+    })
 }
 
 /// Measures the time to decode one clip on one core. It fails if none of the clips tried can be read.
 fn seconds_to_decode(job: &Job, sets: &Sets) -> Result<f64> {
-    let items = &sets.items[0];
+    let items = &sets.parts[0].sample;
     let tried = items.iter().step_by(items.len().div_ceil(CLIPS_TIMED));
-    let tried = tried.map(|item| sets.folder.join(&item.path));
+    let tried = tried.filter_map(|item| item.location.clone());
     let Some(dataset) = Dataset::of_paths(tried.collect()) else { return Ok(0.0) };
-    let mut loader = FrozenInTimeConfig::of(job)?.training.clone();
+    let mut loader = FrozenInTimeConfig::of(job)?.training[0].clone();
     (loader.loading, loader.sampling, loader.workers) =
         (Loading::Lax, baton_data::Split::Inference, 0);
     let (set, start) = (Batches::new(job, &loader, dataset, None), Instant::now());
-    let (mut feed, mut skipped) = (set.feed(0, 0..set.len(), 1, &[true]), Vec::new());
+    let (mut feed, mut skipped) = (set.feed(0, 0..set.len(), 1, &[true])?, Vec::new());
     while let Some(fed) = feed.next()? {
         skipped.extend(fed.skipped);
     }

@@ -126,7 +126,7 @@ pub fn run(arguments: &Arguments, jobs: &JobLoader) -> Result<Outcome> {
 /// Returns a loader that samples as the config does for inference, but is lax, since nobody has
 /// checked the files.
 fn loader(settings: &FrozenInTimeConfig) -> LoaderConfig {
-    let mut loader = settings.inference.as_ref().unwrap_or(&settings.training).clone();
+    let mut loader = LoaderConfig::with_most_frames(settings.inference_or_training()).clone();
     [loader.sampling, loader.transform.split] = [Split::Inference; 2];
     (loader.loading, loader.workers) = (Loading::Lax, loader.workers.max(num_cpus::get()));
     loader
