@@ -69,7 +69,7 @@ pub fn bench_loader(job: &Job, updates: NonZeroU16) -> Result<Outcome> {
 
 /// Builds the pipeline from which a task learns what this rank reads.
 fn pipeline_of(job: &Job, task: &dyn Task) -> Result<Pipeline> {
-    let setup = Setup::of_spec(job, task.spec()?, Purpose::Run)?;
+    let mut setup = Setup::of_spec(job, task.spec()?, Purpose::Run)?;
     setup.checked_plans()?;
     setup.pipeline(&setup.split)
 }
