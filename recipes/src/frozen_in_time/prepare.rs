@@ -55,9 +55,9 @@ struct Arguments {
     /// The short side of a frame in pixels [default: 256 for a model of 224]
     #[arg(long, value_name = "PIXELS")]
     size: Option<NonZeroU16>,
-    /// JPEG's quantiser, as FFmpeg's -q:v: from 1 (finest and largest) to 31
-    #[arg(long, value_name = "Q", default_value = "4", value_parser = clap::value_parser!(u8).range(1..=31))]
-    quantiser: u8,
+    /// JPEG's quantiser, as FFmpeg's -q:v: from 1 (finest and largest) to 31 [default: 4 for 256 pixels, finer for fewer]
+    #[arg(long, value_name = "Q", value_parser = clap::value_parser!(u8).range(1..=31))]
+    quantiser: Option<u8>,
     /// Files to convert at once [default: one for each core]
     #[arg(long, value_name = "N")]
     workers: Option<NonZeroU16>,
@@ -78,12 +78,15 @@ impl Arguments {
             Split::Training => (8 * loader.transform.input_res).div_ceil(7),
             Split::Inference => loader.transform.center_crop,
         };
+        let short_side = self.size.map_or(usual, |size| size.get().into());
+        // In a small frame each of JPEG's blocks holds more of the picture, and bytes are cheap.
+        let usual_quantiser = (short_side / 64).clamp(1, 4) as u8;
         Options {
-            short_side: self.size.map_or(usual, |size| size.get().into()),
+            short_side,
             fps: self.fps,
             least_frames: FRAMES_TO_DRAW_FROM * loader.frames,
             most_frames: loader.frames.max(self.max_frames.get().into()),
-            quantiser: self.quantiser,
+            quantiser: self.quantiser.unwrap_or(usual_quantiser),
         }
     }
 }
