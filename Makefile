@@ -3,7 +3,7 @@
 
 CHECK_PROFILE := release
 CARGO_FLAGS := --release --workspace --locked
-test test-samples test-storage test-dry-gpus test-slurm nccl-binary lint: CARGO_FLAGS := --profile $(CHECK_PROFILE) --workspace --locked
+test test-samples test-storage test-dry-gpus test-slurm nccl-binary lint python: CARGO_FLAGS := --profile $(CHECK_PROFILE) --workspace --locked
 SETUP := >/dev/null scripts/setup.sh
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/baton
 PYTHON_TOOLS := $(CACHE)/python-tools
@@ -15,7 +15,7 @@ WITH_SAMPLES := PYTHONDONTWRITEBYTECODE= BATON_SAMPLES="$(abspath $(BATON_SAMPLE
 NCCL = $(shell test -d "$$(sed -n "s/^LIBTORCH = '\(.*\)'/\1/p" .cargo/config.toml)/../nvidia/cu13/include/crt" && echo --features nccl)
 WITH_NCCL_HEADERS = BATON_NVIDIA="$(shell echo "$(PYTHON_TOOLS)"/lib/python3*/site-packages/nvidia)"
 
-.PHONY: gpu-bundle test-gpu build demo dist test test-install test-samples test-storage test-dry-gpus test-slurm nccl-binary test-full bench bench-full bench-loader lint setup test-setup python-tools samples
+.PHONY: python test-python bench-python gpu-bundle test-gpu build demo dist test test-install test-samples test-storage test-dry-gpus test-slurm nccl-binary test-full bench bench-full bench-loader lint setup test-setup python-tools samples
 
 build: setup
 	cargo build $(CARGO_FLAGS) $(NCCL)
@@ -23,10 +23,16 @@ build: setup
 demo: build
 	target/release/baton demo
 
+# A package in target/python, for PYTHONPATH. It shares the command's build, and links no FFmpeg.
+python: setup
+	cargo build $(CARGO_FLAGS) --lib --features baton-python/extension $(NCCL)
+	rm -rf target/python && mkdir target/python && cp -r python/baton target/python
+	cp target/$(CHECK_PROFILE)/libbaton_python.so target/python/baton/_native.abi3.so
+
 # A wheel in target/dist. It depends on torch with CUDA, so it always has NCCL.
 dist: setup python-tools
 	@$(SETUP) patchelf
-	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --features nccl --bin baton
+	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --features nccl,baton-python/extension --lib --bin baton
 	"$(PYTHON_TOOLS)/bin/python" packaging/pack.py target/release/baton target/dist
 
 # Both ways of installing, from a clone of the last commit that is then deleted.
@@ -41,7 +47,11 @@ test-samples: samples test-setup nccl-binary
 	@$(SETUP) chromium
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --skip full_size
 
-# The part of those that needs no samples: runs with their data and checkpoints on a local S3 server.
+# The Python package, on a few models. PYTEST has options, as in `make test-python PYTEST="-m full"`.
+test-python: python python-tools
+	$(WITH_SAMPLES) PYTHONPATH=target/python "$(PYTHON_TOOLS)/bin/pytest" $(PYTEST)
+
+# The part of test-samples that needs no samples: runs with their data and checkpoints on a local S3 server.
 test-storage: test-setup python-tools
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored storage::
 
@@ -63,6 +73,7 @@ test-slurm: test-setup
 test-full: test test-samples test-install
 	@$(SETUP) $(SLURM_PACKAGES)
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1 --nocapture full_size
+	$(MAKE) test-python PYTEST="-m full"
 
 # Baton beside PyTorch. BENCH has options for the script, as in `make bench BENCH=--compile`.
 bench: build python-tools
@@ -70,6 +81,10 @@ bench: build python-tools
 
 bench-full: build test-setup python-tools
 	"$(PYTHON_TOOLS)/bin/python" benchmarks/compare.py --full $(BENCH)
+
+# A Llama of transformers under baton.Pipeline, beside torch.distributed.pipelining.
+bench-python: python python-tools
+	PYTHONPATH=target/python "$(PYTHON_TOOLS)/bin/python" benchmarks/llama.py $(BENCH)
 
 # The loader beside PyAV, on generated clips.
 bench-loader: test-setup python-tools
@@ -85,14 +100,14 @@ test-gpu:
 # A folder that needs only Python and torch with CUDA, so it can be built here and run elsewhere.
 gpu-bundle: setup python-tools
 	@$(SETUP) patchelf
-	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --features nccl --bin baton --example gpu-check
+	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --features nccl,baton-python/extension --lib --bin baton --example gpu-check
 	"$(PYTHON_TOOLS)/bin/python" packaging/gpu_bundle.py target/release target/gpu-bundle
 
 lint: setup python-tools
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 examples/*/src/main.rs
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
-	$(WITH_NCCL_HEADERS) cargo clippy $(CARGO_FLAGS) --all-targets --no-default-features --features nccl -- -D warnings
+	$(WITH_NCCL_HEADERS) cargo clippy $(CARGO_FLAGS) --all-targets --no-default-features --features nccl,baton-python/extension -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc $(CARGO_FLAGS) --no-deps
 	"$(PYTHON_TOOLS)/bin/ruff" check .
 	"$(PYTHON_TOOLS)/bin/ruff" format --check .

@@ -67,7 +67,13 @@ class Baton:
 
     def command(self, program: Path, workload: Workload, updates: int) -> list[str]:
         inference = ["--inference"] * (self.task is Task.INFERENCE)
-        return [str(program), "bench", *self.arguments(workload), f"--updates={updates}", *inference]
+        return [
+            str(program),
+            "bench",
+            *self.arguments(workload),
+            f"--updates={updates}",
+            *inference,
+        ]
 
     def estimate_command(self, program: Path, workload: Workload, gpu: str) -> list[str]:
         return [str(program), "plan", *self.arguments(workload), f"--gpu={gpu}"]

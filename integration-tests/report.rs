@@ -5,7 +5,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::{CLIPS, Scratch, column, oracle};
+use crate::support::{BATON, CLIPS, Scratch, column, oracle};
 
 const MARKUP: &str = "</p><script>alert(1)</script><img src=x> &amp; \"so\"";
 
@@ -183,4 +183,26 @@ fn with_wandb_on_the_command_that_uploads_the_events_is_printed() {
     let printed =
         scratch.run(&format!("{train} --set trainer.wandb=true --set trainer.project_name=it's"));
     assert!(printed.stdout.contains(r"wandb sync --sync-tensorboard --project 'it'\''s' '$run'"));
+}
+
+#[test]
+#[ignore = "needs BATON_ORACLE_PYTHON"]
+fn live_logging_reaches_the_official_client_offline_or_says_what_is_missing() {
+    let (scratch, train) = (Scratch::new(), "train TINY --max-updates 2 --set trainer.wandb=live");
+    let run = |python: &std::ffi::OsStr| {
+        let mut program = std::process::Command::new(BATON);
+        let folders = ["WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"];
+        program.envs(folders.map(|name| (name, scratch.path("")))).env("BATON_PYTHON", python);
+        program.envs([("WANDB_MODE", "offline"), ("WANDB_ERROR_REPORTING", "false")]);
+        scratch.run_with(program, &format!("{train} --out run"))
+    };
+    run("no-such-python".as_ref()).assert_says("pip install wandb");
+    run(&std::env::var_os("BATON_ORACLE_PYTHON").unwrap()).succeeded(train);
+    let record = fs::read_dir(scratch.path("wandb/latest-run")).unwrap();
+    let mut files = record.map(|entry| entry.unwrap().path());
+    let record = files.find(|file| file.extension().is_some_and(|it| it == "wandb")).unwrap();
+    let record = String::from_utf8_lossy(&fs::read(record).unwrap()).into_owned();
+    for loss in column(&scratch.updates("run"), "/loss") {
+        assert!(record.contains("train/loss") && record.contains(&loss.to_string()));
+    }
 }

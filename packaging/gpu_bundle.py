@@ -1,15 +1,16 @@
 """Lays out the GPU bundle, and fails if it is too large.
 
-Usage: gpu_bundle.py BUILD FOLDER, where BUILD has `baton` and `examples/gpu-check`
+Usage: gpu_bundle.py BUILD FOLDER, where BUILD has `baton`, `examples/gpu-check` and `libbaton_python.so`
 """
 
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-from pack import REPOSITORY, output_of
+from pack import REPOSITORY, lay_out_package, output_of
 
 MOST_MIB = 55
 # These keep their places, so that the scripts find them as they do in a checkout.
@@ -47,6 +48,9 @@ def lay_out(folder: Path, build: Path) -> None:
         copy(file, folder / file.relative_to(REPOSITORY))
     for file in SUITE.rglob("*.py"):
         copy(file, folder / file.relative_to(SUITE))
+    with tempfile.TemporaryDirectory() as root:
+        lay_out_package(Path(root), build)
+        shutil.make_archive(str(folder / "python"), "xztar", root, "baton")
     (folder / "bin").mkdir()
     for program in (build / "baton", build / "examples/gpu-check"):
         output_of("strip", "-o", folder / "bin" / program.name, program)

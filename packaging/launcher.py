@@ -16,6 +16,7 @@ def main() -> None:
         sys.exit("error: Baton needs torch. Run `pip install torch==2.11.0`")
     folders = [str(Path(torch.origin).with_name("lib")), os.environ.get("LD_LIBRARY_PATH", "")]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
+    os.environ.setdefault("BATON_PYTHON", sys.executable)
     if sys.argv[1:2] == ["doctor"]:
         name_missing_libraries()
     os.execv(PROGRAM, ["baton", *sys.argv[1:]])

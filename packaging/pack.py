@@ -1,4 +1,4 @@
-"""Packs a built program as a wheel.
+"""Packs a built program as a wheel, with the Python package whose library is beside it.
 
 Usage: pack.py PROGRAM FOLDER
 """
@@ -18,6 +18,13 @@ def output_of(*command: str | Path) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def lay_out_package(root: Path, build: Path) -> None:
+    """Its library finds libtorch already loaded, since the package imports torch first."""
+    ignored = shutil.ignore_patterns("__pycache__")
+    package = shutil.copytree(REPOSITORY / "python/baton", root / "baton", ignore=ignored)
+    output_of("strip", "-o", package / "_native.abi3.so", build / "libbaton_python.so")
+
+
 def lay_out(root: Path, program: Path) -> None:
     manifest = (REPOSITORY / "Cargo.toml").read_text()
     version = manifest.split('\nversion = "')[1].split('"')[0]
@@ -29,6 +36,7 @@ def lay_out(root: Path, program: Path) -> None:
     output_of("strip", "-o", package / "baton", program)
     # The build's own libtorch must not stand in for the one that pip installs.
     output_of("patchelf", "--set-rpath", "$ORIGIN/../torch/lib", package / "baton")
+    lay_out_package(root, program.parent)
     files = {
         "METADATA": [
             "Metadata-Version: 2.1",
@@ -43,7 +51,7 @@ def lay_out(root: Path, program: Path) -> None:
             "Wheel-Version: 1.0",
             "Generator: pack.py",
             "Root-Is-Purelib: false",
-            f"Tag: py3-none-linux_{platform.machine()}",
+            f"Tag: cp310-abi3-linux_{platform.machine()}",
         ],
         "entry_points.txt": ["[console_scripts]", f"baton = {PACKAGE}:main"],
     }

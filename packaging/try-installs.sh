@@ -30,6 +30,7 @@ for way in wheel cargo; do
     PATH=$work/$way/bin:$PATH
     baton doctor | tee doctor.txt
     [[ $way != wheel ]] || grep -q "loaded in $work/wheel/" doctor.txt
+    [[ $way != wheel ]] || python3 "$root/integration-tests/gpu/pytorch_model.py" language cpu
     baton demo --json >demo.json
     python3 -c 'import json, sys; sys.exit(json.load(sys.stdin)["metrics"]["t2v_metrics"]["R1"] < 50)' <demo.json
     baton report baton-demo

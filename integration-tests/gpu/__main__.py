@@ -14,7 +14,7 @@ from pathlib import Path
 # The bundle has this folder beside this file.
 sys.path.append(str(Path(__file__).with_name("benchmarks")))
 
-from suite import graphs, library, memory, models, ranks, speed, video
+from suite import graphs, library, memory, models, package, ranks, speed, video
 from suite.machine import BUNDLE, Machine, Unusable
 from suite.results import Results
 from suite.runner import SECTION_SECONDS, Runner, Section
@@ -27,6 +27,7 @@ SECTIONS: list[Section] = [
     ranks.SECTION,
     speed.COMPILED_SECTION,
     models.SECTION,
+    package.SECTION,
     video.SECTION,
     memory.SECTION,
     speed.BEST_COMPILED_SECTION,

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const CRATES: [&str; 8] =
-    ["pickle", "torch-ext", "runtime", "stages", "data", "trainer", "recipes", "cli"];
+const CRATES: [&str; 9] =
+    ["pickle", "torch-ext", "runtime", "stages", "data", "trainer", "recipes", "cli", "python"];
 
 /// Lists a crate's files, each with its code but for comments and tests.
 fn sources(name: &str) -> Vec<(PathBuf, String)> {

@@ -31,6 +31,13 @@ impl Batch {
         self.rows
     }
 
+    /// Returns the size of all fields together.
+    pub fn bytes(&self) -> u64 {
+        let sizes =
+            self.fields.values().map(|field| field.numel() * field.kind().elt_size_in_bytes());
+        sizes.sum::<usize>() as u64
+    }
+
     /// Returns the field of that name, if there is one.
     pub fn field(&self, name: &str) -> Option<&Tensor> {
         self.fields.get(name)

@@ -35,7 +35,7 @@ pub use plan::{
 };
 pub use process_group::{ProcessGroup, Rendezvous};
 pub use storage::{Checkpoint, ShardedSnapshot, Snapshot, TensorFile};
-pub use update::{BiasCorrection, LossScaling, Optimizer, Progress};
+pub use update::{BiasCorrection, LossScaling, Momentum, Optimizer, Progress};
 
 /// This is the former name of [`ProcessGroup`].
 #[deprecated(note = "renamed to `ProcessGroup`")]

@@ -2,10 +2,15 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/alignment.h>
+#include <dlfcn.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 
+#include <array>
 #include <cstdlib>
 #include <memory>
+#include <mutex>
+#include <unordered_set>
 
 #include "account.h"
 #include "guarded.h"
@@ -38,7 +43,7 @@ void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t byt
 #endif
 }
 
-struct CountingAllocator final : c10::Allocator {
+struct CountingAllocator : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     void* data = nullptr;
     if (bytes > 0) {
@@ -64,13 +69,76 @@ struct CountingAllocator final : c10::Allocator {
   }
 };
 
-// Before `main`, because oneDNN frees a block through whichever allocator is current by then.
-// Never destroyed, because tensors may outlive static objects.
-const bool installed = (c10::SetCPUAllocator(new CountingAllocator, /*priority=*/1), true);
+thread_local bool is_own_thread = false;
+
+// Serves Baton's own threads in a process that is another program's, and passes the others on to the
+// allocator that was there. oneDNN frees a block through whichever allocator is current by then, so
+// this one knows its own blocks by their addresses.
+struct GuestAllocator final : CountingAllocator {
+  struct Shard {
+    std::mutex mutex;
+    std::unordered_set<void*> blocks;
+  };
+
+  static inline c10::Allocator* host = nullptr;
+
+  static Shard& shard_of(void* data) {
+    static auto* shards = new std::array<Shard, 61>;
+    return (*shards)[reinterpret_cast<uintptr_t>(data) / c10::gAlignment % shards->size()];
+  }
+
+  static void free_any(void* data) {
+    Shard& shard = shard_of(data);
+    std::unique_lock held(shard.mutex);
+    bool is_own = shard.blocks.erase(data);
+    held.unlock();
+    is_own ? free_block(data) : host->raw_deallocate(data);
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    if (bytes == 0 || !(is_own_thread || charged)) return host->allocate(bytes);
+    void* data = CountingAllocator::allocate(bytes).release_context();
+    Shard& shard = shard_of(data);
+    std::lock_guard held(shard.mutex);
+    shard.blocks.insert(data);
+    return {data, data, free_any, c10::DeviceType::CPU};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return free_any; }
+};
+
+bool is_in_a_library() {
+  Dl_info own, program;
+  return dladdr(reinterpret_cast<void*>(free_block), &own) &&
+         dladdr(reinterpret_cast<void*>(getauxval(AT_PHDR)), &program) &&
+         own.dli_fbase != program.dli_fbase;
+}
+
+const bool is_guest = is_in_a_library();
+
+// A program's allocator is there before `main`, and so before any block. Neither allocator is ever
+// destroyed, because tensors may outlive static objects.
+const bool installed =
+    !is_guest && (c10::SetCPUAllocator(new CountingAllocator, /*priority=*/1), true);
+
+void install_as_guest() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    GuestAllocator::host = c10::GetCPUAllocator();
+    c10::SetCPUAllocator(new GuestAllocator, /*priority=*/1);
+  });
+}
 
 }  // namespace
 
 extern "C" {
+
+bool baton_is_guest() { return is_guest; }
+
+void baton_claim_thread() {
+  if (is_guest) install_as_guest();
+  is_own_thread = true;
+}
 
 Account* baton_account_new() { return new Account; }
 
@@ -90,7 +158,8 @@ const char* baton_recharge(const at::Tensor* tensor, Account* account) {
     const c10::DataPtr& block = tensor->storage().data_ptr();
     if (tensor->is_cuda()) {
       recharge_on_gpu(*tensor, account);
-    } else if (block.get() && block.get_deleter() == free_block) {
+    } else if (block.get() && (block.get_deleter() == free_block ||
+                               block.get_deleter() == GuestAllocator::free_any)) {
       (static_cast<Header*>(block.get()) - 1)->charge.move_to(account);
     }
   });

@@ -12,6 +12,12 @@ pub fn libtorch_version() -> &'static str {
     env!("BATON_LIBTORCH_VERSION")
 }
 
+/// Returns whether this code is in a library that another program has loaded, such as Python. It then
+/// changes none of libtorch's settings, and counts only the memory of its own threads.
+pub fn is_guest() -> bool {
+    ffi::baton_is_guest()
+}
+
 /// Registers CUDA with libtorch, or says why that is not possible.
 ///
 /// Binaries link only libtorch's CPU half, so that one build runs with or without CUDA. Call this
@@ -19,7 +25,8 @@ pub fn libtorch_version() -> &'static str {
 ///
 /// From then on the whole process uses libtorch's deterministic kernels, and an operation that has
 /// none is an error. The others add in any order, so no two runs would give the same bits.
-/// `BATON_DETERMINISTIC=0` leaves them off, to measure what they cost.
+/// `BATON_DETERMINISTIC=0` leaves them off, to measure what they cost. A [guest](is_guest) leaves that
+/// to its host.
 pub fn load_cuda() -> Result<(), String> {
     static LOADED: OnceLock<Result<(), String>> = OnceLock::new();
     let load = || {
@@ -29,7 +36,7 @@ pub fn load_cuda() -> Result<(), String> {
                 return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned());
             }
         }
-        if std::env::var_os("BATON_DETERMINISTIC").is_none_or(|value| value != "0") {
+        if !is_guest() && std::env::var_os("BATON_DETERMINISTIC").is_none_or(|value| value != "0") {
             ffi::baton_use_deterministic_kernels();
         }
         Ok(())
@@ -58,9 +65,10 @@ pub fn counts_launches(device: Device) -> bool {
     device.is_cuda() || rehearses_gpu() || imitation::is_on()
 }
 
-/// Lets the f32 products of all the process's GPUs round their inputs to TF32, or forbids it.
+/// Lets the f32 products of all the process's GPUs round their inputs to TF32, or forbids it. A
+/// [guest](is_guest) follows its host.
 pub fn allow_tf32(allowed: bool) -> Result<(), TchError> {
-    ffi::baton_allow_tf32(allowed).check()
+    if is_guest() { Ok(()) } else { ffi::baton_allow_tf32(allowed).check() }
 }
 
 /// Prepares a GPU for the calling thread and its stream. A matrix product with a bias and one
@@ -83,8 +91,10 @@ pub fn warm_up(device: Device) -> Result<(), TchError> {
     Ok(())
 }
 
-/// Sets how many threads the calling thread's CPU kernels use.
+/// Makes the calling thread one of Baton's, and sets how many threads its CPU kernels use. That also
+/// becomes the default of new threads.
 pub fn set_kernel_threads(count: usize) {
+    ffi::baton_claim_thread();
     // A thread's first query resets its count to the process-wide one, so it has to come first.
     tch::get_num_threads();
     tch::set_num_threads(count as i32);

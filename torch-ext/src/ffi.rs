@@ -96,6 +96,8 @@ unsafe extern "C" {
         run: unsafe extern "C" fn(*const c_void, usize),
     ) -> Status;
 
+    pub safe fn baton_is_guest() -> bool;
+    pub safe fn baton_claim_thread();
     pub safe fn baton_account_new() -> *mut Account;
     pub fn baton_account_release(account: *mut Account);
     pub fn baton_account_add(account: *mut Account, bytes: i64);

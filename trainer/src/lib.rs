@@ -46,6 +46,8 @@ mod tune;
 pub use bench::bench;
 pub use error::BadInput;
 pub use job::{ConfigInput, Job, JobLoader, ParsedConfig, Recipe, Use};
+#[doc(hidden)]
+pub use plan::describe;
 pub use plan::{PlanOptions, plan};
 pub use report::{report, report_with};
 pub use session::{Accelerator, Devices, Machine, Outcome, Ranks, Session};

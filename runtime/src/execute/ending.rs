@@ -57,6 +57,8 @@ impl Run<'_> {
 
     pub fn verdict(&mut self) -> Result<()> {
         let optimizer = self.job.optimizer.as_ref();
+        let layout = &self.job.plan.layout;
+        let leads = layout.replicas > 1 && self.worker.index < layout.physical_count;
         let vote = Vote {
             loss: self.terms.total(&self.job.term_weights)?,
             non_finite: self.extremes.first_non_finite()?,
@@ -67,10 +69,13 @@ impl Run<'_> {
                 None => Vec::new(),
             },
             steps: Vec::new(),
+            buffers: if leads { self.worker.store.changed_buffers()? } else { Vec::new() },
         };
         // An aborted transfer lets a GPU go on with whatever its buffer held.
         self.worker.link.poll()?;
-        let verdict = Verdict::of(&self.worker.link.exchange(&vote)?, &self.worker.model);
+        let votes = self.worker.link.exchange(&vote)?;
+        let verdict = Verdict::of(&votes, &self.worker.model);
+        self.agreed_buffers = votes.into_iter().flat_map(|vote| vote.buffers).collect();
         if let Some((micro_batch, node)) = verdict.non_finite {
             let place =
                 self.place(node, (self.graph.barrier() != Some(node)).then_some(micro_batch));
@@ -98,6 +103,7 @@ impl Run<'_> {
                 ratios = trust_ratios(&sizes.collect::<Vec<_>>(), range);
             }
             store.step(step, optimizer, &ratios)?;
+            store.commit_buffers(&self.agreed_buffers)?;
         }
         *progress = outcome.next.clone();
         Ok(())

@@ -192,6 +192,7 @@ impl Run<'_> {
             (&*self.worker, self.graph.nodes[node].layer);
         Call {
             layer,
+            graph: self.graph.number,
             node,
             micro_batch,
             output_count: self.graph.nodes[node].output_count,

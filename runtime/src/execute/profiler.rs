@@ -90,10 +90,8 @@ impl Profiler {
             let sizes = self.costs(model, graph, largest, micro_batches, &mut found)?;
             let times = self.costs(model, graph, typical, micro_batches, &mut found)?;
             baton_torch_ext::memory::release_freed_pages();
-            let combine = |(sizes, times): (LayerCost, LayerCost)| {
-                let LayerCost { forward, input_backward, weight_backward, step, .. } = times;
-                LayerCost { forward, input_backward, weight_backward, step, ..sizes }
-            };
+            // The typical one may take another kernel, which needs more.
+            let combine = |(sizes, times): (LayerCost, LayerCost)| times.with_room_for(&sizes);
             found
                 .graphs
                 .insert(graph.to_owned(), sizes.into_iter().zip(times).map(combine).collect());

@@ -16,7 +16,7 @@ use super::worker::Worker;
 use crate::model::Wiring;
 use crate::panics::catching;
 use crate::plan::{Action, Message, Messages};
-use crate::update::Outcome;
+use crate::update::{BufferValue, Outcome};
 use crate::{Batch, Error, Optimizer, Plan, Result, Span};
 
 /// A job is what the host hands to each device.
@@ -54,6 +54,8 @@ pub struct Run<'a> {
     pub held: HashMap<(usize, usize), Held>,
     pub terms: Terms,
     pub extremes: Extremes,
+    /// Among several replicas, the verdict brings the buffers of the first.
+    pub agreed_buffers: Vec<BufferValue>,
     pub result: JobResult,
 }
 
@@ -66,6 +68,7 @@ impl<'a> Run<'a> {
             held: HashMap::new(),
             terms: Terms::default(),
             extremes: Extremes::default(),
+            agreed_buffers: Vec::new(),
             result: JobResult::default(),
         }
     }
@@ -73,6 +76,7 @@ impl<'a> Run<'a> {
     pub fn execute(worker: &'a mut Worker, job: &'a Job) -> Result<JobResult> {
         let actions = &job.plan.lists[worker.index];
         worker.store.renew_casts()?;
+        worker.store.discard_drafts();
         if let Some(graphs) = &mut worker.graphs {
             graphs.begin(job);
         }

@@ -76,13 +76,15 @@ impl WeightWork {
                 Use::Rows { table, indices } => {
                     store.accumulator(table, layer)?.add_rows(indices.get()?, &gradient)?;
                 }
-                Use::Linear { weight, bias, columns } => {
+                Use::Linear { weight, bias, columns, is_transposed } => {
                     if let Some((start, width)) = columns {
                         gradient = gradient.f_narrow(-1, start, width)?;
                     }
                     biases.extend(bias.map(|bias| (bias, gradient.shallow_clone())));
                     if let Some((weight, input)) = weight {
-                        let factors = [gradient, input.get()?.shallow_clone()];
+                        let input = input.get()?.shallow_clone();
+                        let factors =
+                            if is_transposed { [input, gradient] } else { [gradient, input] };
                         products.entry(weight).or_default().push(factors);
                     }
                 }

@@ -26,6 +26,8 @@ pub struct Context<'a> {
 #[derive(Clone, Copy)]
 pub struct Call {
     pub layer: LayerId,
+    /// This is the graph's number among its model's graphs.
+    pub graph: usize,
     pub node: usize,
     pub micro_batch: usize,
     pub output_count: usize,
@@ -45,6 +47,8 @@ pub enum Use {
         bias: Option<Parameter>,
         /// These are the start and the width of this use's part of a joined product.
         columns: Option<(i64, i64)>,
+        /// The weight is `[in, out]`.
+        is_transposed: bool,
     },
     Rows {
         table: Parameter,
@@ -55,12 +59,17 @@ pub enum Use {
 /// A context reads these tensors of the layer's device. The executor provides them, so that a model
 /// need not know the executor.
 pub trait DeviceTensors {
+    fn device(&self) -> Device;
+
     fn weight(&self, parameter: Parameter) -> &Tensor;
 
     /// Returns these weights in the compute precision, joined along their first dimension.
     fn compute_weight(&self, parameters: &[Parameter]) -> Tensor;
 
     fn constant(&self, name: &str, make: Box<dyn FnOnce(Device) -> Tensor + '_>) -> Tensor;
+
+    /// Returns a new copy of a buffer as the earlier micro-batches left it, for this one to change.
+    fn draft(&self, buffer: Parameter, micro_batch: usize) -> Tensor;
 }
 
 impl Context<'_> {
@@ -72,11 +81,45 @@ impl Context<'_> {
     /// Returns the parameter in f32, to use in any way. Prefer [`Self::linear`] and [`Self::embedding`]
     /// for large ones: their gradients are cheaper, and can be left for later.
     pub fn parameter(&mut self, parameter: Parameter) -> Tensor {
-        let value = self.store.weight(self.checked(parameter)).detach();
+        let value = self.store.weight(self.checked(parameter)).detach().to_kind(Kind::Float);
         if self.trains(parameter) {
             self.record(&value, Use::Whole(parameter));
         }
         value
+    }
+
+    /// Returns a [buffer](crate::Scope::buffer), to read and to change in place. Call it once in a pass.
+    ///
+    /// In training, it is as the update's earlier micro-batches left it, also if this pass runs twice.
+    /// The changes last if the update is applied, and all replicas then take those of the first. Outside
+    /// training, changes are dropped.
+    pub fn buffer(&mut self, buffer: Parameter) -> Tensor {
+        assert!(self.model.parameters[self.checked(buffer).0].is_buffer, "it is not a buffer");
+        if !self.call.training {
+            return self.store.weight(buffer).copy();
+        }
+        if self.kept.is_none() {
+            give_up("it changes a buffer");
+        }
+        self.store.draft(buffer, self.call.micro_batch)
+    }
+
+    /// Returns the name of the graph that this pass belongs to.
+    #[doc(hidden)]
+    pub fn graph(&self) -> &str {
+        &self.model.graphs[self.call.graph].name
+    }
+
+    /// Returns the device on which the layer makes its tensors.
+    #[doc(hidden)]
+    pub fn device(&self) -> Device {
+        self.store.device()
+    }
+
+    /// Returns a new seed, which depends on what a [dropout](Self::dropout) mask does.
+    #[doc(hidden)]
+    pub fn draw_seed(&mut self) -> u64 {
+        self.call.seed.draw()
     }
 
     /// Returns `input` `[.., in]` times the transposed `weight` `[out, in]`, plus `bias`, in the run's
@@ -93,8 +136,30 @@ impl Context<'_> {
         weights: &[Parameter],
         biases: &[Parameter],
     ) -> Tensor {
+        self.product(input, weights, biases, false)
+    }
+
+    /// Does what [`Self::linear`] does, for a `weight` that is stored as `[in, out]`.
+    #[doc(hidden)]
+    pub fn transposed_linear(
+        &mut self,
+        input: &Tensor,
+        weight: Parameter,
+        bias: Option<Parameter>,
+    ) -> Tensor {
+        self.product(input, &[weight], bias.as_slice(), true)
+    }
+
+    fn product(
+        &mut self,
+        input: &Tensor,
+        weights: &[Parameter],
+        biases: &[Parameter],
+        is_transposed: bool,
+    ) -> Tensor {
         weights.iter().chain(biases).for_each(|&parameter| _ = self.checked(parameter));
         let matrix = self.store.compute_weight(weights).flatten(1, -1);
+        let matrix = if is_transposed { matrix.tr() } else { matrix };
         let offset = (!biases.is_empty()).then(|| self.store.compute_weight(biases));
         let cast = input.to_kind(matrix.kind()).contiguous();
         let is_rounded = input.kind() == Kind::Float && cast.kind() != Kind::Float;
@@ -111,7 +176,7 @@ impl Context<'_> {
             let weight = self.trains(weight).then(|| (weight, Saved::new(&cast)));
             let bias = biases.get(index).copied().filter(|&bias| self.trains(bias));
             if weight.is_some() || bias.is_some() {
-                uses.push(Use::Linear { weight, bias, columns });
+                uses.push(Use::Linear { weight, bias, columns, is_transposed });
             }
         }
         let becomes_leaf = is_leaf && !uses.is_empty();
@@ -122,7 +187,8 @@ impl Context<'_> {
     /// Returns the rows of `table` `[count, width]` at `indices`, in f32, as `[..indices, width]`.
     pub fn embedding(&mut self, table: Parameter, indices: &Tensor) -> Tensor {
         let flat = indices.reshape([-1]);
-        let rows = self.store.weight(self.checked(table)).index_select(0, &flat);
+        let rows =
+            self.store.weight(self.checked(table)).index_select(0, &flat).to_kind(Kind::Float);
         if self.trains(table) {
             self.record(&rows, Use::Rows { table, indices: Saved::new(&flat) });
         }

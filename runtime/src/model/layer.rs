@@ -69,4 +69,16 @@ impl LayerCost {
             ..Self::default()
         }
     }
+
+    /// Returns these times, with the larger of each size here and in `other`.
+    pub(crate) fn with_room_for(mut self, other: &Self) -> Self {
+        let raise = |own: &mut u64, other: u64| *own = other.max(*own);
+        raise(&mut self.saved_bytes, other.saved_bytes);
+        raise(&mut self.deferred_bytes, other.deferred_bytes);
+        raise(&mut self.forward_scratch_bytes, other.forward_scratch_bytes);
+        raise(&mut self.input_backward_scratch_bytes, other.input_backward_scratch_bytes);
+        raise(&mut self.weight_backward_scratch_bytes, other.weight_backward_scratch_bytes);
+        raise(&mut self.output_bytes, other.output_bytes);
+        self
+    }
 }

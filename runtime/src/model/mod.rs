@@ -14,6 +14,7 @@ pub use graph::Graph;
 pub(crate) use graph::{Input, Loss, Wiring};
 pub(crate) use kept::Kept;
 pub use layer::{Layer, LayerCost};
+use tch::Kind;
 
 use crate::{Error, Result};
 
@@ -54,11 +55,16 @@ pub struct Scope<'a> {
     parameters: Vec<Parameter>,
 }
 
+#[derive(PartialEq)]
 pub(crate) struct ParameterSpec {
     pub name: String,
     pub shape: Vec<i64>,
     pub init: Init,
     pub frozen: bool,
+    /// The weight is stored in this dtype, which is f32 unless it is frozen.
+    pub kind: Kind,
+    /// A buffer is frozen, and its one layer changes it.
+    pub is_buffer: bool,
     /// These layers use the parameter, in the order they were added. The first one's device owns the
     /// parameter.
     pub users: Vec<LayerId>,
@@ -205,24 +211,52 @@ impl Scope<'_> {
     /// Declares an f32 parameter. Layers that declare the same name share it, on any devices.
     ///
     /// # Panics
-    /// If the name was declared before with another shape.
+    /// If the name was declared before with another shape, or as another layer's buffer.
     pub fn parameter(&mut self, name: &str, shape: &[i64], init: Init) -> Parameter {
         let Model { parameters, parameters_by_name, .. } = self.model;
         let parameter = *parameters_by_name.entry(name.to_owned()).or_insert_with(|| {
             let (name, shape) = (name.to_owned(), shape.to_vec());
-            parameters.push(ParameterSpec { name, shape, init, frozen: false, users: Vec::new() });
+            let (frozen, kind, is_buffer, users) = (false, Kind::Float, false, Vec::new());
+            parameters.push(ParameterSpec { name, shape, init, frozen, kind, is_buffer, users });
             Parameter(parameters.len() - 1)
         });
         assert_eq!(parameters[parameter.0].shape, shape, "`{name}` is declared with two shapes");
         if !self.parameters.contains(&parameter) {
+            assert!(!parameters[parameter.0].is_buffer, "two layers declare the buffer `{name}`");
             self.parameters.push(parameter);
         }
         parameter
+    }
+
+    /// Declares a parameter that does not train, in any layer. It is stored as `kind`: `Float`, or
+    /// `BFloat16` for half of the memory.
+    ///
+    /// # Panics
+    /// On another `kind`, and where [`Self::parameter`] does.
+    pub fn frozen(&mut self, name: &str, shape: &[i64], init: Init, kind: Kind) -> Parameter {
+        assert!(matches!(kind, Kind::Float | Kind::BFloat16), "`{name}` cannot be {kind:?}");
+        let parameter = self.parameter(name, shape, init);
+        let spec = &mut self.model.parameters[parameter.0];
+        (spec.frozen, spec.kind) = (true, kind);
+        parameter
+    }
+
+    /// Declares an f32 tensor that the layer's own forward passes change, such as a running mean. See
+    /// [`Context::buffer`]. It is saved and restored as a weight.
+    ///
+    /// # Panics
+    /// If another layer has declared the name.
+    pub fn buffer(&mut self, name: &str, shape: &[i64], init: Init) -> Parameter {
+        let buffer = self.frozen(name, shape, init, Kind::Float);
+        let spec = &mut self.model.parameters[buffer.0];
+        assert!(spec.users.is_empty(), "two layers declare the buffer `{name}`");
+        spec.is_buffer = true;
+        buffer
     }
 }
 
 impl ParameterSpec {
     pub fn bytes(&self) -> u64 {
-        4 * self.shape.iter().product::<i64>() as u64
+        self.kind.elt_size_in_bytes() as u64 * self.shape.iter().product::<i64>() as u64
     }
 }

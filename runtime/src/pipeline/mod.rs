@@ -1,5 +1,6 @@
 //! The host's view of a model that is spread over devices.
 
+mod changes;
 mod parameters;
 
 use std::collections::{BTreeMap, HashMap};
@@ -168,6 +169,12 @@ impl Pipeline {
         self.workers.ask(forget).wait().map(drop)
     }
 
+    /// Returns whether a device has failed.
+    #[doc(hidden)]
+    pub fn has_failed(&self) -> bool {
+        self.workers.check(self.jobs).is_err()
+    }
+
     /// Returns how far training has come.
     pub fn progress(&self) -> &Progress {
         &self.progress
@@ -213,6 +220,9 @@ impl Pipeline {
     ) -> Result<Pending<JobResult>> {
         let graph = self.model.wiring(name)?;
         let term_weights = match (&graph.loss, optimizer) {
+            (_, Some(Optimizer { momentum: Some(_), trust_ratio: Some(_), .. })) => {
+                return Err(Error::Invalid("SGD has no trust ratio".to_owned()));
+            }
             (Some(Loss::Summed(denominators)), Some(_)) => denominators
                 .iter()
                 .map(|count| batches.iter().map(count).sum::<f64>())

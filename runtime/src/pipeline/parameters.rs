@@ -7,6 +7,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::Pipeline;
 use crate::execute::{Slot, Worker};
+use crate::model::DeviceTensors;
 use crate::process_group::Audience;
 use crate::{Error, Progress, Result};
 
@@ -35,6 +36,20 @@ impl Pipeline {
         let Some(&parameter) = self.model.parameters_by_name.get(name) else { return Ok(true) };
         let holds = || move |worker: &mut Worker| Ok(worker.store.holds(parameter));
         Ok(self.workers.ask(holds).wait()?.contains(&true))
+    }
+
+    /// Returns a copy of one weight on the CPU, or `None` if only other ranks hold it. It takes no part
+    /// of theirs.
+    pub fn held_weight(&self, name: &str) -> Result<Option<Tensor>> {
+        let unknown = || Error::Invalid(format!("the model has no parameter `{name}`"));
+        let parameter = *self.model.parameters_by_name.get(name).ok_or_else(unknown)?;
+        let share = || {
+            move |Worker { store, .. }: &mut Worker| {
+                Ok(store.holds(parameter).then(|| store.weight(parameter).shallow_clone()))
+            }
+        };
+        let held = self.workers.ask(share).wait()?.into_iter().flatten().next();
+        Ok(held.map(|it| it.f_to_device_(Device::Cpu, Kind::Float, false, true)).transpose()?)
     }
 
     /// Returns, by name, the elements of each flattened parameter that this process holds of that slot.

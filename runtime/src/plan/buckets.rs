@@ -23,6 +23,8 @@ pub struct Bucket {
     pub parameters: Vec<(Parameter, Range<i64>)>,
     pub users: Vec<LayerId>,
     pub frozen: bool,
+    /// A bucket that trains is f32.
+    pub kind: Kind,
     /// The buffer has this many elements, padding included.
     pub length: i64,
 }
@@ -51,7 +53,7 @@ impl Shard {
 
 impl Bucket {
     pub fn bytes(&self) -> u64 {
-        4 * self.length as u64
+        self.kind.elt_size_in_bytes() as u64 * self.length as u64
     }
 }
 
@@ -59,10 +61,11 @@ impl Bucket {
 pub fn buckets(model: &Model, replicas: usize) -> Vec<Bucket> {
     let mut members: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (index, spec) in model.parameters.iter().enumerate() {
-        members.entry((&spec.users, spec.frozen)).or_default().push(Parameter(index));
+        let key = (&spec.users, spec.frozen, spec.kind != Kind::Float);
+        members.entry(key).or_default().push(Parameter(index));
     }
-    let bucket = |((users, frozen), parameters): ((&Vec<LayerId>, bool), Vec<Parameter>)| {
-        let mut end = 0_u64;
+    let bucket = |((users, frozen, _), parameters): ((&Vec<LayerId>, bool, _), Vec<Parameter>)| {
+        let (kind, mut end) = (model.parameters[parameters[0].0].kind, 0_u64);
         let place = |parameter: Parameter| {
             let start = end.next_multiple_of(PARAMETER_ALIGNMENT);
             end = start + model.parameters[parameter.0].shape.iter().product::<i64>() as u64;
@@ -70,7 +73,7 @@ pub fn buckets(model: &Model, replicas: usize) -> Vec<Bucket> {
         };
         let parameters = parameters.into_iter().map(place).collect();
         let length = end.max(1).next_multiple_of(RUN_ALIGNMENT * replicas as u64) as i64;
-        Bucket { parameters, users: users.clone(), frozen, length }
+        Bucket { parameters, users: users.clone(), frozen, kind, length }
     };
     members.into_iter().map(bucket).collect()
 }

@@ -141,7 +141,8 @@ impl Placement {
             }
             holders.sort_unstable();
             holders.dedup();
-            let copy = if compute == Kind::Float { 0 } else { spec.bytes() / 2 };
+            let is_cast = compute != Kind::Float && compute != spec.kind;
+            let copy = if is_cast { 2 * spec.shape.iter().product::<i64>() as u64 } else { 0 };
             holders
                 .iter()
                 .for_each(|&device| devices[device].parameter_bytes += spec.bytes() + copy);

@@ -11,10 +11,12 @@ pub use loss_scale::LossScaling;
 use loss_scale::ScaleState;
 use serde::{Deserialize, Serialize};
 pub(crate) use verdict::{
-    GradientSize, Outcome, StepSize, TrustRatios, Verdict, Vote, trust_ratios,
+    BufferValue, GradientSize, Outcome, StepSize, TrustRatios, Verdict, Vote, trust_ratios,
 };
 
-/// The optimizer is AdamW or LAMB, with the rules that hold for all devices at once.
+type ByName<T> = Arc<dyn Fn(&str) -> T + Send + Sync>;
+
+/// The optimizer is AdamW, LAMB or SGD, with the rules that hold for all devices at once.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Optimizer {
@@ -29,6 +31,11 @@ pub struct Optimizer {
     pub weight_decay: f64,
     /// This says whether the parameter of this name decays.
     pub decays: Arc<dyn Fn(&str) -> bool + Send + Sync>,
+    /// This gives, for the parameter of this name, factors on the learning rate and on the weight decay.
+    pub group_factors: ByName<(f64, f64)>,
+    /// If set, this is SGD as PyTorch has it: the weight decay is added to the gradient. It takes no
+    /// notice of the betas, epsilon and bias correction, and has no trust ratio.
+    pub momentum: Option<Momentum>,
     /// This says how the first steps make up for moments that start at zero.
     pub bias_correction: BiasCorrection,
     /// If set, this is LAMB: each parameter's step is multiplied by the norm of its weight over that
@@ -46,12 +53,23 @@ impl std::fmt::Debug for Optimizer {
             .field("betas", &self.betas)
             .field("epsilon", &self.epsilon)
             .field("weight_decay", &self.weight_decay)
+            .field("momentum", &self.momentum)
             .field("bias_correction", &self.bias_correction)
             .field("trust_ratio", &self.trust_ratio)
             .field("max_gradient_norm", &self.max_gradient_norm)
             .field("loss_scaling", &self.loss_scaling)
             .finish_non_exhaustive()
     }
+}
+
+/// This is SGD's momentum, with the rate at which it decays. A rate of zero gives plain SGD.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub enum Momentum {
+    /// The step is the momentum.
+    Classical(f64),
+    /// The step is the gradient plus the decayed momentum.
+    Nesterov(f64),
 }
 
 /// This says where Adam's factors `1 - beta^t` go.
@@ -76,6 +94,8 @@ impl Optimizer {
             epsilon: 1e-8,
             weight_decay: 0.01,
             decays: Arc::new(|_| true),
+            group_factors: Arc::new(|_| (1.0, 1.0)),
+            momentum: None,
             bias_correction: BiasCorrection::Moments,
             trust_ratio: None,
             max_gradient_norm: None,
@@ -89,6 +109,7 @@ impl Optimizer {
         let [first, second] =
             [self.betas.0, self.betas.1].map(|beta| 1.0 - beta.powf(number as f64));
         let (number, correction) = match self.bias_correction {
+            _ if self.momentum.is_some() => (number, 1.0),
             BiasCorrection::Moments => (number, 1.0),
             BiasCorrection::LearningRate => (u64::MAX, second.sqrt() / first),
             BiasCorrection::Off => (u64::MAX, 1.0),

@@ -27,6 +27,16 @@ pub struct Vote {
     /// Only LAMB's second vote has the steps' sizes. It is needed since replicas own parts of one
     /// parameter.
     pub steps: Vec<StepSize>,
+    /// Among several replicas, the first one's devices tell the others what has become of their buffers.
+    pub buffers: Vec<BufferValue>,
+}
+
+/// This is a buffer's f32 elements, bit for bit.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct BufferValue {
+    #[serde(with = "Number")]
+    pub parameter: Parameter,
+    pub bits: Vec<u32>,
 }
 
 /// These are the squared norms that a trust ratio is made of, over one shard.

@@ -1,6 +1,7 @@
 //! The runtime through its public interface. Unless a test says otherwise, it passes when the loss
 //! and every gradient equal those of plain autograd on the unsplit model.
 
+mod buffers;
 mod checkpoints;
 mod dataflow;
 mod failures;

@@ -32,6 +32,8 @@ pub enum Curve {
     Ramp { ramp: Ramp, share: f64, length: f64, gamma: f64, period: f64, offset: f64 },
     /// The rate rises over the first steps and falls over the last, and is never zero.
     Trapezoid { warm_up: f64, cool_down: f64, length: f64 },
+    /// Each step has its own factor on the peak. The last one holds from there on.
+    Table(std::sync::Arc<[f64]>),
 }
 
 /// Says what follows the warm-up of [`Curve::WarmUp`].
@@ -162,6 +164,9 @@ impl RateSchedule {
         let half_cosine = |share: f64| (1.0 + (PI * share).cos()) / 2.0;
         match self.curve {
             Curve::Constant => base,
+            Curve::Table(ref factors) => {
+                base * factors.get(step as usize).or(factors.last()).unwrap_or(&1.0)
+            }
             Curve::WarmUp { warm_up, .. } if step < warm_up => base * step / warm_up,
             Curve::WarmUp { warm_up, length, then } => {
                 let share =

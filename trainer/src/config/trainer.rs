@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde_json::Value;
+
 use super::section::{NOT_NEGATIVE, Section};
 
 /// Holds the `trainer` block. A recipe sets the fields for which its dialect has keys of its own.
@@ -34,6 +36,8 @@ pub struct TrainerConfig {
     pub init_val: bool,
     /// It is set if the run is meant for Weights & Biases.
     pub(crate) wandb_project: Option<String>,
+    /// With this, the official client logs there while the run goes on.
+    pub(crate) logs_live: bool,
 }
 
 /// A monitor names the figure that says which checkpoint is best, as `metrics[group][name]`.
@@ -50,7 +54,13 @@ impl TrainerConfig {
     /// as `group@name`.
     pub fn read(block: &Section, metrics: &[String]) -> Self {
         let project = block.text("project_name").unwrap_or_else(|| "baton".to_owned());
-        let wandb_project = block.flag("wandb").unwrap_or(false).then_some(project);
+        let is_live =
+            |value: &Value| value.as_str().is_some_and(|it| it.eq_ignore_ascii_case("live"));
+        let wandb = block.parsed("wandb", "true, false or \"live\"", |value| {
+            is_live(value).then_some((true, true)).or(value.as_bool().map(|is_on| (is_on, false)))
+        });
+        let (has_wandb, logs_live) = wandb.unwrap_or_default();
+        let wandb_project = has_wandb.then_some(project);
         if wandb_project.is_none() {
             block.without_effect(&["project_name"]);
         }
@@ -77,6 +87,7 @@ impl TrainerConfig {
             early_stop: block.steps("early_stop", 0),
             init_val: block.flag("init_val").unwrap_or(false),
             wandb_project,
+            logs_live,
         }
     }
 }

@@ -133,7 +133,8 @@ impl Job {
 
     /// Waits for the other ranks, and refuses to go on unless all were asked for the same. `command`
     /// has the arguments that must agree besides the machine's.
-    pub(crate) fn join_ranks(&self, command: Value) -> Result<()> {
+    #[doc(hidden)]
+    pub fn join_ranks(&self, command: Value) -> Result<()> {
         let Session { ranks, machine, .. } = &self.session;
         ranks.join(self.pipeline.timeout, self.session.owns_the_process())?;
         let mut asked = json!({

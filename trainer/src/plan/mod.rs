@@ -69,6 +69,7 @@ pub fn idle_share(plan: &Plan) -> f64 {
     shares.iter().sum::<f64>() / shares.len() as f64
 }
 
+/// Shows a setup's plans.
 pub fn describe(setup: &Setup, plans: &[Plan]) -> Result<Outcome> {
     let (plan, work) = (&plans[0], &setup.workloads[0]);
     let (timeline, idle_shares) = (plan.timeline(&setup.model), plan.idle_shares());

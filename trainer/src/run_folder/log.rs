@@ -23,6 +23,13 @@ pub struct Log {
     unwritten: RefCell<Vec<u8>>,
 }
 
+/// A process that was forked meanwhile, such as a loader's worker, would keep the file's lock.
+impl Drop for Log {
+    fn drop(&mut self) {
+        let _ = self.file.unlock();
+    }
+}
+
 impl Log {
     /// Creates the file if need be. Call [`Self::cut`] before adding to it.
     pub fn open(path: PathBuf) -> Result<Self> {

@@ -86,7 +86,8 @@ impl Ranks {
         })
     }
 
-    pub(crate) fn group(&self) -> ProcessGroup {
+    #[doc(hidden)]
+    pub fn group(&self) -> ProcessGroup {
         self.0.as_ref().and_then(|member| member.group.get().cloned()).unwrap_or_default()
     }
 

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use baton_data::Skipped;
-use baton_runtime::{Batch, Model, Pipeline, TensorFile};
+use baton_runtime::{Batch, Model, Pipeline, TensorFile, UpdateReport};
 use baton_stages::weights::{self, Unread};
 pub use phase::Phase;
 use serde_json::Value;
@@ -47,6 +47,11 @@ pub trait Task {
     /// loss, but for rounding and dropout. It returns `None` where that cannot be.
     fn with_batch(&self, _samples: usize, _rows: usize) -> Option<Value> {
         None
+    }
+
+    /// Hears of each update when it has ended. An error ends the run, with a checkpoint.
+    fn observe(&self, _: &UpdateReport) -> Result<()> {
+        Ok(())
     }
 
     /// Shows what the model makes of the sample at this position, for people to read.

@@ -179,7 +179,7 @@ impl<'a> Trainer<'a> {
                 batches
             }))
         });
-        let Self { pipeline, state, logger, failures, split_recorder, .. } = self;
+        let Self { task, pipeline, state, logger, failures, split_recorder, .. } = self;
         pipeline.train(&phase.update.graph, &optimizer, inputs, |report| {
             let (positions, skipped) =
                 submitted.borrow_mut().pop_front().expect("it was submitted");
@@ -188,6 +188,7 @@ impl<'a> Trainer<'a> {
             (state.metrics, state.last_rate) = (None, Some(report.learning_rate));
             state.skipped_samples += skipped.len() as u64;
             let logged = logger.update(&report, phase, state.epochs_done + 1, &skipped);
+            let logged = logged.and_then(|()| task.observe(&report));
             if let Err(error) = logged.and(failures.in_training(report.rows, &skipped)) {
                 fault.get_or_init(|| error);
             }

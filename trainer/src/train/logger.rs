@@ -10,6 +10,7 @@ use indicatif::{HumanDuration, ProgressBar};
 use serde_json::{Value, json};
 use tracing::{info, warn};
 
+use super::live_log::LiveLog;
 use super::trace::TraceFile;
 use crate::job::Job;
 use crate::run_folder::report_files::{Findings, ReportFile};
@@ -24,6 +25,7 @@ const MOST_FILE_WARNINGS: usize = 10;
 pub struct Logger<'a> {
     folder: &'a RunFolder,
     trace: Option<TraceFile>,
+    live: Option<LiveLog>,
     bar: ProgressBar,
     last_line: Option<Instant>,
     job: &'a Job,
@@ -38,13 +40,14 @@ impl<'a> Logger<'a> {
     pub fn new(
         job: &'a Job,
         folder: &'a RunFolder,
-        trace: Option<&Path>,
+        (trace, live): (Option<&Path>, Option<LiveLog>),
         updates_done: u64,
         last_update: u64,
     ) -> Result<Self> {
         Ok(Self {
             folder,
             trace: trace.map(TraceFile::create).transpose()?,
+            live,
             bar: job.session.bar("training", updates_done, last_update),
             last_line: None,
             job,
@@ -88,8 +91,7 @@ impl<'a> Logger<'a> {
             "skipped": report.skipped,
         });
         phase.name.iter().for_each(|name| line["phase"] = name.as_str().into());
-        self.folder.log_metrics(&line);
-        self.folder.flush_logs()?;
+        self.log(&line)?;
         if report.skipped {
             info!(
                 "Update {} is skipped: its gradients overflow at loss scale {}",
@@ -121,12 +123,15 @@ impl<'a> Logger<'a> {
         };
         let headlines = entries(&metrics).filter_map(headline).collect::<Vec<_>>().join(", ");
         info!("Validation on {} after update {update}: {headlines}", counted(items, "item"));
-        self.folder.log_metrics(
-            &json!({"update": update, "epoch": epoch, "items": items, "metrics": metrics}),
-        );
-        self.folder.flush_logs()?;
+        self.log(&json!({"update": update, "epoch": epoch, "items": items, "metrics": metrics}))?;
         let details = details.filter(|_| self.job.session.ranks.is_leader());
         details.map_or(Ok(()), |details| Findings { update, items, details }.write(self.folder))
+    }
+
+    fn log(&self, line: &Value) -> Result<()> {
+        self.live.iter().for_each(|live| live.add(line));
+        self.folder.log_metrics(line);
+        self.folder.flush_logs().map(drop)
     }
 
     pub fn finish(&self) {

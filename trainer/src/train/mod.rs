@@ -3,6 +3,7 @@
 mod changes;
 mod epochs;
 mod failures;
+mod live_log;
 mod logger;
 mod save_policy;
 mod saver;
@@ -17,6 +18,7 @@ use anyhow::Result;
 use baton_runtime::{Checkpoint, Optimizer, Pipeline};
 use epochs::Trainer;
 use failures::Failures;
+use live_log::LiveLog;
 use logger::Logger;
 use save_policy::SavePolicy;
 use saver::Saver;
@@ -118,6 +120,11 @@ pub fn train(mut job: Job, options: &TrainOptions) -> Result<Outcome> {
     }
     state.settings = settings;
 
+    let project = job.trainer().wandb_project.as_ref();
+    let project = project.filter(|_| job.trainer().logs_live && ranks.is_leader());
+    let live = project.map(|project| LiveLog::start(project, &job.name)).transpose();
+    let live = ranks.agree("the live log", live)?;
+
     session.begin_writing();
     let open = |claim: Claim| {
         let folder = claim.open(&state, pipeline.progress().updates(), &job.document)?;
@@ -128,7 +135,7 @@ pub fn train(mut job: Job, options: &TrainOptions) -> Result<Outcome> {
     let done = pipeline.progress().updates();
     let mut trainer = Trainer {
         job: &job,
-        logger: Logger::new(&job, &folder, trace.as_deref(), done, last_update)?,
+        logger: Logger::new(&job, &folder, (trace.as_deref(), live), done, last_update)?,
         task,
         phases: &phases,
         saver: Saver::new(ranks, &folder, job.trainer(), checkpoint, &state),

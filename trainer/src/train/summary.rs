@@ -52,7 +52,7 @@ pub fn after_training(
 fn wandb_sync(trainer: &TrainerConfig, run: &Path) -> Option<String> {
     let folder =
         if storage::is_remote(run) { "COPY_OF_THE_RUN".into() } else { run.to_string_lossy() };
-    let project = trainer.wandb_project.as_ref()?;
+    let project = trainer.wandb_project.as_ref().filter(|_| !trainer.logs_live)?;
     Some(shell_line(&["wandb", "sync", "--sync-tensorboard", "--project", project, &folder]))
 }
 

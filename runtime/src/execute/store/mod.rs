@@ -1,6 +1,7 @@
 //! The parameters of one physical device, with their gradients and optimizer state. None of
 //! these is temporary memory, so none is charged to an account.
 
+mod buffers;
 mod casts;
 mod saved;
 mod step;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 use baton_torch_ext::memory::uncharged;
 use baton_torch_ext::{lists, random};
+use buffers::Drafts;
 use casts::Casts;
 use rustc_hash::FxHashMap;
 use sums::Sums;
@@ -39,6 +41,7 @@ pub struct Store {
     sums: FxHashMap<(usize, LayerId), Sums>,
     casts: RefCell<Casts>,
     constants: RefCell<FxHashMap<String, Tensor>>,
+    drafts: RefCell<Drafts>,
 }
 
 struct Entry {
@@ -83,7 +86,7 @@ impl Store {
             if !bucket.users.iter().any(|&user| here(user)) {
                 continue;
             }
-            let flat = Tensor::f_zeros([bucket.length], (Kind::Float, device))?;
+            let flat = Tensor::f_zeros([bucket.length], (bucket.kind, device))?;
             for ((parameter, span), mut weight) in
                 shard.spans(bucket).zip(views(&model, bucket, &flat)?)
             {
@@ -99,7 +102,7 @@ impl Store {
         }
         let owned = buckets.iter().filter(|bucket| !bucket.frozen && here(bucket.users[0]));
         let longest_owned = owned.map(|bucket| bucket.length).max().unwrap_or(0);
-        let (sums, casts, constants) = Default::default();
+        let (sums, casts, constants, drafts) = Default::default();
         Ok(Self {
             model,
             device,
@@ -111,6 +114,7 @@ impl Store {
             sums,
             casts,
             constants,
+            drafts,
         })
     }
 
@@ -119,6 +123,12 @@ impl Store {
         self.entries.clear();
         self.sums.clear();
         self.casts.take();
+        self.drafts.take();
+    }
+
+    /// Takes a model with the same parameters.
+    pub fn set_model(&mut self, model: Arc<Model>) {
+        self.model = model;
     }
 
     pub fn model(&self) -> &Model {
@@ -225,6 +235,10 @@ impl Store {
 }
 
 impl DeviceTensors for Store {
+    fn device(&self) -> Device {
+        self.device
+    }
+
     fn weight(&self, parameter: Parameter) -> &Tensor {
         &self.entries[&parameter].weight
     }
@@ -232,8 +246,10 @@ impl DeviceTensors for Store {
     fn compute_weight(&self, parameters: &[Parameter]) -> Tensor {
         let weights = || parameters.iter().map(|&one| self.weight(one)).collect::<Vec<_>>();
         match (self.compute, parameters) {
-            (Kind::Float, &[alone]) => self.weight(alone).shallow_clone(),
-            (Kind::Float, _) => Tensor::cat(&weights(), 0),
+            (kind, &[alone]) if self.model.parameters[alone.0].kind == kind => {
+                self.weight(alone).shallow_clone()
+            }
+            (Kind::Float, _) => Tensor::cat(&weights(), 0).to_kind(Kind::Float),
             (kind, _) => {
                 let known = self.casts.borrow().get(parameters);
                 let add = || self.casts.borrow_mut().add(parameters, &weights(), kind);
@@ -249,6 +265,10 @@ impl DeviceTensors for Store {
         let made = uncharged(|| make(self.device));
         self.constants.borrow_mut().insert(name.to_owned(), made.shallow_clone());
         made
+    }
+
+    fn draft(&self, buffer: Parameter, micro_batch: usize) -> Tensor {
+        self.drafts.borrow_mut().start(buffer, self.weight(buffer), micro_batch)
     }
 }
 
@@ -286,15 +306,15 @@ fn views(model: &Model, bucket: &Bucket, flat: &Tensor) -> Result<Vec<Tensor>> {
 /// the same.
 fn draw(model: &Model, parameter: Parameter, seed: u64, weight: &mut Tensor) -> Result<()> {
     let spec = &model.parameters[parameter.0];
-    let mut blank = match weight.device() {
-        Device::Cpu => weight.shallow_clone(),
-        _ => Tensor::f_empty(&spec.shape, (Kind::Float, Device::Cpu))?,
+    let blank = || match (weight.device(), spec.kind) {
+        (Device::Cpu, Kind::Float) => Ok(weight.shallow_clone()),
+        _ => Tensor::f_empty(&spec.shape, (Kind::Float, Device::Cpu)),
     };
     let seed = Seed::for_parameter(seed, &spec.name).draw();
     let values = match spec.init {
-        Init::Constant(value) => blank.f_fill_(value)?,
-        Init::Uniform(bound) => random::uniform(blank, seed, -bound, bound)?,
-        Init::Normal(deviation) => random::normal(blank, seed, deviation)?,
+        Init::Constant(value) => return Ok(weight.f_fill_(value).map(drop)?),
+        Init::Uniform(bound) => random::uniform(blank()?, seed, -bound, bound)?,
+        Init::Normal(deviation) => random::normal(blank()?, seed, deviation)?,
     };
     Ok(weight.f_copy_(&values)?)
 }

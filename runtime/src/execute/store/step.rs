@@ -10,7 +10,7 @@ use tch::{Kind, Tensor};
 
 use super::Store;
 use crate::update::{StepSize, TrustRatios};
-use crate::{Optimizer, Parameter, Result};
+use crate::{Momentum, Optimizer, Parameter, Result};
 
 /// A step is measured this many elements at a time, which bounds its scratch memory.
 const CHUNK: i64 = 1 << 20;
@@ -43,6 +43,9 @@ impl Store {
     pub fn step(&mut self, step: &Step, optimizer: &Optimizer, ratios: &TrustRatios) -> Result<()> {
         self.casts.get_mut().are_stale = true;
         let stepped = self.stepped(step, optimizer)?;
+        if let Some(momentum) = optimizer.momentum {
+            return stepped.iter().try_for_each(|one| one.descend(momentum));
+        }
         // Parameters with the same numbers share a call of the kernel.
         let mut calls: BTreeMap<_, (Step, Vec<adamw::Slot>)> = BTreeMap::new();
         for one in &stepped {
@@ -62,9 +65,11 @@ impl Store {
             let (Some(gradient), Some(moments)) = (&entry.gradient, &entry.moments) else {
                 continue;
             };
-            let decays = (optimizer.decays)(&self.model.parameters[parameter.0].name);
+            let name = &self.model.parameters[parameter.0].name;
+            let (rate, decay) = (optimizer.group_factors)(name);
             let mut step = optimizer.corrected(step, entry.missed_steps);
-            step.weight_decay = if decays { step.weight_decay } else { 0.0 };
+            step.learning_rate *= rate;
+            step.weight_decay *= if (optimizer.decays)(name) { decay } else { 0.0 };
             let weight = entry.shard_of(&entry.weight)?.expect("it has a gradient");
             stepped.push(Stepped { parameter, weight, gradient, moments, step });
         }
@@ -73,6 +78,28 @@ impl Store {
 }
 
 impl Stepped<'_> {
+    /// Takes SGD's step. The first moment is the momentum, and the second is room for the step, so that
+    /// nothing is allocated after the verdict.
+    fn descend(&self, momentum: Momentum) -> Result<()> {
+        let Step { learning_rate, weight_decay, gradient_divisor, .. } = self.step;
+        let (Momentum::Classical(rate) | Momentum::Nesterov(rate)) = momentum;
+        let [mut velocity, mut step] = self.moments.each_ref().map(Tensor::shallow_clone);
+        let gradient = self.gradient.shallow_clone().f_div_scalar_(gradient_divisor)?;
+        step.f_copy_(&self.weight)?;
+        let mut step = step.f_mul_scalar_(weight_decay)?.f_add_(&gradient)?;
+        let velocity = velocity.f_mul_scalar_(rate)?.f_add_(&step)?;
+        match momentum {
+            Momentum::Classical(_) => step.f_copy_(&velocity)?,
+            Momentum::Nesterov(_) if rate == 0.0 => {}
+            Momentum::Nesterov(_) => {
+                _ = step.f_div_scalar_(rate)?.f_add_(&velocity)?.f_mul_scalar_(rate)?;
+            }
+        }
+        let _ = self.weight.shallow_clone().f_sub_(&step.f_mul_scalar_(learning_rate)?)?;
+        // A checkpoint may go on under AdamW, which takes the second moment's root.
+        Ok(step.f_zero_().map(drop)?)
+    }
+
     /// Returns the squared norms of the weight, and of the step before the learning rate.
     fn squares(&self) -> Result<Tensor> {
         let Step { number, betas: (beta1, beta2), weight_decay, epsilon, .. } = self.step;

@@ -18,14 +18,20 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Option<
     if !(serves([input, weight].into_iter().chain(bias)) && !shape.is_empty() && bias_fits) {
         return None;
     }
-    let (input, weight) = (input.contiguous(), weight.detach().contiguous());
+    let is_transposed = !weight.is_contiguous() && weight.tr().is_contiguous();
+    let weight = if is_transposed { weight.detach() } else { weight.detach().contiguous() };
+    let matrix = move |weight: &Tensor| match is_transposed {
+        true => Matrix::of(weight, outputs).transposed(),
+        false => Matrix::of(weight, inputs),
+    };
+    let input = input.contiguous();
     let output = empty(&with_last(shape.clone(), outputs as i64));
     let product = Product {
         rows,
         depth: inputs,
         columns: outputs,
         left: Matrix::of(&input, inputs),
-        right: Matrix::of(&weight, inputs).transposed(),
+        right: matrix(&weight).transposed(),
         addend: bias.map(|bias| Matrix::of(bias, 0)),
         output: Matrix::of(&output, outputs),
     };
@@ -40,7 +46,7 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Option<
                 depth: outputs,
                 columns: inputs,
                 left: Matrix::of(gradient, outputs),
-                right: Matrix::of(&weight, inputs),
+                right: matrix(&weight),
                 addend: None,
                 output: Matrix::of(&result, inputs),
             };

@@ -1,0 +1,15 @@
+"""Trains any PyTorch model through a pipeline of devices. Start with `Pipeline`."""
+
+# The native library uses the libtorch that torch has loaded, so torch comes first.
+import torch as _torch
+
+from . import _version
+
+_version.check(_torch.__version__)
+
+from ._errors import CaptureError
+from ._optimizers import LAMB, SGD, AdamW
+from ._pipeline import Pipeline, plan
+from ._reports import Plan, Report, Run
+
+__all__ = ["LAMB", "SGD", "AdamW", "CaptureError", "Pipeline", "Plan", "Report", "Run", "plan"]

@@ -1,0 +1,67 @@
+"""Baton leaves the process's torch as it found it. Each check needs a process of its own."""
+
+import random
+import re
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from support import REPOSITORY, python
+
+
+def test_the_host_is_left_alone() -> None:
+    assert python(__file__).split() == ["unchanged"]
+
+
+def test_the_readmes_example_runs() -> None:
+    (example,) = re.findall(
+        r"```python\n(.*?)```", (REPOSITORY / "README.md").read_text(), re.DOTALL
+    )
+    assert len([line for line in example.splitlines() if line]) <= 10
+    losses = [float(line) for line in python("-c", example).splitlines()]
+    assert losses[-1] < losses[0]
+
+
+def settings() -> list[object]:
+    of_a_new_thread = []
+    thread = threading.Thread(target=lambda: of_a_new_thread.append(torch.get_num_threads()))
+    thread.start()
+    thread.join()
+    return [
+        torch.get_rng_state().tolist(),
+        random.getstate(),
+        [torch.get_num_threads(), *of_a_new_thread],
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.cuda.matmul.allow_tf32,
+        signal.getsignal(signal.SIGINT),
+    ]
+
+
+def main() -> None:
+    from support import class_loss, net, pipeline, points
+
+    model, batch = net(torch.nn.Dropout()), points(8)
+    # oneDNN frees its blocks through whichever allocator is current by then.
+    early = [torch.ones(64, 64).to_mkldnn() for _ in range(8)]
+    torch.set_num_threads(3)
+    before = settings()
+    with torch.inference_mode():
+        pipe = pipeline(model, batch, class_loss)
+        pipe.step(batch)
+    late = torch.ones(64, 64).to_mkldnn()
+    del early, late
+    assert settings() == before
+    assert not re.search("libav(codec|format|util)", Path("/proc/self/maps").read_text())
+
+    threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        while True:
+            pipe.step(batch)
+    assert not pipe.step(batch).skipped
+    print("unchanged")
+
+
+if __name__ == "__main__":
+    main()

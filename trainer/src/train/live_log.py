@@ -1,0 +1,27 @@
+"""Logs the lines of a run's `metrics.jsonl` on standard input to Weights & Biases.
+
+The arguments are the project and the run's name. It answers with one line: `ready`, or a failure.
+"""
+
+import sys
+
+# The working folder is on the path, and may have any files.
+sys.path = [folder for folder in sys.path if folder]
+answer, sys.stdout = sys.stdout, sys.stderr
+try:
+    import json
+
+    import wandb
+
+    run = wandb.init(project=sys.argv[1], name=sys.argv[2], group=sys.argv[2])
+except Exception as error:  # noqa: BLE001 - Baton reports it
+    print(" ".join(str(error).split()), file=answer, flush=True)
+    sys.exit(1)
+print("ready", file=answer, flush=True)
+with run:
+    run.define_metric("*", step_metric="update")
+    for line in map(json.loads, sys.stdin):
+        groups = line.get("metrics", {"train": line}).items()
+        figures = {f"{group}/{name}": it for group, own in groups for name, it in own.items()}
+        figures.pop("train/update", None)
+        run.log({"update": line["update"], **figures})
