@@ -48,6 +48,8 @@ pub use bench::bench;
 pub use bench_loader::bench_loader;
 pub use error::BadInput;
 pub use job::{ConfigInput, Job, JobLoader, ParsedConfig, Recipe, Use};
+#[doc(hidden)]
+pub use plan::describe;
 pub use plan::{PlanOptions, plan};
 pub use report::{report, report_with};
 pub use session::{Accelerator, Devices, Machine, Outcome, Ranks, Session};

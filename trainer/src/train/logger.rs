@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use tracing::{info, warn};
 
 use super::data_wait::DataWait;
+use super::live_log::LiveLog;
 use super::trace::TraceFile;
 use crate::job::Job;
 use crate::run_folder::report_files::{Findings, ReportFile};
@@ -25,6 +26,7 @@ const MOST_FILE_WARNINGS: usize = 10;
 pub struct Logger<'a> {
     folder: &'a RunFolder,
     trace: Option<TraceFile>,
+    live: Option<LiveLog>,
     bar: ProgressBar,
     last_line: Option<Instant>,
     job: &'a Job,
@@ -41,13 +43,14 @@ impl<'a> Logger<'a> {
         job: &'a Job,
         loading_advice: String,
         folder: &'a RunFolder,
-        trace: Option<&Path>,
+        (trace, live): (Option<&Path>, Option<LiveLog>),
         updates_done: u64,
         last_update: u64,
     ) -> Result<Self> {
         Ok(Self {
             folder,
             trace: trace.map(TraceFile::create).transpose()?,
+            live,
             bar: job.session.bar("training", updates_done, last_update),
             last_line: None,
             job,
@@ -94,8 +97,7 @@ impl<'a> Logger<'a> {
             "skipped": report.skipped,
         });
         phase.name.iter().for_each(|name| line["phase"] = name.as_str().into());
-        self.folder.log_metrics(&line);
-        self.folder.flush_logs()?;
+        self.log(&line)?;
         if report.skipped {
             info!(
                 "Update {} is skipped: its gradients overflow at loss scale {}",
@@ -128,12 +130,15 @@ impl<'a> Logger<'a> {
         };
         let headlines = entries(&metrics).filter_map(headline).collect::<Vec<_>>().join(", ");
         info!("Validation on {} after update {update}: {headlines}", counted(items, "item"));
-        self.folder.log_metrics(
-            &json!({"update": update, "epoch": epoch, "items": items, "metrics": metrics}),
-        );
-        self.folder.flush_logs()?;
+        self.log(&json!({"update": update, "epoch": epoch, "items": items, "metrics": metrics}))?;
         let details = details.filter(|_| self.job.session.ranks.is_leader());
         details.map_or(Ok(()), |details| Findings { update, items, details }.write(self.folder))
+    }
+
+    fn log(&self, line: &Value) -> Result<()> {
+        self.live.iter().for_each(|live| live.add(line));
+        self.folder.log_metrics(line);
+        self.folder.flush_logs().map(drop)
     }
 
     pub fn finish(&self) {

@@ -4,6 +4,7 @@ mod changes;
 mod data_wait;
 mod epochs;
 mod failures;
+mod live_log;
 mod logger;
 mod save_policy;
 mod saver;
@@ -19,6 +20,7 @@ use baton_runtime::{Checkpoint, Optimizer, Pipeline};
 pub(crate) use data_wait::STARVED_SHARE;
 use epochs::Trainer;
 use failures::Failures;
+use live_log::LiveLog;
 use logger::Logger;
 use save_policy::SavePolicy;
 use saver::Saver;
@@ -120,6 +122,11 @@ pub fn train(mut job: Job, options: &TrainOptions) -> Result<Outcome> {
     }
     state.settings = settings;
 
+    let project = job.trainer().wandb_project.as_ref();
+    let project = project.filter(|_| job.trainer().logs_live && ranks.is_leader());
+    let live = project.map(|project| LiveLog::start(project, &job.name)).transpose();
+    let live = ranks.agree("the live log", live)?;
+
     session.begin_writing();
     let open = |claim: Claim| {
         let folder = claim.open(&state, pipeline.progress().updates(), &job.document)?;
@@ -134,7 +141,7 @@ pub fn train(mut job: Job, options: &TrainOptions) -> Result<Outcome> {
             &job,
             task.loading_advice(),
             &folder,
-            trace.as_deref(),
+            (trace.as_deref(), live),
             done,
             last_update,
         )?,
