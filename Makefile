@@ -15,7 +15,7 @@ WITH_SAMPLES := PYTHONDONTWRITEBYTECODE= BATON_SAMPLES="$(abspath $(BATON_SAMPLE
 NCCL = $(shell test -d "$$(sed -n "s/^LIBTORCH = '\(.*\)'/\1/p" .cargo/config.toml)/../nvidia/cu13/include/crt" && echo --features nccl)
 WITH_NCCL_HEADERS = BATON_NVIDIA="$(shell echo "$(PYTHON_TOOLS)"/lib/python3*/site-packages/nvidia)"
 
-.PHONY: python test-python bench-python gpu-bundle test-gpu build demo dist test test-install test-samples test-storage test-dry-gpus test-slurm nccl-binary test-full bench bench-full bench-loader lint setup test-setup python-tools samples
+.PHONY: python test-python bench-python bench-search gpu-bundle test-gpu build demo dist test test-install test-samples test-storage test-dry-gpus test-slurm nccl-binary test-full bench bench-full bench-loader lint setup test-setup python-tools samples
 
 build: setup
 	cargo build $(CARGO_FLAGS) $(NCCL)
@@ -23,11 +23,12 @@ build: setup
 demo: build
 	target/release/baton demo
 
-# A package in target/python, for PYTHONPATH. It shares the command's build, and links no FFmpeg.
+# A package in target/python, for PYTHONPATH. It has a copy of the command, and itself links no FFmpeg.
 python: setup
-	cargo build $(CARGO_FLAGS) --lib --features baton-python/extension $(NCCL)
+	cargo build $(CARGO_FLAGS) --lib --bin baton --features baton-python/extension $(NCCL)
 	rm -rf target/python && mkdir target/python && cp -r python/baton target/python
 	cp target/$(CHECK_PROFILE)/libbaton_python.so target/python/baton/_native.abi3.so
+	cp target/$(CHECK_PROFILE)/baton target/python/baton
 
 # A wheel in target/dist. It depends on torch with CUDA, so it always has NCCL.
 dist: setup python-tools
@@ -85,6 +86,10 @@ bench-full: build test-setup python-tools
 # A Llama of transformers under baton.Pipeline, beside torch.distributed.pipelining.
 bench-python: python python-tools
 	PYTHONPATH=target/python "$(PYTHON_TOOLS)/bin/python" benchmarks/llama.py $(BENCH)
+
+# Indexing and fine-tuning SigLIP beside transformers, and the time of a query.
+bench-search: build test-setup python-tools
+	"$(PYTHON_TOOLS)/bin/python" benchmarks/search.py $(BENCH)
 
 # The loader beside PyAV, on generated clips and on their prepared shards.
 bench-loader: test-setup python-tools

@@ -201,7 +201,11 @@ fn timings_on_a_busy_machine_are_noticed_and_not_kept() {
     let is_done = AtomicBool::new(false);
     let busy = std::thread::scope(|scope| {
         for _ in 0..2 * std::thread::available_parallelism().unwrap().get() {
-            scope.spawn(|| while !is_done.load(Relaxed) {});
+            scope.spawn(|| {
+                while !is_done.load(Relaxed) {
+                    std::hint::spin_loop()
+                }
+            });
         }
         let finished = scratch.run(plan);
         is_done.store(true, Relaxed);

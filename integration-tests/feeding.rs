@@ -332,12 +332,16 @@ fn full_size_the_demos_model_learns_as_fast_from_shards_as_from_files() {
             scratch.json(&format!("train {data}/config.json --set seed={seed} --max-updates 450 --devices 1 --out {run}"));
             let scores = column(&scratch.validations(&run), "/metrics/t2v_metrics/R1");
             println!("{run}: R1 by epoch {scores:.1?}");
-            scores[10]
+            scores
         })
     });
-    let [files, shards] = [files, shards].map(|scores| scores.iter().sum::<f64>() / 3.0);
-    assert!(
-        files < 100.0 && shards > files - 5.0,
-        "R1 is {files} from files, and {shards} from shards"
+    let is_open =
+        |epoch: &usize| files.iter().all(|scores| scores[..=*epoch].iter().all(|&it| it < 100.0));
+    let epoch = (1..=10).rfind(is_open).unwrap();
+    let [files, shards] =
+        [&files, &shards].map(|runs| runs.iter().map(|it| it[epoch]).sum::<f64>() / 3.0);
+    println!(
+        "After epoch {epoch}, the last before any run on files has 100: {files:.1} and {shards:.1}"
     );
+    assert!(shards > files - 5.0, "R1 is {files} from files, and {shards} from shards");
 }

@@ -94,7 +94,8 @@ fn data_that_cannot_train_is_named_and_nothing_is_written() {
 fn full_size_from_the_pretrained_towers_on_real_clips() {
     let scratch = Scratch::new();
     scratch.link("clips", &sample("clips"));
-    let expected = scratch.json("init clips --set trainer.epochs=3")["expected_seconds"].clone();
+    let expected =
+        scratch.json("init clips --published --set trainer.epochs=3")["expected_seconds"].clone();
     let start = std::time::Instant::now();
     scratch.json("train baton.json");
     println!("init expected {expected} s, and train took {:?}", start.elapsed());

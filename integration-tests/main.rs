@@ -17,6 +17,7 @@ mod golden;
 mod golden_model;
 #[path = "gpu/checks.rs"]
 mod gpu_checks;
+mod image_text;
 mod inference;
 mod init;
 mod memory;

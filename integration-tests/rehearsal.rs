@@ -3,6 +3,7 @@
 
 use std::process::Command;
 
+use crate::image_text::{CLIP, SIGLIP};
 use crate::support::{BATON, Finished, Scratch, repository};
 
 const SWITCH: (&str, &str) = ("BATON_REHEARSE_GPU", "1");
@@ -49,7 +50,8 @@ fn assert_replay_and_splits_give_the_same_bits(config: &str) -> String {
 fn frozen_in_time_gives_the_same_bits_with_graphs_and_under_other_splits() {
     let half = "--set arch.precision=16.16 --set pipeline.force_precision=true \
         --set optimizer.args.loss_scaling=dynamic --set loss.args.negatives=micro_batch";
-    for settings in ["", half] {
+    let matches = format!("{CLIP} --set loss.args.same_captions_match=true");
+    for settings in ["", half, SIGLIP, &matches] {
         let config = format!("TINY --set pipeline.pipelined_layers=null {settings}");
         assert_eq!(assert_replay_and_splits_give_the_same_bits(&config), "");
     }

@@ -1,5 +1,6 @@
 //! The split changes speed and memory, never the result. The tiny config has dropout and clipping.
 
+use crate::image_text::{CLIP, SIGLIP};
 use crate::support::Scratch;
 
 const TWENTY_UPDATES: &str =
@@ -63,6 +64,12 @@ fn micro_batch_negatives_give_the_same_bits_under_every_split() {
 fn half_precision_with_a_moving_loss_scale_gives_the_same_bits_under_every_split() {
     let half = "--set arch.precision=16.16 --set pipeline.force_precision=true --set optimizer.args.loss_scaling=dynamic";
     assert_all_splits_agree(half, 36..40);
+}
+
+#[test]
+fn siglip_and_clip_give_the_same_bits_under_every_split() {
+    assert_all_splits_agree(&format!("{SIGLIP} --set loss.args.same_captions_match=true"), 40..46);
+    assert_all_splits_agree(&format!("{CLIP} --set loss.args.negatives=micro_batch"), 46..50);
 }
 
 #[test]

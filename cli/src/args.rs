@@ -61,11 +61,14 @@ pub enum Command {
         /// For an auto-encoder: the folder of captioned videos
         #[arg(long, value_name = "FOLDER")]
         videos: Option<PathBuf>,
+        /// Give `text` a row for every caption, and not only for each item's first
+        #[arg(long, conflicts_with = "videos")]
+        all_captions: bool,
         /// The safetensors file, with the rows' paths beside it in its name + .items.jsonl; or the folder of latents
         #[arg(long, value_name = "PATH")]
         out: PathBuf,
     },
-    /// Write a run's f32 weights under the published parameter names
+    /// Write a run's f32 weights under the published parameter names, or a folder that can be shared
     Export {
         /// A run's folder, or one checkpoint in it
         run: PathBuf,
@@ -73,8 +76,11 @@ pub enum Command {
         #[arg(long)]
         best: bool,
         /// The safetensors file to write
-        #[arg(long, value_name = "FILE")]
-        out: PathBuf,
+        #[arg(long, value_name = "FILE", required_unless_present = "folder")]
+        out: Option<PathBuf>,
+        /// The folder to write, with the weights, config, tokenizer and preprocessing
+        #[arg(long, value_name = "DIR", conflicts_with = "out")]
+        folder: Option<PathBuf>,
     },
     /// Show a split's memory, speed and timetable, with no dataset and no weights
     Plan {
@@ -159,9 +165,9 @@ pub struct LaunchArguments {
 
 #[derive(Args)]
 pub struct InferenceArguments {
-    /// A JSON config, or a run's folder
+    /// A JSON config, a run's folder, or a folder that `export` wrote
     pub config: PathBuf,
-    /// A run's folder, a checkpoint or a weights file [default: the config's run, else its load_checkpoint]
+    /// A run's folder, a checkpoint, a weights file, a model's folder or a name on the hub [default: the config's run, else its load_checkpoint]
     #[arg(long, value_name = "PATH")]
     pub checkpoint: Option<PathBuf>,
     #[command(flatten)]

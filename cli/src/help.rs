@@ -24,6 +24,7 @@ eval mine.json --checkpoint weights.safetensors --json
 embed exps/mine --out rows.safetensors
 embed coder --videos my-clips/captions.csv --out latents
 export exps/mine --best --out weights.safetensors
+export exps/mine --best --folder my-model
 plan mine.json --devices 8 --device-memory 2GiB --html plan.html
 plan mine.json --gpu a100-80gb --devices 4
 plan mine.json --save-costs costs.json

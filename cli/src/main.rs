@@ -12,13 +12,13 @@ use args::{
     CardArguments, Changes, Command, InferenceArguments, LaunchArguments, MachineArguments,
     PlanArguments, RunArguments,
 };
-use baton_recipes::{Action, MODELS};
+use baton_recipes::{Action, EmbedRequest, MODELS};
 use baton_trainer::{
     JobLoader, Outcome, PlanOptions, Session, TuneOptions, bench, bench_loader, plan, report_with,
     train, tune,
 };
 use clap::{ArgMatches, FromArgMatches};
-use commands::{budget, check, doctor, embed, eval, export};
+use commands::{budget, check, doctor, embed, eval, export, export_folder};
 
 fn main() -> ExitCode {
     let mut command = help::command();
@@ -37,7 +37,7 @@ fn run(session: &mut Session, all: &clap::Command, matches: &ArgMatches) -> Resu
         Session::end_without_drafts()?;
     }
     match action {
-        Some(Action::Plain(run)) => run(given),
+        Some(Action::Plain(run)) => run(given, &loader.session),
         Some(Action::WithChanges(run) | Action::OnDevices(run)) => run(given, loader),
         Some(Action::Train(run)) => {
             run(loader, RunArguments::from_arg_matches(given)?.options(false))
@@ -84,10 +84,14 @@ fn run_shared(command: Command, loader: &JobLoader) -> Result<Outcome> {
             MODELS.iter().find_map(|model| (model.draw_findings)(found))
         }),
         Command::Eval { inference } => eval::run(loader, &inference.source()),
-        Command::Embed { inference, videos, out } => {
-            embed::run(loader, &inference.source(), videos.as_deref(), &out)
+        Command::Embed { inference, videos, all_captions, out } => {
+            let request = EmbedRequest { videos: videos.as_deref(), all_captions, out: &out };
+            embed::run(loader, &inference.source(), &request)
         }
-        Command::Export { run, best, out } => export::run(&run, best, &out),
+        Command::Export { run, best, folder: Some(folder), .. } => {
+            export_folder::run(loader, &run, best, &folder)
+        }
+        Command::Export { run, best, out, .. } => export::run(&run, best, &out.unwrap_or_default()),
         Command::Plan { plan: arguments, html, save_costs, .. } => {
             let mut options = PlanOptions::default();
             (options.html, options.save_costs) = (html, save_costs);

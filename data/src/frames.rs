@@ -81,7 +81,7 @@ fn image(frame: &[f32], Size { width, height }: Size) -> Image {
     Image { width, height, rgb }
 }
 
-pub use media::{description, read};
+pub use media::{description, read, seconds};
 
 #[cfg(feature = "video")]
 mod media {
@@ -106,6 +106,11 @@ mod media {
     /// Returns the container's `description` tag.
     pub fn description(path: &Path) -> Result<Decoded<Option<String>>> {
         Location::from(path).read(video::description)
+    }
+
+    /// Returns the length of a video, or `None` for a picture.
+    pub fn seconds(path: &Path) -> Result<Decoded<Option<f64>>> {
+        Location::from(path).read(video::seconds)
     }
 
     pub fn write_mp4(path: &Path, images: &[Image]) -> Result<()> {
@@ -138,6 +143,11 @@ mod media {
 
     /// Fails in the same way.
     pub fn description(_: &Path) -> Result<Decoded<Option<String>>> {
+        Err(unsupported())
+    }
+
+    /// Fails in the same way.
+    pub fn seconds(_: &Path) -> Result<Decoded<Option<f64>>> {
         Err(unsupported())
     }
 

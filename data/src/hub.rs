@@ -12,8 +12,9 @@ use serde_json::Value;
 use crate::{Error, Result};
 
 const BAR: &str = "{msg} [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} {eta}";
-const WEIGHTS: &str = "model.safetensors";
-const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+/// A model's weights are in the first of these that it has. The second is an index of shards.
+pub const WEIGHTS_FILES: [&str; 3] =
+    ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"];
 
 /// These models are from before hub names had an owner, and published configs still name them without
 /// one.
@@ -61,18 +62,19 @@ pub fn model_file(model: &str, file: &str) -> Result<PathBuf> {
     })
 }
 
-/// Returns the local path of a model's `model.safetensors`, as [`model_file`] does. For a model that is
-/// saved in shards it returns that of their index, with all of them beside it.
+/// Returns the local path of one of a model's [`WEIGHTS_FILES`], as [`model_file`] does. An index has all
+/// of its shards beside it.
 pub fn model_weights(model: &str) -> Result<PathBuf> {
-    // A model that is in the cache needs no network, in either form.
+    // A model that is in the cache needs no network, in any form.
     let is_cached = |file| !Path::new(model).is_dir() && in_cache(model, file).is_some();
-    let index = match is_cached(WEIGHTS_INDEX) && !is_cached(WEIGHTS) {
-        true => model_file(model, WEIGHTS_INDEX)?,
-        false => match model_file(model, WEIGHTS) {
-            Ok(whole) => return Ok(whole),
-            Err(absent) => model_file(model, WEIGHTS_INDEX).map_err(|_| absent)?,
-        },
-    };
+    let mut names = WEIGHTS_FILES;
+    names.sort_by_key(|name| !is_cached(*name));
+    let index = model_file(model, names[0]).or_else(|absent| {
+        names[1..].iter().find_map(|name| model_file(model, name).ok()).ok_or(absent)
+    })?;
+    if !index.ends_with(WEIGHTS_FILES[1]) {
+        return Ok(index);
+    }
     // What is wrong with an index is told when it is opened.
     let text = fs::read(&index).unwrap_or_default();
     let listing: Value = serde_json::from_slice(&text).unwrap_or_default();
@@ -89,7 +91,8 @@ fn in_cache(model: &str, file: &str) -> Option<PathBuf> {
     cached(&cache, &with_owner(model), file).or_else(|| cached(&cache, model, file))
 }
 
-fn is_hub_name(model: &str) -> bool {
+/// Tells whether a name has the form of one on the hub.
+pub fn is_hub_name(model: &str) -> bool {
     let is_part = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric())
             && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))

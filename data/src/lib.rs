@@ -7,6 +7,7 @@
 //! This crate knows no tensor library, device, schedule or model. It serves Baton's other crates, and
 //! is not an interface for users' programs.
 
+mod antialias;
 mod binary;
 mod check;
 mod dataset;
@@ -34,11 +35,12 @@ mod transform;
 mod video;
 pub mod word_list;
 
+pub use antialias::Filter;
 pub use check::check_file;
 pub use dataset::{Columns, Dataset, DroppedRow, Item, Source, Split, is_coco, is_json_list};
 pub use error::{Error, Result};
 pub use fingerprint::Fingerprint;
-pub use hub::{model_file, model_weights};
+pub use hub::{WEIGHTS_FILES, is_hub_name, model_file, model_weights};
 pub use image::Image;
 pub use jitter::ColourJitter;
 pub use loader::{Draw, Epoch, Loaded, Loader, LoaderOptions, Loading, Sample, Skipped};
@@ -47,4 +49,4 @@ pub use pixels::Pixels;
 pub use prefetch::{Prefetcher, Stream};
 pub use scene::Scene;
 pub use tokenizer::{Tokenizer, TokenizerFile, vocabulary_size};
-pub use transform::Transform;
+pub use transform::{Resize, Transform};

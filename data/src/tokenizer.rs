@@ -1,6 +1,6 @@
 use std::path::{Path, PathBuf};
 
-use tokenizers::{PostProcessor, TruncationParams};
+use tokenizers::{PaddingParams, PaddingStrategy, PostProcessor, TruncationParams};
 
 use crate::{Error, Result, model_file, storage, word_list};
 
@@ -83,7 +83,21 @@ impl Tokenizer {
         Ok(Self { inner, path: path.to_owned() })
     }
 
-    /// Returns at most `max_length` ids, with the special tokens and without padding. A `[PAD]` or
+    /// Has every caption filled up to `max_length` with this id.
+    #[must_use]
+    pub fn padded_with(mut self, pad_id: u32) -> Self {
+        let length = self.inner.get_truncation().map_or(0, |it| it.max_length);
+        let strategy = PaddingStrategy::Fixed(length);
+        self.inner.with_padding(Some(PaddingParams { strategy, pad_id, ..Default::default() }));
+        self
+    }
+
+    /// Returns a token's id, if the tokenizer has it.
+    pub fn id_of(&self, token: &str) -> Option<u32> {
+        self.inner.token_to_id(token)
+    }
+
+    /// Returns at most `max_length` ids, with the special tokens. A `[PAD]` or
     /// `[SEP]` typed in the caption is plain text.
     pub fn encode(&self, caption: &str) -> Result<Vec<u32>> {
         let encoding = self.inner.encode_fast(caption, true).map_err(|error| {

@@ -1,11 +1,13 @@
-//! Crops and resizes frames as the published trainer does.
+//! Crops and resizes frames as the published trainer does, or as an image-text model's processor does.
 //!
-//! Bilinear resizing is linear and works on each axis alone, so a whole chain of resizes, crops and
+//! The published bilinear resizing is linear and works on each axis alone, so a whole chain of resizes, crops and
 //! flips folds into a few weighted source positions per output row and column. No picture is made
 //! in between.
 
 use rand::Rng;
+use serde::{Deserialize, Serialize};
 
+use crate::antialias::{self, Filter};
 use crate::image::Image;
 use crate::{ColourJitter, Error, Pixels, Result, Split};
 
@@ -21,6 +23,8 @@ pub struct Transform {
     /// Training takes a random resized crop, with one draw per clip. Inference resizes the short side
     /// to `center_crop`, and the central square of that to `input_res`.
     pub split: Split,
+    /// This says how frames are scaled.
+    pub resize: Resize,
     /// The output is a square with this side.
     pub input_res: usize,
     /// Inference takes a square with this side from the centre.
@@ -35,6 +39,18 @@ pub struct Transform {
     pub norm_mean: [f32; 3],
     /// Each channel is divided by its entry, after the mean is subtracted.
     pub norm_std: [f32; 3],
+}
+
+/// Says how a frame is scaled, and what inference keeps of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Resize {
+    /// Scaling is bilinear, without antialiasing.
+    Published,
+    /// Inference squeezes the whole frame into the square. A training crop has about the frame's shape.
+    Whole(Filter),
+    /// Inference scales the short side to `center_crop`, and cuts `input_res` from the centre.
+    ShortSide(Filter),
 }
 
 /// A tap is a source position along one axis, with its weight in an output position.
@@ -52,6 +68,7 @@ impl Transform {
     pub fn new(split: Split, input_res: usize) -> Self {
         Self {
             split,
+            resize: Resize::Published,
             input_res,
             center_crop: 256,
             randcrop_scale: (0.5, 1.0),
@@ -95,8 +112,11 @@ impl Transform {
 
     /// Transforms one frame. Equal generators give equal crops, flips and colours.
     pub(crate) fn apply(&self, image: &Image, random: &mut impl Rng) -> Pixels {
-        match self.split {
-            Split::Training => {
+        match (self.split, self.resize) {
+            (_, Resize::Whole(filter) | Resize::ShortSide(filter)) => {
+                self.with_filter(filter, image, random)
+            }
+            (Split::Training, Resize::Published) => {
                 let (rows, columns) = self.draw_crop(image.height, image.width, random);
                 let (rows, mut columns) =
                     (self.resized_crop_taps(rows), self.resized_crop_taps(columns));
@@ -107,13 +127,38 @@ impl Transform {
                 self.jitter.apply(&mut bytes, random);
                 Pixels::Bytes(bytes)
             }
-            Split::Inference => {
+            (Split::Inference, Resize::Published) => {
                 let short_side = image.width.min(image.height);
                 let [rows, columns] =
                     [image.height, image.width].map(|side| self.centre_taps(side, short_side));
                 Pixels::Normalised(self.resample(image, &rows, &columns, self.normaliser()))
             }
         }
+    }
+
+    fn with_filter(&self, filter: Filter, image: &Image, random: &mut impl Rng) -> Pixels {
+        let side = self.input_res;
+        if self.split == Split::Inference {
+            let [rows, columns] = [image.height, image.width].map(|length| {
+                let resized = match self.resize {
+                    Resize::Whole(_) => side,
+                    _ => self.center_crop.max(side) * length / image.width.min(image.height),
+                };
+                let start = (resized - side) / 2;
+                filter.taps(0..length, resized, start..start + side)
+            });
+            let bytes = antialias::resize(image, &rows, &columns);
+            return Pixels::Normalised(self.normalised(Pixels::Bytes(bytes)));
+        }
+        let (rows, columns) = self.draw_crop(image.height, image.width, random);
+        let [rows, mut columns] = [rows, columns]
+            .map(|Span { start, length }| filter.taps(start..start + length, side, 0..side));
+        if self.flip && random.random() {
+            columns.reverse();
+        }
+        let mut bytes = antialias::resize(image, &rows, &columns);
+        self.jitter.apply(&mut bytes, random);
+        Pixels::Bytes(bytes)
     }
 
     /// Returns a function that normalises a channel's value, which is on a scale of 0 to 255.
@@ -127,9 +172,11 @@ impl Transform {
     fn draw_crop(&self, height: usize, width: usize, random: &mut impl Rng) -> (Span, Span) {
         let round = |length: f64| length.round_ties_even() as usize;
         let (least, greatest) = self.randcrop_scale;
+        let is_squeezed = matches!(self.resize, Resize::Whole(_));
+        let usual = if is_squeezed { width as f64 / height as f64 } else { 1.0 };
         for _ in 0..CROP_TRIES {
             let area = (height * width) as f64 * random.random_range(least..=greatest);
-            let aspect = random.random_range(MIN_ASPECT.ln()..MAX_ASPECT.ln()).exp();
+            let aspect = usual * random.random_range(MIN_ASPECT.ln()..MAX_ASPECT.ln()).exp();
             let (rows, columns) = (round((area / aspect).sqrt()), round((area * aspect).sqrt()));
             if (1..=height).contains(&rows) && (1..=width).contains(&columns) {
                 let mut place =
@@ -141,7 +188,8 @@ impl Transform {
             let length = round(longest).min(side);
             Span { start: (side - length) / 2, length }
         };
-        (centred(width as f64 / MIN_ASPECT, height), centred(height as f64 * MAX_ASPECT, width))
+        let [narrowest, widest] = [MIN_ASPECT, MAX_ASPECT].map(|aspect| usual * aspect);
+        (centred(width as f64 / narrowest, height), centred(height as f64 * widest, width))
     }
 
     fn resized_crop_taps(&self, crop: Span) -> Vec<[Tap; 2]> {
@@ -242,6 +290,20 @@ mod tests {
         assert_eq!(row(2, 2, &[1, 2, 3], 2), [1, 2]);
         assert_eq!(row(2, 2, &[1, 2, 3, 4, 5], 2), [3, 4]);
         assert_eq!(row(2, 4, &[9], 1), [9, 9]);
+    }
+
+    /// The expected rows are Pillow's.
+    #[test]
+    fn an_image_text_model_sees_the_whole_frame_or_its_centre_antialiased() {
+        let row = |split, resize| {
+            let plain = Transform { resize, flip: false, ..transform(split, 2, 2) };
+            let whole = Transform { randcrop_scale: (1.0, 1.0), ..plain };
+            first_row(&whole, &[0, 255, 0, 40, 90, 200, 255, 10], 4, 0)
+        };
+        assert_eq!(row(Split::Inference, Resize::Whole(Filter::Bicubic)), [84, 138]);
+        assert_eq!(row(Split::Training, Resize::Whole(Filter::Bicubic)), [84, 138]);
+        assert_eq!(row(Split::Inference, Resize::Whole(Filter::Bilinear)), [88, 136]);
+        assert_eq!(row(Split::Inference, Resize::ShortSide(Filter::Bicubic)), [46, 154]);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Every model trains, validates and saves, in one process and as ranks.
 
 use super::{GRAPHS, MODELS, Machine, NO_GRAPHS, Outcome};
+use crate::image_text::{CLIP, SIGLIP};
 use crate::memory::check_devices;
 
 /// Returns the options that give each of that many GPUs some of a model's layers.
@@ -78,6 +79,34 @@ fn as_ranks(gpus: u64, graphs: bool) {
 #[ignore = "needs BATON_ORACLE_PYTHON"]
 fn every_model_trains_on_one_gpu() {
     in_one_process(1);
+}
+
+#[test]
+#[ignore = "needs BATON_ORACLE_PYTHON"]
+fn siglip_and_clip_train_within_their_budgets() {
+    let machine = Machine::new(2);
+    for (run, (towers, graphs)) in
+        [(SIGLIP, GRAPHS), (CLIP, NO_GRAPHS), (CLIP, GRAPHS)].iter().enumerate()
+    {
+        let Outcome { json, stderr, .. } = machine.succeeds(&format!(
+            "train TINY {towers} {graphs} --set arch.precision=bf16 --set loss.args.same_captions_match=true \
+             --device-memory 40MiB --max-updates 3 --out {run}"
+        ));
+        check_devices(&json);
+        assert!(!stderr.contains("runs without a CUDA graph"), "{stderr}");
+        assert_eq!(json["replayed_passes"].as_u64().unwrap() > 0, *graphs == GRAPHS);
+    }
+}
+
+#[test]
+#[ignore = "needs BATON_ORACLE_PYTHON and the Hugging Face hub"]
+fn full_size_siglip_recomputes_to_fit_its_budgets_and_has_flash_attention() {
+    let Outcome { json, counts, .. } = Machine::new(2).succeeds(
+        "bench configs/siglip.json --set data_loader.training.batch_size=16 --device-memory 3GiB --updates 1",
+    );
+    check_devices(&json);
+    println!("{}\n{} launches", json["devices"], counts.launches());
+    assert!(counts.0.keys().any(|row| row.contains("flash_fwd")));
 }
 
 #[test]

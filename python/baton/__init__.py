@@ -11,5 +11,6 @@ from ._errors import CaptureError
 from ._optimizers import LAMB, SGD, AdamW
 from ._pipeline import Pipeline, plan
 from ._reports import Plan, Report, Run
+from ._search import Encoder, Index, Match, load
 
-__all__ = ["LAMB", "SGD", "AdamW", "CaptureError", "Pipeline", "Plan", "Report", "Run", "plan"]
+__all__ = ["LAMB", "SGD", "AdamW", "CaptureError", "Encoder", "Index", "Match", "Pipeline", "Plan", "Report", "Run", "load", "plan"]

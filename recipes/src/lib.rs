@@ -12,7 +12,7 @@ mod gnmt;
 mod model;
 
 use baton_trainer::{JobLoader, Session};
-pub use model::{Action, ConfigOption, Embed, Model, OwnCommand};
+pub use model::{Action, ConfigOption, Embed, EmbedRequest, Model, OwnCommand};
 
 /// A config goes to the first of these whose recipe has one of its keys.
 pub const MODELS: &[Model] = &[frozen_in_time::MODEL, bert::MODEL, gnmt::MODEL, diffusion::MODEL];

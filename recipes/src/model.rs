@@ -11,7 +11,7 @@ use baton_runtime::TensorFile;
 use baton_trainer::config::{ANY_KEY, BLOCK_NAMES, Notes, remove_key};
 use baton_trainer::run_folder::report_files::Findings;
 use baton_trainer::trained::{ModelSource, Trained};
-use baton_trainer::{Job, JobLoader, Outcome, Recipe, TrainOptions};
+use baton_trainer::{Job, JobLoader, Outcome, Recipe, Session, TrainOptions};
 use clap::{Arg, ArgMatches, Command};
 use serde_json::{Value, json};
 
@@ -39,6 +39,8 @@ pub struct Model {
     pub options: &'static [ConfigOption],
     /// Drops from a config the places of data that `eval` does not read.
     pub adapt_for_eval: fn(&mut Value),
+    /// Drops from a config what it says of the user's files, besides the paths that a run checks.
+    pub adapt_for_export: fn(&mut Value),
     /// It does the work of `embed`.
     pub embed: Option<Embed>,
     /// It replaces the `check` that stops at the first fault.
@@ -65,6 +67,7 @@ impl Model {
             commands: &[],
             options: &[],
             adapt_for_eval: |_| (),
+            adapt_for_export: |_| (),
             embed: None,
             check: None,
             export_names: |_| None,
@@ -92,8 +95,18 @@ impl Model {
 pub struct Embed {
     /// Fits a training config to the command.
     pub adapt: fn(&mut Value),
-    /// It takes `--videos` and `--out`.
-    pub run: fn(&Trained, Option<&Path>, &Path) -> Result<Outcome>,
+    /// It does the work.
+    pub run: fn(&Trained, &EmbedRequest) -> Result<Outcome>,
+}
+
+/// Holds the options of `baton embed`.
+pub struct EmbedRequest<'a> {
+    /// This is `--videos`.
+    pub videos: Option<&'a Path>,
+    /// This is `--all-captions`.
+    pub all_captions: bool,
+    /// This is `--out`.
+    pub out: &'a Path,
 }
 
 /// Describes a command that only one model has.
@@ -113,7 +126,7 @@ pub struct OwnCommand {
 /// Runs a command. The kind decides which shared arguments the command has besides its own.
 pub enum Action {
     /// It has none.
-    Plain(fn(&ArgMatches) -> Result<Outcome>),
+    Plain(fn(&ArgMatches, &Session) -> Result<Outcome>),
     /// It has `--set`.
     WithChanges(fn(&ArgMatches, &JobLoader) -> Result<Outcome>),
     /// It has `--set` and those that choose the devices.

@@ -32,6 +32,7 @@ impl Batch {
     }
 
     /// Returns the size of all fields together.
+    #[doc(hidden)]
     pub fn bytes(&self) -> u64 {
         let sizes =
             self.fields.values().map(|field| field.numel() * field.kind().elt_size_in_bytes());

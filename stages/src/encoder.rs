@@ -30,8 +30,8 @@ use baton_runtime::{Context, Init, Layer, LayerCost, LayerError, Parameter, Scop
 use baton_torch_ext::kernels::{self, Projections};
 use tch::Tensor;
 
-use crate::nn::{FLOAT, FeedForward, LayerNorm, Linear, LinearInit};
-use crate::tokens::{Grid, Queries};
+use crate::nn::{Activation, FLOAT, FeedForward, LayerNorm, Linear, LinearInit};
+use crate::tokens::{Grid, Queries, Sequences};
 
 /// A design has the sizes and switches that an encoder's layers share.
 #[derive(Debug, Clone, Copy)]
@@ -61,6 +61,9 @@ pub struct Design {
     pub typical_tokens: i64,
     /// Memory is estimated for sequences of this length. It is no limit.
     pub max_tokens: i64,
+    pub(crate) activation: Activation,
+    /// With this, a token attends to no later one.
+    pub(crate) is_causal: bool,
 }
 
 impl Design {
@@ -80,6 +83,8 @@ impl Design {
             residual_deviation: 0.02,
             typical_tokens: max_tokens,
             max_tokens,
+            activation: Activation::Gelu,
+            is_causal: false,
         }
     }
 }
@@ -114,6 +119,10 @@ impl Embeddings {
     ) -> Parameter {
         let name = format!("{prefix}.{name}_embeddings.weight");
         scope.parameter(&name, &[rows, design.width], Init::Normal(design.deviation))
+    }
+
+    pub(crate) fn table_count(&self) -> usize {
+        self.tables.len()
     }
 }
 
@@ -212,7 +221,8 @@ impl Block {
             value: linear(2, inner),
             output: linear(3, residual),
             attention_norm: LayerNorm::new(scope, &norms[0], width, epsilon),
-            feed_forward: FeedForward::new(scope, [&up, &down], width, hidden, inits),
+            feed_forward: FeedForward::new(scope, [&up, &down], width, hidden, inits)
+                .with(design.activation),
             feed_forward_norm: LayerNorm::new(scope, &norms[1], width, epsilon),
             queries,
             design,
@@ -225,7 +235,7 @@ impl Block {
         context: &mut Context,
         query_rows: &Tensor,
         tokens: &Tensor,
-        grid: &Grid,
+        grid: &impl Sequences,
     ) -> Tensor {
         let Design { heads, attention_probability_dropout: dropout, .. } = self.design;
         let attend = |context: &mut Context, projections: Projections<&Tensor>| {
@@ -248,23 +258,33 @@ impl Block {
         let result = self.feed_forward.apply(context, input);
         context.dropout(&result, self.design.dropout)
     }
-}
 
-impl Layer for Block {
-    fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
-        let (tokens, grid) = (&inputs[0], Grid::new(&inputs[1..]));
+    pub(crate) fn apply(
+        &self,
+        context: &mut Context,
+        tokens: &Tensor,
+        grid: &impl Sequences,
+    ) -> Tensor {
         let query_rows = grid.select(tokens, self.queries);
         if self.design.normalises_first {
             let normed = self.attention_norm.apply(context, tokens);
             let attended = query_rows
-                + self.attend(context, &grid.select(&normed, self.queries), &normed, &grid);
+                + self.attend(context, &grid.select(&normed, self.queries), &normed, grid);
             let normed = self.feed_forward_norm.apply(context, &attended);
-            return Ok(vec![attended + self.feed_forward(context, &normed)]);
+            return attended + self.feed_forward(context, &normed);
         }
-        let attended = &query_rows + self.attend(context, &query_rows, tokens, &grid);
+        let attended = &query_rows + self.attend(context, &query_rows, tokens, grid);
         let attended = self.attention_norm.apply(context, &attended);
         let sum = &attended + self.feed_forward(context, &attended);
-        Ok(vec![self.feed_forward_norm.apply(context, &sum)])
+        self.feed_forward_norm.apply(context, &sum)
+    }
+}
+
+impl Layer for Block {
+    fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
+        let mut grid = Grid::new(&inputs[1..]);
+        grid.is_causal = self.design.is_causal;
+        Ok(vec![self.apply(context, &inputs[0], &grid)])
     }
 
     fn cost_key(&self) -> Option<String> {
@@ -273,7 +293,7 @@ impl Layer for Block {
 
     fn estimate(&self, rows: usize) -> LayerCost {
         let Design { width, hidden, heads, max_tokens, typical_tokens: typical, .. } = self.design;
-        let queries = |tokens: i64| if self.queries == Queries::First { 1 } else { tokens };
+        let queries = |tokens: i64| if self.queries == Queries::All { tokens } else { 1 };
         let products =
             typical * 2 * width * width + queries(typical) * 2 * width * (width + hidden);
         let bytes = |floats: i64| FLOAT * rows as u64 * floats as u64;

@@ -135,10 +135,23 @@ impl LayerNorm {
     }
 }
 
+/// This is GELU, or one of its approximations.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activation {
+    /// This is the exact one.
+    Gelu,
+    /// This is PyTorch's `approximate="tanh"`.
+    TanhGelu,
+    /// This is `x * sigmoid(1.702 * x)`.
+    QuickGelu,
+}
+
 /// A feed-forward part is two linear layers with an exact GELU between them.
 #[derive(Debug)]
 pub struct FeedForward {
     up: Linear,
+    activation: Activation,
     down: Linear,
 }
 
@@ -153,13 +166,23 @@ impl FeedForward {
     ) -> Self {
         Self {
             up: Linear::new(scope, names[0], &[hidden, width], up),
+            activation: Activation::Gelu,
             down: Linear::new(scope, names[1], &[width, hidden], down),
         }
     }
 
+    pub(crate) fn with(self, activation: Activation) -> Self {
+        Self { activation, ..self }
+    }
+
     /// Maps `input` `[.., width]` to the same shape, in the run's compute precision.
     pub fn apply(&self, context: &mut Context, input: &Tensor) -> Tensor {
-        let hidden = kernels::gelu(&self.up.apply(context, input));
+        let activate = match self.activation {
+            Activation::Gelu => kernels::gelu,
+            Activation::TanhGelu => kernels::tanh_gelu,
+            Activation::QuickGelu => kernels::quick_gelu,
+        };
+        let hidden = activate(&self.up.apply(context, input));
         self.down.apply(context, &hidden)
     }
 }

@@ -1,6 +1,7 @@
 //! Text-to-video and video-to-text retrieval metrics.
 
-use std::ops::Range;
+use std::collections::HashMap;
+use std::hash::Hash;
 
 use baton_runtime::{Error, Result};
 use tch::Tensor;
@@ -17,6 +18,13 @@ pub enum Ties {
     /// A tie counts as half a place from video to text, and not at all from text to video. A model that
     /// gives every video the same embedding then scores 100.
     Published,
+}
+
+impl Ties {
+    /// Returns the places that a tie costs from text to video.
+    fn cost(self) -> f64 {
+        if self == Self::Published { 0.0 } else { 0.5 }
+    }
 }
 
 /// These are the metrics of both directions.
@@ -76,23 +84,62 @@ pub fn score(
     caption_counts: &[usize],
     ties: Ties,
 ) -> Result<Scores> {
+    let videos_of_captions = owners(text, video, caption_counts)?;
+    let mut captions_of_videos = vec![Vec::new(); caption_counts.len()];
+    (0..).zip(&videos_of_captions).for_each(|(row, &video)| captions_of_videos[video].push(row));
+    let own_video = |row: usize| std::slice::from_ref(&videos_of_captions[row]);
+    Ok(Scores {
+        text_to_video: Metrics::of(ranks(text, video, own_video, ties.cost(), false)?),
+        video_to_text: Metrics::of(ranks(video, text, |it| &captions_of_videos[it], 0.5, false)?),
+    })
+}
+
+/// Scores as [`score`] does, but equal `captions` are one caption, which all of their videos match.
+///
+/// Each row of `text` looks for any such video. Each video chooses among the distinct captions, so with
+/// class labels its recall is the accuracy of a classifier.
+pub fn score_with_matches(
+    text: &Tensor,
+    video: &Tensor,
+    caption_counts: &[usize],
+    captions: &[impl Hash + Eq],
+    ties: Ties,
+) -> Result<Scores> {
+    let owners = owners(text, video, caption_counts)?;
+    if captions.len() != owners.len() {
+        return Err(Error::Invalid("each row of the text needs its caption".to_owned()));
+    }
+    let (mut numbers, mut first_rows, mut videos) = (HashMap::new(), Vec::new(), Vec::new());
+    let mut of_videos = vec![Vec::new(); caption_counts.len()];
+    for (row, (caption, owner)) in (0_i64..).zip(captions.iter().zip(owners)) {
+        let number = *numbers.entry(caption).or_insert_with(|| {
+            first_rows.push(row);
+            videos.push(Vec::new());
+            videos.len() - 1
+        });
+        if !of_videos[owner].contains(&number) {
+            of_videos[owner].push(number);
+            videos[number].push(owner);
+        }
+    }
+    let distinct = text.f_index_select(0, &Tensor::f_from_slice(&first_rows)?)?;
+    let of_distinct = ranks(&distinct, video, |number| &videos[number], ties.cost(), true)?;
+    let of_rows = captions.iter().map(|caption| of_distinct[numbers[caption]]);
+    Ok(Scores {
+        text_to_video: Metrics::of(of_rows.collect()),
+        video_to_text: Metrics::of(ranks(video, &distinct, |it| &of_videos[it], 0.5, true)?),
+    })
+}
+
+/// Returns the video of each row of `text`.
+fn owners(text: &Tensor, video: &Tensor, caption_counts: &[usize]) -> Result<Vec<usize>> {
     let (captions, videos) = (text.size2()?.0 as usize, video.size2()?.0 as usize);
     let counted =
         caption_counts.len() == videos && caption_counts.iter().sum::<usize>() == captions;
     if videos == 0 || !counted || caption_counts.contains(&0) {
         return Err(Error::Invalid("retrieval needs videos that each have a caption".to_owned()));
     }
-    let (mut videos_of_captions, mut captions_of_videos) = (Vec::new(), Vec::new());
-    for (video, &count) in caption_counts.iter().enumerate() {
-        let first = videos_of_captions.len();
-        captions_of_videos.push(first..first + count);
-        videos_of_captions.resize(first + count, video..video + 1);
-    }
-    let tie_cost = if ties == Ties::Published { 0.0 } else { 0.5 };
-    Ok(Scores {
-        text_to_video: Metrics::of(ranks(text, video, &videos_of_captions, tie_cost)?),
-        video_to_text: Metrics::of(ranks(video, text, &captions_of_videos, 0.5)?),
-    })
+    Ok((0..).zip(caption_counts).flat_map(|(video, &count)| vec![video; count]).collect())
 }
 
 /// Returns the original trainer's validation loss: the mean, over batches of `batch_size` pairs of unit
@@ -114,28 +161,32 @@ pub fn validation_loss(
 }
 
 /// Returns, per query, the rank of the best of its right answers. A score that is NaN comes last.
-fn ranks(
+/// With `only_wrong_tie`, a right answer that scores as much as the best is no tie.
+fn ranks<'a>(
     queries: &Tensor,
     answers: &Tensor,
-    right: &[Range<usize>],
+    right: impl Fn(usize) -> &'a [usize],
     tie_cost: f64,
+    only_wrong_tie: bool,
 ) -> Result<Vec<f64>> {
     let columns = answers.size()[0] as usize;
-    let mut ranks = Vec::with_capacity(right.len());
+    let mut ranks = Vec::new();
     let mut scores = Vec::<f32>::new();
     for block in queries.f_split((BLOCK_SCORES / columns).max(1) as i64, 0)? {
         let products = block.f_mm(&answers.tr())?;
         scores.resize(products.numel(), 0.0);
         products.f_copy_data(&mut scores, products.numel())?;
         for row in scores.chunks(columns) {
-            let best = row[right[ranks.len()].clone()].iter().copied().fold(f32::NAN, f32::max);
+            let of_right = right(ranks.len()).iter().map(|&answer| row[answer]);
+            let best = of_right.clone().fold(f32::NAN, f32::max);
+            let own = if only_wrong_tie { of_right.filter(|&it| it == best).count() } else { 1 };
             // Counts as wide as the scores let the compiler vectorise this.
             let (above, level) = row.iter().fold((0_u32, 0_u32), |(above, level), &score| {
                 (above + u32::from(score > best), level + u32::from(score == best))
             });
             ranks.push(match level {
                 0 => columns as f64,
-                level => f64::from(above) + tie_cost * f64::from(level - 1),
+                level => f64::from(above) + tie_cost * f64::from(level - own as u32),
             });
         }
     }
@@ -177,10 +228,28 @@ mod tests {
         let queries: Vec<_> = places().map(|at| [2.0 * (at + miss(at)) as f32, -1.0]).collect();
         let answers: Vec<_> = places().map(|at| [at as f32, (at * at) as f32]).collect();
         let [queries, answers] = [queries, answers].map(|rows| Tensor::from_slice2(&rows));
-        let right: Vec<_> = (0..PAIRS).map(|pair| pair..pair + 1).collect();
+        let right = Vec::from_iter((0..PAIRS).map(|pair| [pair]));
         // A miss by m has 2m - 1 nearer answers, and one as near.
         let expected = places().map(|at| (2.0 * f64::from(miss(at).abs()) - 0.5).max(0.0));
-        assert_eq!(ranks(&queries, &answers, &right, 0.5).unwrap(), Vec::from_iter(expected));
+        let ranks = ranks(&queries, &answers, |query| &right[query], 0.5, false).unwrap();
+        assert_eq!(ranks, Vec::from_iter(expected));
+    }
+
+    #[test]
+    fn with_matches_class_labels_score_as_a_classifier_does() {
+        let labels = [0_i64, 1, 2, 0, 1, 2, 0, 1];
+        let text = Tensor::from_slice(&labels).one_hot(3).to_kind(tch::Kind::Float);
+        let r1 = |video: &Tensor| {
+            let scores =
+                score_with_matches(&text, video, &[1; 8], &labels, Ties::Averaged).unwrap();
+            [scores.text_to_video.0[0], scores.video_to_text.0[0], scores.video_to_text.0[5]]
+        };
+        assert_eq!(r1(&text), [100.0, 100.0, 1.0]);
+        assert_eq!(score(&text, &text, &[1; 8], Ties::Averaged).unwrap().text_to_video.0[0], 0.0);
+        // One video of the first class looks more like the third than that one's own two do.
+        let video = text.copy();
+        video.get(0).copy_(&Tensor::from_slice(&[0.5_f32, 0.0, 2.0]));
+        assert_eq!(r1(&video), [75.0, 87.5, 1.125]);
     }
 
     #[test]

@@ -101,6 +101,25 @@ pub enum Queries {
     /// Only each sequence's first token has a query, which suits a last block whose other rows nothing
     /// reads.
     First,
+    /// Only each sequence's last token has a query.
+    Last,
+}
+
+/// Says how sequences lie among the rows of a tensor of tokens.
+pub(crate) trait Sequences {
+    /// Returns the rows that have a query.
+    fn select(&self, tokens: &Tensor, queries: Queries) -> Tensor;
+
+    /// Computes attention within each sequence, with dropout on its probabilities. Keys and values have
+    /// a row for each token. The queries and the result have the rows that [`Self::select`] gives.
+    fn attend(
+        &self,
+        context: &mut Context,
+        projections: Projections<&Tensor>,
+        queries: Queries,
+        heads: i64,
+        dropout: f64,
+    ) -> Tensor;
 }
 
 pub(crate) struct Grid<'a> {
@@ -108,25 +127,21 @@ pub(crate) struct Grid<'a> {
     /// This `[sequences, 1, 1, longest]` says which cells have a token, to mask keys with.
     visible: &'a Tensor,
     cell_of_token: &'a Tensor,
+    /// With this, a query sees no later token.
+    pub is_causal: bool,
 }
 
-impl<'a> Grid<'a> {
-    /// Makes the grid from the tensors of [`GRID_FIELDS`].
-    pub fn new(fields: &'a [Tensor]) -> Self {
-        Self { token_of_cell: &fields[0], visible: &fields[1], cell_of_token: &fields[2] }
-    }
-
-    /// Returns the rows of `[tokens, width]` that have a query.
-    pub fn select(&self, packed: &Tensor, queries: Queries) -> Tensor {
+impl Sequences for Grid<'_> {
+    fn select(&self, packed: &Tensor, queries: Queries) -> Tensor {
         match queries {
             Queries::All => packed.shallow_clone(),
             Queries::First => rows_at(packed, &self.token_of_cell.select(1, 0)),
+            // An empty cell names an earlier token.
+            Queries::Last => rows_at(packed, &self.token_of_cell.amax(1, false)),
         }
     }
 
-    /// Computes attention within each sequence, with dropout on its probabilities. Keys and values have
-    /// a row for each token. The queries and the result have the rows that [`Self::select`] gives.
-    pub fn attend(
+    fn attend(
         &self,
         context: &mut Context,
         projections: Projections<&Tensor>,
@@ -145,16 +160,34 @@ impl<'a> Grid<'a> {
             Dropout::Factors(context.dropout(&ones, dropout))
         };
         let factors = if let Dropout::Factors(factors) = &dropout { Some(factors) } else { None };
-        grouped_attention(projections, heads, factors, || self.groups(queries)).unwrap_or_else(
-            || {
-                let [seen, hidden] = [0.0, f64::NEG_INFINITY].map(|score| {
-                    let name = format!("{score} of {kind:?}");
-                    context.constant(&name, |device| Tensor::scalar_tensor(score, (kind, device)))
-                });
-                let mask = seen.where_self(self.visible, &hidden);
-                self.attend_on_grid(projections, queries, heads, &mask, &dropout)
-            },
-        )
+        // A causal group has one query, so the grid's factors do not fit it.
+        let by_kernel = (!self.is_causal || factors.is_none())
+            .then(|| grouped_attention(projections, heads, factors, || self.groups(queries)));
+        by_kernel.flatten().unwrap_or_else(|| {
+            let [seen, hidden] = [0.0, f64::NEG_INFINITY].map(|score| {
+                let name = format!("{score} of {kind:?}");
+                context.constant(&name, |device| Tensor::scalar_tensor(score, (kind, device)))
+            });
+            let mask = seen.where_self(&self.seen_by(queries), &hidden);
+            self.attend_on_grid(projections, queries, heads, &mask, &dropout)
+        })
+    }
+}
+
+impl<'a> Grid<'a> {
+    /// Makes the grid from the tensors of [`GRID_FIELDS`].
+    pub fn new(fields: &'a [Tensor]) -> Self {
+        let (token_of_cell, visible, cell_of_token) = (&fields[0], &fields[1], &fields[2]);
+        Self { token_of_cell, visible, cell_of_token, is_causal: false }
+    }
+
+    /// Tells which cells each query sees, as `[sequences, 1, queries or 1, longest]`.
+    fn seen_by(&self, queries: Queries) -> Tensor {
+        let [.., count, _] = self.probabilities(queries, 1);
+        match self.is_causal && queries != Queries::Last {
+            true => self.visible.expand([-1, -1, count, -1], false).tril(0),
+            false => self.visible.shallow_clone(),
+        }
     }
 
     /// Returns the shape of attention's probabilities on the grid.
@@ -168,14 +201,20 @@ impl<'a> Grid<'a> {
             Vec::<i64>::try_from(self.token_of_cell.select(1, 0)).expect("they are indices");
         let lengths = self.visible.sum_dim_intlist([1, 2, 3].as_slice(), false, Kind::Int64);
         let lengths = Vec::<i64>::try_from(lengths).expect("they are counts");
-        let group = |(sequence, (&start, length)): (usize, (&i64, i64))| {
-            let keys = Rows::run(start as usize, length as usize);
-            AttentionGroup {
-                queries: if queries == Queries::All { keys } else { Rows::run(sequence, 1) },
-                keys,
+        let mut groups = Vec::new();
+        for (sequence, (start, length)) in starts.into_iter().zip(lengths).enumerate() {
+            let (start, length) = (start as usize, length as usize);
+            let group = |queries, keys| AttentionGroup { queries, keys: Rows::run(start, keys) };
+            match (queries, self.is_causal) {
+                (Queries::All, false) => groups.push(group(Rows::run(start, length), length)),
+                (Queries::All, true) => {
+                    groups.extend((0..length).map(|at| group(Rows::run(start + at, 1), at + 1)));
+                }
+                (Queries::First, true) => groups.push(group(Rows::run(sequence, 1), 1)),
+                _ => groups.push(group(Rows::run(sequence, 1), length)),
             }
-        };
-        starts.iter().zip(lengths).enumerate().map(group).collect()
+        }
+        groups
     }
 
     fn attend_on_grid(
@@ -236,15 +275,17 @@ mod tests {
     fn the_kernel_gives_the_values_and_gradients_of_the_grid() {
         let batch = pack(Batch::new(3), &[vec![7; 3], vec![7; 11], vec![7]]);
         let fields = GRID_FIELDS.map(|name| batch.field(name).unwrap().shallow_clone());
-        let (grid, heads) = (Grid::new(&fields), 2);
+        let heads = 2;
         let wave = |shape: &[i64]| {
             (Tensor::arange(shape.iter().product::<i64>(), tch::kind::FLOAT_CPU) * 1.7)
                 .sin()
                 .view(shape)
         };
-        for queries in [Queries::All, Queries::First] {
+        let all = [Queries::All, Queries::First, Queries::Last].into_iter();
+        for (queries, is_causal) in all.flat_map(|queries| [(queries, false), (queries, true)]) {
+            let grid = Grid { is_causal, ..Grid::new(&fields) };
             let dropped = wave(&grid.probabilities(queries, heads)).relu();
-            for factors in [None, Some(&dropped)] {
+            for factors in [None, Some(&dropped).filter(|_| !is_causal)] {
                 let [by_kernel, on_grid] = [true, false].map(|use_kernel| {
                     let qkv = wave(&[3, 15, 16]).set_requires_grad(true);
                     let parts = [&grid.select(&qkv.get(0), queries), &qkv.get(1), &qkv.get(2)];
@@ -256,7 +297,7 @@ mod tests {
                             .unwrap()
                         }
                         false => {
-                            let mask = grid.visible.to_kind(Kind::Float).log();
+                            let mask = grid.seen_by(queries).to_kind(Kind::Float).log();
                             let dropout = factors.map_or(Dropout::Share(0.0), |factors| {
                                 Dropout::Factors(factors.shallow_clone())
                             });

@@ -49,6 +49,11 @@ impl Unread {
         self.0.extend(other.0);
     }
 
+    /// Keeps only the weights with these names.
+    pub fn retain(&mut self, is_kept: impl Fn(&str) -> bool) {
+        self.0.retain(|name, _| is_kept(name));
+    }
+
     /// Has a weight changed when it is read, if there is one of that name.
     pub(crate) fn change(
         &mut self,

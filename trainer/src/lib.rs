@@ -27,6 +27,8 @@ pub mod fingerprints;
 pub mod forward;
 mod job;
 #[doc(hidden)]
+pub mod model_folder;
+#[doc(hidden)]
 pub mod outputs;
 mod plan;
 mod report;

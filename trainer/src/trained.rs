@@ -12,11 +12,12 @@ use tracing::{info, warn};
 use crate::config::{Override, StorageConfig};
 use crate::error::OrBadInput;
 use crate::job::{Job, JobLoader};
+use crate::model_folder::{self, Description};
 use crate::run_folder::{self, Pick};
 use crate::setup::{Purpose, Setup};
 use crate::task::{Task, TaskSpec, Workload};
 use crate::text::printable;
-use crate::{files, fingerprints};
+use crate::{bad_input, files, fingerprints};
 
 /// These keys of `pipeline` were chosen for training's devices.
 const PLACEMENT_KEYS: [&str; 6] = [
@@ -30,7 +31,7 @@ const PLACEMENT_KEYS: [&str; 6] = [
 
 /// Says where a command finds its trained model.
 pub struct ModelSource {
-    /// This is a config, or a run's folder.
+    /// This is a config, a run's folder, or an exported one.
     pub config: PathBuf,
     pub checkpoint: Option<PathBuf>,
 }
@@ -61,6 +62,7 @@ impl Trained {
         let if_saved = |run: PathBuf| anyhow::Ok(run_folder::newest(&run)?.map(|_| run));
         let given = match &source.checkpoint {
             Some(checkpoint) => Some(checkpoint.clone()),
+            None if file.ends_with(model_folder::DESCRIPTION) => file.parent().map(Path::to_owned),
             None => run_folder::of_config(&file).map_or(Ok(None), if_saved)?,
         };
         let weights = match given {
@@ -79,10 +81,8 @@ impl Trained {
             }
         };
         let mut with_files = document.clone();
-        if let Some(run) =
-            weights.as_ref().map_or(Ok(None), |it| run_folder::of_weights(it.path()))?
-        {
-            take_files_of(loader, &run, &mut with_files)?;
+        if let Some(home) = weights.as_ref().map_or(Ok(None), home_of)? {
+            take_files_of(loader, &home, &mut with_files)?;
         }
         let mut trained = Self { job: load(with_files)?, weights };
         // The ranks compare this, and each may have its copy of those files in another place.
@@ -96,7 +96,7 @@ impl Trained {
     }
 
     /// Loads a model for files that no dataset lists, with the layers balanced over the devices. The
-    /// config is the one given, else that of the checkpoint's run, else what `describe` makes
+    /// config is the one given, else that of the checkpoint's run or export, else what `describe` makes
     /// of the weights.
     pub fn for_files(
         loader: &JobLoader,
@@ -108,19 +108,14 @@ impl Trained {
         StorageConfig::apply_early(&Value::Null, checkpoint, &loader.overrides)?;
         let given = config.map(|config| read_config(loader, config)).transpose()?;
         let weights = open_weights(checkpoint)?;
-        let run = run_folder::of_weights(weights.path())?;
-        let (file, mut document, faults) = match (given, &run) {
-            (Some(given), _) => given,
-            (None, Some(run)) => read_config(loader, run)?,
+        let (file, mut document, faults) = match (given, own_config(loader, &weights)?) {
+            (Some(config), _) | (None, Some(config)) => config,
             (None, None) => (weights.path().to_owned(), describe(&weights)?, Vec::new()),
         };
         adapt(&mut document);
-        for key in PLACEMENT_KEYS {
-            let forget = Override::new(&format!("pipeline.{key}"), Value::Null);
-            forget.apply(&mut document).or_bad_input()?;
-        }
-        if let Some(run) = run {
-            take_files_of(loader, &run, &mut document)?;
+        forget_placement(&mut document)?;
+        if let Some(home) = home_of(&weights)? {
+            take_files_of(loader, &home, &mut document)?;
         }
         Ok((loader.checked(document, faults, &file)?, weights))
     }
@@ -176,10 +171,42 @@ pub fn open_weights(checkpoint: &Path) -> Result<TensorFile> {
     Ok(file)
 }
 
-/// Reads the config at `path`, which may be a run's folder. It returns the file, its contents, and
-/// the faults found so far. Buckets are then reached as the config says.
-fn read_config(loader: &JobLoader, path: &Path) -> Result<(PathBuf, Value, Vec<String>)> {
+/// Returns the run or the model's folder that holds these weights.
+pub fn home_of(weights: &TensorFile) -> Result<Option<PathBuf>> {
+    Ok(run_folder::of_weights(weights.path())?.or_else(|| model_folder::of_weights(weights.path())))
+}
+
+/// This is a config's file, its contents, and the faults found so far.
+type ReadConfig = (PathBuf, Value, Vec<String>);
+
+/// Reads the config of the run or the export that holds these weights.
+pub fn own_config(loader: &JobLoader, weights: &TensorFile) -> Result<Option<ReadConfig>> {
+    let is_export = |folder: &PathBuf| folder.join(model_folder::DESCRIPTION).is_file();
+    let export = model_folder::of_weights(weights.path()).filter(is_export);
+    let home = run_folder::of_weights(weights.path())?.or(export);
+    home.map(|home| read_config(loader, &home)).transpose()
+}
+
+pub fn forget_placement(document: &mut Value) -> Result<()> {
+    let forget = |key| Override::new(&format!("pipeline.{key}"), Value::Null).apply(document);
+    PLACEMENT_KEYS.into_iter().try_for_each(forget).or_bad_input()
+}
+
+/// Reads the config at `path`, which may be a run's folder or an export. Buckets are then reached as the
+/// config says.
+fn read_config(loader: &JobLoader, path: &Path) -> Result<ReadConfig> {
     StorageConfig::apply_early(&Value::Null, path, &loader.overrides)?;
+    let fetched = model_folder::is_on_the_hub(path).then(|| open_weights(path)).transpose()?;
+    let folder = fetched.as_ref().and_then(|weights| weights.path().parent()).unwrap_or(path);
+    if let Some(Description { config, .. }) = Description::of(folder)? {
+        return Ok((folder.join(model_folder::DESCRIPTION), config, Vec::new()));
+    }
+    if fetched.is_some() {
+        let path = path.display();
+        return Err(bad_input!(
+            "{path} has no config of Baton's. Give yours, and --checkpoint {path}"
+        ));
+    }
     let file =
         if files::is_folder(path)? { path.join(run_folder::CONFIG) } else { path.to_owned() };
     let (document, faults) = loader.read(&file)?;

@@ -1,19 +1,12 @@
 //! `baton embed` hands a trained model to the code of its own kind.
 
-use std::path::Path;
-
 use anyhow::Result;
-use baton_recipes::{MODELS, model_of};
+use baton_recipes::{EmbedRequest, MODELS, model_of};
 use baton_trainer::trained::{ModelSource, Trained};
 use baton_trainer::{JobLoader, Outcome};
 use serde_json::Value;
 
-pub fn run(
-    loader: &JobLoader,
-    source: &ModelSource,
-    videos: Option<&Path>,
-    out: &Path,
-) -> Result<Outcome> {
+pub fn run(loader: &JobLoader, source: &ModelSource, request: &EmbedRequest) -> Result<Outcome> {
     let embed_of = |document: &Value| model_of(document)?.embed.as_ref();
     let adapt =
         |document: &mut Value| embed_of(document).iter().for_each(|embed| (embed.adapt)(document));
@@ -23,5 +16,5 @@ pub fn run(
             MODELS.iter().filter(|model| model.embed.is_some()).map(|model| model.recipe.name);
         return Err(trained.job.is_not_for(&Vec::from_iter(able).join(" and ")));
     };
-    (embed.run)(&trained, videos, out)
+    (embed.run)(&trained, request)
 }

@@ -17,20 +17,25 @@ pub fn run(run: &Path, best: bool, out: &Path) -> Result<Outcome> {
     let weights = run_folder::weights(run, if best { Pick::Best } else { Pick::Newest })?;
     let names = names(&weights).or_bad_input()?;
     check_output(out, weights.path(), &names)?;
-    let mut unreadable = None;
-    let written = files::replace(out, |draft| {
-        let copied = weights.copy_to(draft, &names);
-        let is_of_source =
-            |error: &Error| matches!(error, Error::File { path, .. } if path != draft);
-        unreadable = copied.clone().err().filter(is_of_source);
-        Ok(copied?)
-    });
-    unreadable.map_or(written, |error| Err(error.into())).or_bad_input()?;
+    write(&weights, &names, out)?;
     let (source, out, tensors) = (weights.path().display(), out.display(), names.len());
     Ok(Outcome {
         json: json!({"checkpoint": source.to_string(), "out": out.to_string(), "tensors": tensors}),
         text: format!("Wrote the {tensors} tensors of {source} to {out}"),
     })
+}
+
+/// Copies the tensors that `names` lists to `out`.
+pub fn write(weights: &TensorFile, names: &BTreeMap<String, String>, out: &Path) -> Result<()> {
+    let mut unreadable = None;
+    let written = files::replace(out, |draft| {
+        let copied = weights.copy_to(draft, names);
+        let is_of_source =
+            |error: &Error| matches!(error, Error::File { path, .. } if path != draft);
+        unreadable = copied.clone().err().filter(is_of_source);
+        Ok(copied?)
+    });
+    unreadable.map_or(written, |error| Err(error.into())).or_bad_input()
 }
 
 /// Fails unless `out` is vacant or an earlier export, and is not the `source` itself.
@@ -50,7 +55,7 @@ fn check_output(out: &Path, source: &Path, names: &BTreeMap<String, String>) -> 
 }
 
 /// Maps each name in the export to the stored one.
-fn names(weights: &TensorFile) -> baton_runtime::Result<BTreeMap<String, String>> {
+pub fn names(weights: &TensorFile) -> baton_runtime::Result<BTreeMap<String, String>> {
     let unchanged = || Ok(weights.shapes().into_keys().map(|name| (name.clone(), name)).collect());
     MODELS.iter().find_map(|model| (model.export_names)(weights)).unwrap_or_else(unchanged)
 }

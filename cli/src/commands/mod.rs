@@ -6,3 +6,4 @@ pub mod doctor;
 pub mod embed;
 pub mod eval;
 pub mod export;
+pub mod export_folder;

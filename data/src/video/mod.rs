@@ -168,6 +168,14 @@ pub(crate) fn verify(file: &Blob, segment: Option<Segment>) -> Result<()> {
     }
 }
 
+/// Returns the length of a video, or `None` for a file that has no segments.
+pub(crate) fn seconds(file: &Blob) -> Result<Option<f64>> {
+    initialise();
+    let (source, stop) = (Source::open(file)?, AtomicBool::new(false));
+    let file = (source.form == Form::Stream).then(|| VideoFile::of(source, &stop)).transpose()?;
+    file.filter(|it| !it.coding.is_image).map(|it| Timeline::of(it)?.seconds()).transpose()
+}
+
 /// Returns the container's `description` tag.
 pub(crate) fn description(file: &Blob) -> Result<Option<String>> {
     of_header(file, |file| file.tag("description"))

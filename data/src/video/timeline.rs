@@ -102,6 +102,12 @@ impl<'a> Timeline<'a> {
             .collect())
     }
 
+    /// Returns the time from the first frame to the end of the last.
+    pub fn seconds(mut self) -> Result<f64> {
+        let (_, frames) = self.span(Segment { start: <_>::default(), end: None })?;
+        Ok(frames as f64 * self.period / self.second)
+    }
+
     /// Returns the number of a segment's first frame, and how many it has, which is at least 1.
     fn span(&mut self, segment: Segment) -> Result<(f64, usize)> {
         let rate = self.second / self.period;

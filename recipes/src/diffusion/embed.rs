@@ -20,11 +20,18 @@ use super::network::{Network, frame_size, random_tensor, values};
 use super::{NAME, refuse_unless_new, unwritten};
 use crate::diffusion::data;
 use crate::diffusion::data::{Clip, Latents, Videos};
+use crate::model::EmbedRequest;
 
 /// A latent file's name has up to this many letters of its video's name.
 const NAME_LETTERS: usize = 48;
 
-pub fn run(trained: &Trained, videos: Option<&Path>, out: &Path) -> Result<Outcome> {
+pub fn run(trained: &Trained, request: &EmbedRequest) -> Result<Outcome> {
+    let &EmbedRequest { videos, all_captions, out } = request;
+    if all_captions {
+        return Err(bad_input!(
+            "--all-captions is for a retrieval model. Latents have their captions already"
+        ));
+    }
     let (job, ranks) = (&trained.job, &trained.job.session.ranks);
     let diffusion = job.model::<DiffusionConfig>(NAME)?;
     let Network::AutoEncoder(sizes) = diffusion.network else {

@@ -8,10 +8,12 @@ use baton_runtime::Model;
 use baton_stages::frozen_in_time;
 use baton_torch_ext::random;
 use baton_trainer::setup::scatter;
-use baton_trainer::{Example, Job, Workload, bad_input};
+use baton_trainer::{Example, Job, Phase, Workload, bad_input};
 use tch::{Kind, Tensor};
 
-use super::config::{FREEZE, FrozenInTimeConfig, LoaderConfig, TEXT_MODEL};
+use super::config::image_text::Padding;
+use super::config::{FrozenInTimeConfig, LoaderConfig};
+use super::parts;
 use crate::model::Tokens;
 
 pub struct Architecture<'a> {
@@ -26,44 +28,72 @@ impl<'a> Architecture<'a> {
     pub fn open(job: &'a Job) -> Result<Self> {
         let settings = FrozenInTimeConfig::of(job)?;
         let text_config = model_file(&settings.text.model, "config.json")
-            .map_err(|error| job.fault(TEXT_MODEL, error))?;
+            .map_err(|error| job.fault(settings.text_model_key(), error))?;
         let mut sizes = settings.model.clone();
-        settings.text.size(&mut sizes.text, &text_config)?;
+        if !settings.is_image_text {
+            settings.text.size(&mut sizes, &text_config)?;
+        }
         Ok(Self { job, settings, sizes, text_config })
     }
 
+    fn fault(&self, what: impl std::fmt::Display) -> anyhow::Error {
+        self.job.fault(self.settings.text_model_key(), what)
+    }
+
     pub fn model(&self) -> Result<Model> {
-        let mut model = frozen_in_time::model(&self.sizes)
-            .map_err(|error| self.job.fault(TEXT_MODEL, error))?;
-        for group in &self.settings.freeze {
-            model.freeze(group).map_err(|error| self.job.fault(FREEZE, error))?;
-        }
-        Ok(model)
+        let mut model = frozen_in_time::model(&self.sizes).map_err(|error| self.fault(error))?;
+        parts::freeze(self.job, &mut model).map(|()| model)
     }
 
     pub fn tower(&self, tower: frozen_in_time::Tower) -> Result<Model> {
-        frozen_in_time::tower(&self.sizes, tower).map_err(|error| self.job.fault(TEXT_MODEL, error))
+        frozen_in_time::tower(&self.sizes, tower).map_err(|error| self.fault(error))
     }
 
     pub fn tokenizer_file(&self) -> Result<TokenizerFile> {
-        TokenizerFile::of_model(&self.settings.text.model)
-            .map_err(|error| self.job.fault(TEXT_MODEL, error))
+        let source = &self.settings.text.model;
+        if !self.settings.is_image_text {
+            return TokenizerFile::of_model(source).map_err(|error| self.fault(error));
+        }
+        let fix = "Copy it there from the model on the hub that this one was made from";
+        let file = model_file(source, "tokenizer.json")
+            .map_err(|error| self.fault(format!("{error}. {fix}")))?;
+        TokenizerFile::read(&file).map_err(|error| self.fault(error))
+    }
+
+    /// Returns the tokenizer, with the id that it pads captions with, if it does.
+    pub fn tokenizer_and_padding(&self) -> Result<(Tokenizer, Option<u32>)> {
+        let text = &self.sizes.text;
+        let tokenizer = Tokenizer::new(&self.tokenizer_file()?, text.max_tokens as usize)?;
+        let pad_id = match &self.settings.padding {
+            None => None,
+            Some(Padding::Id(id)) => Some(*id),
+            Some(Padding::Token(token)) => Some(tokenizer.id_of(token).ok_or_else(|| {
+                self.fault(format!("its tokenizer lacks its `pad_token`, {token:?}"))
+            })?),
+        };
+        let tokens = tokenizer.vocabulary_size().max(pad_id.map_or(0, |id| id as usize + 1));
+        if tokens as i64 > text.vocabulary {
+            let rows = text.vocabulary;
+            return Err(self.fault(format!(
+                "its tokenizer has {tokens} tokens, but its `vocab_size` is {rows}"
+            )));
+        }
+        Ok((pad_id.into_iter().fold(tokenizer, Tokenizer::padded_with), pad_id))
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        let text = &self.sizes.text;
-        let tokenizer = Tokenizer::new(&self.tokenizer_file()?, text.max_tokens as usize)?;
-        let (tokens, rows) = (tokenizer.vocabulary_size(), text.vocabulary);
-        if tokens as i64 > rows {
-            let fault =
-                format!("its tokenizer has {tokens} tokens, but its `vocab_size` is {rows}");
-            return Err(self.job.fault(TEXT_MODEL, fault));
-        }
-        Ok(tokenizer)
+        Ok(self.tokenizer_and_padding()?.0)
+    }
+
+    /// Describes the training of this `model`, in updates of no more than `samples`.
+    pub fn phase(&self, model: &Model, tokens: &Tokens, samples: usize) -> Result<Phase> {
+        let (update, optimizer) =
+            (self.training(tokens, samples)?, parts::optimizer(self.job, model)?);
+        Ok(Phase::new(update, optimizer, self.settings.optimizer.schedule.clone()))
     }
 
     /// Describes one update, of no more than `samples`.
-    pub fn training(&self, tokens: &Tokens, samples: usize) -> Result<Workload> {
+    fn training(&self, tokens: &Tokens, samples: usize) -> Result<Workload> {
         let counts = [self.job.pipeline.micro_batches, samples, 1];
         let loaders = &self.settings.training;
         Ok(self
@@ -97,7 +127,8 @@ impl<'a> Architecture<'a> {
     ) -> Result<Workload> {
         let (longest, vocabulary) =
             (self.sizes.text.max_tokens as usize, self.sizes.text.vocabulary as usize);
-        let tokens = tokens.clone().unwrap_or(longest..=longest);
+        let tokens = tokens.clone().filter(|_| self.settings.padding.is_none());
+        let tokens = tokens.unwrap_or(longest..=longest);
         if *tokens.end() > longest {
             return Err(bad_input!(
                 "--caption-tokens goes up to {}, but `max_length` is {longest}",

@@ -59,6 +59,7 @@ fn run(loader: &JobLoader, mut options: TrainOptions) -> Result<Outcome> {
         checkpoint: folder.clone(),
         config: None,
         out: folder.join("index"),
+        segments: None,
     };
     // The run's config has the changes already.
     let mut unchanged = loader.clone();

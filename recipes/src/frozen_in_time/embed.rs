@@ -19,11 +19,13 @@ use tch::Tensor;
 
 use super::config::FrozenInTimeConfig;
 use super::task::RetrievalTask;
+use crate::model::EmbedRequest;
 
 /// A list of items begins with this. A manifest has the other keys too.
 const LIST_START: &str = r#"{"row":0,"path":"#;
 
-pub fn run(trained: &Trained, videos: Option<&Path>, out: &Path) -> Result<Outcome> {
+pub fn run(trained: &Trained, request: &EmbedRequest) -> Result<Outcome> {
+    let &EmbedRequest { videos, all_captions, out } = request;
     let (job, ranks) = (&trained.job, &trained.job.session.ranks);
     if videos.is_some() {
         return Err(bad_input!(
@@ -32,7 +34,8 @@ pub fn run(trained: &Trained, videos: Option<&Path>, out: &Path) -> Result<Outco
         ));
     }
     job.check_paths(Use::Evaluation)?;
-    let task = RetrievalTask::open(job, Use::Evaluation, 1)?;
+    let task =
+        RetrievalTask::open(job, Use::Evaluation, if all_captions { usize::MAX } else { 1 })?;
     if !ranks.is_leader() {
         let mut pipeline = trained.pipeline(&task)?;
         task.embed(&mut pipeline, |_| Ok(()))?;
@@ -49,11 +52,19 @@ pub fn run(trained: &Trained, videos: Option<&Path>, out: &Path) -> Result<Outco
     let mut lines = BufWriter::new(File::create(list.path()).with_context(unwritable)?);
 
     let mut pipeline = trained.pipeline(&task)?;
-    let shape = [dataset.len() as i64, FrozenInTimeConfig::of(job)?.model.projection_dim];
-    let blank = || Tensor::f_empty(shape, tch::kind::FLOAT_CPU);
-    let (text, video, mut rows) = (blank()?, blank()?, 0);
+    let width = FrozenInTimeConfig::of(job)?.model.projection_dim;
+    let blank = |rows: usize| Tensor::f_empty([rows as i64, width], tch::kind::FLOAT_CPU);
+    let captions = |item: baton_data::Result<Item>| anyhow::Ok(item?.captions.len());
+    let most_texts = if all_captions {
+        dataset.items().map(captions).sum::<Result<_>>()?
+    } else {
+        dataset.len()
+    };
+    let (text, video, mut text_rows, mut rows) = (blank(most_texts)?, blank(dataset.len())?, 0, 0);
     let skipped = task.embed(&mut pipeline, |embedded| {
-        text.f_get(rows)?.f_copy_(&Tensor::f_from_slice(&embedded.texts)?)?;
+        let own_rows = text_rows..text_rows + embedded.captions.len() as i64;
+        let place = text.f_slice(0, own_rows.start, own_rows.end, 1)?;
+        place.f_view([-1])?.f_copy_(&Tensor::f_from_slice(&embedded.texts)?)?;
         video.f_get(rows)?.f_copy_(&Tensor::f_from_slice(&embedded.video)?)?;
         let Item { location, captions } = dataset.item(embedded.item)?;
         let path = location.as_ref().map(|it| it.path().to_string_lossy().into_owned());
@@ -61,14 +72,19 @@ pub fn run(trained: &Trained, videos: Option<&Path>, out: &Path) -> Result<Outco
         if let Some(segment) = location.and_then(|location| location.segment) {
             [line["start"], line["end"]] = segment.seconds().map(Into::into);
         }
-        rows += 1;
+        if all_captions {
+            (line["captions"], line["text_rows"]) =
+                (json!(captions), json!(Vec::from_iter(own_rows.clone())));
+        }
+        (rows, text_rows) = (rows + 1, own_rows.end);
         writeln!(lines, "{line}").with_context(unwritable)
     })?;
     let replayed_passes = replayed_passes(ranks, &pipeline)?;
     drop(pipeline);
 
-    let filled = |(name, tensor): (&str, Tensor)| (name.to_owned(), tensor.narrow(0, 0, rows));
-    let embeddings = BTreeMap::from([("text", text), ("video", video)].map(filled));
+    let filled = |(name, all, rows): (&str, Tensor, i64)| (name.to_owned(), all.narrow(0, 0, rows));
+    let embeddings =
+        BTreeMap::from([("text", text, text_rows), ("video", video, rows)].map(filled));
     TensorFile::write(tensors.path(), &embeddings)?;
     lines.flush().with_context(unwritable)?;
     list.finish().with_context(unwritable).or_bad_input()?;

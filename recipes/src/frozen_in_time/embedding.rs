@@ -21,6 +21,8 @@ pub struct Embedded {
     pub video: Vec<f32>,
     /// The captions' embeddings follow each other here.
     pub texts: Vec<f32>,
+    /// These are those captions' tokens.
+    pub captions: Vec<Vec<u32>>,
 }
 
 /// Hands every readable item to `take`, once and in order, with up to `most_captions` of its
@@ -49,9 +51,12 @@ pub fn embed(
             let (videos, texts) = (values(output, "video")?, values(output, "text")?);
             let width = videos.len() / rows.len();
             let mut texts = texts.chunks(width);
-            for (row, video) in rows.iter().zip(videos.chunks(width)) {
+            for (row, video) in rows.into_iter().zip(videos.chunks(width)) {
                 embedded.item = row.item;
-                embedded.texts.extend(texts.by_ref().take(row.captions).flat_map(unit_length));
+                embedded
+                    .texts
+                    .extend(texts.by_ref().take(row.captions.len()).flat_map(unit_length));
+                embedded.captions.extend(row.captions);
                 embedded.video.resize(width, 0.0);
                 embedded.video.iter_mut().zip(video).for_each(|(sum, value)| *sum += value);
                 if row.is_last_window {
@@ -80,7 +85,7 @@ pub fn values(output: &Batch, name: &str) -> Result<Vec<f32>> {
 
 struct Row {
     item: usize,
-    captions: usize,
+    captions: Vec<Vec<u32>>,
     is_last_window: bool,
 }
 
@@ -126,7 +131,7 @@ impl Calls<'_> {
             let is_last_window = window + 1 == clip.windows;
             clips.push(pixels.chunks(values).nth(window).unwrap_or_default())?;
             clip.captions.truncate(self.most_captions);
-            rows.push(Row { item: clip.item, captions: clip.captions.len(), is_last_window });
+            rows.push(Row { item: clip.item, captions: clip.captions.clone(), is_last_window });
             captions.append(&mut clip.captions);
             self.begun = (!is_last_window).then_some((clip, pixels, window + 1));
         }

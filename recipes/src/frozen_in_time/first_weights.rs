@@ -3,13 +3,13 @@
 use anyhow::Result;
 use baton_data::model_weights;
 use baton_runtime::{Model, TensorFile};
-use baton_stages::frozen_in_time::weights;
+use baton_stages::frozen_in_time::{Tower, weights};
 use baton_stages::weights::Unread;
 use baton_trainer::run_folder::Pick;
 use baton_trainer::{Job, run_folder};
 use tracing::info;
 
-use super::config::{FrozenInTimeConfig, LOAD_CHECKPOINT};
+use super::config::{FrozenInTimeConfig, IMAGE_TEXT_MODEL, LOAD_CHECKPOINT};
 
 type Finder = fn(&Model, &TensorFile) -> baton_runtime::Result<Unread>;
 
@@ -24,6 +24,9 @@ pub fn find(job: &Job, model: &Model) -> Result<Unread> {
             Ok(weights::find_checkpoint(model, &file, settings.inflation)?)
         };
         return find().map_err(|error| job.fault(LOAD_CHECKPOINT, error));
+    }
+    if settings.is_image_text {
+        return of_both_towers(settings, model).map_err(|error| job.fault(IMAGE_TEXT_MODEL, error));
     }
     let text_model = settings.text.pretrained.then_some(&settings.text.model);
     let towers: [(_, _, Finder); 2] = [
@@ -43,4 +46,22 @@ pub fn find(job: &Job, model: &Model) -> Result<Unread> {
         weights.extend(find().map_err(fault)?);
     }
     Ok(weights)
+}
+
+/// The model's temperature comes with its towers only if both are pretrained.
+fn of_both_towers(settings: &FrozenInTimeConfig, model: &Model) -> Result<Unread> {
+    let (source, text, video) =
+        (&settings.text.model, settings.text.pretrained, settings.vit.is_some());
+    if !text && !video {
+        return Ok(Unread::default());
+    }
+    info!("Loading the pretrained {source}");
+    let file = TensorFile::open(&model_weights(source)?)?;
+    let mut found = weights::find_checkpoint(model, &file, settings.inflation)?;
+    found.retain(|name| match weights::tower_of(name) {
+        Some(Tower::Text) => text,
+        Some(Tower::Video) => video,
+        None => text && video,
+    });
+    Ok(found)
 }

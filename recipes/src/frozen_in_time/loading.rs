@@ -15,6 +15,8 @@ use super::feed::Feed;
 
 /// At most this many samples wait, decoded, for the next micro-batches to be put together.
 const MOST_SAMPLES_AHEAD: usize = 512;
+/// A sample with windows may fill many micro-batches by itself. All ranks must agree on this number.
+const MOST_WINDOWED_AHEAD: usize = 16;
 
 const CAPTIONS_TO_AVERAGE: usize = 256;
 
@@ -109,8 +111,9 @@ impl Batches {
             update_samples: config.update_samples,
             clip_shape: ClipShape::new(config.frames, config.transform.input_res),
             transform: config.transform.clone(),
-            // A sample with windows may fill many micro-batches by itself.
-            most_ahead: config.window_stride.map_or(MOST_SAMPLES_AHEAD, |_| options.workers),
+            most_ahead: config
+                .window_stride
+                .map_or(MOST_SAMPLES_AHEAD, |_| config.workers.min(MOST_WINDOWED_AHEAD)),
             has_windows: config.window_stride.is_some(),
             replaces: config.sampling == Split::Training,
             loader: Loader::new(dataset, tokenizer, options),

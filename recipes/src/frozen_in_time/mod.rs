@@ -15,6 +15,7 @@ mod init;
 mod loading;
 mod matches;
 mod mix;
+mod parts;
 mod prepare;
 mod published_sizes;
 mod search;
@@ -32,10 +33,7 @@ use crate::model::{Embed, Model};
 pub const MODEL: Model = {
     let mut recipe = Recipe::new(config::NAME, &["arch"], config::read, task::open);
     recipe.manual = "docs/published.md";
-    recipe.kept_files = |_, run| {
-        let is_whole = task::KEPT_FILES.iter().all(|name| run.join(name).is_file());
-        Vec::from_iter(is_whole.then(|| (config::TEXT_MODEL.to_owned(), run.join("text"))))
-    };
+    recipe.kept_files = |_, home| Vec::from_iter(trained::kept_files(home));
     Model {
         commands: &[
             demo::COMMAND,
@@ -43,15 +41,17 @@ pub const MODEL: Model = {
             prepare::COMMAND,
             search::index::COMMAND,
             search::COMMAND,
+            search::answer::COMMAND,
         ],
         adapt_for_eval: trained::drop_training_set,
+        adapt_for_export: trained::forget_sets,
         embed: Some(Embed { adapt: trained::drop_training_set, run: embed::run }),
         check: Some(check::run),
         draw_findings: gallery::draw,
         // An index's lone text tower is none, and neither is an optimizer's state.
         is_export: |file| {
             let has = |tower| file.shapes().keys().any(|name| name.starts_with(tower));
-            has("text_model.") && has("video_model.")
+            has("text_model.") && (has("video_model.") || has("vision_model."))
         },
         // Its trainers wrap the names in prefixes.
         export_names: |file| {

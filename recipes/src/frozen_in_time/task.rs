@@ -2,18 +2,16 @@
 
 use anyhow::{Context, Result};
 use baton_data::{Dataset, Skipped, Source};
-use baton_runtime::{Model, Pipeline, TensorFile};
+use baton_runtime::{Model, Pipeline, TensorFile, UpdateReport};
 use baton_stages::frozen_in_time::{self, Negatives};
 use baton_stages::weights::Unread;
 use baton_trainer::error::OrBadInput;
 use baton_trainer::fingerprints::TRAINING_SET;
 use baton_trainer::text::own_command;
-use baton_trainer::{
-    DataSummary, Epoch, Job, Phase, Task, TaskSpec, Updates, Use, Validation, bad_input,
-};
+use baton_trainer::{DataSummary, Epoch, Job, Task, TaskSpec, Updates, Use, Validation, bad_input};
 
 use super::architecture::{Architecture, captions_per_clip};
-use super::config::FrozenInTimeConfig;
+use super::config::{FrozenInTimeConfig, image_text};
 use super::embedding::Embedded;
 use super::loading::Batches;
 use super::mix::Mix;
@@ -92,6 +90,15 @@ impl<'a> RetrievalTask<'a> {
             );
         }
         trains.then(|| warn_of_no_negatives(job)).transpose()?;
+        let is_uncaptioned = |source: &Source| {
+            matches!(source, Source::ImageDirectory(_) | Source::VideoDirectory(_))
+        };
+        for loader in settings.training.iter().filter(|it| trains && is_uncaptioned(&it.source)) {
+            tracing::warn!(
+                "the set of `{}` has no captions, so there is nothing to learn from it",
+                loader.key
+            );
+        }
         let (architecture, mut training, mut inference) =
             (Architecture::open(job)?, Vec::new(), Vec::new());
         if purpose != Use::Plan {
@@ -146,10 +153,10 @@ impl Task for RetrievalTask<'_> {
                 .map(|tokens| tokens..=tokens)
                 .or(job.usual_tokens.clone())
         };
-        let (mix, optimizer) = (self.mix()?, &settings.optimizer);
+        let (mix, model) = (self.mix()?, architecture.model()?);
         let samples = mix.as_ref().map(Mix::samples);
-        let update = architecture.training(&usual(training), samples.unwrap_or(usize::MAX))?;
-        let mut phase = Phase::new(update, optimizer.adamw.clone(), optimizer.schedule.clone());
+        let mut phase =
+            architecture.phase(&model, &usual(training), samples.unwrap_or(usize::MAX))?;
         (phase.epochs, phase.epoch_samples) = (settings.epochs, samples);
         phase.epoch_updates = mix.and_then(|mix| mix.turns());
         let items = inference.iter().map(Batches::len).max().unwrap_or(usize::MAX);
@@ -157,7 +164,7 @@ impl Task for RetrievalTask<'_> {
             Some(most) => Some(most.min(self.most_captions)),
             None => captions_per_clip(settings, job.seed),
         };
-        let mut spec = TaskSpec::new(architecture.model()?, vec![phase]);
+        let mut spec = TaskSpec::new(model, vec![phase]);
         let scoring = architecture.inference(&usual(inference), items, captions.unwrap_or(1))?;
         spec.inference.push(scoring);
         spec.validates = !settings.inference.is_empty();
@@ -194,6 +201,12 @@ impl Task for RetrievalTask<'_> {
         let sizes = std::fs::read(path).with_context(|| path.display().to_string())?;
         let kept = [sizes, architecture.tokenizer_file()?.json];
         data.files = KEPT_FILES.map(String::from).into_iter().zip(kept).collect();
+        if self.settings.is_image_text {
+            let further =
+                image_text::further_files(&self.settings.text.model, architecture.sizes.towers)?;
+            data.files
+                .extend(further.into_iter().map(|(name, bytes)| (format!("text/{name}"), bytes)));
+        }
         Ok(data)
     }
 
@@ -228,6 +241,14 @@ impl Task for RetrievalTask<'_> {
             ),
             false => format!("Train on the shards that `{prepare}` writes{threads}"),
         }
+    }
+
+    fn figures(&self, report: &UpdateReport) -> Vec<(&'static str, f64)> {
+        let learned = |name: &str| report.loss_parameters.get(name).copied();
+        let temperature =
+            learned("logit_scale").map_or(self.settings.model.temperature, |it| (-it).exp());
+        let bias = learned("logit_bias").map(|bias| ("logit_bias", bias));
+        [("temperature", temperature)].into_iter().chain(bias).collect()
     }
 
     fn validate(&self, _: Option<usize>, pipeline: &mut Pipeline) -> Result<Option<Validation>> {

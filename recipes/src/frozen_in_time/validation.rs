@@ -25,18 +25,29 @@ pub fn run(
     for (number, set) in sets.iter().enumerate() {
         let (mut texts, mut videos, mut items) = (Vec::new(), Vec::new(), Vec::new());
         let (mut caption_counts, mut first_captions) = (Vec::new(), Vec::new());
+        let (has_matches, mut captions) = (config.model.same_captions_match, Vec::new());
         validation.skipped.extend(embed(job, pipeline, set, most_captions, |item| {
             items.push(item.item);
             first_captions.push((texts.len() / item.video.len()) as i64);
             caption_counts.push(item.texts.len() / item.video.len());
             texts.extend_from_slice(&item.texts);
             videos.extend_from_slice(&item.video);
+            captions.extend(item.captions.iter().filter(|_| has_matches).cloned());
             Ok(())
         })?);
         validation.items += items.len();
         let width = config.model.projection_dim;
         let [text, video] = [texts, videos].map(|rows| Tensor::from_slice(&rows).view([-1, width]));
-        let scores = retrieval::score(&text, &video, &caption_counts, config.ties)?;
+        let scores = match has_matches {
+            true => retrieval::score_with_matches(
+                &text,
+                &video,
+                &caption_counts,
+                &captions,
+                config.ties,
+            )?,
+            false => retrieval::score(&text, &video, &caption_counts, config.ties)?,
+        };
         let directions = [scores.text_to_video, scores.video_to_text];
         for (group, figures) in METRIC_GROUPS.into_iter().zip(directions) {
             if config.metrics.contains(&group) {
@@ -92,7 +103,10 @@ pub fn fingerprint(job: &Job, sets: &[Batches]) -> Result<Option<String>> {
             settings.ties == retrieval::Ties::Published,
             is_by_loss.then_some(loss),
         ]);
-        set.dataset().fingerprint().with(scoring.to_string())
+        let matches = settings.model.same_captions_match.then_some("same captions match");
+        matches
+            .into_iter()
+            .fold(set.dataset().fingerprint().with(scoring.to_string()), Fingerprint::with)
     });
     let all = each.reduce(|all: Fingerprint, next| all.with(next.to_string()));
     Ok(all.map(|all| all.to_string()))

@@ -6,8 +6,9 @@ use super::link::Payload;
 use super::run::Run;
 use super::worker::Worker;
 use crate::error::NOT_FINITE;
+use crate::model::DeviceTensors;
 use crate::plan::{Action, Collective, Message};
-use crate::update::{TrustRatios, Verdict, Vote, trust_ratios};
+use crate::update::{ScalarValue, TrustRatios, Verdict, Vote, trust_ratios};
 use crate::{Error, LossScaling, Optimizer, Result};
 
 impl Run<'_> {
@@ -70,6 +71,7 @@ impl Run<'_> {
             },
             steps: Vec::new(),
             buffers: if leads { self.worker.store.changed_buffers()? } else { Vec::new() },
+            loss_parameters: self.loss_parameters()?,
         };
         // An aborted transfer lets a GPU go on with whatever its buffer held.
         self.worker.link.poll()?;
@@ -82,10 +84,23 @@ impl Run<'_> {
             return Err(Error::Failed(format!("{place} gave a value that is {NOT_FINITE}")));
         }
         if let Some(optimizer) = optimizer {
-            self.result.update =
-                Some((verdict.loss, verdict.outcome(optimizer, &self.worker.progress)?));
+            let outcome = verdict.outcome(optimizer, &self.worker.progress)?;
+            self.result.update = Some((verdict, outcome));
         }
         Ok(())
+    }
+
+    /// Reads the loss's parameters of one element, as far as this device holds them.
+    fn loss_parameters(&self) -> Result<Vec<ScalarValue>> {
+        let Worker { store, model, .. } = &*self.worker;
+        let loss = self.graph.nodes.last().filter(|_| self.graph.loss.is_some());
+        let parameters = loss.into_iter().flat_map(|node| &model.layers[node.layer.0].parameters);
+        let scalars = parameters.filter(|&&it| store.holds(it) && store.weight(it).numel() == 1);
+        let read = |&parameter| {
+            let value = store.weight(parameter).f_view([-1])?.f_double_value(&[0])?;
+            Ok(ScalarValue { parameter, value })
+        };
+        scalars.map(read).collect()
     }
 
     fn step(&mut self) -> Result<()> {

@@ -124,7 +124,9 @@ impl MessageBus {
     /// Puts an item into a device's inbox. It reaches only the devices of this process.
     pub fn deliver(&self, from: usize, to: usize, item: InboxItem) {
         // A device goes only after a failure has been raised, which `check` reports.
-        let _ = self.inboxes[to].as_ref().map(|inbox| inbox.send((from, item)));
+        if let Some(inbox) = &self.inboxes[to] {
+            let _ = inbox.send((from, item));
+        }
     }
 
     /// Gives a vote to every device, the voter too.

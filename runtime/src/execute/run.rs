@@ -16,7 +16,7 @@ use super::worker::Worker;
 use crate::model::Wiring;
 use crate::panics::catching;
 use crate::plan::{Action, Message, Messages};
-use crate::update::{BufferValue, Outcome};
+use crate::update::{BufferValue, Outcome, Verdict};
 use crate::{Batch, Error, Optimizer, Plan, Result, Span};
 
 /// A job is what the host hands to each device.
@@ -39,7 +39,7 @@ pub struct JobResult {
     /// These are the graph's outputs that this device computed, each as micro-batch, name and value.
     pub outputs: Vec<(usize, String, Tensor)>,
     /// An update gives its loss and its outcome here.
-    pub update: Option<(f64, Outcome)>,
+    pub update: Option<(Verdict, Outcome)>,
     pub spans: Vec<Span>,
     /// This is the peak of temporary memory per logical device, and zero for those of other workers.
     pub peak_bytes: Vec<u64>,

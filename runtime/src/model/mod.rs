@@ -5,7 +5,7 @@ mod graph;
 mod kept;
 mod layer;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub use context::Context;
@@ -101,15 +101,24 @@ impl Model {
         Ok(())
     }
 
-    /// Keeps every parameter that a group uses from training.
+    /// Keeps every parameter that a group uses from training. It also takes some of a group's layers, as
+    /// in `blocks[3]` or `blocks[0-9]`.
     pub fn freeze(&mut self, group: &str) -> Result<()> {
-        let layers = self.group(group)?;
-        for layer in layers {
-            for parameter in &self.layers[layer.0].parameters {
-                self.parameters[parameter.0].frozen = true;
-            }
-        }
+        let names = self.parameters_of(group)?;
+        self.freeze_where(|name| names.contains(name));
         Ok(())
+    }
+
+    /// Keeps the parameters with these names from training.
+    pub fn freeze_where(&mut self, is_frozen: impl Fn(&str) -> bool) {
+        self.parameters.iter_mut().for_each(|spec| spec.frozen |= is_frozen(&spec.name));
+    }
+
+    /// Returns the names of the parameters that these layers use, which are named as for [`Self::freeze`].
+    pub fn parameters_of(&self, layers: &str) -> Result<BTreeSet<String>> {
+        let layers = self.selection(layers)?.into_iter();
+        let used = layers.flat_map(|layer| &self.layers[layer.0].parameters);
+        Ok(used.map(|parameter| self.parameters[parameter.0].name.clone()).collect())
     }
 
     /// Returns whether an update would change any parameter.
@@ -173,6 +182,24 @@ impl Model {
     pub(crate) fn trainable(&self, layer: LayerId) -> impl Iterator<Item = Parameter> {
         let parameters = self.layers[layer.0].parameters.iter().copied();
         parameters.filter(|parameter| !self.parameters[parameter.0].frozen)
+    }
+
+    /// Returns the layers of `group`, `group[index]` or `group[first-last]`.
+    fn selection(&self, text: &str) -> Result<Vec<LayerId>> {
+        let whole = self.group(text);
+        let (Err(_), Some((group, range))) = (&whole, text.split_once('[')) else { return whole };
+        let (group, range) = (group.trim(), range.trim_end().strip_suffix(']'));
+        let layers = self.group(group)?;
+        let chosen = range.and_then(|range| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            layers.get(first.trim().parse::<usize>().ok()?..=last.trim().parse().ok()?)
+        });
+        chosen.filter(|chosen| !chosen.is_empty()).map(<[_]>::to_vec).ok_or_else(|| {
+            let last = layers.len() - 1;
+            Error::Invalid(format!(
+                "`{text}` names no layers. Give one as in `{group}[0]`, or a range within `{group}[0-{last}]`"
+            ))
+        })
     }
 
     fn members(&self, group: Option<&str>) -> impl Iterator<Item = LayerId> {

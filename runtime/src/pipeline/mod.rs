@@ -27,6 +27,8 @@ pub struct UpdateReport {
     pub rows: usize,
     /// This is the loss before the step, unscaled.
     pub loss: f64,
+    /// These are the loss's own parameters of one element before the step, such as a temperature, by name.
+    pub loss_parameters: BTreeMap<String, f64>,
     /// This is the learning rate of the update's step.
     pub learning_rate: f64,
     /// This is the global norm of the unscaled gradients, before clipping.
@@ -308,12 +310,13 @@ impl Pipeline {
         rows: usize,
         input_wait: Duration,
     ) -> UpdateReport {
-        let (loss, outcome) = results[0].update.take().expect("every device has the outcome");
+        let (verdict, outcome) = results[0].update.take().expect("every device has the outcome");
         self.progress = outcome.next;
         UpdateReport {
             update: self.progress.updates(),
             rows,
-            loss,
+            loss: verdict.loss,
+            loss_parameters: verdict.loss_parameters,
             learning_rate: outcome.learning_rate,
             gradient_norm: outcome.gradient_norm,
             loss_scale: outcome.loss_scale,

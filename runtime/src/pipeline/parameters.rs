@@ -40,6 +40,7 @@ impl Pipeline {
 
     /// Returns a copy of one weight on the CPU, or `None` if only other ranks hold it. It takes no part
     /// of theirs.
+    #[doc(hidden)]
     pub fn held_weight(&self, name: &str) -> Result<Option<Tensor>> {
         let unknown = || Error::Invalid(format!("the model has no parameter `{name}`"));
         let parameter = *self.model.parameters_by_name.get(name).ok_or_else(unknown)?;

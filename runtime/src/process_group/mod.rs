@@ -126,6 +126,7 @@ impl ProcessGroup {
 
     /// Works as [`Self::exchange`] does, and also sends each rank the tensors that `tensors_for` it. They
     /// come on the CPU, and the sender must not change them afterwards.
+    #[doc(hidden)]
     pub fn exchange_with_tensors<T: Serialize + DeserializeOwned>(
         &self,
         label: &str,

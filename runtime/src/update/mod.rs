@@ -11,7 +11,8 @@ pub use loss_scale::LossScaling;
 use loss_scale::ScaleState;
 use serde::{Deserialize, Serialize};
 pub(crate) use verdict::{
-    BufferValue, GradientSize, Outcome, StepSize, TrustRatios, Verdict, Vote, trust_ratios,
+    BufferValue, GradientSize, Outcome, ScalarValue, StepSize, TrustRatios, Verdict, Vote,
+    trust_ratios,
 };
 
 type ByName<T> = Arc<dyn Fn(&str) -> T + Send + Sync>;

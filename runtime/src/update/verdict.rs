@@ -1,7 +1,7 @@
 //! The one agreement between devices per update. Each casts a vote, each gets all the votes, and
 //! each derives the same outcome from them, so an update is applied everywhere or nowhere.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
 
 use baton_torch_ext::adamw;
@@ -29,6 +29,16 @@ pub struct Vote {
     pub steps: Vec<StepSize>,
     /// Among several replicas, the first one's devices tell the others what has become of their buffers.
     pub buffers: Vec<BufferValue>,
+    /// A device that holds the loss's parameters of one element tells their values.
+    pub loss_parameters: Vec<ScalarValue>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ScalarValue {
+    #[serde(with = "Number")]
+    pub parameter: Parameter,
+    #[serde(with = "bits")]
+    pub value: f64,
 }
 
 /// This is a buffer's f32 elements, bit for bit.
@@ -90,6 +100,7 @@ struct Number(usize);
 #[derive(Debug, Clone)]
 pub struct Verdict {
     pub loss: f64,
+    pub loss_parameters: BTreeMap<String, f64>,
     pub non_finite: Option<(usize, usize)>,
     scaled_norm: f64,
     scaled_largest: f64,
@@ -112,7 +123,9 @@ impl Verdict {
         let mut sizes: Vec<_> = votes.iter().flat_map(|vote| &vote.gradients).collect();
         // In name order, so that the sum does not depend on who owns what.
         sizes.sort_by_key(|size| &model.parameters[size.parameter.0].name);
+        let named = |it: &ScalarValue| (model.parameters[it.parameter.0].name.clone(), it.value);
         Self {
+            loss_parameters: votes.iter().flat_map(|it| &it.loss_parameters).map(named).collect(),
             // From +0, so that a loss of zero has one sign however many devices vote.
             loss: votes.iter().fold(0.0, |sum, vote| sum + vote.loss),
             non_finite: votes.iter().filter_map(|vote| vote.non_finite).min(),

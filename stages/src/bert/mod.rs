@@ -210,9 +210,7 @@ fn design(config: &Config) -> Design {
     // Nothing else bounds a residual that no LayerNorm follows.
     let additions = if normalises_first { 2.0 * config.layers as f64 } else { 1.0 };
     Design {
-        width,
         hidden,
-        heads,
         epsilon,
         normalises_first,
         dropout,
@@ -221,7 +219,7 @@ fn design(config: &Config) -> Design {
         deviation,
         residual_deviation: deviation / additions.sqrt(),
         typical_tokens,
-        max_tokens,
+        ..Design::new(width, heads, max_tokens)
     }
 }
 

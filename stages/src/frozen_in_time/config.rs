@@ -1,9 +1,13 @@
 use std::num::NonZeroU32;
 
+use crate::nn::Activation;
+
 /// These are the sizes of a FrozenInTime. The default is Graphcore's: DistilBERT and ViT-B/32.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
+    /// This says which networks the towers are.
+    pub towers: Towers,
     /// These are the sizes of the text tower.
     pub text: TextConfig,
     /// These are the sizes of the video tower.
@@ -19,9 +23,33 @@ pub struct Config {
     pub temperature: f64,
     /// This says which pairs count as negatives.
     pub negatives: Negatives,
+    /// With this, pairs whose captions have the same tokens are each other's matches, and not negatives.
+    pub same_captions_match: bool,
 }
 
-/// These are the sizes of the text tower, a DistilBERT.
+/// These are the networks that the two towers can be.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Towers {
+    /// These are DistilBERT and the SpaceTimeTransformer, as published.
+    DistilBert,
+    /// These are BERT with its pooler, and the SpaceTimeTransformer.
+    Bert,
+    /// These are SigLIP's. Its captions must be padded to `max_tokens`, as they were in its training.
+    Siglip,
+    /// These are CLIP's.
+    Clip,
+}
+
+impl Towers {
+    /// Tells whether the towers are those of one image-text model. Its parameters have Hugging Face's
+    /// names, and a clip's embedding is the mean of its frames' unit embeddings.
+    pub fn are_image_text(self) -> bool {
+        matches!(self, Self::Siglip | Self::Clip)
+    }
+}
+
+/// These are the sizes of the text tower.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct TextConfig {
@@ -45,9 +73,11 @@ pub struct TextConfig {
     pub epsilon: f64,
     /// Memory is planned for captions of this many tokens.
     pub max_tokens: i64,
+    /// This is the activation of the feed-forward parts.
+    pub activation: Activation,
 }
 
-/// These are the sizes of the video tower, a SpaceTimeTransformer.
+/// These are the sizes of the video tower.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct VideoConfig {
@@ -72,16 +102,27 @@ pub struct VideoConfig {
     pub norm_mean: [f32; 3],
     /// Each channel is divided by this after `norm_mean` has been subtracted.
     pub norm_std: [f32; 3],
+    /// This is the width inside the feed-forward parts of an [image-text model](Towers::are_image_text).
+    pub hidden: i64,
+    /// This is the epsilon of such a model's LayerNorms.
+    pub epsilon: f64,
+    /// This is such a model's activation.
+    pub activation: Activation,
+    /// Without this, or with only one frame, such a model has no attention over time.
+    pub attends_over_time: bool,
 }
 
-/// These are the two published losses. Both are a cross-entropy over cosines, in both directions.
+/// These are the losses over the cosines of captions and clips.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LossKind {
-    /// Graphcore's loss is the mean of the directions, with a learned temperature (`logit_scale`).
+    /// Graphcore's loss is the mean of both directions' cross-entropies, with a learned temperature (`logit_scale`).
     CrossEntropy,
     /// The original's loss is the sum of the directions, with a fixed temperature.
     NormSoftmax,
+    /// SigLIP's loss is a binary cross-entropy of every caption with every clip, with a learned
+    /// temperature and offset (`logit_bias`).
+    Sigmoid,
 }
 
 /// This says what a pair is contrasted with.
@@ -118,6 +159,7 @@ impl Negatives {
 impl Default for Config {
     fn default() -> Self {
         Self {
+            towers: Towers::DistilBert,
             text: TextConfig {
                 vocabulary: 30522,
                 positions: 512,
@@ -129,6 +171,7 @@ impl Default for Config {
                 attention_dropout: 0.1,
                 epsilon: 1e-6,
                 max_tokens: 77,
+                activation: Activation::Gelu,
             },
             video: VideoConfig {
                 image_size: 224,
@@ -141,12 +184,17 @@ impl Default for Config {
                 planned_frames: 4,
                 norm_mean: [0.485, 0.456, 0.406],
                 norm_std: [0.229, 0.224, 0.225],
+                hidden: 3072,
+                epsilon: 1e-6,
+                activation: Activation::Gelu,
+                attends_over_time: true,
             },
             projection_dim: 256,
             projects: true,
             loss: LossKind::CrossEntropy,
             temperature: 0.07,
             negatives: Negatives::MicroBatch,
+            same_captions_match: false,
         }
     }
 }

@@ -1,18 +1,23 @@
 //! FrozenInTime (Bain et al., 2021): a text tower and a video tower under a contrastive loss.
 //!
 //! The groups are `txt_embeddings`, `txt_transformer`, `txt_proj`, `vid_patch_embed`, `vid_blocks`
-//! and `vid_proj`. Parameters have the names of the published checkpoints.
+//! and `vid_proj`. Parameters have the names of the published checkpoints, or of the [`Towers`]' own.
 
 mod config;
 mod divided_attention;
+mod image_text;
+mod likelihood;
 mod loss;
+mod patches;
 mod text;
 mod unprojected;
 mod video;
 pub mod weights;
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use baton_runtime::{Batch, Error, Graph, LayerId, Model, Result};
-pub use config::{Config, LossKind, Negatives, TextConfig, VideoConfig};
+pub use config::{Config, LossKind, Negatives, TextConfig, Towers, VideoConfig};
 use tch::Tensor;
 
 use crate::tokens::{self, GRID_FIELDS, ID_FIELDS};
@@ -24,6 +29,8 @@ pub const EMBED: &str = "embed";
 
 /// This names the field of a micro-batch that has the pixels.
 pub const CLIPS: &str = "clips";
+/// This field has a hash of each caption's tokens.
+const CAPTION_KEYS: &str = "caption_keys";
 
 /// Describes the model, with the graphs [`TRAIN`] and [`EMBED`].
 pub fn model(config: &Config) -> Result<Model> {
@@ -32,15 +39,17 @@ pub fn model(config: &Config) -> Result<Model> {
     let (text, video) = (Chain::text(&mut model, config), Chain::video(&mut model, config));
     let loss = model.loss(|scope| loss::Contrastive::new(scope, config));
     let towers = |name| {
-        let fields = [&ID_FIELDS[..], &GRID_FIELDS, &[CLIPS]].concat();
+        let fields = [&ID_FIELDS[..], &GRID_FIELDS, &[CLIPS, CAPTION_KEYS]].concat();
         let graph = Graph::new(name, &fields).padded_by(tokens::pad);
         let graph = text.wire(graph, &ID_FIELDS, "text", &GRID_FIELDS);
         video.wire(graph, &[CLIPS], "video", &[])
     };
     let both = ["text", "video"];
+    let keys = config.same_captions_match.then_some(CAPTION_KEYS);
+    let compared = Vec::from_iter(both.into_iter().chain(keys));
     model.graph(match config.negatives.span_micro_batches() {
-        true => towers(TRAIN).whole_batch_loss(loss, &both),
-        false => towers(TRAIN).summed_loss(loss, &both, &[|batch| batch.rows() as f64]),
+        true => towers(TRAIN).whole_batch_loss(loss, &compared),
+        false => towers(TRAIN).summed_loss(loss, &compared, &[|batch| batch.rows() as f64]),
     })?;
     model.graph(towers(EMBED).outputs(&both))?;
     Ok(model)
@@ -100,7 +109,13 @@ fn with_captions(batch: Batch, captions: &[Vec<u32>]) -> Result<Batch> {
             "a micro-batch needs captions of at least one token".to_owned(),
         ));
     }
-    Ok(tokens::pack(batch, captions))
+    let key = |caption: &Vec<u32>| {
+        let mut hasher = DefaultHasher::new();
+        caption.hash(&mut hasher);
+        hasher.finish() as i64
+    };
+    let keys = Tensor::f_from_slice(&Vec::from_iter(captions.iter().map(key)))?;
+    Ok(tokens::pack(batch.with(CAPTION_KEYS, keys), captions))
 }
 
 struct Chain {
@@ -111,27 +126,41 @@ struct Chain {
 
 impl Chain {
     fn text(model: &mut Model, config: &Config) -> Self {
-        let text = &config.text;
-        let embedding = model.layer("txt_embeddings", |scope| text::embeddings(scope, text));
-        let layer = |index| model.layer("txt_transformer", |scope| text::block(scope, text, index));
-        let layers = (0..text.layers).map(layer).collect();
-        let projection = match config.projects {
-            true => model.layer("txt_proj", |scope| text::Projection::new(scope, config)),
-            false => model.layer("txt_proj", |_| unprojected::Features::of_text(text)),
-        };
+        let (embeddings, blocks, end) = ("txt_embeddings", "txt_transformer", "txt_proj");
+        let indices = 0..config.text.layers;
+        if config.towers.are_image_text() {
+            use image_text::text;
+            let embedding = model.layer(embeddings, |scope| text::Embeddings::new(scope, config));
+            let layer = |index| model.layer(blocks, |scope| text::block(scope, config, index));
+            let layers = indices.map(layer).collect();
+            let projection = model.layer(end, |scope| text::Projection::new(scope, config));
+            return Self { embedding, layers, projection };
+        }
+        let embedding = model.layer(embeddings, |scope| text::Embeddings::new(scope, config));
+        let layer = |index| model.layer(blocks, |scope| text::block(scope, config, index));
+        let layers = indices.map(layer).collect();
+        let projection = model.layer(end, |scope| text::Projection::new(scope, config));
         Self { embedding, layers, projection }
     }
 
     fn video(model: &mut Model, config: &Config) -> Self {
-        let video = &config.video;
-        let embedding =
-            model.layer("vid_patch_embed", |scope| video::Embeddings::new(scope, video));
-        let layer =
-            |index| model.layer("vid_blocks", |scope| video::Block::new(scope, video, index));
-        let layers = (0..video.layers).map(layer).collect();
+        let (embeddings, blocks, end) = ("vid_patch_embed", "vid_blocks", "vid_proj");
+        let (sizes, indices) = (&config.video, 0..config.video.layers);
+        if config.towers.are_image_text() {
+            use image_text::{pooling, video};
+            let embedding = model.layer(embeddings, |scope| video::Embeddings::new(scope, config));
+            let layer =
+                |index| model.layer(blocks, |scope| video::Block::new(scope, config, index));
+            let layers = indices.map(layer).collect();
+            let projection = model.layer(end, |scope| pooling::Pooling::new(scope, config));
+            return Self { embedding, layers, projection };
+        }
+        let embedding = model.layer(embeddings, |scope| video::Embeddings::new(scope, sizes));
+        let layer = |index| model.layer(blocks, |scope| video::Block::new(scope, sizes, index));
+        let layers = indices.map(layer).collect();
         let projection = match config.projects {
-            true => model.layer("vid_proj", |scope| video::Projection::new(scope, config)),
-            false => model.layer("vid_proj", |scope| unprojected::Features::of_video(scope, video)),
+            true => model.layer(end, |scope| video::Projection::new(scope, config)),
+            false => model.layer(end, |scope| unprojected::Features::new(scope, sizes)),
         };
         Self { embedding, layers, projection }
     }
@@ -146,7 +175,15 @@ impl Chain {
     }
 }
 
-fn check(Config { text, video, projects, .. }: &Config) -> Result<()> {
+fn check(Config { towers, text, video, projects, projection_dim, .. }: &Config) -> Result<()> {
+    if *towers == Towers::Siglip && *projection_dim != video.width {
+        return Err(Error::Invalid(format!(
+            "SigLIP's projection ({projection_dim}) must be as wide as its video tower ({})",
+            video.width
+        )));
+    }
+    // An image-text model drops the pixels that fill no patch.
+    let spare = video.image_size.checked_rem(video.patch_size).filter(|_| towers.are_image_text());
     if !projects && text.width != video.width {
         return Err(Error::Invalid(format!(
             "without a projection, the text width ({}) must equal the video width ({})",
@@ -156,7 +193,12 @@ fn check(Config { text, video, projects, .. }: &Config) -> Result<()> {
     let multiples = [
         ("the text width", text.width, "its heads", text.heads),
         ("the video width", video.width, "its heads", video.heads),
-        ("the image size", video.image_size, "the patch size", video.patch_size),
+        (
+            "the image size",
+            video.image_size - spare.unwrap_or(0),
+            "the patch size",
+            video.patch_size,
+        ),
     ];
     for (whole_name, whole, part_name, part) in multiples {
         if part < 1 || whole < 1 || whole % part != 0 {

@@ -1,36 +1,27 @@
-//! The end of a tower in a model without projections.
+//! The end of the SpaceTimeTransformer in a model without projections.
 
 use baton_runtime::{Context, Layer, LayerCost, LayerError, Scope};
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
-use super::{TextConfig, VideoConfig, video};
+use super::{VideoConfig, video};
 use crate::nn::{LayerNorm, linear_cost};
 
-/// This layer gives each sample's first token, as f32 `[samples, width]`.
+/// This layer gives each clip's normalised class token, as f32 `[clips, width]`.
 pub struct Features {
-    /// Only the video tower ends in a norm.
-    norm: Option<LayerNorm>,
+    norm: LayerNorm,
     width: i64,
 }
 
 impl Features {
-    pub fn of_text(config: &TextConfig) -> Self {
-        Self { norm: None, width: config.width }
-    }
-
-    pub fn of_video(scope: &mut Scope, config: &VideoConfig) -> Self {
+    pub fn new(scope: &mut Scope, config: &VideoConfig) -> Self {
         let norm = LayerNorm::new(scope, "video_model.norm", config.width, video::EPSILON);
-        Self { norm: Some(norm), width: config.width }
+        Self { norm, width: config.width }
     }
 }
 
 impl Layer for Features {
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
-        let features = inputs[0].reshape([-1, self.width]).to_kind(Kind::Float);
-        Ok(vec![match &self.norm {
-            Some(norm) => norm.apply(context, &features),
-            None => features.copy(),
-        }])
+        Ok(vec![self.norm.apply(context, &inputs[0].reshape([-1, self.width]))])
     }
 
     fn cost_key(&self) -> Option<String> {

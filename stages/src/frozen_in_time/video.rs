@@ -4,12 +4,10 @@ use baton_runtime::{Context, Init, Layer, LayerCost, LayerError, Parameter, Scop
 use tch::{Kind, Tensor};
 
 use super::divided_attention::{Axis, DividedAttention};
-use super::{Config, VideoConfig};
+use super::{Config, VideoConfig, patches};
 use crate::nn::{FLOAT, FeedForward, LayerNorm, Linear, LinearInit, linear_cost};
 
 pub const EPSILON: f64 = 1e-6;
-
-pub const TEMPORAL_EMBEDDING: &str = "video_model.temporal_embed";
 
 /// This layer maps clips `[clips, frames, 3, size, size]` to tokens
 /// `[clips, 1 + frames * patches, width]`. Clips of bytes are normalised here.
@@ -30,41 +28,16 @@ impl Embeddings {
             patch: Linear::new(scope, "video_model.patch_embed.proj", &kernel, LinearInit::FanIn),
             class: scope.parameter("video_model.cls_token", &[1, 1, width], small),
             positions: scope.parameter("video_model.pos_embed", &positions, small),
-            times: scope.parameter(TEMPORAL_EMBEDDING, &times, Init::Constant(0.0)),
+            times: scope.parameter("video_model.temporal_embed", &times, Init::Constant(0.0)),
             config: config.clone(),
         }
-    }
-
-    /// Normalises any view of bytes `[.., 3, height, width]` into contiguous f32.
-    fn normalised(&self, context: &Context, bytes: &Tensor) -> Tensor {
-        let per_channel = |numbers: [f32; 3]| {
-            let make = |device| Tensor::from_slice(&numbers).view([3, 1, 1]).to_device(device);
-            context.constant(&format!("channels of {numbers:?}"), make)
-        };
-        let mut values = Tensor::empty(bytes.size(), (Kind::Float, bytes.device()));
-        values.copy_(bytes);
-        values -= per_channel(self.config.norm_mean.map(|mean| 255.0 * mean));
-        values *= per_channel(self.config.norm_std.map(|std| 1.0 / (255.0 * std)));
-        values
     }
 }
 
 impl Layer for Embeddings {
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
-        let VideoConfig { image_size, patch_size, max_frames, .. } = self.config;
-        let (clips, frames, _, height, width) = inputs[0].size5()?;
-        if (height, width) != (image_size, image_size) || frames > max_frames {
-            let takes = format!("up to {max_frames} frames of {image_size}x{image_size}");
-            return Err(format!("the model takes {takes}, not {frames} of {width}x{height}").into());
-        }
-        // A convolution whose stride is its size is one product over the patches' pixels.
-        let side = image_size / patch_size;
-        let pixels = inputs[0]
-            .reshape([clips, frames, 3, side, patch_size, side, patch_size])
-            .permute([0, 1, 3, 5, 2, 4, 6]);
-        let is_bytes = pixels.kind() == Kind::Uint8;
-        let pixels = if is_bytes { self.normalised(context, &pixels) } else { pixels };
-        let pixels = pixels.reshape([clips, frames, side * side, -1]);
+        let pixels = patches::cut(context, &self.config, &inputs[0])?;
+        let (clips, frames, ..) = pixels.size4()?;
         let positions = context.parameter(self.positions);
         let times = context.parameter(self.times).narrow(1, 0, frames).unsqueeze(2);
         let patches = self.patch.apply(context, &pixels) + (positions.slice(1, 1, None, 1) + times);

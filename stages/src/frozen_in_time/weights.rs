@@ -5,14 +5,32 @@ use std::collections::BTreeMap;
 use baton_runtime::{Error, Model, Result, TensorFile};
 use tch::{Kind, Tensor};
 
-use super::loss::LOGIT_SCALE;
-use super::video::TEMPORAL_EMBEDDING;
+use super::Tower;
+use super::image_text::time;
+use super::loss::{LOGIT_BIAS, LOGIT_SCALE};
 use crate::weights::{Unread, Weights, mismatch, refuse, surplus, uncompiled};
 
 /// `DataParallel` and Graphcore's model-with-loss put these before the names.
 const WRAPPERS: [&str; 3] = ["module.", "model.", "loss."];
 /// The names of each tower's parameters start with these prefixes.
-const TOWERS: [[&str; 2]; 2] = [["text_model.", "txt_proj."], ["video_model.", "vid_proj."]];
+const TOWERS: [&[&str]; 2] = [
+    &["text_model.", "txt_proj.", "text_projection."],
+    &["video_model.", "vid_proj.", "vision_model.", "visual_projection."],
+];
+/// The names of the tables `[1, frames, width]` end in this.
+const TEMPORAL_EMBEDDING: &str = ".temporal_embed";
+
+/// Tells whether a parameter belongs to attention over time, or marks the order of the frames.
+pub fn is_of_time(name: &str) -> bool {
+    let own = ["timeattn", "norm3", "temporal_embed", time::NAME];
+    name.split('.').any(|part| own.contains(&part))
+}
+
+/// Returns the tower that a parameter belongs to. Those of the loss belong to none.
+pub fn tower_of(name: &str) -> Option<Tower> {
+    let has = |tower: usize| TOWERS[tower].iter().any(|prefix| name.starts_with(prefix));
+    has(0).then_some(Tower::Text).or(has(1).then_some(Tower::Video))
+}
 
 /// This says how a temporal embedding with too few rows is stretched. One with too many is cut.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,15 +44,21 @@ pub enum Inflation {
     Linear,
 }
 
-/// Reads the text tower's weights, from a Hugging Face DistilBERT with or without a head.
+/// Reads the text tower's weights, from a Hugging Face DistilBERT or BERT with or without a head.
 pub fn distilbert(model: &Model, file: &TensorFile) -> Result<Weights> {
     find_distilbert(model, file)?.read()
 }
 
 /// Finds the weights that [`distilbert`] reads.
 pub fn find_distilbert(model: &Model, file: &TensorFile) -> Result<Unread> {
-    gather(model, file, "distilbert.", |name| {
-        Some(vec![name.strip_prefix("text_model.")?.to_owned()])
+    let stored = file.shapes();
+    let is_bert = model.parameter_shapes().any(|(name, _)| name.starts_with("text_model.pooler."));
+    // Google's conversion kept TensorFlow's names for a LayerNorm's two parameters.
+    let has_old_names = stored.keys().any(|name| name.ends_with("LayerNorm.gamma"));
+    gather(model, file, if is_bert { "bert." } else { "distilbert." }, |name| {
+        let name = name.strip_prefix("text_model.")?;
+        let old = name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta");
+        Some(vec![if has_old_names { old } else { name.to_owned() }])
     })
 }
 
@@ -66,9 +90,9 @@ pub fn published_names(file: &TensorFile) -> Result<BTreeMap<String, String>> {
     Ok(names)
 }
 
-/// Reads every weight of the model, from a FrozenInTime checkpoint. The learned temperature may be on
-/// one side and not the other, since just one of the two losses has it. A tower that the model lacks
-/// altogether is not read.
+/// Reads every weight of the model, from a FrozenInTime checkpoint or from Hugging Face's SigLIP or CLIP.
+/// The loss's parameters may be on one side and not the other, since the losses differ in them. A tower
+/// that the model lacks altogether is not read. Nor is time attention that an image model's file lacks.
 pub fn checkpoint(model: &Model, file: &TensorFile, inflation: Inflation) -> Result<Weights> {
     find_checkpoint(model, file, inflation)?.read()
 }
@@ -77,20 +101,28 @@ pub fn checkpoint(model: &Model, file: &TensorFile, inflation: Inflation) -> Res
 pub fn find_checkpoint(model: &Model, file: &TensorFile, inflation: Inflation) -> Result<Unread> {
     let (mut names, stored) = (published_names(file)?, file.shapes());
     let mut shapes: BTreeMap<_, _> = model.parameter_shapes().collect();
-    if !(shapes.contains_key(LOGIT_SCALE) && names.contains_key(LOGIT_SCALE)) {
-        shapes.remove(LOGIT_SCALE);
-        names.remove(LOGIT_SCALE);
-    }
-    for prefixes in TOWERS {
-        let in_tower = |name: &str| prefixes.iter().any(|prefix| name.starts_with(prefix));
-        if !shapes.keys().any(|name| in_tower(name)) {
-            names.retain(|name, _| !in_tower(name));
+    for name in [LOGIT_SCALE, LOGIT_BIAS] {
+        if !(shapes.contains_key(name) && names.contains_key(name)) {
+            shapes.remove(name);
+            names.remove(name);
         }
+    }
+    for tower in [Some(Tower::Text), Some(Tower::Video)] {
+        if !shapes.keys().any(|name| tower_of(name) == tower) {
+            names.retain(|name, _| tower_of(name) != tower);
+        }
+    }
+    // Older versions of `transformers` saved this constant.
+    names.retain(|name, _| !name.ends_with(".position_ids"));
+    if !names.keys().any(|name| is_of_time(name)) {
+        shapes.retain(|name, _| !name.contains(time::NAME));
     }
     let mut faults = Vec::new();
     for (&name, &shape) in &shapes {
         let mut size = names.get(name).map(|source| stored[source].clone());
-        if let (TEMPORAL_EMBEDDING, Some([_, frames @ (1..), _])) = (name, size.as_deref_mut()) {
+        if let Some([_, frames @ (1..), _]) = size.as_deref_mut()
+            && name.ends_with(TEMPORAL_EMBEDDING)
+        {
             *frames = shape[1];
         }
         if size.as_deref() != Some(shape) {
@@ -106,10 +138,10 @@ pub fn find_checkpoint(model: &Model, file: &TensorFile, inflation: Inflation) -
     }
     refuse(file, &faults)?;
     let mut weights = Unread::of(file, names);
-    if let Some(&&[_, frames, _]) = shapes.get(TEMPORAL_EMBEDDING) {
-        let stretch =
-            move |table: Tensor| Ok(inflate(&table.to_kind(Kind::Float), frames, inflation));
-        weights.change(TEMPORAL_EMBEDDING, stretch);
+    for (name, shape) in shapes.into_iter().filter(|it| it.0.ends_with(TEMPORAL_EMBEDDING)) {
+        let frames = shape[1];
+        weights
+            .change(name, move |table| Ok(inflate(&table.to_kind(Kind::Float), frames, inflation)));
     }
     Ok(weights)
 }

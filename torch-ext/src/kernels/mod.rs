@@ -91,6 +91,20 @@ pub fn gelu(input: &Tensor) -> Tensor {
     input.gelu("none")
 }
 
+/// Applies GELU's approximation by a hyperbolic tangent.
+pub fn tanh_gelu(input: &Tensor) -> Tensor {
+    // Half of one plus the tangent is the sigmoid of twice its argument.
+    try_kernel!(sigmoid_gated(input, [1.595_769, 1.595_769 * 0.044_715]));
+    input.gelu("tanh")
+}
+
+/// Applies GELU's approximation by a sigmoid.
+pub fn quick_gelu(input: &Tensor) -> Tensor {
+    const SLOPE: f64 = 1.702;
+    try_kernel!(sigmoid_gated(input, [SLOPE as f32, 0.0]));
+    (input * SLOPE).silu() / SLOPE
+}
+
 /// Applies LayerNorm over the last dimension.
 pub fn layer_norm(input: &Tensor, weight: &Tensor, bias: &Tensor, epsilon: f64) -> Tensor {
     try_kernel!(layer_norm(input, weight, bias, epsilon));

@@ -77,7 +77,9 @@ fn gelu_and_layer_norm_have_libtorchs_values_and_gradients() {
         let row = &shape[shape.len() - 1..];
         for scale in [0.01, 2.0, 1e4] {
             let inputs = [(noise(shape) + 1.0) * scale, noise(row), noise(row)];
-            assert_paths_agree(&inputs[..1], |inputs| gelu(&inputs[0]));
+            for activate in [gelu, tanh_gelu, quick_gelu] {
+                assert_paths_agree(&inputs[..1], |inputs| activate(&inputs[0]));
+            }
             assert_paths_agree(&inputs, |inputs| {
                 layer_norm(&inputs[0], &inputs[1], &inputs[2], 1e-6)
             });

@@ -33,6 +33,7 @@ pub enum Curve {
     /// The rate rises over the first steps and falls over the last, and is never zero.
     Trapezoid { warm_up: f64, cool_down: f64, length: f64 },
     /// Each step has its own factor on the peak. The last one holds from there on.
+    #[doc(hidden)]
     Table(std::sync::Arc<[f64]>),
 }
 

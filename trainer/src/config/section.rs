@@ -102,7 +102,7 @@ impl<'a> Section<'a> {
         self.keys()
     }
 
-    fn describe(&self, key: &str, facts: impl FnOnce() -> Value) {
+    pub(super) fn describe(&self, key: &str, facts: impl FnOnce() -> Value) {
         if let Some(known) = &mut self.notes.borrow_mut().known {
             known.push((self.path_of(key), facts()));
         }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::section::{NOT_NEGATIVE, Section};
 
@@ -34,6 +34,8 @@ pub struct TrainerConfig {
     pub(crate) early_stop: Option<u64>,
     /// With this, a new run validates before its first update.
     pub init_val: bool,
+    /// With this, that validation counts towards the best, and its weights are saved.
+    pub(crate) keeps_start: bool,
     /// It is set if the run is meant for Weights & Biases.
     pub(crate) wandb_project: Option<String>,
     /// With this, the official client logs there while the run goes on.
@@ -56,6 +58,7 @@ impl TrainerConfig {
         let project = block.text("project_name").unwrap_or_else(|| "baton".to_owned());
         let is_live =
             |value: &Value| value.as_str().is_some_and(|it| it.eq_ignore_ascii_case("live"));
+        block.describe("wandb", || json!({"type": ["boolean", "string"]}));
         let wandb = block.parsed("wandb", "true, false or \"live\"", |value| {
             is_live(value).then_some((true, true)).or(value.as_bool().map(|is_on| (is_on, false)))
         });
@@ -86,6 +89,7 @@ impl TrainerConfig {
             monitor: monitor.flatten(),
             early_stop: block.steps("early_stop", 0),
             init_val: block.flag("init_val").unwrap_or(false),
+            keeps_start: block.flag("keep_start").unwrap_or(false),
             wandb_project,
             logs_live,
         }

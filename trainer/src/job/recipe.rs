@@ -160,5 +160,5 @@ pub struct Parts {
     pub(super) seed: u64,
     pub(super) pipeline: PipelineConfig,
     pub(super) storage: StorageConfig,
-    pub(super) parsed: ParsedConfig,
+    pub parsed: ParsedConfig,
 }

@@ -10,7 +10,7 @@ use crate::run_folder::report_files::SplitView;
 use crate::run_folder::{History, Score, Series};
 use crate::text;
 use crate::text::{count, rounded, time_span};
-use crate::train::STARVED_SHARE;
+use crate::train::is_starved;
 
 /// A page that starts with this is known to be Baton's, and may be replaced.
 pub const OPENING: &str = "<!DOCTYPE html>\n<!-- Written by Baton -->\n";
@@ -42,10 +42,10 @@ pub fn of_runs(runs: &[Run]) -> Result<String> {
     };
     let body = html! {
         (summary(runs, &scores))
-        @for run in runs.iter().filter(|run| run.history.waited_share() >= Some(STARVED_SHARE)) {
+        @for run in runs.iter().filter(|run| is_starved(run.history.waited_seconds.unwrap_or(0.0), run.history.seconds)) {
             p.note {
-                "The devices of " (run.label) " wait for data. Give the loader more workers, or train on "
-                "the shards that " code { "baton prepare" } " writes of videos and images."
+                "The devices of " (run.label) " wait for data. Give the loader more workers. "
+                "For videos and images with captions, " code { "baton prepare" } " writes shards that load faster."
             }
         }
         h2 { "Training " small { "by update" } }
@@ -55,6 +55,9 @@ pub fn of_runs(runs: &[Run]) -> Result<String> {
             (of_training("Learning rate", Scale::FromZero, |history| &history.rate)?)
             (of_training("Samples a second", Scale::FromZero, |history| &history.speed)?)
             (of_training("Waiting for data, in % of the time", Scale::FromZero, |history| &history.data_wait)?)
+            @if runs.iter().any(|run| !run.history.temperature.is_empty()) {
+                (of_training("Temperature", Scale::Fitted, |history| &history.temperature)?)
+            }
         }
         @if !main.is_empty() {
             h2 { "Validation " small { "by update" } }

@@ -11,7 +11,7 @@ use tracing::warn;
 
 use super::{CHECKPOINTS, RunState, bucket};
 use crate::error::OrBadInput;
-use crate::{bad_input, files};
+use crate::{bad_input, files, model_folder};
 
 pub(super) const STATE: &str = "state.json";
 const WEIGHTS: &str = "weights.safetensors";
@@ -54,8 +54,15 @@ pub fn newest_state(run: &Path) -> Result<Option<RunState>> {
     newest(run)?.map(read).transpose()
 }
 
-/// Opens the weights at `path`, which is a run's folder, a checkpoint or a weights file.
+/// Opens the weights at `path`, which is a run's folder, a checkpoint, a weights file, or a model in
+/// Hugging Face's layout.
 pub fn weights(path: &Path, pick: Pick) -> Result<TensorFile> {
+    if !path.join(CHECKPOINTS).exists()
+        && !path.join(STATE).exists()
+        && let Some(weights) = model_folder::weights(path)?
+    {
+        return Ok(weights);
+    }
     let of_checkpoint = |folder: &Path| open_checkpoint(folder)?.weights();
     if !files::is_folder(path)? {
         // A checkpoint's state has the checksum. Without a whole one, the file is all there is.

@@ -8,9 +8,8 @@ use std::time::{Duration, SystemTime};
 use prost::Message;
 use serde_json::Value;
 
-/// These keys of an update's line become curves, as `train/KEY`.
-const OF_UPDATES: [&str; 6] =
-    ["loss", "lr", "samples_per_second", "data_wait", "grad_norm", "loss_scale"];
+/// All keys of an update's line but these become curves, as `train/KEY`.
+const NO_CURVES: [&str; 5] = ["update", "epoch", "samples", "skipped", "phase"];
 const SESSION_START: i32 = 1;
 
 #[derive(Message)]
@@ -67,8 +66,9 @@ pub fn of_line(line: &Value) -> Vec<u8> {
         tag,
         simple_value: Some(figure.as_f64().unwrap_or(f64::NAN) as f32),
     };
-    let of_update = |key| Some(scalar(format!("train/{key}"), line.get(key)?));
-    let mut value: Vec<_> = OF_UPDATES.into_iter().filter_map(of_update).collect();
+    let of_update = line.as_object().filter(|_| line.get("loss").is_some()).into_iter().flatten();
+    let curves = of_update.filter(|(key, _)| !NO_CURVES.contains(&key.as_str()));
+    let mut value = Vec::from_iter(curves.map(|(key, it)| scalar(format!("train/{key}"), it)));
     for (group, figures) in line["metrics"].as_object().into_iter().flatten() {
         let figures = figures.as_object().into_iter().flatten();
         value.extend(figures.map(|(name, figure)| scalar(format!("{group}/{name}"), figure)));

@@ -33,6 +33,8 @@ pub struct History {
     /// This is the percentage of each update's time that the devices waited for data.
     pub data_wait: Series,
     pub gradient_norm: Series,
+    /// This is the temperature of a loss that has one.
+    pub temperature: Series,
     /// The scores are in the order in which they first appear.
     pub scores: Vec<Score>,
 }
@@ -53,6 +55,7 @@ struct Line {
     samples: Option<f64>,
     samples_per_second: Option<f64>,
     data_wait: Option<f64>,
+    temperature: Option<f64>,
     grad_norm: Option<f64>,
     #[serde(default)]
     skipped: bool,
@@ -123,6 +126,7 @@ impl History {
         for (series, figure) in series.into_iter().zip(figures) {
             series.extend(point(figure));
         }
+        self.temperature.extend(point(line.temperature));
         for (group, figures) in line.metrics {
             for (place, (name, figure)) in figures.as_object().into_iter().flatten().enumerate() {
                 let known = self.scores.iter().position(|it| it.group == group && it.name == *name);

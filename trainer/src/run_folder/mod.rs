@@ -38,7 +38,7 @@ use crate::session::Ranks;
 
 const CHECKPOINTS: &str = "checkpoints";
 pub const CONFIG: &str = "config.json";
-const TEXT_MODEL: &str = "text";
+pub const TEXT_MODEL: &str = "text";
 pub const METRICS: &str = "metrics.jsonl";
 pub const SKIPPED: &str = "skipped.jsonl";
 /// A run writes these files at the top of its folder.

@@ -60,7 +60,13 @@ pub trait Task {
         None
     }
 
+    /// Returns further figures for an update's line in the log, each with its key.
+    fn figures(&self, _: &UpdateReport) -> Vec<(&'static str, f64)> {
+        Vec::new()
+    }
+
     /// Hears of each update when it has ended. An error ends the run, with a checkpoint.
+    #[doc(hidden)]
     fn observe(&self, _: &UpdateReport) -> Result<()> {
         Ok(())
     }

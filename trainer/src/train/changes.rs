@@ -12,7 +12,7 @@ use crate::run_folder::RunSettings;
 /// These keys and blocks change only speed, memory or where things are kept, or act only on a new
 /// run. Any other key counts, so a new one is reported until it is listed here. What matters in the
 /// pipeline block is added by value, under one name whatever its spelling.
-const SAFE_TO_CHANGE: [&str; 16] = [
+const SAFE_TO_CHANGE: [&str; 17] = [
     "$schema",
     "name",
     "pipeline",
@@ -24,6 +24,7 @@ const SAFE_TO_CHANGE: [&str; 16] = [
     "trainer.save_every_minutes",
     "trainer.save_every_updates",
     "trainer.keep_last",
+    "trainer.keep_start",
     "trainer.sharded_checkpoints",
     "trainer.max_failed_share",
     "trainer.verbosity",

@@ -3,9 +3,14 @@
 use crate::text::percent;
 
 /// From this share of the time on, the loader is what to make faster.
-pub const STARVED_SHARE: f64 = 0.2;
+const STARVED_SHARE: f64 = 0.2;
 /// A wait of fewer seconds in all is not worth a word, and one of more than the second not worth delaying.
 const WAITS: [f64; 2] = [1.0, 20.0];
+
+/// Tells whether devices that `waited` for so many of their `seconds` are held up by the loader.
+pub fn is_starved(waited: f64, seconds: f64) -> bool {
+    waited >= WAITS[0] && waited >= STARVED_SHARE * seconds
+}
 
 pub struct DataWait {
     advice: String,
@@ -55,8 +60,8 @@ impl DataWait {
 
     /// Names the wait and its fix, if the devices starve.
     pub fn complaint(&self) -> Option<String> {
-        let ([waited, _], share) = self.seconds.zip(self.share())?;
-        (waited >= WAITS[0] && share >= STARVED_SHARE).then(|| {
+        let ([waited, seconds], share) = self.seconds.zip(self.share())?;
+        is_starved(waited, seconds).then(|| {
             format!("the devices waited for data {} of the time. {}", percent(share), self.advice)
         })
     }

@@ -67,6 +67,9 @@ impl<'a> Trainer<'a> {
 
     fn run_phases(&mut self, max_updates: u64) -> Result<()> {
         let trainer = self.job.trainer();
+        if trainer.keeps_start && self.updates() == 0 {
+            self.score()?;
+        }
         if trainer.init_val && self.updates() == 0 && self.state.metrics.is_none() {
             self.validate()?;
         }
@@ -187,7 +190,8 @@ impl<'a> Trainer<'a> {
             state.last_loss = Some(report.loss).filter(|loss| loss.is_finite());
             (state.metrics, state.last_rate) = (None, Some(report.learning_rate));
             state.skipped_samples += skipped.len() as u64;
-            let logged = logger.update(&report, phase, state.epochs_done + 1, &skipped);
+            let (figures, epoch) = (task.figures(&report), state.epochs_done + 1);
+            let logged = logger.update(&report, &figures, phase, epoch, &skipped);
             let logged = logged.and_then(|()| task.observe(&report));
             if let Err(error) = logged.and(failures.in_training(report.rows, &skipped)) {
                 fault.get_or_init(|| error);

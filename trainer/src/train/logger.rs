@@ -76,6 +76,7 @@ impl<'a> Logger<'a> {
     pub fn update(
         &mut self,
         report: &UpdateReport,
+        figures: &[(&str, f64)],
         phase: &Phase,
         epoch: u64,
         skipped: &[Skipped],
@@ -96,6 +97,7 @@ impl<'a> Logger<'a> {
             "loss_scale": report.loss_scale,
             "skipped": report.skipped,
         });
+        figures.iter().for_each(|&(name, figure)| line[name] = figure.into());
         phase.name.iter().for_each(|name| line["phase"] = name.as_str().into());
         self.log(&line)?;
         if report.skipped {

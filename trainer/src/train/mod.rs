@@ -17,7 +17,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use baton_runtime::{Checkpoint, Optimizer, Pipeline};
-pub(crate) use data_wait::STARVED_SHARE;
+pub(crate) use data_wait::is_starved;
 use epochs::Trainer;
 use failures::Failures;
 use live_log::LiveLog;

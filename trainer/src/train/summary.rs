@@ -26,6 +26,10 @@ pub fn after_training(
     text.extend(trainer.logger.data_wait.complaint().map(|line| format!("\nDuring that, {line}")));
     text.extend(state.metrics.as_ref().map(|metrics| format!("\n{}", metrics_table(metrics))));
     text += &format!("\nThe checkpoint is {}", checkpoint.display());
+    let best = state.best.as_ref();
+    if updates > 0 && best.is_some_and(|best| best.checkpoint.starts_with("update-00000000-")) {
+        text += "\nNo validation has beaten the start, so the run's best is the model that it began with";
+    }
     let wandb_sync = wandb_sync(trainer.job.trainer(), run);
     if let Some(line) = &wandb_sync {
         text += &format!("\nFor Weights & Biases, with wandb 0.29 or older: {line}");

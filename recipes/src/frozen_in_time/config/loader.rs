@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use baton_data::{ColourJitter, Columns, Dataset, Loading, Source, Split, Transform};
-use baton_stages::frozen_in_time::VideoConfig;
+use baton_stages::frozen_in_time::Config;
 use baton_trainer::config::{NOT_NEGATIVE, POSITIVE, SHARE, Section, as_count};
 
 use super::{Dialect, source};
@@ -71,6 +71,11 @@ impl LoaderConfig {
         format!("/{}", self.key.replace('.', "/"))
     }
 
+    /// Returns the dotted path of the entry of `data_loader` that has the loader's block.
+    pub fn entry(&self) -> &str {
+        self.key.rsplit_once('.').unwrap_or_default().0
+    }
+
     /// Tells whether each micro-batch but an epoch's last holds a multiple of `run` rows.
     pub fn has_whole_runs(&self, run: usize) -> bool {
         let leaves_files_out = self.sampling == Split::Inference && self.loading == Loading::Lax;
@@ -78,7 +83,7 @@ impl LoaderConfig {
     }
 
     /// Reads the training loaders, of which there is at least one, and the inference loaders.
-    pub fn read_all(root: &Section, dialect: Dialect, model: &VideoConfig) -> [Vec<Self>; 2] {
+    pub fn read_all(root: &Section, dialect: Dialect, model: &Config) -> [Vec<Self>; 2] {
         let entries = root.section_or_list("data_loader");
         let read = |entry| Self::read_both(root, entry, entries.len() > 1, dialect, model);
         let (training, inference): (Vec<_>, Vec<_>) = entries.iter().map(read).unzip();
@@ -91,7 +96,7 @@ impl LoaderConfig {
         loaders: &Section,
         is_one_of_several: bool,
         dialect: Dialect,
-        model: &VideoConfig,
+        model: &Config,
     ) -> (Self, Option<Self>) {
         loaders.choice("type", &[("TextVideoDataLoader", ())]);
         let name = if dialect == Dialect::Original { "args" } else { "training" };
@@ -130,7 +135,7 @@ impl LoaderConfig {
 
     /// Reads one loader. `role` is what it is used for, which is also its `split` unless it names
     /// another.
-    fn read(block: &Section, key: &str, role: Split, model: &VideoConfig) -> Self {
+    fn read(block: &Section, key: &str, role: Split, model: &Config) -> Self {
         block.require(&["dataset_name", "batch_size"]);
         block.without_effect(&["reader", "prefetch_factor"]);
         block.section("text_params").without_effect(&["model", "input", "caption_sample"]);
@@ -151,31 +156,39 @@ impl LoaderConfig {
         video.without_effect(&["stride", "extraction_fps", "extraction_res"]);
         let (source, columns, folders) = source::read(block);
         let mut frames =
-            video.count("num_frames", 1..=MAX_FRAMES).unwrap_or(model.max_frames as usize);
+            video.count("num_frames", 1..=MAX_FRAMES).unwrap_or(model.video.max_frames as usize);
         if source::has_only_images(&source) && std::mem::replace(&mut frames, 1) > 1 {
             video.without_effect(&["num_frames"]);
         }
-        if frames as i64 > model.max_frames {
+        if frames as i64 > model.video.max_frames {
             let most =
-                format!("`arch.args.video_params.num_frames`, which is {}", model.max_frames);
+                format!("`arch.args.video_params.num_frames`, which is {}", model.video.max_frames);
             video.fault("num_frames", format!("is {frames}, and must be at most {most}"));
         }
         let transforms = block.section("tsfm_params");
         for section in [&video, &transforms] {
             let size = section.count("input_res", 1..=MAX_FRAME_SIDE);
-            if size.is_some_and(|size| size as i64 != model.image_size) {
-                let wanted =
-                    format!("`arch.args.video_params.img_size`, which is {}", model.image_size);
+            if model.towers.are_image_text() {
+                section.without_effect(&["input_res"]);
+            } else if size.is_some_and(|size| size as i64 != model.video.image_size) {
+                let wanted = format!(
+                    "`arch.args.video_params.img_size`, which is {}",
+                    model.video.image_size
+                );
                 section.fault("input_res", format!("must equal {wanted}"));
             }
         }
         let split = block.choice("split", &SPLITS).unwrap_or(role);
         let loadings = [("strict", Loading::Strict), ("lax", Loading::Lax)];
+        let hold_out = block.count("hold_out", 1..=usize::MAX);
+        if hold_out.is_some() && source::has_two_tables(&source) {
+            block.fault("hold_out", "is for a set without a split, and this one has its own");
+        }
         Self {
             key: key.to_owned(),
             source,
             columns,
-            hold_out: block.count("hold_out", 1..=usize::MAX),
+            hold_out,
             weight: 1.0,
             folders,
             split,
@@ -200,17 +213,16 @@ impl LoaderConfig {
     }
 }
 
-fn read_transform(block: &Section, split: Split, model: &VideoConfig) -> Transform {
-    let mut transform = Transform::new(split, model.image_size as usize);
+fn read_transform(block: &Section, split: Split, model: &Config) -> Transform {
+    let mut transform = Transform::new(split, model.video.image_size as usize);
     if let Some([least, most]) = block.numbers("randcrop_scale", SHARE) {
         if least > most {
             block.fault("randcrop_scale", "must give the smaller share first");
         }
         transform.randcrop_scale = (least, most);
     }
+    transform.flip = block.flag("flip").unwrap_or(transform.flip);
     let channels = |key, range| Some(block.numbers(key, range)?.map(|value| value as f32));
-    transform.center_crop =
-        block.count("center_crop", 1..=MAX_FRAME_SIDE).unwrap_or(transform.center_crop);
     if let Some([brightness, saturation, hue]) = channels("color_jitter", NOT_NEGATIVE) {
         if hue > 0.5 {
             block
@@ -218,7 +230,12 @@ fn read_transform(block: &Section, split: Split, model: &VideoConfig) -> Transfo
         }
         transform.jitter = ColourJitter { brightness, saturation, hue };
     }
-    transform.flip = block.flag("flip").unwrap_or(transform.flip);
+    if model.towers.are_image_text() {
+        block.without_effect(&["center_crop", "norm_mean", "norm_std"]);
+        return transform;
+    }
+    transform.center_crop =
+        block.count("center_crop", 1..=MAX_FRAME_SIDE).unwrap_or(transform.center_crop);
     transform.norm_mean = channels("norm_mean", f64::MIN..=f64::MAX).unwrap_or(transform.norm_mean);
     transform.norm_std = channels("norm_std", POSITIVE).unwrap_or(transform.norm_std);
     transform

@@ -2,36 +2,40 @@
 
 mod batch;
 mod dialect;
+pub mod image_text;
 mod loader;
 mod optimizer;
 mod source;
 #[cfg(test)]
 mod tests;
+mod text;
 
-use std::cell::RefCell;
 use std::num::NonZeroU32;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use baton_stages::frozen_in_time;
 use baton_stages::frozen_in_time::weights::Inflation;
-use baton_stages::frozen_in_time::{LossKind, Negatives, TextConfig, VideoConfig};
+use baton_stages::frozen_in_time::{LossKind, Negatives, Towers, VideoConfig};
 use baton_stages::retrieval::{Metrics, Ties};
-use baton_trainer::config::{
-    BELOW_ONE, Notes, POSITIVE, SHARE, Section, TrainerConfig, as_choice, as_list, as_text,
-    read_document, refuse,
-};
-use baton_trainer::error::OrBadInput;
+use baton_trainer::config::{POSITIVE, SHARE, Section, TrainerConfig, as_choice, as_list, as_text};
 use baton_trainer::{ConfigInput, Job, ParsedConfig};
 pub use dialect::Dialect;
+use image_text::Padding;
 pub use loader::LoaderConfig;
 use loader::{MAX_FRAME_SIDE, MAX_FRAMES};
+pub use optimizer::GROUP_RATES;
 use optimizer::OptimizerConfig;
-pub use source::{SOURCE_KEYS, of_shards};
+pub use source::{IMAGE_SETS, SOURCE_KEYS, of_shards};
 use tch::Kind;
+use text::TextParams;
 
 pub const NAME: &str = "FrozenInTime";
 pub const TEXT_MODEL: &str = "arch.args.text_params.model";
+pub const IMAGE_TEXT_MODEL: &str = "arch.args.image_text_model";
+/// `init` and `index` start from this.
+pub const DEFAULT_MODEL: &str = "google/siglip-base-patch16-224";
 pub const LOAD_CHECKPOINT: &str = "arch.args.load_checkpoint";
 pub const FREEZE: &str = "arch.args.freeze";
 pub const METRIC_GROUPS: [&str; 2] = ["t2v_metrics", "v2t_metrics"];
@@ -40,7 +44,7 @@ pub const VALIDATION_LOSS: [&str; 2] = ["validation", "loss"];
 
 /// A resume does not warn of changes to these keys. Data may move, since its fingerprint is compared
 /// instead.
-const SAFE_TO_CHANGE: [&str; 11] = [
+const SAFE_TO_CHANGE: [&str; 12] = [
     "arch.precision",
     LOAD_CHECKPOINT,
     "arch.args.load_temporal_fix",
@@ -48,6 +52,7 @@ const SAFE_TO_CHANGE: [&str; 11] = [
     "arch.args.video_params.weights",
     "arch.args.text_params.pretrained",
     TEXT_MODEL,
+    IMAGE_TEXT_MODEL,
     "val_batch_size",
     "num_workers",
     "data_dir",
@@ -57,6 +62,7 @@ const SAFE_TO_CHANGE: [&str; 11] = [
 const MAX_WIDTH: usize = 65536;
 pub const MAX_LAYERS: usize = 512;
 const MAX_TOKENS: usize = 65536;
+const MAX_VOCABULARY: usize = 1 << 24;
 
 /// Each `arch_config` has a patch size, and a ViT that `pretrained` loads by default.
 const BACKBONES: [(&str, (i64, &str)); 2] = [
@@ -64,14 +70,41 @@ const BACKBONES: [(&str, (i64, &str)); 2] = [
     ("base_patch32_224", (32, "google/vit-base-patch32-224-in21k")),
 ];
 
-#[derive(Debug)]
+/// These keys of `video_params` describe the published video tower alone.
+const VIT_KEYS: [&str; 8] = [
+    "arch_config",
+    "patch_size",
+    "img_size",
+    "embed_dim",
+    "num_heads",
+    "num_layers",
+    "time_init",
+    "weights",
+];
+
+/// Each loss has its usual temperature.
+const LOSSES: [(&str, (LossKind, f64)); 3] = [
+    ("CrossEntropy", (LossKind::CrossEntropy, 0.07)),
+    ("NormSoftmaxLoss", (LossKind::NormSoftmax, 0.05)),
+    ("Sigmoid", (LossKind::Sigmoid, 0.1)),
+];
+
+#[derive(Debug, Clone)]
 pub struct FrozenInTimeConfig {
     pub dialect: Dialect,
-    /// Its text tower is not sized yet: see [`TextParams::size`].
+    /// A published text tower is not sized yet: see [`TextParams::size`].
     pub model: frozen_in_time::Config,
     pub text: TextParams,
-    /// This is the hub name or the folder of the ViT to start from.
+    /// This is the hub name or the folder of the video tower to start from.
     pub vit: Option<String>,
+    /// It is set if [`TextParams::model`] is a SigLIP or a CLIP, and so gives both towers.
+    pub is_image_text: bool,
+    pub padding: Option<Padding>,
+    /// This has the config with what such a model's files say, once those have been read. Reading a
+    /// config opens no other file, since a run may have its own copies.
+    completed: OnceLock<Box<Self>>,
+    /// These are the loss and the temperature, as far as the config names them.
+    named_loss: (Option<LossKind>, Option<f64>),
     pub load_checkpoint: Option<PathBuf>,
     pub inflation: Inflation,
     pub freeze: Vec<String>,
@@ -88,17 +121,6 @@ pub struct FrozenInTimeConfig {
     pub optimizer: OptimizerConfig,
     pub epochs: u64,
     pub max_samples_per_epoch: usize,
-}
-
-#[derive(Debug)]
-pub struct TextParams {
-    /// This is a hub name or folder.
-    pub model: String,
-    pub pretrained: bool,
-    max_length: Option<usize>,
-    layers: Option<usize>,
-    dropout: Option<f64>,
-    attention_dropout: Option<f64>,
 }
 
 pub fn read(
@@ -142,7 +164,46 @@ pub fn read(
 
 impl FrozenInTimeConfig {
     pub fn of(job: &Job) -> Result<&Self> {
-        job.model(NAME)
+        let written: &Self = job.model(NAME)?;
+        if !written.is_image_text {
+            return Ok(written);
+        }
+        if written.completed.get().is_none() {
+            let fault = |error| job.fault(IMAGE_TEXT_MODEL, format!("{error:#}"));
+            let _ = written.completed.set(written.with_model_files().map_err(fault)?.into());
+        }
+        Ok(written.completed.get().expect("it has just been set"))
+    }
+
+    /// Adds an image-text model's sizes and its preparation of frames.
+    fn with_model_files(&self) -> Result<Self> {
+        let (mut whole, source) = (self.clone(), &self.text.model);
+        let model = &mut whole.model;
+        whole.padding = image_text::size(source, model)?;
+        model.text.dropout = self.text.dropout.unwrap_or(model.text.dropout);
+        model.text.attention_dropout =
+            self.text.attention_dropout.unwrap_or(model.text.attention_dropout);
+        if model.towers == Towers::Siglip
+            && self.dialect == Dialect::Graphcore
+            && self.named_loss.0.is_none()
+        {
+            let (_, (kind, temperature)) = LOSSES[2];
+            (model.loss, model.temperature) = (kind, self.named_loss.1.unwrap_or(temperature));
+        }
+        let own = image_text::transform(source, model)?;
+        (model.video.norm_mean, model.video.norm_std) = (own.norm_mean, own.norm_std);
+        for LoaderConfig { transform, .. } in whole.training.iter_mut().chain(&mut whole.inference)
+        {
+            (transform.resize, transform.input_res) = (own.resize, own.input_res);
+            (transform.norm_mean, transform.norm_std) = (own.norm_mean, own.norm_std);
+            transform.center_crop = own.center_crop;
+        }
+        Ok(whole)
+    }
+
+    /// Returns the key that names the text model.
+    pub fn text_model_key(&self) -> &'static str {
+        if self.is_image_text { IMAGE_TEXT_MODEL } else { TEXT_MODEL }
     }
 
     fn read(root: &Section, trainer: &Section, dialect: Dialect) -> Self {
@@ -151,7 +212,23 @@ impl FrozenInTimeConfig {
         arch.choice("type", &[("FrozenInTime", ())]);
         let args = arch.section("args");
         let mut model = frozen_in_time::Config::default();
-        let vit = read_video(&args.section("video_params"), &mut model.video);
+        let (video_params, text_params) =
+            (args.section("video_params"), args.section("text_params"));
+        let mut vit = read_video(&video_params, &mut model.video);
+        let (mut text, source) =
+            (TextParams::read(&text_params), args.expanded("image_text_model"));
+        let is_image_text = source.is_some();
+        model.video.attends_over_time = video_params.flag("time_attention").unwrap_or(true);
+        if let Some(source) = source {
+            args.without_effect(&["projection_dim", "projection"]);
+            text_params.without_effect(&["model", "max_length", "num_layers"]);
+            video_params.without_effect(&VIT_KEYS);
+            (vit, text.model) = (vit.map(|_| source.clone()), source);
+            // Its files say which of the two it is.
+            model.towers = Towers::Siglip;
+        } else if !model.video.attends_over_time {
+            video_params.fault("time_attention", "can be false only with `image_text_model`");
+        }
         model.projection_dim =
             args.size("projection_dim", MAX_WIDTH).unwrap_or(model.projection_dim);
         model.projects =
@@ -163,9 +240,9 @@ impl FrozenInTimeConfig {
         if original {
             model.text.epsilon = 1e-12;
         }
-        read_loss(&root.section("loss"), &mut model, original);
+        let named_loss = read_loss(&root.section("loss"), &mut model, original);
 
-        let [training, inference] = LoaderConfig::read_all(root, dialect, &model.video);
+        let [training, inference] = LoaderConfig::read_all(root, dialect, &model);
         model.video.planned_frames = training.iter().map(|it| it.frames as i64).max().unwrap_or(1);
         // Only training sends bytes.
         let statistics = |it: &LoaderConfig| (it.transform.norm_mean, it.transform.norm_std);
@@ -194,9 +271,9 @@ impl FrozenInTimeConfig {
             });
         let has_loss = original && model.loss == LossKind::NormSoftmax;
         let loss_pairs = |set: usize| {
-            let own =
-                inference.get(set).filter(|loader| training.iter().any(|it| it.key == loader.key));
-            own.unwrap_or(&training[0]).batch_size
+            let Some(loader) = inference.get(set) else { return training[0].batch_size };
+            let beside = training.iter().find(|it| it.entry() == loader.entry());
+            beside.filter(|it| it.key != loader.key).unwrap_or(loader).batch_size
         };
         let sets_with_loss = if has_loss { inference.len().max(1) } else { 0 };
         let precision = if original { Kind::Float } else { Kind::Half };
@@ -206,12 +283,16 @@ impl FrozenInTimeConfig {
             dialect,
             validation_loss_pairs: (0..sets_with_loss).map(loss_pairs).collect(),
             model,
-            text: TextParams::read(&args.section("text_params")),
+            text,
             vit,
+            is_image_text,
+            padding: None,
+            completed: OnceLock::new(),
+            named_loss,
             load_checkpoint: args.path("load_checkpoint"),
             inflation: args.choice("load_temporal_fix", &inflations).unwrap_or(Inflation::Zeros),
             freeze: args
-                .parsed("freeze", "a list of groups", |list| as_list(list, as_text))
+                .parsed("freeze", "a list of groups or layers", |list| as_list(list, as_text))
                 .unwrap_or_default(),
             precision: arch.choice("precision", &precisions).unwrap_or(precision),
             training,
@@ -275,52 +356,6 @@ pub fn numbered(name: &str, loader: usize) -> String {
     if loader == 0 { name.to_owned() } else { format!("{name}_{loader}") }
 }
 
-impl TextParams {
-    fn read(block: &Section) -> Self {
-        block.without_effect(&["input"]);
-        Self {
-            model: block.expanded("model").unwrap_or_else(|| "distilbert-base-uncased".to_owned()),
-            pretrained: block.flag("pretrained").unwrap_or(true),
-            max_length: block.count("max_length", 3..=MAX_TOKENS),
-            layers: block.count("num_layers", 1..=MAX_LAYERS),
-            dropout: block.number("dropout", BELOW_ONE),
-            attention_dropout: block.number("attention_dropout", BELOW_ONE),
-        }
-    }
-
-    /// Sizes the tower from a DistilBERT's `config.json`, over which these parameters win.
-    pub fn size(&self, text: &mut TextConfig, file: &Path) -> Result<()> {
-        let document = read_document(file).or_bad_input()?;
-        let notes = RefCell::new(Notes::default());
-        let block = Section::root(&document, &notes);
-        block.choice("model_type", &[("distilbert", ())]);
-        block.choice("activation", &[("gelu", ())]);
-        text.vocabulary = block.size("vocab_size", 1 << 24).unwrap_or(text.vocabulary);
-        text.positions =
-            block.size("max_position_embeddings", MAX_TOKENS).unwrap_or(text.positions);
-        text.width = block.size("dim", MAX_WIDTH).unwrap_or(text.width);
-        text.hidden = block.size("hidden_dim", 4 * MAX_WIDTH).unwrap_or(text.hidden);
-        text.heads = block.size("n_heads", MAX_WIDTH).unwrap_or(text.heads);
-        text.layers =
-            self.layers.or(block.count("n_layers", 1..=MAX_LAYERS)).unwrap_or(text.layers);
-        text.dropout = self.dropout.or(block.number("dropout", BELOW_ONE)).unwrap_or(text.dropout);
-        let attention_dropout =
-            self.attention_dropout.or(block.number("attention_dropout", BELOW_ONE));
-        text.attention_dropout = attention_dropout.unwrap_or(text.attention_dropout);
-        text.max_tokens =
-            self.max_length.map_or(text.max_tokens.min(text.positions), |length| length as i64);
-        if text.max_tokens > text.positions {
-            let wanted = format!("`arch.args.text_params.max_length` ({})", text.max_tokens);
-            let problem = format!("is {}, which is less than {wanted}", text.positions);
-            block.fault("max_position_embeddings", problem);
-        }
-        // The file is Hugging Face's, and has many keys that say nothing about the tower.
-        block.without_effect(&block.keys());
-        drop(block);
-        refuse(file, &notes.into_inner().faults)
-    }
-}
-
 /// Returns the ViT to start from, if any.
 fn read_video(block: &Section, video: &mut VideoConfig) -> Option<String> {
     block.without_effect(&["model", "vit_init"]);
@@ -348,19 +383,21 @@ fn read_video(block: &Section, video: &mut VideoConfig) -> Option<String> {
     block.flag("pretrained").unwrap_or(true).then_some(weights)
 }
 
-fn read_loss(block: &Section, model: &mut frozen_in_time::Config, original: bool) {
-    let kinds = [
-        ("CrossEntropy", (LossKind::CrossEntropy, 0.07)),
-        ("NormSoftmaxLoss", (LossKind::NormSoftmax, 0.05)),
-    ];
-    let (kind, temperature) =
-        block.choice("type", &kinds).unwrap_or(kinds[usize::from(original)].1);
-    let args = block.section("args");
+/// Returns the loss and the temperature, as far as the block names them.
+fn read_loss(
+    block: &Section,
+    model: &mut frozen_in_time::Config,
+    original: bool,
+) -> (Option<LossKind>, Option<f64>) {
+    let (named, args) = (block.choice("type", &LOSSES), block.section("args"));
+    let (kind, usual) = named.unwrap_or(LOSSES[usize::from(original)].1);
+    let temperature = args.number("temperature", POSITIVE);
+    (model.loss, model.temperature) = (kind, temperature.unwrap_or(usual));
     let negatives = [("micro_batch", Negatives::MicroBatch), ("batch", Negatives::Batch)];
-    model.loss = kind;
-    model.temperature = args.number("temperature", POSITIVE).unwrap_or(temperature);
     let run = |pairs: usize| NonZeroU32::new(pairs.try_into().ok()?).map(Negatives::RunInBatch);
     model.negatives = args
         .choice_or_count("negatives", &negatives, 2, run)
-        .unwrap_or(negatives[usize::from(original)].1);
+        .unwrap_or(negatives[usize::from(original || model.towers.are_image_text())].1);
+    model.same_captions_match = args.flag("same_captions_match").unwrap_or(false);
+    (named.map(|_| kind), temperature)
 }

@@ -90,9 +90,17 @@ pub fn of_shards(data_dir: PathBuf, shards: Option<String>) -> Source {
 /// Tells whether the original trainer would find a validation set there.
 pub fn has_splits(source: &Source) -> bool {
     use Source::*;
-    matches!(source, WebVid { .. } | MsrVtt { .. } | ConceptualCaptions { .. })
-        || matches!(source, ImageDirectory(_) | VideoDirectory(_) | Synthetic)
+    has_two_tables(source) || matches!(source, ImageDirectory(_) | VideoDirectory(_) | Synthetic)
 }
+
+/// Tells whether the set lists other items for training than for inference.
+pub fn has_two_tables(source: &Source) -> bool {
+    use Source::*;
+    matches!(source, WebVid { .. } | MsrVtt { .. } | ConceptualCaptions { .. })
+}
+
+/// These are the `dataset_name`s of the sets for which [`has_only_images`] holds.
+pub const IMAGE_SETS: [&str; 3] = ["COCO", "ConceptualCaptions3M", "ImageDirectory"];
 
 pub fn has_only_images(source: &Source) -> bool {
     use Source::*;

@@ -1,4 +1,7 @@
+use std::path::Path;
+
 use baton_runtime::{GroupDevices, LossScaling, Schedule};
+use baton_trainer::config::read_document;
 
 use super::*;
 

@@ -140,7 +140,19 @@ fn shards(folder: &Path, files: &[PathBuf]) -> Option<(Source, Option<Source>)> 
         })
     };
     match TRAINING_NAMES.iter().find_map(named).zip(HELD_OUT_NAMES.iter().find_map(named)) {
-        Some((training, held_out)) => Some((training, Some(held_out))),
+        Some((training, held_out)) => {
+            let is_named = |shard: &&&Path| {
+                let has = |name: &&str| shard.iter().any(|part| has_word(part.as_ref(), name));
+                TRAINING_NAMES.iter().chain(&HELD_OUT_NAMES).any(has)
+            };
+            if let Some(other) = shards.iter().find(|shard| !is_named(shard)) {
+                let other = printable(other.display());
+                tracing::warn!(
+                    "shards that are named for neither training nor validation are left out, such as {other}"
+                );
+            }
+            Some((training, Some(held_out)))
+        }
         None => (!shards.is_empty()).then(|| (of_shards(folder.to_owned(), None), None)),
     }
 }

@@ -2,30 +2,28 @@
 
 mod forms;
 mod sets;
+mod start;
 
-use std::path::{PathBuf, absolute};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
 use baton_data::{Columns, Dataset, Loading, storage};
-use baton_trainer::config::{Override, StorageConfig, as_count, literal_path, remove_key};
-use baton_trainer::error::{NoRoom, OrBadInput};
+use baton_trainer::config::{Override, StorageConfig, as_count, remove_key};
+use baton_trainer::error::NoRoom;
 use baton_trainer::setup::{Purpose, Setup, cores, devices_for_a_run};
 use baton_trainer::text::{count, counted, own_command, time_span};
-use baton_trainer::{Job, JobLoader, Outcome, Phase, TaskSpec, bad_input, files, run_folder};
+use baton_trainer::{Job, JobLoader, Outcome, TaskSpec, bad_input, files, run_folder};
 use clap::{Args, FromArgMatches};
 use serde_json::{Value, json};
 use sets::Sets;
 use tracing::info;
 
-use super::config::{FrozenInTimeConfig, LoaderConfig};
-use super::trained;
+use super::config::FrozenInTimeConfig;
 use crate::frozen_in_time::architecture::Architecture;
-use crate::frozen_in_time::config::Dialect;
 use crate::frozen_in_time::loading::Batches;
 use crate::model::{Action, OwnCommand};
 
-const TEMPLATE: &str = include_str!("../../../../configs/finetune.json");
 /// An update has about this many pairs, all of which are negatives to each other.
 const BATCH: usize = 64;
 /// A micro-batch starts with this many rows, which are halved until the run fits. A CPU gains
@@ -51,10 +49,14 @@ struct Arguments {
     /// A table, COCO's caption JSON, or a folder: of clips with a table, of clips with a .txt or .json beside
     /// each, of classes, or of WebDataset shards
     data: PathBuf,
-    /// Fine-tune this run, checkpoint or weights file [default: start from DistilBERT and ViT]
+    /// Fine-tune this run, checkpoint, weights file, model's folder or name on the hub [default:
+    /// google/siglip-base-patch16-224]
     #[arg(long, value_name = "CHECKPOINT")]
     from: Option<PathBuf>,
-    /// That model's config [default: that of its run, else the published one]
+    /// Start as FrozenInTime was published, from DistilBERT and a ViT. That needs millions of clips
+    #[arg(long, conflicts_with = "from")]
+    published: bool,
+    /// The config of --from [default: that of its run or folder, else the published one]
     #[arg(long, value_name = "FILE", requires = "from")]
     config: Option<PathBuf>,
     /// The config to write. The two tables of the split go beside it
@@ -98,7 +100,7 @@ fn run(arguments: &Arguments, loader: &JobLoader) -> Result<Outcome> {
     if let Some(taken) = sets.new_files().chain([&**out]).find(|file| !files::is_vacant(file)) {
         return Err(bad_input!("{} exists. Give another --out", taken.display()));
     }
-    let (mut document, training_key) = model(arguments, loader)?;
+    let (mut document, training_key) = start::document(arguments, loader, &sets)?;
     for (key, part) in [training_key, "inference"].into_iter().zip(&sets.parts) {
         let loader = &mut document["data_loader"][key];
         if !part.keys.contains_key("manifest") {
@@ -183,39 +185,6 @@ fn run(arguments: &Arguments, loader: &JobLoader) -> Result<Outcome> {
     Ok(Outcome { json, text })
 }
 
-/// Returns the template, with the checkpoint's model and its way of preparing frames. It also
-/// returns the key of the training loader, which tells the dialect and so the model's defaults.
-fn model(arguments: &Arguments, loader: &JobLoader) -> Result<(Value, &'static str)> {
-    let mut document: Value = serde_json::from_str(TEMPLATE)?;
-    let Some(checkpoint) = &arguments.from else { return Ok((document, "training")) };
-    let checkpoint = if storage::is_remote(checkpoint) {
-        checkpoint.clone()
-    } else {
-        absolute(checkpoint).or_bad_input()?
-    };
-    let (job, _) = trained::for_files(loader, &checkpoint, arguments.config.as_deref())?;
-    let (settings, source) = (FrozenInTimeConfig::of(&job)?, &job.document);
-    let training_key = if settings.dialect == Dialect::Original { "args" } else { "training" };
-    let template = document["data_loader"]["training"].take();
-    document["data_loader"] = json!({});
-    let sampled = [&settings.training[..], settings.inference_or_training()]
-        .map(LoaderConfig::with_most_frames);
-    for (key, sampled) in [training_key, "inference"].into_iter().zip(sampled) {
-        let (mut loader, pointer) = (template.clone(), sampled.pointer() + "/tsfm_params");
-        loader["video_params"]["num_frames"] = sampled.frames.into();
-        loader["tsfm_params"] = source.pointer(&pointer).cloned().unwrap_or(json!({}));
-        document["data_loader"][key] = loader;
-    }
-    for block in ["arch", "s3", "gcp"].into_iter().filter(|block| source[block].is_object()) {
-        document[block] = source[block].clone();
-    }
-    remove_key(&mut document["arch"]["args"], "freeze");
-    document["arch"]["args"]["load_checkpoint"] = literal_path(&checkpoint)?.into();
-    document["loss"] = source["loss"].clone();
-    document["loss"]["args"]["negatives"] = "batch".into();
-    Ok((document, training_key))
-}
-
 /// Sets the batch, the run's length and its learning-rate schedule, around what `--set` fixes.
 fn size(
     document: &mut Value,
@@ -273,12 +242,11 @@ fn estimate(job: &Job, sets: &Sets, on_gpus: bool) -> Result<Estimate> {
         training.sample.iter().map(|item| Ok(tokenizer.encode(&item.captions[0])?.len()));
     let lengths = captions.collect::<Result<Vec<_>>>()?;
     let usual = lengths.iter().sum::<usize>().div_ceil(lengths.len()).max(1);
-    let update = architecture.training(&Some(usual..=usual), training.len)?;
     let scoring =
         architecture.inference(&Some(usual..=usual), held_out.len, held_out.most_captions)?;
-    let optimizer = &settings.optimizer;
-    let phase = Phase::new(update, optimizer.adamw.clone(), optimizer.schedule.clone());
-    let mut spec = TaskSpec::new(architecture.model()?, vec![phase]);
+    let model = architecture.model()?;
+    let phase = architecture.phase(&model, &Some(usual..=usual), training.len)?;
+    let mut spec = TaskSpec::new(model, vec![phase]);
     spec.inference.push(scoring);
     let mut setup = Setup::of_spec(job, spec, Purpose::Run)?;
     let plans = setup.checked_plans()?;
@@ -317,8 +285,12 @@ fn seconds_to_decode(job: &Job, sets: &Sets) -> Result<f64> {
     if skipped.len() == set.len() {
         let (tried, path, reason) =
             (counted(set.len(), "clip"), skipped[0].path.display(), &skipped[0].reason);
+        let has_segments =
+            items.iter().any(|it| it.location.as_ref().is_some_and(|it| it.segment.is_some()));
+        let fix =
+            if has_segments { ". If the clips are cut already, give --no-segments" } else { "" };
         return Err(bad_input!(
-            "none of the {tried} that were tried can be read. The first is {path}: {reason}"
+            "none of the {tried} that were tried can be read. The first is {path}: {reason}{fix}"
         ));
     }
     Ok(start.elapsed().as_secs_f64() / (set.len() - skipped.len()) as f64)

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf, absolute};
 
 use anyhow::Result;
-use baton_data::{Columns, Dataset, Item, Location, Segment, Source, Split, storage};
+use baton_data::{Columns, Dataset, Item, Location, Segment, Source, Split, media, storage};
 use baton_trainer::bad_input;
 use baton_trainer::config::literal_path;
 use baton_trainer::error::OrBadInput;
@@ -33,6 +33,9 @@ pub struct Sets {
 pub struct Part {
     pub len: usize,
     pub most_captions: usize,
+    pub has_only_pictures: bool,
+    /// It is set if the captions repeat as class labels do.
+    pub has_labels: bool,
     /// These items are spread over the set.
     pub sample: Vec<Item>,
     /// These keys point a loader at the set.
@@ -150,6 +153,8 @@ impl Part {
         Ok(Self {
             len: rows.len(),
             most_captions: rows.iter().map(|row| row.captions.len()).max().unwrap_or(1),
+            has_only_pictures: rows.iter().all(|row| media::is_picture(&row.path)),
+            has_labels: are_labels(rows.iter().flat_map(|row| &row.captions)),
             sample: rows.iter().step_by(rows.len().div_ceil(SAMPLE_ITEMS)).map(item).collect(),
             keys,
         })
@@ -168,9 +173,21 @@ impl Part {
             });
         }
         let sample = (0..dataset.len()).step_by(dataset.len().div_ceil(SAMPLE_ITEMS));
-        let sample = sample.map(|item| dataset.item(item)).collect::<Result<_, _>>()?;
-        Ok(Self { len: dataset.len(), most_captions: dataset.most_captions(), sample, keys })
+        let sample = sample.map(|item| dataset.item(item)).collect::<Result<Vec<_>, _>>()?;
+        Ok(Self {
+            len: dataset.len(),
+            most_captions: dataset.most_captions(),
+            has_only_pictures: dataset.has_only_images(),
+            has_labels: are_labels(sample.iter().flat_map(|item| &item.captions)),
+            sample,
+            keys,
+        })
     }
+}
+
+/// Tells whether over a tenth of the captions repeat an earlier one.
+fn are_labels<'a>(captions: impl Iterator<Item = &'a String> + Clone) -> bool {
+    10 * HashSet::<_>::from_iter(captions.clone()).len() < 9 * captions.count()
 }
 
 /// Returns the file or folder by which messages name a source.

@@ -1,37 +1,42 @@
 //! `baton index` brings an index up to date with a folder.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use baton_data::{Dataset, Loading, Skipped, Split};
-use baton_runtime::TensorFile;
+use baton_data::{Prefetcher, Resize, Skipped};
+use baton_runtime::{Pipeline, TensorFile};
 use baton_stages::frozen_in_time::{Tower, weights};
 use baton_stages::weights::Weights;
 use baton_trainer::error::OrBadInput;
 use baton_trainer::text::{count, counted};
 use baton_trainer::trained::{list_skipped, on_devices};
-use baton_trainer::{JobLoader, Outcome, bad_input, files};
+use baton_trainer::{JobLoader, Outcome, bad_input, files, model_folder};
 use clap::{Args, FromArgMatches};
 use serde_json::json;
 use tch::Kind;
 use tracing::{info, warn};
 
-use super::folder::{self, Tally};
-use super::index_folder::{IndexFolder, IndexLock, IndexModel, TextSizes, Videos};
+use super::folder::{self, Stamp, Tally};
+use super::index_folder::{IndexFolder, IndexLock};
+use super::rows::{Row, Videos};
+use super::segments;
+use super::sizes::{IndexModel, TextSizes, VideoSizes};
 use crate::frozen_in_time::architecture::Architecture;
-use crate::frozen_in_time::config::{FrozenInTimeConfig, LoaderConfig};
-use crate::frozen_in_time::loading::Batches;
-use crate::frozen_in_time::{embedding, trained};
+use crate::frozen_in_time::config::DEFAULT_MODEL;
+use crate::frozen_in_time::trained;
 use crate::model::{Action, OwnCommand};
 
 /// Work is saved this often, or less often where saving would take over a twentieth of the time.
 const SAVE_INTERVAL: Duration = Duration::from_secs(2);
+/// This setting has the length of the segments, in an index that has any.
+const SEGMENTS: &str = "segments";
 
 pub const COMMAND: OwnCommand = OwnCommand {
     name: "index",
     place: 43,
-    examples: "index my-clips --checkpoint exps/mine --out mine.index",
+    examples: "index my-clips --out mine.index\nindex my-clips --checkpoint exps/mine --out tuned.index\nindex films --segments 5 --out films.index",
     arguments: Arguments::augment_args,
     action: Action::OnDevices(|given, loader| run(&Arguments::from_arg_matches(given)?, loader)),
 };
@@ -41,30 +46,33 @@ pub const COMMAND: OwnCommand = OwnCommand {
 pub struct Arguments {
     /// The folder, which is read with all folders in it
     pub folder: PathBuf,
-    /// A run's folder, a checkpoint or a weights file
-    #[arg(long, value_name = "PATH")]
+    /// A run's folder, a checkpoint, a weights file, a model's folder or a name on the hub
+    #[arg(long, value_name = "PATH", default_value = DEFAULT_MODEL)]
     pub checkpoint: PathBuf,
-    /// The model's config [default: that of the checkpoint's run, else the published one]
+    /// The model's config [default: that of the checkpoint's run or folder, else the published one]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// The index: a folder to make, or to bring up to date
     #[arg(long, value_name = "INDEX")]
     pub out: PathBuf,
+    /// Give each stretch of this many seconds a row, to find the moment in a long video
+    #[arg(long, value_name = "SECONDS", value_parser = segments::parse_seconds)]
+    pub segments: Option<f64>,
 }
 
 pub fn run(arguments: &Arguments, jobs: &JobLoader) -> Result<Outcome> {
-    let Arguments { folder, checkpoint, config, out } = arguments;
+    let Arguments { folder, checkpoint, config, out, .. } = arguments;
     files::refuse_remote(folder, "a folder to index")?;
     files::refuse_remote(out, "an index")?;
     let mut listing = folder::list(folder)?;
     IndexLock::check_place(out)?;
     let (job, file) = trained::for_files(jobs, checkpoint, config.as_deref())?;
-    let (architecture, loader) = (Architecture::open(&job)?, loader(FrozenInTimeConfig::of(&job)?));
+    let architecture = Architecture::open(&job)?;
     let mut model = architecture.tower(Tower::Video)?;
     model.skip_initialisation();
     let weights =
         weights::checkpoint(&model, &file, architecture.settings.inflation).or_bad_input()?;
-    let (_lock, index, mut videos) = index_for(out, &architecture, &loader, &file, &weights)?;
+    let (_lock, index, mut videos) = index_for(arguments, &architecture, &file, &weights)?;
 
     let absolute = folder.canonicalize()?;
     if videos.folder != absolute && videos.folder.exists() {
@@ -91,61 +99,98 @@ pub fn run(arguments: &Arguments, jobs: &JobLoader) -> Result<Outcome> {
     let new: Vec<_> =
         listing.files.iter().filter(|(path, _)| !videos.files.contains_key(*path)).collect();
 
-    if let Some(dataset) =
-        Dataset::of_paths(new.iter().map(|(path, _)| folder.join(path)).collect())
-    {
+    let mut embedded = Ok(Vec::new());
+    if !new.is_empty() {
         info!("Embedding {}", counted(new.len(), "new or changed file"));
-        let workload = architecture.inference(&None, new.len(), 1)?;
+        let has_segments = index.model.settings.contains_key(SEGMENTS);
+        let workload =
+            architecture.inference(&None, if has_segments { usize::MAX } else { new.len() }, 1)?;
         let mut pipeline = on_devices(&job, model, vec![workload], weights.into())?;
-        let set = Batches::new(&job, &loader, dataset, None);
-        let mut next_save = Instant::now() + SAVE_INTERVAL;
-        let embedded = embedding::embed(&job, &mut pipeline, &set, 0, |embedded| {
-            let (path, stamp) = new[embedded.item];
-            if !embedded.video.iter().all(|value| value.is_finite()) {
-                let (file, path) = (file.path().display(), path.display());
-                return Err(bad_input!("the embedding of {path} is not finite. Check {file}"));
-            }
-            videos.files.insert(path.clone(), (*stamp, embedded.video.clone()));
-            let now = Instant::now();
-            if now >= next_save {
-                index.save(&videos)?;
-                next_save = Instant::now() + SAVE_INTERVAL.max(20 * now.elapsed());
-            }
-            Ok(())
-        });
-        index.save(&videos)?;
-        listing.unreadable.extend(embedded?);
-    } else {
-        index.save(&videos)?;
+        embedded = add(&architecture, &mut pipeline, &index, &mut videos, folder, &new);
     }
-    let checkpoint = file.path().to_owned();
-    let summary = Summary { checkpoint, unchanged, removed, others: listing.others };
+    index.save(&videos)?;
+    listing.unreadable.extend(embedded?);
+    let checkpoint = if model_folder::is_on_the_hub(checkpoint) { checkpoint } else { file.path() };
+    let summary =
+        Summary { checkpoint: checkpoint.to_owned(), unchanged, removed, others: listing.others };
     summary.outcome(&videos, &listing.unreadable, out)
 }
 
-/// Returns a loader that samples as the config does for inference, but is lax, since nobody has
-/// checked the files.
-fn loader(settings: &FrozenInTimeConfig) -> LoaderConfig {
-    let mut loader = LoaderConfig::with_most_frames(settings.inference_or_training()).clone();
-    [loader.sampling, loader.transform.split] = [Split::Inference; 2];
-    (loader.loading, loader.workers) = (Loading::Lax, loader.workers.max(num_cpus::get()));
-    loader
+/// Embeds these files of the `folder`, and returns those that cannot be read. A file enters the index
+/// once all of its stretches are embedded.
+fn add(
+    architecture: &Architecture,
+    pipeline: &mut Pipeline,
+    index: &IndexFolder,
+    videos: &mut Videos,
+    folder: &Path,
+    new: &[(&PathBuf, &Stamp)],
+) -> Result<Vec<Skipped>> {
+    let length = index.model.settings.get(SEGMENTS).and_then(|seconds| seconds.as_f64());
+    let cut = |file: usize| Ok(segments::of_file(&folder.join(new[file].0), length));
+    let workers = if length.is_some() { num_cpus::get() } else { 1 };
+    let (mut locations, mut places, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
+    std::thread::scope(|scope| {
+        for (file, stretches) in
+            Prefetcher::scoped(scope, 0..new.len(), workers, 4 * workers, cut).enumerate()
+        {
+            match stretches?? {
+                Ok(stretches) => {
+                    places
+                        .extend(stretches.iter().map(|(_, times)| (file, *times, stretches.len())));
+                    locations.extend(stretches.into_iter().map(|(location, _)| location));
+                }
+                Err(reason) => skipped.push(Skipped { path: folder.join(new[file].0), reason }),
+            }
+        }
+        anyhow::Ok(())
+    })?;
+    let (mut begun, mut next_save) = (BTreeMap::<_, Vec<_>>::new(), Instant::now() + SAVE_INTERVAL);
+    skipped.extend(super::files::embed(
+        architecture.job,
+        pipeline,
+        &locations,
+        |number, embedding| {
+            let (file, times, stretches) = places[number];
+            let (path, stamp) = new[file];
+            if !embedding.iter().all(|value| value.is_finite()) {
+                let (path, checkpoint) = (path.display(), &index.model.checkpoint);
+                return Err(bad_input!(
+                    "the embedding of {path} is not finite. Check {checkpoint}"
+                ));
+            }
+            begun.entry(file).or_default().push(Row { times, embedding: embedding.to_vec() });
+            if begun[&file].len() == stretches {
+                videos
+                    .files
+                    .insert(path.clone(), (*stamp, begun.remove(&file).unwrap_or_default()));
+            }
+            let now = Instant::now();
+            if now >= next_save {
+                index.save(videos)?;
+                next_save = Instant::now() + SAVE_INTERVAL.max(20 * now.elapsed());
+            }
+            Ok(())
+        },
+    )?);
+    skipped.dedup_by(|later, first| later.path == first.path);
+    Ok(skipped)
 }
 
 /// Returns the existing index, repaired, or a new one. It fails if there is one of another model.
 fn index_for(
-    out: &Path,
+    Arguments { checkpoint, out, segments, .. }: &Arguments,
     architecture: &Architecture,
-    loader: &LoaderConfig,
     file: &TensorFile,
     video_weights: &Weights,
 ) -> Result<(IndexLock, IndexFolder, Videos)> {
+    let loader = super::files::loader(architecture.settings);
     let inflation = architecture.settings.inflation;
     let text_weights =
         weights::checkpoint(&architecture.tower(Tower::Text)?, file, inflation).or_bad_input()?;
     let (sizes, transform, tokenizer) =
         (&architecture.sizes, &loader.transform, architecture.tokenizer_file()?);
-    architecture.tokenizer()?;
+    let (_, pad_id) = architecture.tokenizer_and_padding()?;
     let settings = [
         ("num_frames", json!(loader.frames)),
         ("sliding_window_stride", json!(loader.window_stride)),
@@ -156,31 +201,33 @@ fn index_for(
         ("n_heads", json!(sizes.text.heads)),
         ("tokenizer", json!(blake3::hash(&tokenizer.json).to_string())),
     ];
-    let checkpoint = match baton_data::storage::is_remote(file.path()) {
-        true => file.path().to_owned(),
-        false => std::path::absolute(file.path())?,
+    let resize =
+        (transform.resize != Resize::Published).then(|| ("resize", json!(transform.resize)));
+    let checkpoint = match () {
+        () if model_folder::is_on_the_hub(checkpoint) => checkpoint.clone(),
+        () if baton_data::storage::is_remote(file.path()) => file.path().to_owned(),
+        () => std::path::absolute(file.path())?,
     };
-    let model = IndexModel {
+    let mut model = IndexModel {
         checkpoint: checkpoint.display().to_string(),
         fingerprint: fingerprint([&text_weights, video_weights])?,
-        settings: settings.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
-        text: TextSizes {
-            vocabulary: sizes.text.vocabulary,
-            positions: sizes.text.positions,
-            width: sizes.text.width,
-            hidden: sizes.text.hidden,
-            heads: sizes.text.heads,
-            layers: sizes.text.layers,
-            epsilon: sizes.text.epsilon,
-            max_tokens: sizes.text.max_tokens as usize,
-            projects: sizes.projects,
-            embedding_width: sizes.projection_dim as usize,
-        },
+        settings: settings
+            .into_iter()
+            .chain(resize)
+            .map(|(key, it)| (key.to_owned(), it))
+            .collect(),
+        text: TextSizes::of(sizes, pad_id),
+        video: Some(VideoSizes::of(sizes)),
     };
     let lock = IndexLock::take(out)?;
     let existing = lock.existing()?;
+    let as_before = existing.as_ref().and_then(|index| index.model.settings.get(SEGMENTS).cloned());
+    model
+        .settings
+        .extend(segments.map(Into::into).or(as_before).map(|it| (SEGMENTS.to_owned(), it)));
     existing.iter().try_for_each(|index| refuse_another(&index.model, &model, out))?;
-    let (index, videos) = lock.make_whole(existing, model, &text_weights, &tokenizer.json)?;
+    let (index, videos) =
+        lock.make_whole(existing, model, [&text_weights, video_weights], &tokenizer.json)?;
     Ok((lock, index, videos))
 }
 
@@ -194,9 +241,9 @@ fn refuse_another(old: &IndexModel, model: &IndexModel, out: &Path) -> Result<()
     }
     let changed = model.settings.iter().find(|(key, value)| old.settings.get(*key) != Some(value));
     if let Some((key, value)) = changed {
-        let old = old.settings.get(key).unwrap_or_default();
+        let old = old.settings.get(key).map_or("unset".to_owned(), ToString::to_string);
         return Err(bad_input!(
-            "{out} was made with `{key}` {old}, not {value}. Give the same config, {fix}"
+            "{out} was made with `{key}` {old}, not {value}. Give the same config and options, {fix}"
         ));
     }
     Ok(())
@@ -238,13 +285,15 @@ impl Summary {
         let counts = counts.iter().filter(|(number, _)| *number > 0);
         let counts =
             Vec::from_iter(counts.map(|(number, what)| format!("{} {what}", count(*number))));
-        let files = counted(items, "file");
+        let (mut files, rows) = (counted(items, "file"), videos.rows().count());
+        files.extend((rows > items).then(|| format!(" in {}", counted(rows, "segment"))));
         Ok(Outcome {
             text: format!("{} holds {files}: {}", out.display(), counts.join(", ")),
             json: json!({
                 "checkpoint": checkpoint.to_string_lossy(),
                 "out": out.to_string_lossy(),
                 "items": items,
+                "rows": rows,
                 "embedded": items - unchanged,
                 "unchanged": unchanged,
                 "removed": removed,

@@ -5,9 +5,7 @@
 //! can be searched while it grows, and after a crash. Every file has a checksum, but for format 1's.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -15,33 +13,33 @@ use anyhow::{Context, Result, ensure};
 use baton_data::Fingerprint;
 use baton_data::storage::drafts;
 use baton_runtime::TensorFile;
+use baton_stages::frozen_in_time::Tower;
 use baton_stages::weights::Weights;
 use baton_trainer::error::OrBadInput;
 use baton_trainer::{bad_input, files};
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use safetensors::SafeTensors;
+use serde::Deserialize;
+use serde_json::{Value, json};
 use tracing::warn;
 
-use super::folder::Stamp;
-use crate::frozen_in_time::config::MAX_LAYERS;
+use super::rows::{Columns, Videos};
+use super::sizes::IndexModel;
 
 const FORMAT_VERSION: u64 = 2;
 const DESCRIPTION: &str = "index.json";
 const TEXT_WEIGHTS: &str = "text.safetensors";
+const VIDEO_WEIGHTS: &str = "video-tower.safetensors";
 const TOKENIZER: &str = "tokenizer.json";
 const VIDEOS: &str = "videos.safetensors";
 /// A file's own checksum has this key, in the description and in the embeddings' metadata.
 const CHECKSUM: &str = "checksum";
 const MISMATCH: &str = "it does not match its checksum";
-/// `videos.safetensors` has these tensors, and its checksum takes them in this order.
-const TENSORS: [&str; 4] = ["video", "stamps", "paths", "folder"];
+const MODEL_FILES: [&str; 3] = [TEXT_WEIGHTS, VIDEO_WEIGHTS, TOKENIZER];
 
 pub struct IndexFolder {
     path: PathBuf,
     pub model: IndexModel,
-    /// These are the checksums of the text tower's files, by name. It is `None` in format 1.
+    /// These are the checksums of the model's files, by name. It is `None` in format 1.
     checksums: Option<BTreeMap<String, String>>,
 }
 
@@ -55,40 +53,6 @@ pub struct IndexLock {
 #[derive(Debug, thiserror::Error)]
 #[error("{} is damaged: {}", .0.display(), .1)]
 struct Damage(PathBuf, String);
-
-/// Describes the model that an index was made with.
-#[derive(Serialize, Deserialize)]
-pub struct IndexModel {
-    /// The model was here when the index was made. Nothing is read from there.
-    pub checkpoint: String,
-    /// This hashes the weights of both towers.
-    pub fingerprint: String,
-    /// These settings also decide an embedding.
-    pub settings: Map<String, Value>,
-    pub text: TextSizes,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct TextSizes {
-    pub vocabulary: i64,
-    pub positions: i64,
-    pub width: i64,
-    pub hidden: i64,
-    pub heads: i64,
-    pub layers: usize,
-    pub epsilon: f64,
-    pub max_tokens: usize,
-    pub projects: bool,
-    pub embedding_width: usize,
-}
-
-#[derive(Default)]
-pub struct Videos {
-    /// This path is absolute.
-    pub folder: PathBuf,
-    /// Each path is relative to the folder, and has its file's stamp and unit-length embedding.
-    pub files: BTreeMap<PathBuf, (Stamp, Vec<f32>)>,
-}
 
 impl IndexFolder {
     pub fn open(path: &Path) -> Result<Self> {
@@ -112,14 +76,26 @@ impl IndexFolder {
                 checksums = Some(BTreeMap::deserialize(&description["files"])?);
             }
             let model = IndexModel::deserialize(description)?;
-            ensure!(model.text.layers <= MAX_LAYERS, "`text.layers` is over {MAX_LAYERS}");
+            model.sizes()?;
             Ok(Self { path: path.to_owned(), model, checksums })
         };
         Ok(description.and_then(parse).map_err(Damage::of(&file)))
     }
 
-    pub fn text_weights(&self) -> Result<TensorFile> {
-        TensorFile::open(&self.checked(TEXT_WEIGHTS).map_err(Damage::refusal)?).or_bad_input()
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn weights(&self, tower: Tower) -> Result<TensorFile> {
+        if tower == Tower::Video && self.model.video.is_none() {
+            let (path, checkpoint) = (self.path.display(), &self.model.checkpoint);
+            return Err(bad_input!(
+                "{path} has no video tower to embed a picture or a clip with. Run `baton index` again \
+                 with {checkpoint}, which adds it"
+            ));
+        }
+        let name = if tower == Tower::Text { TEXT_WEIGHTS } else { VIDEO_WEIGHTS };
+        TensorFile::open(&self.checked(name).map_err(Damage::refusal)?).or_bad_input()
     }
 
     pub fn tokenizer(&self) -> Result<PathBuf> {
@@ -144,61 +120,32 @@ impl IndexFolder {
         let file = self.path.join(VIDEOS);
         let read = || -> Result<_> {
             let bytes = fs::read(&file)?;
-            let tensors = SafeTensors::deserialize(&bytes)?;
-            let [values, stamps, paths, folder] = TENSORS.map(|name| tensors.tensor(name));
-            let data @ [values, stamps, paths, folder] =
-                [values?.data(), stamps?.data(), paths?.data(), folder?.data()];
+            let columns = Columns::of(&SafeTensors::deserialize(&bytes)?)?;
             if self.checksums.is_some() {
                 let (_, header) = SafeTensors::read_metadata(&bytes)?;
                 let stated = header.metadata().as_ref().and_then(|notes| notes.get(CHECKSUM));
-                ensure!(stated == Some(&self.checksum_of_videos(data)), MISMATCH);
+                ensure!(stated == Some(&self.checksum_of_videos(&columns)), MISMATCH);
             }
-            let path = |bytes| PathBuf::from(OsStr::from_bytes(bytes));
-            let paths: Vec<_> = paths.split_inclusive(|&byte| byte == 0).collect();
-            let (stamps, values) = (stamps.as_chunks().0, values.as_chunks().0);
-            let width = self.model.text.embedding_width.max(1);
-            let lengths = (3 * paths.len(), width.saturating_mul(paths.len()));
-            ensure!((stamps.len(), values.len()) == lengths, "its tensors' lengths disagree");
-            let is_finite = |&value| f32::from_le_bytes(value).is_finite();
-            ensure!(values.iter().all(is_finite), "an embedding is not finite");
-            let rows = stamps.as_chunks().0.iter().zip(values.chunks(width)).map(|(stamp, row)| {
-                let embedding = row.iter().copied().map(f32::from_le_bytes).collect();
-                (stamp.map(i64::from_le_bytes), embedding)
-            });
-            let paths = paths.into_iter().map(|ended| path(&ended[..ended.len() - 1]));
-            Ok(Videos { folder: path(folder), files: paths.zip(rows).collect() })
+            columns.videos(self.model.text.embedding_width.max(1))
         };
         if file.exists() { read().map_err(Damage::of(&file)) } else { Ok(Videos::default()) }
     }
 
     /// Replaces the file of embeddings. Only the holder of the lock may call it.
     pub fn save(&self, videos: &Videos) -> Result<()> {
-        let (mut paths, mut stamps, mut values) = (Vec::new(), Vec::new(), Vec::new());
-        for (path, (stamp, embedding)) in &videos.files {
-            paths.extend(path.as_os_str().as_bytes().iter().chain(&[0]));
-            stamps.extend(stamp.iter().flat_map(|number| number.to_le_bytes()));
-            values.extend(embedding.iter().flat_map(|value| value.to_le_bytes()));
-        }
-        let (rows, folder) = (videos.files.len(), videos.folder.as_os_str().as_bytes());
-        let tensors = [
-            TensorView::new(Dtype::F32, vec![rows, self.model.text.embedding_width], &values)?,
-            TensorView::new(Dtype::I64, vec![rows, 3], &stamps)?,
-            TensorView::new(Dtype::U8, vec![paths.len()], &paths)?,
-            TensorView::new(Dtype::U8, vec![folder.len()], folder)?,
-        ];
-        let checksum = self.checksum_of_videos(tensors.each_ref().map(TensorView::data));
-        let notes = HashMap::from([(CHECKSUM.to_owned(), checksum)]);
+        let columns = videos.columns();
+        let tensors = columns.tensors(self.model.text.embedding_width)?;
+        let notes = HashMap::from([(CHECKSUM.to_owned(), self.checksum_of_videos(&columns))]);
         files::replace(&self.path.join(VIDEOS), |draft| {
-            let named = TENSORS.into_iter().zip(tensors);
-            Ok(safetensors::serialize_to_file(named, Some(notes), draft)?)
+            Ok(safetensors::serialize_to_file(tensors, Some(notes), draft)?)
         })
     }
 
     /// Hashes the model along with the tensors, so that embeddings from another index do not pass.
-    fn checksum_of_videos(&self, tensors: [&[u8]; 4]) -> String {
+    fn checksum_of_videos(&self, Columns(tensors): &Columns<impl AsRef<[u8]>>) -> String {
         let model =
             Fingerprint::of(json!([self.model.fingerprint, self.model.settings]).to_string());
-        tensors.into_iter().fold(model, Fingerprint::with).to_string()
+        tensors.iter().fold(model, Fingerprint::with).to_string()
     }
 }
 
@@ -229,12 +176,12 @@ impl IndexLock {
     }
 
     /// Makes it a whole index of `model` in the current format, with the embeddings that are sound.
-    /// `existing` is of the same model.
+    /// `existing` is of the same model. The text tower is the first of the `towers`.
     pub fn make_whole(
         &self,
         existing: Option<IndexFolder>,
         model: IndexModel,
-        text: &Weights,
+        towers: [&Weights; 2],
         tokenizer: &[u8],
     ) -> Result<(IndexFolder, Videos)> {
         let mut new =
@@ -243,18 +190,16 @@ impl IndexLock {
         let videos = videos.inspect_err(Damage::announce_repair).unwrap_or_default();
         if let Some(index) = existing.filter(|index| index.checksums.is_some()) {
             let check = |name| index.checked(name).inspect_err(Damage::announce_repair).is_ok();
-            if [TEXT_WEIGHTS, TOKENIZER].map(check) == [true; 2] {
+            if MODEL_FILES.map(check) == [true; 3] {
                 return Ok((index, videos));
             }
         }
-        let [weights_file, tokenizer_file] =
-            [TEXT_WEIGHTS, TOKENIZER].map(|name| self.path.join(name));
-        files::replace(&weights_file, |draft| Ok(TensorFile::write(draft, text)?))?;
-        files::write(&tokenizer_file, tokenizer)?;
-        new.checksums = Some(BTreeMap::from([
-            (TEXT_WEIGHTS.to_owned(), checksum_of_file(&weights_file)?),
-            (TOKENIZER.to_owned(), checksum_of_file(&tokenizer_file)?),
-        ]));
+        for (name, weights) in MODEL_FILES.into_iter().zip(towers) {
+            files::replace(&self.path.join(name), |draft| Ok(TensorFile::write(draft, weights)?))?;
+        }
+        files::write(&self.path.join(TOKENIZER), tokenizer)?;
+        let checksum = |name: &str| Ok((name.to_owned(), checksum_of_file(&self.path.join(name))?));
+        new.checksums = Some(MODEL_FILES.into_iter().map(checksum).collect::<Result<_>>()?);
         // Format 1 reads these too, so a kill before the description is written loses none.
         new.save(&videos)?;
         self.describe(&new).with_context(|| files::cannot_write(&self.path))?;
@@ -300,7 +245,7 @@ fn refuse_foreign(path: &Path) -> Result<()> {
     };
     let is_only_begun = || {
         file.metadata().is_ok_and(|it| it.len() == 0)
-            && holds_only(path, &[DESCRIPTION, TEXT_WEIGHTS, TOKENIZER, VIDEOS])
+            && holds_only(path, &[&MODEL_FILES[..], &[DESCRIPTION, VIDEOS]].concat())
     };
     match () {
         () if is_described || has_own_files() || is_only_begun() => Ok(()),

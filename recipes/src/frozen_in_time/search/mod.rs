@@ -1,111 +1,155 @@
-//! `baton search` ranks an index's files for a sentence.
+//! `baton search` ranks an index's files for sentences, or for a picture or a clip.
 
+pub mod answer;
+mod files;
 mod folder;
 pub mod index;
 mod index_folder;
+mod rows;
+mod searcher;
+mod segments;
+mod sizes;
 
+use std::fs::File;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use baton_data::Tokenizer;
-use baton_runtime::{Options, Pipeline, Placement, Split};
-use baton_stages::frozen_in_time;
-use baton_stages::frozen_in_time::weights::Inflation;
-use baton_stages::frozen_in_time::{Tower, weights};
+use anyhow::{Context, Result};
+use baton_data::media::is_media;
+use baton_data::text::Lines;
 use baton_trainer::error::OrBadInput;
 use baton_trainer::text::{counted, printable};
-use baton_trainer::{Outcome, bad_input};
-use clap::{Args, FromArgMatches};
-use index_folder::IndexFolder;
-use serde_json::{Value, json};
-use tch::Device;
+use baton_trainer::{Outcome, Session, bad_input};
+use clap::{ArgGroup, Args, FromArgMatches};
+use searcher::{Match, Query, Searcher};
+use serde_json::json;
 use tracing::{info, warn};
 
-use crate::frozen_in_time::embedding::{unit_length, values};
 use crate::model::{Action, OwnCommand};
 
 pub const COMMAND: OwnCommand = OwnCommand {
     name: "search",
     place: 44,
-    examples: "search mine.index a dog catches a ball --top 3",
+    examples: "search mine.index a dog catches a ball --top 3\nsearch mine.index --like dog.jpg\nsearch mine.index --queries sentences.txt --json",
     arguments: Arguments::augment_args,
-    action: Action::Plain(|given| run(&Arguments::from_arg_matches(given)?)),
+    action: Action::Plain(|given, session| run(&Arguments::from_arg_matches(given)?, session)),
 };
 
-/// Print an index's best matches for a sentence
+/// Print an index's best matches for a sentence, for many, or for a picture or a clip
 #[derive(Args)]
+#[command(group = ArgGroup::new("query").required(true).args(["text", "queries", "like"]))]
+#[command(
+    override_usage = "baton search [OPTIONS] <INDEX> <TEXT... | --queries FILE | --like MEDIA>"
+)]
 struct Arguments {
     /// What `baton index` wrote
     index: PathBuf,
-    /// What the clip shows
-    #[arg(required = true)]
+    /// What the clip shows. The words make one sentence
     text: Vec<String>,
+    /// A file with a sentence on each line, or - for standard input
+    #[arg(long, value_name = "FILE")]
+    queries: Option<PathBuf>,
+    /// A picture or a clip, to find others like it
+    #[arg(long, value_name = "MEDIA")]
+    like: Option<PathBuf>,
     /// How many matches to print
     #[arg(long, value_name = "K", default_value = "5")]
     top: NonZeroUsize,
 }
 
-fn run(Arguments { index: path, text, top }: &Arguments) -> Result<Outcome> {
-    let sentence = &text.join(" ");
-    if sentence.trim().is_empty() {
-        return Err(bad_input!("the sentence is empty. Describe the clip that you look for"));
+fn run(arguments: &Arguments, session: &Session) -> Result<Outcome> {
+    let Arguments { index, text, queries, like, top } = arguments;
+    let lines = queries.as_deref().map(open).transpose()?;
+    let mut searcher = Searcher::open(index)?;
+    let (checkpoint, items) =
+        (searcher.index.model.checkpoint.clone(), searcher.videos.files.len());
+    let searching =
+        format!("Searching {} with the index's copy of {checkpoint}", counted(items, "file"));
+    let mut json = json!({"checkpoint": checkpoint, "items": items});
+    let Some((name, mut lines)) = lines else {
+        let query = like.clone().map_or_else(|| understand(text), Query::Like);
+        match &query {
+            Query::Text(sentence) => {
+                info!("{searching}, for the sentence \"{}\"", printable(sentence))
+            }
+            Query::Like(file) => {
+                info!("{searching}, for what looks like {}", printable(file.display()))
+            }
+        }
+        let best = searcher.search(&query, top.get())?;
+        (json["query"], json["results"]) = (json!(query), json!(best));
+        warn_of_gone(&best);
+        return Ok(Outcome { text: listing(&best), json });
+    };
+    info!("{searching}, for each line of {}", printable(name.display()));
+    let (mut answers, mut count) = (Vec::new(), 0);
+    while let Some(line) = lines.next_line()? {
+        let sentence = line.trim();
+        if sentence.is_empty() {
+            continue;
+        }
+        let query = Query::Text(sentence.to_owned());
+        let best = searcher.search(&query, top.get())?;
+        warn_of_gone(&best);
+        match session.prints_json {
+            true => answers.push(json!({"query": query, "results": best})),
+            false => session.write(&format!("{}\n{}\n\n", printable(sentence), listing(&best)))?,
+        }
+        count += 1;
     }
-    let index = IndexFolder::open(path)?;
-    let videos = index.videos()?;
-    if videos.files.is_empty() {
-        return Err(bad_input!("{} holds no files yet. Run `baton index` again", path.display()));
+    if count == 0 {
+        return Err(bad_input!("{} has no sentence. Put one on each line", name.display()));
     }
-    let checkpoint = &index.model.checkpoint;
-    let files = counted(videos.files.len(), "file");
-    info!("Searching {files} with the index's copy of {checkpoint}");
-    let query = embed_sentence(&index, sentence)?;
-    if !query.iter().all(|value| value.is_finite()) {
-        let fix = "so its copy of the model is damaged. Make the index anew";
-        return Err(bad_input!("{} gives the sentence no finite embedding, {fix}", path.display()));
-    }
-    let cosine = |video: &[f32]| video.iter().zip(&query).map(|(a, b)| a * b).sum::<f32>();
-    let mut ranked: Vec<_> =
-        videos.files.iter().map(|(file, (_, video))| (cosine(video), file)).collect();
-    ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let best = ranked.into_iter().take(top.get());
-    let best: Vec<_> = best.map(|(score, file)| (score, videos.folder.join(file))).collect();
-    if let gone @ 1.. = best.iter().filter(|(_, file)| !file.exists()).count() {
-        let gone = counted(gone, "file");
-        warn!("{gone} of these cannot be found any more. Run `baton index` again");
-    }
-    let lines =
-        best.iter().map(|(score, file)| format!("{score:6.3}  {}", printable(file.display())));
-    let results =
-        best.iter().map(|(score, file)| json!({"path": file.to_string_lossy(), "score": score}));
-    Ok(Outcome {
-        text: lines.collect::<Vec<_>>().join("\n"),
-        json: json!({"checkpoint": checkpoint, "items": videos.files.len(), "results": Value::from_iter(results)}),
-    })
+    json["queries"] = answers.into();
+    Ok(Outcome { text: String::new(), json })
 }
 
-/// Embeds on the CPU and measures nothing, since one sentence takes less time than a GPU needs to start.
-fn embed_sentence(index: &IndexFolder, sentence: &str) -> Result<Vec<f32>> {
-    let (stored, mut sizes) = (&index.model.text, frozen_in_time::Config::default());
-    let text = &mut sizes.text;
-    (text.vocabulary, text.positions, text.layers) =
-        (stored.vocabulary, stored.positions, stored.layers);
-    (text.width, text.hidden, text.heads, text.epsilon) =
-        (stored.width, stored.hidden, stored.heads, stored.epsilon);
-    // Without projections, the widths have to agree.
-    (sizes.video.width, sizes.video.heads) = (stored.width, stored.heads);
-    (sizes.projects, sizes.projection_dim) = (stored.projects, stored.embedding_width as i64);
-    let mut model = frozen_in_time::tower(&sizes, Tower::Text)?;
-    model.skip_initialisation();
-    let weights =
-        weights::checkpoint(&model, &index.text_weights()?, Inflation::Zeros).or_bad_input()?;
-    let split = Split::new(Placement::balanced(&model, 1)?, vec![Device::Cpu]);
-    let mut pipeline = Pipeline::new(model, split, &Options::default())?;
-    for (name, weight) in weights {
-        pipeline.set_weight(&name, &weight)?;
+/// Opens the file of `--queries`, which may be a pipe, and returns its name too.
+fn open(path: &Path) -> Result<(&Path, Lines)> {
+    if path == Path::new("-") {
+        let name = Path::new("standard input");
+        return Ok((name, Lines::of_reader(name, std::io::stdin())));
     }
-    let tokens = Tokenizer::open(&index.tokenizer()?, stored.max_tokens)?.encode(sentence)?;
-    let outputs =
-        pipeline.forward(frozen_in_time::EMBED, &[frozen_in_time::caption_batch(&[tokens])?])?;
-    Ok(unit_length(&values(&outputs[0], "text")?).collect())
+    let file = File::open(path).with_context(|| path.display().to_string()).or_bad_input()?;
+    Ok((path, Lines::of_reader(path, file)))
+}
+
+/// Takes the words as one sentence, unless they are the path of a picture or a clip.
+fn understand(words: &[String]) -> Query {
+    let sentence = words.join(" ");
+    match is_media(sentence.as_ref()) {
+        true if Path::new(&sentence).is_file() => return Query::Like(sentence.into()),
+        true => warn!("there is no file {}, so that is taken as a sentence", printable(&sentence)),
+        false => {}
+    }
+    if words.iter().filter(|word| word.trim().contains(' ')).count() > 1 {
+        warn!(
+            "these quoted parts are joined into one sentence. To search for each, give --queries a file with one on each line"
+        );
+    }
+    Query::Text(sentence)
+}
+
+fn warn_of_gone(best: &[Match]) {
+    if let gone @ 1.. = best.iter().filter(|it| !it.path.exists()).count() {
+        warn!(
+            "{} of these cannot be found any more. Run `baton index` again",
+            counted(gone, "file")
+        );
+    }
+}
+
+fn listing(best: &[Match]) -> String {
+    let line = |Match { path, score, start, end }: &Match| {
+        let times =
+            start.zip(*end).map(|(start, end)| format!("  {} to {}", clock(start), clock(end)));
+        format!("{score:6.3}  {}{}", printable(path.display()), times.unwrap_or_default())
+    };
+    Vec::from_iter(best.iter().map(line)).join("\n")
+}
+
+/// Formats seconds as `h:mm:ss.s`, which a table's `start` and `end` take too.
+fn clock(seconds: f64) -> String {
+    let tenths = (10.0 * seconds).round() as u64;
+    format!("{}:{:02}:{:02}.{}", tenths / 36_000, tenths / 600 % 60, tenths / 10 % 60, tenths % 10)
 }

@@ -14,7 +14,7 @@ mod linear;
 mod parts;
 
 pub use attention::attention;
-pub use gelu::gelu;
+pub use gelu::{gelu, sigmoid_gated};
 use lanes::Lanes;
 pub use layer_norm::layer_norm;
 pub use linear::{bias_gradient, linear, weight_gradient};
