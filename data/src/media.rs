@@ -27,6 +27,11 @@ pub(crate) fn is_video(path: &Path) -> bool {
     path.extension().is_some_and(|end| videos.any(|known| end.eq_ignore_ascii_case(known)))
 }
 
+/// Tells whether a file's name is that of a picture. One with an unknown ending may be a video.
+pub(crate) fn is_image(path: &Path) -> bool {
+    is_media(path) && !is_video(path)
+}
+
 /// Returns the centre of a video's middle frame, or of an image, as the contents of a PNG file.
 pub fn thumbnail(location: &Location, width: usize, height: usize) -> Result<Vec<u8>> {
     let (size, path) = (Size { width, height }, &location.path());

@@ -114,6 +114,22 @@ fn a_caption_is_found_beside_its_file_or_in_its_folders_name() {
 }
 
 #[test]
+fn a_videos_thumbnail_is_no_item() {
+    let files = [
+        ("a/dog.mp4", ""),
+        ("a/dog.mp4.jpg", ""),
+        ("a/dog.webp", ""),
+        ("a/dog.info.json", r#"{"title": "runs"}"#),
+        ("b/dog.jpg", ""),
+        ("b/dog.txt", "sits"),
+    ];
+    let list = |source| read(&files, source, |_| ()).unwrap();
+    assert_eq!(list(|it| Source::Folder(it.into())), ["a/dog.mp4=runs", "b/dog.jpg=sits"]);
+    assert_eq!(list(|it| Source::ClassFolders(it.into())), ["a/dog.mp4=a", "b/dog.jpg=b"]);
+    assert_eq!(list(|it| Source::ImageDirectory(it.into())).len(), 3);
+}
+
+#[test]
 fn cocos_captions_join_their_images() {
     let json = r#"{"info": {}, "images": [{"id": 9, "file_name": "b.jpg"}, {"id": 1, "file_name": "a.jpg"}, {"id": 2, "file_name": "c.jpg"}],
         "annotations": [{"image_id": 1, "caption": "x \n"}, {"image_id": "9", "caption": "y"}, {"image_id": 1, "caption": "z"}, {"image_id": 5, "caption": "w"}]}"#;

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::process::Command;
 
 use baton_data::prepare::{Options, Preparation};
-use baton_data::{Dataset, Loading, Split};
+use baton_data::{Columns, Dataset, Loading, Source, Split};
 use common::*;
 use tempfile::tempdir;
 
@@ -89,4 +89,60 @@ fn a_second_start_writes_only_what_is_missing_and_the_same_bytes() {
     let refusal = strict.write(|_, _| ()).unwrap_err().to_string();
     assert!(refusal.contains("/t: not a video") && refusal.contains("lax"), "{refusal}");
     assert_eq!(fs::read_dir(out.path().join("new")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_second_start_tries_the_skipped_items_again() {
+    let (folder, out, fresh) = (tempdir().unwrap(), tempdir().unwrap(), tempdir().unwrap());
+    let clip = ffmpeg(folder.path(), "-f lavfi -i testsrc2=s=48x32:d=0.2", "a.mp4");
+    write(folder.path(), "t", "path,caption,start,end\na.mp4,a,0,0.1\nb.mp4,b,,\na.mp4,late,8,9");
+    let mut columns = Columns::default();
+    columns.segments = Some(true);
+    let source = Source::Manifest { data_dir: folder.path().into(), manifest: "t".into() };
+    let files = Dataset::open_with(&source, Split::Training, &columns).unwrap();
+    let start = |out: &Path, loading| {
+        let converted = Cell::new(0);
+        let count =
+            |items, were_done: bool| converted.update(|all| all + usize::from(!were_done) * items);
+        let totals = Preparation { loading, ..preparation(&files, out, 2) }.write(count);
+        totals.map(|totals| (totals, converted.get()))
+    };
+    let lax = || start(out.path(), Loading::Lax).unwrap();
+    let (first, _) = lax();
+    assert_eq!((first.items, &*first.skipped[0].1), (1, "no such file"));
+    assert_eq!(lax(), (first, 0));
+
+    write(folder.path(), "b.mp4", "");
+    let (second, converted) = lax();
+    assert_eq!((&*second.skipped[0].1, converted), ("the file is empty", 0));
+    let refusal = start(out.path(), Loading::Strict).unwrap_err();
+    assert_eq!(refusal, start(fresh.path(), Loading::Strict).unwrap_err());
+
+    fs::copy(clip, folder.path().join("b.mp4")).unwrap();
+    let (mended, _) = lax();
+    assert_eq!((mended.items, mended.skipped.len(), lax().1), (2, 1, 0));
+    start(fresh.path(), Loading::Lax).unwrap();
+    let shard = |folder: &Path| fs::read(folder.join("00000.tar")).unwrap();
+    assert!(shard(out.path()) == shard(fresh.path()));
+}
+
+#[test]
+fn a_clip_lasts_as_long_as_its_pictures_whatever_rate_it_states() {
+    let folder = tempdir().unwrap();
+    // It states 1,000 frames a second, and has 70 in 4.001 seconds.
+    let sparse = "-vf select=lt(n\\,50)+not(mod(n\\,200)) -vsync vfr";
+    let source = "-f lavfi -i testsrc2=s=32x32:d=4.001:r=1000";
+    for (name, encoding) in [
+        ("a.webm", "-c:v libvpx -deadline realtime"),
+        ("live.webm", "-c:v libvpx -deadline realtime -live 1"),
+        ("longer-sound.mkv", "-f lavfi -i sine=d=9:r=8000 -c:v ffv1 -c:a pcm_u8"),
+        ("a.mp4", "-c:v libx264 -bf 0"),
+        ("a.avi", "-c:v mjpeg"),
+    ] {
+        let file = ffmpeg(folder.path(), &format!("{source} {encoding} {sparse}"), name);
+        let (files, out) = (Dataset::of_paths(vec![file]).unwrap(), tempdir().unwrap());
+        let totals = preparation(&files, out.path(), 1).write(|_, _| ()).unwrap();
+        assert_eq!(totals.frames, [70, 8], "{name}");
+        assert!((totals.seconds - 4.001).abs() < 0.002, "{name}: {}", totals.seconds);
+    }
 }

@@ -130,6 +130,73 @@ fn a_shard_that_is_cut_anywhere_says_so_and_keeps_only_whole_samples() {
 }
 
 #[test]
+fn only_padding_may_follow_a_shards_end() {
+    let (folder, image) = (tempdir().unwrap(), [7; 20_000]);
+    let names = ["0.txt", "0.jpg", "1.txt", "1.jpg", "2.txt", "2.jpg"];
+    let members = names.map(|name| (name, if name.ends_with("txt") { &b"a"[..] } else { &image }));
+    let whole = fs::read(pack(folder.path(), "b.tar", "gnu", &members)).unwrap();
+    pack(folder.path(), "a.tar", "gnu", &members[..2]);
+    let padded = |bytes: &[u8], length: usize| [bytes, &vec![0; length - bytes.len()]].concat();
+    for (bytes, samples, cause) in [
+        (padded(&whole, 128 << 10), 3, None),
+        (vec![0; 1024], 0, None),
+        (whole.repeat(2), 3, Some("more data follows the archive's end at byte 66048")),
+        (padded(&whole[..30_000], whole.len()), 1, Some("gives way to zeros at sample 1")),
+        (padded(&whole[..30_000], 8 << 20), 1, Some("gives way to zeros at sample 1")),
+        (vec![0; whole.len()], 0, Some("begins with zeros")),
+    ] {
+        write(folder.path(), "b.tar", bytes);
+        let dataset = open_shards(folder.path(), None).unwrap();
+        let faults = dropped(&dataset, folder.path());
+        assert_eq!((dataset.len() - 1, faults.len()), (samples, cause.iter().len()), "{faults:?}");
+        assert!(cause.is_none_or(|cause| faults[0].contains(cause)), "{faults:?}");
+        assert_eq!(dataset.check_files_exist().is_ok(), cause.is_none());
+    }
+}
+
+#[test]
+fn prepared_shards_are_no_part_of_the_folder_around_them() {
+    let folder = tempdir().unwrap();
+    let list = |data_dir: &str| {
+        open_shards(&folder.path().join(data_dir), None).map(|it| listing(&it, folder.path()))
+    };
+    write(folder.path(), "out/prepare.json", "{}");
+    pack(folder.path(), "out/training/0.tar", "gnu", &[("0.jpg", b"x"), ("0.txt", b"copy")]);
+    let refusal = list("").unwrap_err().to_string();
+    assert!(refusal.contains("only prepared") && refusal.ends_with("out/training"), "{refusal}");
+    pack(folder.path(), "outer/0.tar", "gnu", &[("0.jpg", b"x"), ("0.txt", b"own")]);
+    assert_eq!(list("").unwrap(), ["outer/0.tar/0.jpg=own"]);
+    for data_dir in ["out", "out/", "out/training"] {
+        assert_eq!(list(data_dir).unwrap(), ["out/training/0.tar/0.jpg=copy"]);
+    }
+}
+
+#[test]
+fn a_members_length_counts_in_the_fingerprint_and_its_place_does_not() {
+    let of = |format, image: &[u8]| {
+        let folder = tempdir().unwrap();
+        pack(folder.path(), "s.tar", format, &[("0.jpg", image), ("0.txt", b"a")]);
+        open_shards(folder.path(), None).unwrap().fingerprint().to_string()
+    };
+    assert_eq!(of("gnu", b"x"), of("posix", b"x"));
+    assert_ne!(of("gnu", b"x"), of("gnu", b"xx"));
+}
+
+#[test]
+fn only_a_known_ending_makes_a_member_an_image() {
+    let folder = tempdir().unwrap();
+    let members = ["0.jpg", "0.mp4", "0.clip", "0.txt"].map(|name| (name, &b"x"[..]));
+    pack(folder.path(), "s.tar", "gnu", &members);
+    let source = Source::WebDataset { data_dir: folder.path().into(), shards: None, cache: None };
+    for (ending, is_image) in [("jpg", true), ("mp4", false), ("clip", false)] {
+        let mut columns = Columns::default();
+        columns.path = Some(ending.into());
+        let dataset = Dataset::open_with(&source, Split::Training, &columns).unwrap();
+        assert_eq!(dataset.has_only_images(), is_image, "{ending}");
+    }
+}
+
+#[test]
 fn an_index_is_kept_until_its_shard_changes_and_may_be_lost_at_any_time() {
     let (folder, cache) = (tempdir().unwrap(), tempdir().unwrap());
     let open = || open_shards(folder.path(), Some(cache.path())).unwrap();

@@ -1,6 +1,6 @@
 //! Reads a folder of videos and images that has no table.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -32,11 +32,12 @@ pub(super) fn open(folder: &Path, captions: Captions) -> Result<Dataset> {
     match captions {
         Captions::None { videos } => files.retain(|file| media::is_video(file) == videos),
         Captions::Beside(columns) => {
+            drop_thumbnails(&mut files);
             for (stem, ending, file) in others.iter().filter_map(|file| split(file, columns)) {
                 notes.entry(stem).or_default().push((ending, file));
             }
         }
-        Captions::Classes => {}
+        Captions::Classes => drop_thumbnails(&mut files),
     }
     let captions_of = |file: &Path| match captions {
         Captions::None { .. } => Ok(Ok(vec![PLACEHOLDER.to_owned()])),
@@ -67,6 +68,13 @@ pub(super) fn open(folder: &Path, captions: Captions) -> Result<Dataset> {
         Ok(())
     })?;
     Dataset::of_files(folder.to_owned(), items, dropped).or_refusal(folder)
+}
+
+/// Drops each image that is named after a video, as `dog.webp` and `dog.mp4.jpg` are after `dog.mp4`.
+fn drop_thumbnails(files: &mut Vec<PathBuf>) {
+    let videos = files.iter().filter(|file| media::is_video(file));
+    let names: HashSet<_> = videos.flat_map(|it| [it.with_extension(""), it.clone()]).collect();
+    files.retain(|file| media::is_video(file) || !names.contains(&file.with_extension("")));
 }
 
 /// Returns the path without its ending, that ending and the path, if the file may hold a caption.

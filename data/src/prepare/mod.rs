@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use sample::Sample;
 use serde::{Deserialize, Serialize};
 
-use crate::{Dataset, Error, Loading, Prefetcher, Result, storage};
+use crate::{Dataset, Error, Loading, Prefetcher, Result, Skipped, storage};
 
 /// A small set is cut into about this many shards, since a stop loses the one that is being written.
 const WANTED_SHARDS: usize = 32;
@@ -66,6 +66,22 @@ impl Totals {
     }
 }
 
+/// Holds what is noted beside a shard.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Figures {
+    #[serde(flatten)]
+    totals: Totals,
+    /// Each of the skipped files has its item's number here, since items may share a file.
+    skipped_items: Vec<usize>,
+}
+
+impl Figures {
+    fn skip(&mut self, item: usize, Skipped { path, reason }: Skipped) {
+        self.totals.skipped.push((path.to_string_lossy().into(), reason));
+        self.skipped_items.push(item);
+    }
+}
+
 /// Describes the writing of one dataset.
 pub struct Preparation<'a> {
     /// Its items keep their order.
@@ -92,8 +108,9 @@ impl Preparation<'_> {
         format!("{{00000..{:05}}}.tar", self.shards() - 1)
     }
 
-    /// Writes the shards that are not whole yet, and returns the totals of all. `progress` gets each
-    /// number of items that are done, and whether they were so before.
+    /// Writes the shards that are not whole yet, or that lack an item which can now be read, and returns
+    /// the totals of all. `progress` gets each number of items that are done, and whether they were so
+    /// before.
     pub fn write(&self, progress: impl Fn(usize, bool)) -> Result<Totals> {
         let mut totals = Totals::default();
         for number in 0..self.shards() {
@@ -102,19 +119,20 @@ impl Preparation<'_> {
             // The figures are written second, so they mark a shard as whole.
             let [shard, figures] =
                 [".tar", "_stats.json"].map(|end| self.folder.join(format!("{number:05}{end}")));
-            let written = match finished(&shard, &figures) {
-                Some(earlier) => {
+            let earlier = finished(&shard, &figures);
+            let standing = earlier.clone().map(|it| self.retry_skipped(it)).transpose()?.flatten();
+            let written = match standing {
+                Some(standing) => {
                     progress(items.len(), true);
-                    earlier
+                    standing
                 }
-                None => {
-                    let written = self.write_shard(&shard, items, &progress)?;
-                    let json = serde_json::to_vec(&written).expect("it is plain data");
-                    storage::write(&figures, &json).map_err(|error| unwritable(&figures, error))?;
-                    written
-                }
+                None => self.write_shard(&shard, items, &progress)?,
             };
-            totals.add(written);
+            if earlier.as_ref() != Some(&written) {
+                let json = serde_json::to_vec(&written).expect("it is plain data");
+                storage::write(&figures, &json).map_err(|error| unwritable(&figures, error))?;
+            }
+            totals.add(written.totals);
         }
         Ok(totals)
     }
@@ -123,20 +141,38 @@ impl Preparation<'_> {
         self.dataset.len().div_ceil(WANTED_SHARDS).clamp(SHARD_ITEMS[0], SHARD_ITEMS[1])
     }
 
+    /// The inner error is a file that lax loading leaves out.
+    fn convert(&self, item: usize) -> Result<std::result::Result<Sample, Skipped>> {
+        match Sample::of(self.dataset.item(item)?, &self.options)? {
+            Err(skipped) if self.loading == Loading::Strict => Err(skipped.refusal()),
+            converted => Ok(converted),
+        }
+    }
+
+    /// Tries a finished shard's skipped items again, since a fault may pass. It returns `None` if one
+    /// can now be read, and else the figures with the present reasons.
+    fn retry_skipped(&self, mut figures: Figures) -> Result<Option<Figures>> {
+        let items = std::mem::take(&mut figures.skipped_items);
+        figures.totals.skipped.clear();
+        std::thread::scope(|scope| {
+            let (workers, convert) =
+                (self.workers.min(items.len()), |number: usize| self.convert(items[number]));
+            let samples = Prefetcher::scoped(scope, 0..items.len(), workers, 4 * workers, convert);
+            for (&item, sample) in items.iter().zip(samples) {
+                let Err(skipped) = sample? else { return Ok(None) };
+                figures.skip(item, skipped);
+            }
+            Ok(Some(figures))
+        })
+    }
+
     fn write_shard(
         &self,
         shard: &Path,
         items: Range<usize>,
         progress: &impl Fn(usize, bool),
-    ) -> Result<Totals> {
-        let convert = |item| {
-            let converted = Sample::of(self.dataset.item(item)?, &self.options)?;
-            match converted {
-                Err(skipped) if self.loading == Loading::Strict => Err(skipped.refusal()),
-                converted => Ok(converted),
-            }
-        };
-        let mut totals = Totals::default();
+    ) -> Result<Figures> {
+        let (convert, mut figures) = (|item| self.convert(item), Figures::default());
         let fill = |file: &mut dyn Write| {
             std::thread::scope(|scope| {
                 let mut archive = tar::Builder::new(io::BufWriter::new(file));
@@ -150,11 +186,9 @@ impl Preparation<'_> {
                 for (item, sample) in items.clone().zip(samples) {
                     match sample.map_err(io::Error::other)? {
                         Ok(sample) => {
-                            totals.add(sample.append(&format!("{item:09}"), &mut archive)?)
+                            figures.totals.add(sample.append(&format!("{item:09}"), &mut archive)?)
                         }
-                        Err(it) => {
-                            totals.skipped.push((it.path.to_string_lossy().into(), it.reason))
-                        }
+                        Err(skipped) => figures.skip(item, skipped),
                     }
                     progress(1, false);
                 }
@@ -164,15 +198,15 @@ impl Preparation<'_> {
         storage::write_with(shard, fill)
             .map_err(|error| error.downcast().unwrap_or_else(|it| unwritable(shard, it)))?;
         // Two empty blocks end an archive.
-        totals.bytes[1] += 1024;
-        Ok(totals)
+        figures.totals.bytes[1] += 1024;
+        Ok(figures)
     }
 }
 
-/// Returns the totals of a shard that an earlier start has written, if it is still as long as then.
-fn finished(shard: &Path, figures: &Path) -> Option<Totals> {
-    let totals: Totals = serde_json::from_slice(&storage::read(figures).ok()?).ok()?;
-    (storage::Blob::open(shard, None, 1).ok()?.len() == totals.bytes[1]).then_some(totals)
+/// Returns the figures of a shard that an earlier start has written, if it is still as long as then.
+fn finished(shard: &Path, figures: &Path) -> Option<Figures> {
+    let figures: Figures = serde_json::from_slice(&storage::read(figures).ok()?).ok()?;
+    (storage::Blob::open(shard, None, 1).ok()?.len() == figures.totals.bytes[1]).then_some(figures)
 }
 
 fn unwritable(path: &Path, cause: io::Error) -> Error {

@@ -75,11 +75,11 @@ fn convert(location: &Location, options: &Options) -> Result<Decoded<(Vec<u8>, T
         ([image.width * image.height, width * height].map(|it| it as u64), size, jpeg)
     };
     let read = location.read(|file| {
-        let rate = video::frame_rate(file)?;
+        let pace = video::Pace::of(file, location.segment.is_some())?;
         let choose = |available: usize| {
             count.set(available);
             // An animation that states no rate keeps all of its frames.
-            seconds.set(available as f64 / rate.unwrap_or(options.fps));
+            seconds.set(pace.unwrap_or(video::Pace::Rate(options.fps)).seconds(available));
             let wanted = ((seconds.get() * options.fps).round() as usize).max(options.least_frames);
             let kept = wanted.min(options.most_frames).clamp(1, available);
             (0..kept).map(|part| (2 * part + 1) * available / (2 * kept)).collect()

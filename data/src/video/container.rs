@@ -19,6 +19,8 @@ const FORMATS: &str = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,dv,nut,ivf,y
 
 /// FFmpeg takes a stream that states no rate to have this one.
 const UNSTATED_RATE: f64 = 25.0;
+/// The search for a keyframe among fragments goes back this far, and then takes any that is known.
+const MOST_SECONDS_BACK: usize = 600;
 
 /// Holds what decoding a stream takes, beside its packets.
 #[derive(Clone)]
@@ -154,7 +156,35 @@ impl<'a> VideoFile<'a> {
 
     /// Seeks, and tells whether reading now goes on from this time or from before it.
     pub fn seek_to(&mut self, ticks: i64) -> bool {
-        ffi::seek_back(&mut self.input, self.stream, ticks)
+        let ticks = if self.source.is_fragmented { self.keyframe_by(ticks) } else { Some(ticks) };
+        ticks.is_some_and(|ticks| ffi::seek_back(&mut self.input, self.stream, ticks))
+    }
+
+    /// Returns when a keyframe shortly before `ticks` is shown, in a fragmented file.
+    ///
+    /// If an index lists the fragments, FFmpeg reads only the one that it seeks to. Where that has no
+    /// keyframe, it takes the last one that it knows, and then skips all fragments in between.
+    fn keyframe_by(&mut self, mut ticks: i64) -> Option<i64> {
+        let step = (self.ticks_per_second() as i64).max(1);
+        for _ in 0..MOST_SECONDS_BACK {
+            ffi::seek_back(&mut self.input, self.stream, ticks).then_some(())?;
+            let known = ffi::keyframe_by(&mut self.input, self.stream, ticks)?;
+            if ticks.saturating_sub(known) <= step {
+                break;
+            }
+            ticks -= step;
+        }
+        self.next_packet().ok()??.pts()
+    }
+
+    /// Tells whether this is a transport or program stream, which can be read from any byte on.
+    pub fn is_mpeg_stream(&self) -> bool {
+        ["mpegts", "mpeg"].contains(&self.input.format().name())
+    }
+
+    /// Seeks in such a stream, and tells whether it could.
+    pub fn seek_to_byte(&mut self, byte: u64) -> bool {
+        ffi::seek_to_byte(&mut self.input, byte as i64)
     }
 }
 

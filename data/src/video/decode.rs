@@ -68,6 +68,16 @@ pub(super) fn count_frames(clip: &Clip) -> Result<usize> {
     decode_in_order(clip, usize::MAX, |_, _| Ok(()))
 }
 
+/// Returns the time of each frame in a full decode, of which there is at least 1.
+pub(super) fn frame_times(clip: &Clip) -> Result<Vec<Option<i64>>> {
+    let mut times = Vec::new();
+    decode_in_order(clip, usize::MAX, |_, picture| {
+        times.push(picture.pts());
+        Ok(())
+    })?;
+    Ok(times)
+}
+
 /// Decodes everything up to the last of `frames`.
 pub(super) fn from_start<T: Clone>(clip: &Clip, frames: &[usize], keep: Keep<T>) -> Result<Vec<T>> {
     let mut wanted = Wanted::new(clip, keep, frames.iter().map(|&frame| frame as i64));

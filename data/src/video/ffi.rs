@@ -120,6 +120,18 @@ pub(super) fn sample_table(input: &mut Input, stream: usize) -> Vec<Sample> {
     samples.collect()
 }
 
+/// Returns the time of the last keyframe up to `timestamp`, among those that the container knows so far.
+pub(super) fn keyframe_by(input: &mut Input, stream: usize, timestamp: i64) -> Option<i64> {
+    let (mut stream, direction) = (input.stream_mut(stream)?, ffi::AVSEEK_FLAG_BACKWARD);
+    // SAFETY: the stream is live. The entry is null if there is none, and else is valid until the next
+    // call on the container, before which it is read.
+    let entry = unsafe {
+        ffi::avformat_index_get_entry_from_timestamp(stream.as_mut_ptr(), timestamp, direction)
+            .as_ref()
+    };
+    entry.map(|entry| entry.timestamp)
+}
+
 /// Adds keyframes, each a byte offset and a time, to those by which the container seeks.
 pub(super) fn add_keyframes(input: &mut Input, stream: usize, keyframes: &[[i64; 2]]) {
     let Some(mut stream) = input.stream_mut(stream) else { return };
@@ -144,6 +156,12 @@ pub(super) fn seek_back(input: &mut Input, stream: usize, timestamp: i64) -> boo
     let (stream, direction) = (stream as c_int, ffi::AVSEEK_FLAG_BACKWARD);
     // SAFETY: `input` is borrowed exclusively, and has that stream.
     unsafe { ffi::av_seek_frame(input.as_mut_ptr(), stream, timestamp, direction) >= 0 }
+}
+
+/// Goes to a byte of the file. It returns false on failure.
+pub(super) fn seek_to_byte(input: &mut Input, byte: i64) -> bool {
+    // SAFETY: `input` is borrowed exclusively, and a seek by bytes looks at no stream's number.
+    unsafe { ffi::av_seek_frame(input.as_mut_ptr(), -1, byte, ffi::AVSEEK_FLAG_BYTE) >= 0 }
 }
 
 /// Tells whether an MP4 edit list hides the packet's picture. Later pictures may still refer to it.

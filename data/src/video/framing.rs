@@ -5,11 +5,19 @@
 use std::io::{self, BufReader, ErrorKind, Read};
 
 use super::form::Form;
+use super::memo::Memo;
 use crate::storage::Blob;
 
 /// The orientation is among the first entries of an EXIF block.
 const EXIF_BYTES: u64 = 64 << 10;
 const TRANSPORT_PACKET: u64 = 188;
+/// An MP4 file's index has 65,535 entries at most, which fit in this many bytes.
+const INDEX_BYTES: u64 = 1 << 20;
+/// A walk through this many fragments is worth remembering.
+const MANY_FRAGMENTS: usize = 16;
+
+/// These MP4 files have many fragments, and were found to be whole.
+static WHOLE: Memo = Memo::new();
 
 #[derive(Default)]
 pub(super) struct Framing {
@@ -65,21 +73,38 @@ impl Walk {
         }
     }
 
+    /// Hours of video may have thousands of fragments. It steps over those that an index lists at once,
+    /// and visits the others only the first time.
     fn mp4(&mut self) -> io::Result<()> {
+        let mut fragments = 0;
         while self.left >= 8 {
             let (length, kind) = (u32::from_be_bytes(self.bytes()?), self.bytes()?);
             let contents = match length {
                 1 => u64::from_be_bytes(self.bytes()?).checked_sub(16),
                 _ => u64::from(length).checked_sub(8),
             };
-            self.found.is_fragmented |= &kind == b"moof";
+            if [b"moof", b"sidx"].contains(&&kind) {
+                (self.found.is_fragmented, fragments) = (true, fragments + 1);
+                if fragments == 1 && WHOLE.get(self.file.get_ref()) == Some(true) {
+                    break;
+                }
+            }
             // Some cameras append data of their own that is not in boxes.
             let is_needed = [b"moov", b"moof", b"mdat"].contains(&&kind)
                 || &kind == b"meta" && self.found.form == Form::Heif;
             match contents {
+                Some(contents) if &kind == b"sidx" && contents <= self.left.min(INDEX_BYTES) => {
+                    // If the file is shorter than its index says, the fragments tell where it was cut.
+                    let listed = listed_bytes(&self.peek(contents)?);
+                    self.skip(contents)?;
+                    self.skip(listed.filter(|&bytes| bytes <= self.left).unwrap_or(0))?;
+                }
                 Some(contents) if is_needed || contents <= self.left => self.skip(contents)?,
                 _ => break,
             }
+        }
+        if fragments >= MANY_FRAGMENTS {
+            WHOLE.set(self.file.get_ref(), true);
         }
         Ok(())
     }
@@ -200,4 +225,14 @@ impl Walk {
         self.file.seek_relative(-(bytes.len() as i64))?;
         Ok(bytes)
     }
+}
+
+/// Returns how far the fragments that a `sidx` box with these contents lists reach beyond it.
+fn listed_bytes(index: &[u8]) -> Option<u64> {
+    let number = |bytes: &[u8]| bytes.iter().fold(0, |high, &low| high << 8 | u64::from(low));
+    // The version sets the width of the first fragment's time, and of the gap before that fragment.
+    let width = if *index.first()? == 0 { 4 } else { 8 };
+    let (gap, rest) = index.get(12 + width..)?.split_at_checked(width)?;
+    let entries = rest.get(4..)?.chunks_exact(12).take(number(&rest[2..4]) as usize);
+    number(gap).checked_add(entries.map(|entry| number(&entry[..4]) & 0x7fff_ffff).sum())
 }

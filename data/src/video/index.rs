@@ -64,9 +64,15 @@ impl Index {
     /// Indexes a stretch from a keyframe on, whose first frames may refer to packets that it lacks.
     pub fn of_excerpt(clip: &Clip) -> Option<Self> {
         let (mut frames, mut keyframes) = (Vec::new(), Vec::new());
+        let mut latest = i64::MIN;
         for (place, entry) in clip.entries.iter().enumerate() {
             let stamp = Stamp { timestamp: entry.timestamp?, place };
             if entry.is_shown? {
+                // Where the clock starts again, the times do not give the frames' order.
+                if entry.is_key && stamp.timestamp < latest {
+                    return None;
+                }
+                latest = latest.max(stamp.timestamp);
                 frames.push(stamp);
             }
             if entry.is_key {

@@ -4,7 +4,8 @@
 //! have a wrong one, and seeking by time is inexact in many containers, so neither is used: the
 //! packets are listed without decoding, and only those from a keyframe up to a chosen frame are
 //! decoded. Where packets do not map to pictures one to one, the whole clip is decoded instead.
-//! Of a long MP4 file, only excerpts are read. Segments, and other long files, go by a `timeline`.
+//! Of a long MP4 file, only excerpts are read. Segments, and other long files, go by a `timeline`,
+//! unless their clock `jumps`.
 //!
 //! HEIF, TIFF and animated WebP files have readers of their own, since FFmpeg's fall short.
 
@@ -21,7 +22,10 @@ mod hdr;
 mod heif;
 mod index;
 mod jpeg;
+mod jumps;
 mod keyframes;
+mod memo;
+mod pace;
 mod picture;
 mod source;
 mod tiff;
@@ -38,6 +42,7 @@ use excerpt::Excerpts;
 use form::Form;
 use index::Index;
 pub(crate) use jpeg::{jpeg, motion_jpeg};
+pub(crate) use pace::Pace;
 use source::Source;
 use timeline::Timeline;
 use webp::Animation;
@@ -113,7 +118,7 @@ pub(crate) fn read_frames<T: Clone>(
         let file =
             (source.form == Form::Stream).then(|| VideoFile::of(source, stop)).transpose()?;
         let file = file.filter(|it| !it.coding.is_image).ok_or(Fault::NotAVideo(segment))?;
-        return Timeline::of(file)?.frames(Some(segment), choose, keep);
+        return read_segment(file, segment, choose, keep);
     }
     let image = match source.form {
         Form::Heif => heif::read(source.into_bytes()?, stop)?,
@@ -134,16 +139,21 @@ fn read_stream<T: Clone>(
     }
     let lists_frames =
         file.has_sample_table && index::shows_every_packet(file.coding.parameters.id());
-    let is_long = file.seconds().map_or(file.source.file.len() > LONG.1, |it| it > LONG.0);
-    if is_long && !lists_frames && !file.coding.is_image {
-        return Timeline::of(file)?.frames(None, choose, keep);
+    let can_seek = is_long(&file) && !file.coding.is_image && !jumps::are_in(&file)?;
+    let by_time = |file| Timeline::of(file)?.frames(None, choose, keep);
+    if can_seek && !lists_frames {
+        return by_time(file);
     }
     if let Some(excerpts) = Excerpts::plan(&mut file, choose) {
         if let Some(images) = excerpts.decode(&mut file, keep)? {
             return Ok(images);
         }
         file = file.reopened()?;
+        if can_seek {
+            return by_time(file);
+        }
     }
+    let (source, stop) = (file.source.clone(), file.stop);
     let clip = Clip::whole(file)?;
     if let Some(index) = Index::of(&clip)
         && let Some(images) =
@@ -151,7 +161,29 @@ fn read_stream<T: Clone>(
     {
         return Ok(images);
     }
+    if can_seek {
+        return by_time(VideoFile::of(source, stop)?);
+    }
     decode::from_start(&clip, &choose(decode::count_frames(&clip)?), keep)
+}
+
+fn read_segment<T: Clone>(
+    file: VideoFile,
+    segment: Segment,
+    choose: &dyn Fn(usize) -> Vec<usize>,
+    keep: Keep<T>,
+) -> Result<Vec<T>> {
+    if !jumps::are_in(&file)? {
+        return Timeline::of(file)?.frames(Some(segment), choose, keep);
+    }
+    let (rate, clip) = (file.frame_rate(), Clip::whole(file)?);
+    let (first, count) = timeline::span_among(decode::count_frames(&clip)? as f64, rate, segment)?;
+    let frames = choose(count).into_iter().map(|frame| first as usize + frame);
+    decode::from_start(&clip, &Vec::from_iter(frames), keep)
+}
+
+fn is_long(file: &VideoFile) -> bool {
+    file.seconds().map_or(file.source.file.len() > LONG.1, |seconds| seconds > LONG.0)
 }
 
 /// Decodes the whole file. Unlike [`read_frames`], it fails on damage that a decoder can pass over.
@@ -171,11 +203,6 @@ pub(crate) fn verify(file: &Blob, segment: Option<Segment>) -> Result<()> {
 /// Returns the container's `description` tag.
 pub(crate) fn description(file: &Blob) -> Result<Option<String>> {
     of_header(file, |file| file.tag("description"))
-}
-
-/// Returns the frames a second that a video states.
-pub(crate) fn frame_rate(file: &Blob) -> Result<Option<f64>> {
-    of_header(file, |file| Some(file.frame_rate()))
 }
 
 fn of_header<T>(file: &Blob, read: fn(&VideoFile) -> Option<T>) -> Result<Option<T>> {

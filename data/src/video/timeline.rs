@@ -19,6 +19,8 @@ const OVERRUN: f64 = 1.0;
 const ROUNDING: f64 = 0.02;
 /// Reading goes on to a frame that is up to this many seconds ahead, and seeks to a later one.
 const NEAR: f64 = 10.0;
+/// Where damage has left no picture, the first that is found this many seconds away stands in.
+const DETOURS: [f64; 6] = [-4.0, 4.0, -16.0, 16.0, -64.0, 64.0];
 /// A stretch takes no further frame once its packets have this many bytes.
 const MOST_STRETCH_BYTES: usize = 64 << 20;
 
@@ -27,8 +29,10 @@ pub(super) struct Timeline<'a> {
     file: VideoFile<'a>,
     /// The first picture is shown at this time.
     origin: f64,
-    /// The first packet is decoded this long before that.
+    /// The first keyframe is decoded this long before that.
     delay: f64,
+    /// This many packets precede that keyframe, as in a recording that begins between two.
+    lost_packets: usize,
     /// No seek goes beyond this time, which is near the end if that is known.
     far_point: f64,
     period: f64,
@@ -48,19 +52,20 @@ impl<'a> Timeline<'a> {
     /// Takes a file that has just been opened.
     pub fn of(mut file: VideoFile<'a>) -> Result<Self> {
         let second = file.ticks_per_second();
-        let mut opening = Vec::new();
-        while opening.len() < REORDER_PACKETS
-            && let Some(packet) = file.next_packet()?
-        {
-            opening.extend(Some(packet).filter(|packet| !ffi::is_cut_by_edit_list(packet)));
+        let (lost_packets, opening) = opening(&mut file)?;
+        let shown = || opening.iter().filter(|packet| !ffi::is_cut_by_edit_list(packet));
+        let mut origin = shown().filter_map(stated_time).reduce(f64::min).unwrap_or(0.0);
+        if opening.first().and_then(Packet::pts).is_some_and(|key| origin < key as f64) {
+            // Only the decoder knows whether pictures that are shown before the keyframe need lost ones.
+            let times = decode::frame_times(&Clip::of(&file, opening.clone()));
+            origin = times.ok().and_then(|times| times[0]).map_or(origin, |first| first as f64);
         }
-        let origin = opening.iter().filter_map(stated_time).reduce(f64::min).unwrap_or(0.0);
-        let delay =
-            opening.first().and_then(Packet::dts).map_or(0.0, |first| origin - first as f64);
+        let delay = shown().next().and_then(Packet::dts).map_or(0.0, |first| origin - first as f64);
         let stated_end = file.seconds().map(|seconds| origin + seconds * second);
         let last_keyframe = keyframes::recall(&mut file).map(|time| time as f64);
         let far_point = stated_end.or(last_keyframe).unwrap_or(f64::INFINITY);
-        Ok(Self { origin, delay, far_point, period: second / file.frame_rate(), second, file })
+        let period = second / file.frame_rate();
+        Ok(Self { origin, delay, lost_packets, far_point, period, second, file })
     }
 
     /// Returns the frames that `choose` picks among those of the segment, or of the whole video.
@@ -90,7 +95,13 @@ impl<'a> Timeline<'a> {
                 self.read_past(next, &mut stretch, false)?;
                 taken += 1;
             }
-            images.extend(self.decode(stretch, &rest[..taken], keep)?);
+            let mut decoded = self.decode(stretch, &rest[..taken], keep);
+            for seconds in DETOURS {
+                let Err(Fault::NoFrames) = decoded else { break };
+                let stretch = self.stretch_at((moment + seconds * self.second).max(self.origin))?;
+                decoded = self.decode(stretch, &rest[..taken], keep);
+            }
+            images.extend(decoded?);
         }
         keyframes::remember(&mut self.file);
         if chosen == rising {
@@ -105,7 +116,7 @@ impl<'a> Timeline<'a> {
     /// Returns the number of a segment's first frame, and how many it has, which is at least 1.
     fn span(&mut self, segment: Segment) -> Result<(f64, usize)> {
         let rate = self.second / self.period;
-        let (start, end) = (segment.start.as_secs_f64(), segment.end.map(|end| end.as_secs_f64()));
+        let end = segment.end.map(|end| end.as_secs_f64());
         let stretch = self.stretch_at(self.origin + end.unwrap_or(f64::INFINITY) * self.second)?;
         let mut last = stretch.times.iter().copied().fold(self.origin, f64::max);
         if stretch.packets.iter().any(|packet| packet.pts().is_none()) {
@@ -116,13 +127,7 @@ impl<'a> Timeline<'a> {
             true => ((last - self.origin) / self.period).round() + 1.0,
             false => f64::INFINITY,
         };
-        let seconds = frames / rate;
-        if start >= seconds || end.is_some_and(|end| end > seconds + OVERRUN) {
-            return Err(Fault::PastTheEnd { segment, seconds });
-        }
-        let frame_at = |seconds: f64| (seconds * rate - ROUNDING).ceil().min(frames);
-        let first = frame_at(start).min(frames - 1.0);
-        Ok((first, ((end.map_or(frames, frame_at) - first) as usize).max(1)))
+        span_among(frames, rate, segment)
     }
 
     /// Reads from the last keyframe up to `moment` until past it. Some containers seek to any packet,
@@ -144,6 +149,9 @@ impl<'a> Timeline<'a> {
         keyframes::remember(&mut self.file);
         self.file = self.file.reopened()?;
         keyframes::recall(&mut self.file);
+        for _ in 0..self.lost_packets {
+            self.file.next_packet()?;
+        }
         let first = self.file.next_packet()?.ok_or(Fault::NoFrames)?;
         let time = stated_time(&first).unwrap_or(self.origin);
         self.stretch_from(first, time, moment)
@@ -194,6 +202,7 @@ impl<'a> Timeline<'a> {
             let leading = rest.iter().take_while(|it| it.pts().is_some() && it.pts() == it.dts());
             start += self.delay + leading.count() as f64 * self.period;
         }
+        let has_times = stretch.packets.iter().all(|packet| packet.pts().is_some());
         let clip = Clip::of(&self.file, stretch.packets);
         if let Some(index) = Index::of_excerpt(&clip) {
             let frames = Vec::from_iter(moments.iter().map(|&moment| index.on_show_at(moment)));
@@ -203,11 +212,48 @@ impl<'a> Timeline<'a> {
                 return Ok(images);
             }
         }
-        // The packets do not tell which picture is which, so the pictures are counted.
-        let last = decode::count_frames(&clip)? - 1;
-        let frame = |moment: &f64| (((moment - start) / self.period) as usize).min(last);
+        // The packets do not tell which picture is which, so the pictures' own times do. Without those
+        // they are counted, which goes wrong where one is lost or a packet holds only a field.
+        let times = decode::frame_times(&clip)?;
+        let has_times = has_times && times[0].is_some() && times.is_sorted_by(|a, b| a < b);
+        let frame = |&moment: &f64| match has_times {
+            true => times[1..].iter().flatten().take_while(|&&time| time as f64 <= moment).count(),
+            false => (((moment - start) / self.period) as usize).min(times.len() - 1),
+        };
         decode::from_start(&clip, &Vec::from_iter(moments.iter().map(frame)), keep)
     }
+}
+
+/// Returns the number of a segment's first frame among a video's `frames`, and how many it has, which is
+/// at least 1.
+pub(super) fn span_among(frames: f64, rate: f64, segment: Segment) -> Result<(f64, usize)> {
+    let (start, end) = (segment.start.as_secs_f64(), segment.end.map(|end| end.as_secs_f64()));
+    let seconds = frames / rate;
+    if start >= seconds || end.is_some_and(|end| end > seconds + OVERRUN) {
+        return Err(Fault::PastTheEnd { segment, seconds });
+    }
+    let frame_at = |seconds: f64| (seconds * rate - ROUNDING).ceil().min(frames);
+    let first = frame_at(start).min(frames - 1.0);
+    Ok((first, ((end.map_or(frames, frame_at) - first) as usize).max(1)))
+}
+
+/// Returns how many packets precede a file's first keyframe, and enough from that on to hold the first
+/// picture. A file without a keyframe counts from its start.
+fn opening(file: &mut VideoFile) -> Result<(usize, Vec<Packet>)> {
+    let (mut packets, mut shown, mut read, mut keyframe) = (Vec::new(), 0, 0, None);
+    while (shown < REORDER_PACKETS || keyframe.is_none())
+        && let Some(packet) = file.next_packet()?
+    {
+        if keyframe.is_none() && packet.is_key() {
+            (packets, shown, keyframe) = (Vec::new(), 0, Some(read));
+        }
+        read += 1;
+        if shown < REORDER_PACKETS {
+            shown += usize::from(!ffi::is_cut_by_edit_list(&packet));
+            packets.push(packet);
+        }
+    }
+    Ok((keyframe.unwrap_or(0), packets))
 }
 
 fn stated_time(packet: &Packet) -> Option<f64> {

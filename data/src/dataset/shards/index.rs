@@ -16,15 +16,16 @@ use crate::dataset::{Columns, Item};
 use crate::{Error, Fingerprint, Location, Result, media, storage};
 
 /// Raise it with any change to the file, or to what a scan finds.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Summary {
     version: u32,
     pub samples: usize,
     pub most_captions: usize,
-    pub has_videos: bool,
-    /// It hashes the samples' names and captions.
+    pub has_only_images: bool,
+    /// It hashes the samples' names, captions and lengths. Only the lengths tell two preparations of
+    /// one dataset apart.
     pub fingerprint: String,
     pub faults: Vec<String>,
     /// The offsets and the records have this many bytes.
@@ -141,13 +142,14 @@ fn encode(Scanned { records, faults }: Scanned) -> (Summary, Vec<u8>) {
         serde_json::to_writer(&mut json, record).expect("it is plain data");
         body.extend((json.len() as u64).to_le_bytes());
         [&member.name].into_iter().chain(captions).for_each(|text| fingerprint.add(text));
+        fingerprint.add((member.bytes.end - member.bytes.start).to_le_bytes());
     }
     body.append(&mut json);
     let summary = Summary {
         version: VERSION,
         samples: records.len(),
         most_captions: records.iter().map(|record| record.1.len()).max().unwrap_or(0),
-        has_videos: records.iter().any(|record| media::is_video(record.0.name.as_ref())),
+        has_only_images: records.iter().all(|record| media::is_image(record.0.name.as_ref())),
         fingerprint: fingerprint.to_string(),
         faults,
         body_bytes: body.len() as u64,

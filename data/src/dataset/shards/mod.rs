@@ -96,8 +96,8 @@ impl Shards {
         self.indexes.iter().map(|index| index.summary.most_captions).max().unwrap_or(0)
     }
 
-    pub fn have_videos(&self) -> bool {
-        self.indexes.iter().any(|index| index.summary.has_videos)
+    pub fn have_only_images(&self) -> bool {
+        self.indexes.iter().all(|index| index.summary.has_only_images)
     }
 
     pub fn add_to(&self, fingerprint: &mut Fingerprint) {

@@ -1,12 +1,16 @@
 //! Lists the shards that a folder has or a pattern names.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use crate::{Error, Result, storage};
 
 const MAX_SHARDS: usize = 1_000_000;
+/// This file marks a folder that `baton prepare` has written.
+const PREPARED: &str = "prepare.json";
 
-/// Lists a folder's `.tar` files by path, or the names of a pattern in its order.
+/// Lists a folder's `.tar` files by path, or the names of a pattern in its order. Prepared shards in a
+/// subfolder are left out, since they repeat the samples from which they were made.
 pub(super) fn list(folder: &Path, pattern: Option<&str>) -> Result<Vec<PathBuf>> {
     if let Some(pattern) = pattern {
         let names =
@@ -16,8 +20,17 @@ pub(super) fn list(folder: &Path, pattern: Option<&str>) -> Result<Vec<PathBuf>>
     let files = storage::files(folder).map_err(|error| Error::in_file(folder, error))?;
     let ends_with = |file: &Path, ending| file.to_string_lossy().to_lowercase().ends_with(ending);
     let (shards, others): (Vec<_>, _) = files.into_iter().partition(|file| ends_with(file, ".tar"));
+    let marks = others.iter().filter(|file| file.ends_with(PREPARED));
+    let prepared: HashSet<_> =
+        marks.filter_map(|mark| mark.parent()).filter(|&it| it != folder).collect();
+    let (copies, shards): (Vec<_>, Vec<_>) =
+        shards.into_iter().partition(|shard| shard.ancestors().any(|it| prepared.contains(it)));
     if !shards.is_empty() {
         return Ok(shards);
+    }
+    if let Some(place) = copies.first().and_then(|copy| copy.parent()) {
+        let fix = format!("to read those, set `data_dir` to a folder such as {}", place.display());
+        return Err(Error::in_file(folder, format!("it has only prepared shards; {fix}")));
     }
     Err(match others.iter().find(|file| ends_with(file, ".tar.gz") || ends_with(file, ".tgz")) {
         Some(packed) => Error::in_file(packed, super::scan::COMPRESSED),

@@ -15,7 +15,11 @@ use crate::{Error, Member, Result, media};
 
 pub(super) const COMPRESSED: &str =
     "a compressed shard cannot be read in place; decompress it to a plain .tar file";
+const UNFINISHED: &str = "as when a download has not finished";
 const BLOCK: u64 = 512;
+/// Writers pad an archive to whole records, which have this many bytes unless they are told otherwise.
+const USUAL_RECORD: u64 = 20 * BLOCK;
+const LARGEST_RECORD: u64 = 512 * BLOCK;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Record(pub Member, pub Vec<String>);
@@ -35,6 +39,14 @@ struct Sample {
     notes: Notes,
 }
 
+/// Says what follows an archive's last member.
+enum Tail {
+    Padding,
+    /// There are more zeros than padding explains. They may begin inside the last member.
+    Zeros,
+    Data,
+}
+
 /// Fails only if the shard cannot be read. Of a damaged one, it gives the whole samples before the damage.
 pub(super) fn scan(shard: &Path, columns: &Columns) -> Result<Scanned> {
     let unreadable = |error: &dyn std::fmt::Display| Error::in_file(shard, error);
@@ -42,6 +54,7 @@ pub(super) fn scan(shard: &Path, columns: &Columns) -> Result<Scanned> {
         Blob::open(shard, None, storage::FIRST_WINDOW).map_err(|error| unreadable(&error))?;
     let (mut scanned, mut sample, mut end) = (Scanned::default(), Sample::default(), 0);
     let walked = walk(&file, columns, &mut end, &mut sample, &mut scanned);
+    let walked = walked.and_then(|()| tail(&file, end));
     match (&walked, file.outage()) {
         (_, Some(outage)) => return Err(unreadable(&outage)),
         (Err(error), _) if error.raw_os_error().is_some() => return Err(unreadable(error)),
@@ -49,8 +62,17 @@ pub(super) fn scan(shard: &Path, columns: &Columns) -> Result<Scanned> {
     }
     // Zeros mark an archive's end, so a cut shows even between two members.
     let is_cut = end + BLOCK > file.len();
+    let is_last_whole = !is_cut && matches!(walked, Ok(Tail::Padding | Tail::Data));
     let fault = match (walked, &*sample.key) {
-        (Ok(()), _) if !is_cut => None,
+        (Ok(Tail::Padding), _) if !is_cut => None,
+        (Ok(Tail::Data), _) if !is_cut => Some(format!(
+            "more data follows the archive's end at byte {end}, as when shards are joined with \
+             `cat`; keep them apart, or join them with `tar --concatenate`"
+        )),
+        (Ok(Tail::Zeros), "") => Some(format!("the shard begins with zeros, {UNFINISHED}")),
+        (Ok(Tail::Zeros), key) => {
+            Some(format!("the shard gives way to zeros at sample {key}, {UNFINISHED}"))
+        }
         _ if file.bytes_at(0, 2).is_ok_and(|mark| mark == b"\x1f\x8b") => Some(COMPRESSED.into()),
         (_, "") if file.len() == 0 => Some("the shard is empty".into()),
         (_, "") if end == 0 => Some("this is not a tar file, or it is cut short".into()),
@@ -59,10 +81,10 @@ pub(super) fn scan(shard: &Path, columns: &Columns) -> Result<Scanned> {
         }
         (_, key) => Some(format!("the shard is cut short at sample {key}")),
     };
-    match fault {
-        Some(fault) => scanned.faults.push(fault),
-        None => scanned.add(sample, columns),
+    if is_last_whole {
+        scanned.add(sample, columns);
     }
+    scanned.faults.extend(fault);
     if let ([], [first, _, ..]) = (&scanned.records[..], &scanned.faults[..]) {
         scanned.faults = vec![format!(
             "none of its {} samples can be used, such as {first}",
@@ -112,6 +134,19 @@ fn walk(
         }
     }
     Ok(())
+}
+
+/// Looks at what follows `end`. It reads no further than one block past the longest padding.
+fn tail(file: &Blob, end: u64) -> io::Result<Tail> {
+    // Other sizes of records are powers of two, and divide the file's length.
+    let record = 1 << (file.len() | LARGEST_RECORD).trailing_zeros();
+    let (left, padding) = (file.len().saturating_sub(end), 2 * BLOCK + USUAL_RECORD.max(record));
+    let bytes = file.bytes_at(file.len() - left, left.min(padding + BLOCK) as usize)?;
+    Ok(match bytes.iter().any(|&byte| byte != 0) {
+        true => Tail::Data,
+        false if left > padding => Tail::Zeros,
+        false => Tail::Padding,
+    })
 }
 
 impl Scanned {
