@@ -27,8 +27,8 @@ pub(crate) fn is_video(path: &Path) -> bool {
     path.extension().is_some_and(|end| videos.any(|known| end.eq_ignore_ascii_case(known)))
 }
 
-/// Tells whether a file's name is that of a format that is mostly for single pictures.
-pub fn is_picture(path: &Path) -> bool {
+/// Tells whether a file's name is that of a picture. One with an unknown ending may be a video.
+pub fn is_image(path: &Path) -> bool {
     is_media(path) && !is_video(path)
 }
 

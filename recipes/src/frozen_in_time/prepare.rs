@@ -22,7 +22,7 @@ use super::loading::checked_dataset;
 use crate::model::{Action, OwnCommand};
 
 /// This file says what the folder's shards are of, so that a second start can go on with them.
-const RECORD: &str = "prepare.json";
+pub const RECORD: &str = "prepare.json";
 const VERSION: u64 = 1;
 const CONFIG: &str = "config.json";
 /// A short video keeps this many frames for each that a sample has, so that draws still differ.

@@ -9,6 +9,7 @@ use baton_trainer::text::printable;
 use baton_trainer::{bad_input, files};
 
 use crate::frozen_in_time::config::of_shards;
+use crate::frozen_in_time::prepare;
 
 const TABLE_ENDINGS: [&str; 3] = ["csv", "tsv", "jsonl"];
 const TRAINING_NAMES: [&str; 2] = ["train", "training"];
@@ -127,7 +128,10 @@ fn coco_files(folder: &Path, entries: &[PathBuf]) -> Vec<PathBuf> {
 
 /// Takes the shards among a folder's `files`, split by their names or their folders' if those tell.
 fn shards(folder: &Path, files: &[PathBuf]) -> Option<(Source, Option<Source>)> {
-    let shards = files.iter().filter(|file| has_ending(file, "tar"));
+    let records = files.iter().filter(|file| file.ends_with(prepare::RECORD));
+    let prepared = Vec::from_iter(records.filter_map(|it| it.parent()).filter(|&it| it != folder));
+    let is_copy = |file: &Path| prepared.iter().any(|copies| file.starts_with(copies));
+    let shards = files.iter().filter(|file| has_ending(file, "tar") && !is_copy(file));
     let shards = Vec::from_iter(shards.filter_map(|file| file.strip_prefix(folder).ok()));
     let named = |name: &&str| {
         let own =

@@ -153,7 +153,7 @@ impl Part {
         Ok(Self {
             len: rows.len(),
             most_captions: rows.iter().map(|row| row.captions.len()).max().unwrap_or(1),
-            has_only_pictures: rows.iter().all(|row| media::is_picture(&row.path)),
+            has_only_pictures: rows.iter().all(|row| media::is_image(&row.path)),
             has_labels: are_labels(rows.iter().flat_map(|row| &row.captions)),
             sample: rows.iter().step_by(rows.len().div_ceil(SAMPLE_ITEMS)).map(item).collect(),
             keys,

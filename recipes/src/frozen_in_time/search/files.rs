@@ -23,7 +23,7 @@ pub fn loader(settings: &FrozenInTimeConfig) -> LoaderConfig {
 pub fn needs_one_frame(model: &Config, location: &Location) -> bool {
     model.towers.are_image_text()
         && !model.video.attends_over_time
-        && media::is_picture(&location.file)
+        && media::is_image(&location.file)
 }
 
 /// Hands `take` the number and the unit embedding of each location that can be read, and returns the others.
