@@ -43,7 +43,7 @@ def baton(*arguments: object) -> tuple[Any, float]:
 
 def clips(folder: Path, count: int) -> list[Path]:
     """Lists so many links to the loader's clips."""
-    sources = [ROOT / f"target/bench-clips/{kilobits}.mp4" for kilobits in KILOBITS]
+    sources = [ROOT / f"target/bench-loader/{kilobits}k.mp4" for kilobits in KILOBITS]
     for source, kilobits in zip(sources, KILOBITS, strict=True):
         if not source.exists():
             source.parent.mkdir(exist_ok=True)

@@ -8,7 +8,6 @@ Usage:
 
 import csv
 import itertools
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ import torch.nn.functional as F
 import transformers
 from PIL import Image
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import Tensor, nn
 
 FRAMES = 4
@@ -27,14 +26,13 @@ TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
 
 
 def clip_tokenizer(captions: list[str]) -> Any:
-    tokenizer = Tokenizer(models.BPE(end_of_word_suffix="</w>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    marks = ["<|startoftext|>", "<|endoftext|>"]
-    trainer = trainers.BpeTrainer(vocab_size=150, special_tokens=marks, end_of_word_suffix="</w>")
-    tokenizer.train_from_iterator(captions, trainer)
-    learned = json.loads(tokenizer.to_str())["model"]
-    merges = [tuple(pair) for pair in learned["merges"]]
-    return transformers.CLIPTokenizer(vocab=learned["vocab"], merges=merges)
+    """Like the real one, it has a token for every byte that it meets, and so no unknown ones."""
+    pieces = pre_tokenizers.ByteLevel().pre_tokenize_str(" ".join(captions))
+    letters = sorted({letter for piece, _ in pieces for letter in piece})
+    merges = [("e", "r</w>"), ("a", "r"), ("s", "e"), ("e", "d</w>"), ("o", "w")]
+    tokens = [*letters, *(f"{letter}</w>" for letter in letters), *map("".join, merges)]
+    vocabulary = {it: id for id, it in enumerate(["<|startoftext|>", "<|endoftext|>", *tokens])}
+    return transformers.CLIPTokenizer(vocab=vocabulary, merges=merges)
 
 
 def word_tokenizer(captions: list[str]) -> Any:

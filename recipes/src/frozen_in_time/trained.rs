@@ -57,8 +57,9 @@ pub fn forget_sets(document: &mut Value) {
             loader[key] = value.into();
         }
     }
-    if let Some(video) = document.pointer_mut("/arch/args/video_params") {
-        remove_key(video, "weights");
+    for (block, key) in [("video_params", "weights"), ("text_params", "model")] {
+        let block = document.pointer_mut(&format!("/arch/args/{block}"));
+        block.into_iter().for_each(|block| remove_key(block, key));
     }
 }
 
