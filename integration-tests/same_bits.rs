@@ -1,6 +1,6 @@
 //! The split changes speed and memory, never the result. The tiny config has dropout and clipping.
 
-use crate::image_text::{CLIP, SIGLIP};
+use crate::image_text::{BERT, CLIP, SIGLIP};
 use crate::support::Scratch;
 
 const TWENTY_UPDATES: &str =
@@ -67,9 +67,10 @@ fn half_precision_with_a_moving_loss_scale_gives_the_same_bits_under_every_split
 }
 
 #[test]
-fn siglip_and_clip_give_the_same_bits_under_every_split() {
+fn siglip_clip_and_bert_give_the_same_bits_under_every_split() {
     assert_all_splits_agree(&format!("{SIGLIP} --set loss.args.same_captions_match=true"), 40..46);
     assert_all_splits_agree(&format!("{CLIP} --set loss.args.negatives=micro_batch"), 46..50);
+    assert_all_splits_agree(BERT, 50..52);
 }
 
 #[test]

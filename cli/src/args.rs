@@ -72,7 +72,7 @@ pub enum Command {
     Export {
         /// A run's folder, or one checkpoint in it
         run: PathBuf,
-        /// Take the checkpoint with the best monitored score, not the newest
+        /// Take the checkpoint with the best monitored score, not the newest. --folder does so if there is one
         #[arg(long)]
         best: bool,
         /// The safetensors file to write

@@ -102,7 +102,7 @@ mod tests {
 
     #[test]
     fn every_command_has_an_example_and_every_example_parses() {
-        for inner in command().get_subcommands() {
+        for inner in command().get_subcommands().filter(|inner| !inner.is_hide_set()) {
             assert!(examples_of(inner.get_name()).next().is_some(), "{}", inner.get_name());
         }
         for line in all_examples().chain(FIRST_STEPS) {

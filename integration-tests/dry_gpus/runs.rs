@@ -1,7 +1,7 @@
 //! Every model trains, validates and saves, in one process and as ranks.
 
 use super::{GRAPHS, MODELS, Machine, NO_GRAPHS, Outcome};
-use crate::image_text::{CLIP, SIGLIP};
+use crate::image_text::{BERT, CLIP, SIGLIP};
 use crate::memory::check_devices;
 
 /// Returns the options that give each of that many GPUs some of a model's layers.
@@ -83,10 +83,10 @@ fn every_model_trains_on_one_gpu() {
 
 #[test]
 #[ignore = "needs BATON_ORACLE_PYTHON"]
-fn siglip_and_clip_train_within_their_budgets() {
+fn siglip_clip_and_bert_train_within_their_budgets() {
     let machine = Machine::new(2);
     for (run, (towers, graphs)) in
-        [(SIGLIP, GRAPHS), (CLIP, NO_GRAPHS), (CLIP, GRAPHS)].iter().enumerate()
+        [(SIGLIP, GRAPHS), (CLIP, NO_GRAPHS), (CLIP, GRAPHS), (BERT, GRAPHS)].iter().enumerate()
     {
         let Outcome { json, stderr, .. } = machine.succeeds(&format!(
             "train TINY {towers} {graphs} --set arch.precision=bf16 --set loss.args.same_captions_match=true \

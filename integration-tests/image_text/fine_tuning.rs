@@ -22,7 +22,7 @@ fn each_part_has_its_own_rate_and_some_are_frozen() {
     scratch.json(&format!("{train} --max-updates 0 --out start"));
     scratch.json(&format!(
         "{train} --max-updates 1 --out run --set arch.args.freeze=[\"vid_blocks[0-1]\",\"txt_transformer[1]\",\"loss\"] \
-         --set optimizer.args.group_lr={{\"vid_blocks\":0.004,\"time_attention\":0.02}}"
+         --set optimizer.args.group_lr={{\"time_attention\":0.02,\"vid_blocks[2]\":0.004,\"vid_blocks\":0.5}}"
     ));
     let [start, end] = ["start", "run"].map(|run| weights(&scratch, run));
     // Adam's first step moves each weight that has a gradient by its rate.
@@ -128,6 +128,7 @@ fn init_fits_the_run_to_pictures_with_class_labels_and_keeps_a_start_that_nothin
     assert_eq!(config["loss"]["args"]["same_captions_match"], true);
     assert_eq!(config["data_loader"]["training"]["video_params"]["num_frames"], 1);
     assert_eq!(config["arch"]["args"]["video_params"]["time_attention"], false);
+    assert_eq!(config["trainer"]["monitor"], "max v2t_metrics@R1");
     let scores = scratch
         .json("train pets.json --set trainer.epochs=40 --set trainer.save_period=40")["metrics"]
         .clone();
@@ -139,15 +140,14 @@ fn init_fits_the_run_to_pictures_with_class_labels_and_keeps_a_start_that_nothin
     assert!(apart["metrics"]["t2v_metrics"]["R1"].as_f64() <= Some(25.0), "{apart}");
 
     scratch.json(&format!("init pets --from exps/pets --out worse.json {fast} --set optimizer.args.lr=3 --set trainer.epochs=3"));
-    scratch
-        .succeeds("train worse.json --set lr_scheduler=null")
-        .stdout
-        .find("No validation has beaten the start")
-        .unwrap();
+    let summary = scratch.succeeds("train worse.json --set lr_scheduler=null").stdout;
+    assert!(summary.contains("No validation has beaten the start"), "{summary}");
     assert!(scratch.export("exps/worse --best") == scratch.export("exps/pets --best"));
 
     scratch.link("clips/test", &CLIPS.join("test"));
     scratch.write("clips/all.csv", clip_table("test.csv"));
+    scratch.json("index clips --checkpoint exps/pets --out index");
+    assert_eq!(scratch.document("index/index.json")["settings"]["num_frames"], 4);
     scratch.json("init clips --from exps/pets --out clips.json");
     let config = scratch.document("clips.json");
     assert_eq!(config["data_loader"]["inference"]["video_params"]["num_frames"], 4);

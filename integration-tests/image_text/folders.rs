@@ -21,7 +21,7 @@ fn a_folder_that_was_moved_gives_the_numbers_of_its_run_and_names_no_path() {
                 .json(&format!("index clips --checkpoint {checkpoint} --out {checkpoint}.index"));
             scratch.json(&format!("search {checkpoint}.index a dog"))["results"].clone()
         };
-        let (found, weights) = (search("run"), scratch.export("run"));
+        let (found, weights) = (search("run"), scratch.export("run --best"));
         scratch.write("model/README.md", "Mine");
         for _ in 0..2 {
             scratch.json("export run --folder model");
@@ -33,9 +33,18 @@ fn a_folder_that_was_moved_gives_the_numbers_of_its_run_and_names_no_path() {
         fs::remove_dir_all(scratch.path("run")).unwrap();
 
         let config = scratch.text("moved/baton_config.json");
-        assert!(!config.contains('$') && !config.contains(": \"/"), "{config}");
+        let own = scratch.path("").file_name().unwrap().to_string_lossy().into_owned();
+        assert!(
+            ["$", "golden", "train.csv", &own].iter().all(|it| !config.contains(it)),
+            "{config}"
+        );
+        assert!(
+            scratch.read("moved/model.safetensors").windows(13).any(|it| it == br#""format":"pt""#)
+        );
+        scratch.fails("plan moved", 2, &["init DATA --from moved"]);
         assert!(scratch.text("moved/README.md") == "Mine" && scratch.export("moved") == weights);
         assert_eq!(search("moved"), found);
+        assert_eq!(scratch.json("index clips --out moved.index")["unchanged"], 72);
         assert_eq!(scratch.json("eval TINY --checkpoint moved")["metrics"], scores);
         scratch.fails("eval moved", 2, &["data_dir", "placeholder"]);
         let set =

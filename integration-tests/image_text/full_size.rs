@@ -23,6 +23,15 @@ fn full_size_siglip_gives_the_embeddings_of_transformers() {
     [text.activation, video.activation] = [Activation::TanhGelu; 2];
     (config.towers, config.projection_dim) = (Towers::Siglip, 768);
     check_embeddings(&scratch, MODEL, &config, &scratch.tensors("expected.safetensors"));
+
+    // `transformers` saves this model without a `tokenizer.json`.
+    for name in
+        "config.json model.safetensors preprocessor_config.json spiece.model tokenizer_config.json"
+            .split(' ')
+    {
+        scratch.link(&format!("saved/{name}"), &baton_data::model_file(MODEL, name).unwrap());
+    }
+    check_embeddings(&scratch, "saved", &config, &scratch.tensors("expected.safetensors"));
 }
 
 #[test]
@@ -68,15 +77,15 @@ fn full_size_siglip_finds_each_scene_of_a_long_video_with_no_training() {
 fn full_size_siglip_beats_its_start_after_a_short_run_on_shapes() {
     let scratch = Scratch::new();
     shapes::write(&scratch.path("shapes"), &shapes::Options::new(224, 1)).unwrap();
-    let short = "--set trainer.epochs=2 --set pipeline.training.gradientAccumulation=3 \
-        --set data_loader.training.video_params.num_frames=1 --set data_loader.inference.video_params.num_frames=1";
+    let short = "--set trainer.epochs=1 --set pipeline.training.gradientAccumulation=3 \
+        --set data_loader.training.video_params.num_frames=2 --set data_loader.inference.video_params.num_frames=2";
     scratch.json(&format!("init shapes {short}"));
     scratch.json("train baton.json");
     let lines = scratch.validations("exps/baton");
     let [r5, means] = ["R5", "geometric_mean_R1-R5-R10"]
         .map(|it| column(&lines, &format!("/metrics/t2v_metrics/{it}")));
     println!("R5 is {r5:?}, and the mean of the recalls {means:?}");
-    assert!(means[2] > means[0]);
+    assert!(means[1] > means[0]);
 }
 
 #[test]

@@ -16,6 +16,9 @@ use crate::support::Scratch;
 pub const SIGLIP: &str = "--set arch.args.image_text_model=$FIXTURES/siglip";
 pub const CLIP: &str = "--set arch.args.image_text_model=$FIXTURES/clip";
 
+/// This one gives it a BERT as its text tower.
+pub const BERT: &str = "--set arch.args.text_params.model=$FIXTURES/bert-tower";
+
 /// Returns the `text` and `video` that `baton embed` gives with these arguments.
 fn embed(scratch: &Scratch, arguments: &str) -> [Tensor; 2] {
     scratch.json(&format!("embed {arguments} --out rows.safetensors"));

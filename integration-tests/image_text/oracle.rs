@@ -27,7 +27,10 @@ pub fn real_media(scratch: &Scratch) {
     let long = "a silver car passes marked parking bays ".repeat(12);
     let rows = [
         ("clips/mdn/flower.mp4", "a close view of a red flower bud"),
-        ("clips/intel-scenes/classroom.gif", "Students sit at desks in a Café's classroom!"),
+        (
+            "clips/intel-scenes/classroom.gif",
+            "Students sit at desks in a Café's black/white <classroom>!",
+        ),
         ("upright.png", "flower"),
         ("small.png", long.trim()),
     ];

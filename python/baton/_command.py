@@ -42,7 +42,7 @@ class Command:
         line = json.dumps(request)
         with self._lock:
             if self._parent != os.getpid() or self._process.poll() is not None:
-                self._start()
+                self.greeting = self._start()
             return self._exchange(line)
 
     def close(self) -> None:

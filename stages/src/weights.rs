@@ -50,6 +50,7 @@ impl Unread {
     }
 
     /// Keeps only the weights with these names.
+    #[doc(hidden)]
     pub fn retain(&mut self, is_kept: impl Fn(&str) -> bool) {
         self.0.retain(|name, _| is_kept(name));
     }

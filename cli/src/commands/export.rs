@@ -17,7 +17,7 @@ pub fn run(run: &Path, best: bool, out: &Path) -> Result<Outcome> {
     let weights = run_folder::weights(run, if best { Pick::Best } else { Pick::Newest })?;
     let names = names(&weights).or_bad_input()?;
     check_output(out, weights.path(), &names)?;
-    write(&weights, &names, out)?;
+    write(out, |draft| weights.copy_to(draft, &names))?;
     let (source, out, tensors) = (weights.path().display(), out.display(), names.len());
     Ok(Outcome {
         json: json!({"checkpoint": source.to_string(), "out": out.to_string(), "tensors": tensors}),
@@ -25,11 +25,11 @@ pub fn run(run: &Path, best: bool, out: &Path) -> Result<Outcome> {
     })
 }
 
-/// Copies the tensors that `names` lists to `out`.
-pub fn write(weights: &TensorFile, names: &BTreeMap<String, String>, out: &Path) -> Result<()> {
+/// Replaces `out` with what `copy` writes, and tells a fault of the source from one of `out`.
+pub fn write(out: &Path, copy: impl FnOnce(&Path) -> baton_runtime::Result<()>) -> Result<()> {
     let mut unreadable = None;
     let written = files::replace(out, |draft| {
-        let copied = weights.copy_to(draft, names);
+        let copied = copy(draft);
         let is_of_source =
             |error: &Error| matches!(error, Error::File { path, .. } if path != draft);
         unreadable = copied.clone().err().filter(is_of_source);

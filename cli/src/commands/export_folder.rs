@@ -18,12 +18,14 @@ use serde_json::{Value, json};
 use super::export;
 
 const CARD: &str = "README.md";
+const PREPROCESSOR: &str = "preprocessor_config.json";
 /// These keys say where a run was kept.
 const PLACES: [&str; 4] = ["trainer.save_dir", "pipeline.executable_cache_dir", "s3", "gcp"];
 
 pub fn run(loader: &JobLoader, source: &Path, best: bool, folder: &Path) -> Result<Outcome> {
     check_place(folder)?;
-    let weights = run_folder::weights(source, if best { Pick::Best } else { Pick::Newest })?;
+    let weights =
+        run_folder::weights(source, if best { Pick::Best } else { Pick::BestElseNewest })?;
     let names = export::names(&weights).or_bad_input()?;
     let found = run_folder::of_weights(weights.path())?.zip(own_config(loader, &weights)?);
     let Some((run, (config, document, _))) = found else {
@@ -36,7 +38,8 @@ pub fn run(loader: &JobLoader, source: &Path, best: bool, folder: &Path) -> Resu
 
     // Until the weights are there, the folder is no model, so a kill leaves no mixture of two.
     let out = folder.join(WEIGHTS_FILES[0]);
-    let earlier = Description::of(folder)?.into_iter().flat_map(|earlier| earlier.files());
+    let earlier =
+        Description::of(folder).ok().flatten().into_iter().flat_map(|earlier| earlier.files());
     for file in earlier.map(|name| folder.join(name)).chain([out.clone()]).filter(|it| it.is_file())
     {
         fs::remove_file(&file).with_context(|| files::cannot_write(&file)).or_bad_input()?;
@@ -51,9 +54,9 @@ pub fn run(loader: &JobLoader, source: &Path, best: bool, folder: &Path) -> Resu
     kept.iter().try_for_each(|(name, contents)| files::write(&folder.join(name), contents))?;
     describe(shareable(model, document, folder)?)?;
     if files::is_vacant(&folder.join(CARD)) {
-        files::write(&folder.join(CARD), card(model))?;
+        files::write(&folder.join(CARD), card(model, &kept))?;
     }
-    export::write(&weights, &names, &out)?;
+    export::write(&out, |draft| weights.copy_for_the_hub(draft, &names))?;
     let (source, folder, tensors) = (weights.path().display(), folder.display(), names.len());
     Ok(Outcome {
         json: json!({"checkpoint": source.to_string(), "out": folder.to_string(), "tensors": tensors}),
@@ -83,11 +86,8 @@ fn check_place(folder: &Path) -> Result<()> {
 /// model go to the top, where `transformers` looks for them.
 fn kept_files(run: &Path) -> Result<Vec<(String, Vec<u8>)>> {
     let folder = run_folder::with_text(run)?.join(TEXT_MODEL);
-    let base = if folder.join("preprocessor_config.json").is_file() {
-        &folder
-    } else {
-        folder.parent().unwrap_or(run)
-    };
+    let base =
+        if folder.join(PREPROCESSOR).is_file() { &folder } else { folder.parent().unwrap_or(run) };
     let mut found = if folder.is_dir() { storage::files(&folder)? } else { Vec::new() };
     found.sort();
     let read = |file: &Path| {
@@ -119,10 +119,15 @@ fn shareable(model: &Model, mut document: Value, folder: &Path) -> Result<Value>
     Ok(document)
 }
 
-fn card(model: &Model) -> String {
-    format!(
+fn card(model: &Model, kept: &[(String, Vec<u8>)]) -> String {
+    let mut card = format!(
         "---\nlibrary_name: baton\n---\n\n# A {} model\n\nBaton trained it. Its commands take this folder, \
          or its name on the hub, as `--checkpoint`.\n`{DESCRIPTION}` has the config that it was trained with.\n",
         model.recipe.name
-    )
+    );
+    if kept.iter().any(|(name, _)| name == PREPROCESSOR) {
+        card += "\n`transformers` loads it too. If Baton has added layers, that reports their weights as \
+                 unused, and gives other embeddings.\n";
+    }
+    card
 }

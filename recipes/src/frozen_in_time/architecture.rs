@@ -4,14 +4,17 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use baton_data::{Source, Split, Tokenizer, TokenizerFile, model_file};
-use baton_runtime::Model;
+use baton_runtime::{Model, TensorFile};
 use baton_stages::frozen_in_time;
+use baton_stages::frozen_in_time::weights::{Inflation, find_checkpoint};
+use baton_stages::weights::Unread;
 use baton_torch_ext::random;
+use baton_trainer::error::OrBadInput;
 use baton_trainer::setup::scatter;
 use baton_trainer::{Example, Job, Phase, Workload, bad_input};
 use tch::{Kind, Tensor};
 
-use super::config::image_text::Padding;
+use super::config::image_text::{self, Padding};
 use super::config::{FrozenInTimeConfig, LoaderConfig};
 use super::parts;
 use crate::model::Tokens;
@@ -45,19 +48,23 @@ impl<'a> Architecture<'a> {
         parts::freeze(self.job, &mut model).map(|()| model)
     }
 
-    pub fn tower(&self, tower: frozen_in_time::Tower) -> Result<Model> {
-        frozen_in_time::tower(&self.sizes, tower).map_err(|error| self.fault(error))
+    /// Describes one tower, and finds its weights in a checkpoint's `file`.
+    pub fn tower(
+        &self,
+        tower: frozen_in_time::Tower,
+        file: &TensorFile,
+    ) -> Result<(Model, Unread)> {
+        let model = frozen_in_time::tower(&self.sizes, tower).map_err(|error| self.fault(error))?;
+        with_weights(model, file, self.settings.inflation)
     }
 
     pub fn tokenizer_file(&self) -> Result<TokenizerFile> {
         let source = &self.settings.text.model;
-        if !self.settings.is_image_text {
-            return TokenizerFile::of_model(source).map_err(|error| self.fault(error));
-        }
-        let fix = "Copy it there from the model on the hub that this one was made from";
-        let file = model_file(source, "tokenizer.json")
-            .map_err(|error| self.fault(format!("{error}. {fix}")))?;
-        TokenizerFile::read(&file).map_err(|error| self.fault(error))
+        let file = match self.settings.is_image_text {
+            true => image_text::tokenizer(source),
+            false => TokenizerFile::of_model(source).map_err(Into::into),
+        };
+        file.map_err(|error| self.fault(format!("{error:#}")))
     }
 
     /// Returns the tokenizer, with the id that it pads captions with, if it does.
@@ -164,6 +171,17 @@ impl<'a> Architecture<'a> {
         let micro_batches = micro_batches.min(samples.div_ceil(rows));
         Ok(Workload::new(graph, [micro_batches, rows], input_bytes, generate))
     }
+}
+
+/// Finds all of a model's weights in a checkpoint's `file`, so that none needs to be drawn.
+pub fn with_weights(
+    mut model: Model,
+    file: &TensorFile,
+    inflation: Inflation,
+) -> Result<(Model, Unread)> {
+    model.skip_initialisation();
+    let weights = find_checkpoint(&model, file, inflation).or_bad_input()?;
+    Ok((model, weights))
 }
 
 /// Returns the most captions that a clip of the validation set has. It is `None` if only the set

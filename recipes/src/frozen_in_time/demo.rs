@@ -56,7 +56,7 @@ fn run(loader: &JobLoader, mut options: TrainOptions) -> Result<Outcome> {
     let mut outcome = train(job, &options)?;
     let index = index::Arguments {
         folder: data.join("test"),
-        checkpoint: folder.clone(),
+        checkpoint: Some(folder.clone()),
         config: None,
         out: folder.join("index"),
         segments: None,

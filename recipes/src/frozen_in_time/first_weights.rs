@@ -48,7 +48,7 @@ pub fn find(job: &Job, model: &Model) -> Result<Unread> {
     Ok(weights)
 }
 
-/// The model's temperature comes with its towers only if both are pretrained.
+/// The model's temperature comes with its towers only if both are pretrained, and the config names none.
 fn of_both_towers(settings: &FrozenInTimeConfig, model: &Model) -> Result<Unread> {
     let (source, text, video) =
         (&settings.text.model, settings.text.pretrained, settings.vit.is_some());
@@ -61,7 +61,7 @@ fn of_both_towers(settings: &FrozenInTimeConfig, model: &Model) -> Result<Unread
     found.retain(|name| match weights::tower_of(name) {
         Some(Tower::Text) => text,
         Some(Tower::Video) => video,
-        None => text && video,
+        None => text && video && !(name == "logit_scale" && settings.named_loss.1.is_some()),
     });
     Ok(found)
 }

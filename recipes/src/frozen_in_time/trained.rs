@@ -30,8 +30,27 @@ pub fn for_files(
         if let Some(args) = document.pointer_mut("/arch/args") {
             remove_key(args, "load_checkpoint");
         }
+        give_frames_back(document);
     };
     Trained::for_files(loader, checkpoint, config, &adapt, published_sizes::document)
+}
+
+/// An image-text model that was trained on single frames still takes a video as the mean of several.
+fn give_frames_back(document: &mut Value) {
+    let args = &document["arch"]["args"];
+    let (frames, has_time) =
+        (&args["video_params"]["num_frames"], &args["video_params"]["time_attention"]);
+    if !args["image_text_model"].is_string() || (*frames != 1 && *has_time != false) {
+        return;
+    }
+    let forget_one_frame = |block: &mut Value| {
+        if block["video_params"]["num_frames"] == 1 {
+            remove_key(&mut block["video_params"], "num_frames");
+        }
+    };
+    blocks(document, &LOADERS).for_each(forget_one_frame);
+    forget_one_frame(&mut document["arch"]["args"]);
+    document["arch"]["args"]["video_params"]["time_attention"] = false.into();
 }
 
 /// Finds the text model or the image-text model in a run or a model's folder, with the key that names it.

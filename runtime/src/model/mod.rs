@@ -110,11 +110,13 @@ impl Model {
     }
 
     /// Keeps the parameters with these names from training.
+    #[doc(hidden)]
     pub fn freeze_where(&mut self, is_frozen: impl Fn(&str) -> bool) {
         self.parameters.iter_mut().for_each(|spec| spec.frozen |= is_frozen(&spec.name));
     }
 
     /// Returns the names of the parameters that these layers use, which are named as for [`Self::freeze`].
+    #[doc(hidden)]
     pub fn parameters_of(&self, layers: &str) -> Result<BTreeSet<String>> {
         let layers = self.selection(layers)?.into_iter();
         let used = layers.flat_map(|layer| &self.layers[layer.0].parameters);

@@ -79,14 +79,15 @@ fn what_else(first_bytes: &[u8]) -> &'static str {
 /// Writes the tensors as f32. Returns the CRC-32 of all the bytes.
 pub fn write(file: &mut dyn Write, tensors: &BTreeMap<String, Tensor>) -> io::Result<u32> {
     let shapes = tensors.iter().map(|(name, tensor)| (name.clone(), tensor.size())).collect();
-    write_parts(file, WHOLE, &shapes, |name| Ok(vec![tensors[name].shallow_clone()]))
+    write_parts(file, WHOLE, &[], &shapes, |name| Ok(vec![tensors[name].shallow_clone()]))
 }
 
 /// Does what [`write()`] does, but asks for one tensor at a time. `parts` gives those that, flattened
-/// and joined, have its elements.
+/// and joined, have its elements. `notes` are further metadata, whose order in the file may vary.
 pub fn write_parts(
     file: &mut dyn Write,
     mark: &str,
+    notes: &[(&str, &str)],
     shapes: &BTreeMap<String, Vec<i64>>,
     parts: impl Fn(&str) -> io::Result<Vec<Tensor>>,
 ) -> io::Result<u32> {
@@ -97,8 +98,9 @@ pub fn write_parts(
         infos.push((name.clone(), TensorInfo { dtype: Dtype::F32, shape, data_offsets }));
         end = data_offsets.1;
     }
-    let version = HashMap::from([(VERSION_KEY.to_owned(), mark.to_owned())]);
-    let header = Metadata::new(Some(version), infos).map_err(io::Error::other)?;
+    let notes = notes.iter().copied().chain([(VERSION_KEY, mark)]);
+    let notes = HashMap::from_iter(notes.map(|(key, text)| (key.to_owned(), text.to_owned())));
+    let header = Metadata::new(Some(notes), infos).map_err(io::Error::other)?;
     let mut header = serde_json::to_vec(&header)?;
     header.resize(header.len().next_multiple_of(8), b' ');
 

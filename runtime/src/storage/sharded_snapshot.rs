@@ -167,6 +167,7 @@ impl<'pipeline> ShardedSnapshot<'pipeline> {
                     safetensors_format::write_parts(
                         file,
                         safetensors_format::SHARD,
+                        &[],
                         &shapes,
                         parts,
                     )?,

@@ -85,13 +85,28 @@ impl TensorFile {
     /// Does what [`Self::write`] does with tensors of this file, and holds only one of them at a time.
     /// `names` maps each name in the new file to the one here.
     pub fn copy_to(&self, path: &Path, names: &BTreeMap<String, String>) -> Result<()> {
+        self.copy_with_notes(path, names, &[])
+    }
+
+    /// Does what [`Self::copy_to`] does, and adds the mark without which `transformers` 4 refuses a file.
+    #[doc(hidden)]
+    pub fn copy_for_the_hub(&self, path: &Path, names: &BTreeMap<String, String>) -> Result<()> {
+        self.copy_with_notes(path, names, &[("format", "pt")])
+    }
+
+    fn copy_with_notes(
+        &self,
+        path: &Path,
+        names: &BTreeMap<String, String>,
+        notes: &[(&str, &str)],
+    ) -> Result<()> {
         let shape = |(name, stored): (&String, &String)| {
             Ok((name.clone(), self.shape(stored).ok_or_else(|| self.lacks(stored))?.to_vec()))
         };
         let shapes = names.iter().map(shape).collect::<Result<_>>()?;
         let read = |name: &str| Ok(vec![self.read(&names[name]).map_err(io::Error::other)?]);
         create(path, |file| {
-            safetensors_format::write_parts(file, safetensors_format::WHOLE, &shapes, read)
+            safetensors_format::write_parts(file, safetensors_format::WHOLE, notes, &shapes, read)
         })
     }
 

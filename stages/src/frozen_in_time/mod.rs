@@ -183,7 +183,8 @@ fn check(Config { towers, text, video, projects, projection_dim, .. }: &Config) 
         )));
     }
     // An image-text model drops the pixels that fill no patch.
-    let spare = video.image_size.checked_rem(video.patch_size).filter(|_| towers.are_image_text());
+    let may_drop = towers.are_image_text() && video.patch_size < video.image_size;
+    let spare = video.image_size.checked_rem(video.patch_size).filter(|_| may_drop);
     if !projects && text.width != video.width {
         return Err(Error::Invalid(format!(
             "without a projection, the text width ({}) must equal the video width ({})",

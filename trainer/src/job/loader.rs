@@ -37,6 +37,13 @@ impl JobLoader {
         if is_remote(file) {
             StorageConfig::apply_early(&Value::Null, file, &self.overrides)?;
         }
+        if file.join(crate::model_folder::DESCRIPTION).is_file() {
+            return Err(bad_input!(
+                "{0} is an exported model, and this needs a config with data. Name the folder there as \
+                 the first weights, as `baton init DATA --from {0}` does",
+                file.display()
+            ));
+        }
         let (document, faults) = self.read(file)?;
         self.checked(document, faults, file)
     }

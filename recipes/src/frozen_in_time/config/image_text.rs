@@ -3,16 +3,16 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use baton_data::{Filter, Resize, Transform, model_file};
+use anyhow::{Context, Result, anyhow};
+use baton_data::{Filter, Resize, TokenizerFile, Transform, model_file};
 use baton_stages::frozen_in_time::{Config, Towers};
 use baton_stages::nn::Activation;
 use baton_trainer::config::{BELOW_ONE, POSITIVE, Section, as_count, read_document};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::loader::MAX_FRAME_SIDE;
 use super::text::{leniently, read_model_file};
-use super::{MAX_LAYERS, MAX_TOKENS, MAX_VOCABULARY, MAX_WIDTH};
+use super::{DEFAULT_MODEL, MAX_LAYERS, MAX_TOKENS, MAX_VOCABULARY, MAX_WIDTH};
 
 pub const ACTIVATIONS: [(&str, Activation); 4] = [
     ("gelu", Activation::Gelu),
@@ -25,6 +25,8 @@ const PREPROCESSOR: &str = "preprocessor_config.json";
 /// Newer versions of `transformers` save the same under [`NESTED`] in this file.
 const PROCESSOR: &str = "processor_config.json";
 const NESTED: &str = "image_processor";
+const TOKENIZER: &str = "tokenizer.json";
+const PIECES: &str = "spiece.model";
 const TOKENIZER_SETTINGS: &str = "tokenizer_config.json";
 
 /// Tells whether a folder has the `config.json` of a model with both towers.
@@ -48,14 +50,17 @@ pub(super) fn size(source: &str, model: &mut Config) -> Result<Option<Padding>> 
         let is_clip = model.towers == Towers::Clip;
         let usual = |of_siglip, of_clip| if is_clip { of_clip } else { of_siglip };
         let Config { text, video, projection_dim, .. } = model;
-        leniently(root.section("vision_config"), |block| {
+        // An old CLIP may have both keys, and the first then wins.
+        let tower =
+            |[old, new]: [&'static str; 2]| if root.value(old).is_some() { old } else { new };
+        leniently(root.section(tower(["vision_config_dict", "vision_config"])), |block| {
             ([video.width, video.hidden, video.heads], video.layers) =
                 stack(block, [768, 3072, 12]);
             (video.activation, video.epsilon) = arithmetic(block, is_clip);
             video.image_size = block.size("image_size", MAX_FRAME_SIDE).unwrap_or(224);
             video.patch_size = block.size("patch_size", MAX_FRAME_SIDE).unwrap_or(usual(16, 32));
         });
-        leniently(root.section("text_config"), |block| {
+        leniently(root.section(tower(["text_config_dict", "text_config"])), |block| {
             let sizes = [usual(768, 512), usual(3072, 2048), usual(12, 8)];
             ([text.width, text.hidden, text.heads], text.layers) = stack(block, sizes);
             (text.activation, text.epsilon) = arithmetic(block, is_clip);
@@ -75,8 +80,7 @@ pub(super) fn size(source: &str, model: &mut Config) -> Result<Option<Padding>> 
     model.projects = true;
     let Some(pad_id) = pad_id else { return Ok(None) };
     // The tokenizer's word counts, since some models' `config.json` is wrong about this.
-    let settings = model_file(source, TOKENIZER_SETTINGS).ok().map(|file| read_document(&file));
-    let token = settings.transpose()?.unwrap_or_default()["pad_token"].take();
+    let token = tokenizer_settings(source)?["pad_token"].take();
     let token = token.get("content").unwrap_or(&token).as_str().map(str::to_owned);
     Ok(Some(token.map_or(Padding::Id(pad_id as u32), Padding::Token)))
 }
@@ -109,6 +113,16 @@ pub(super) fn transform(source: &str, model: &Config) -> Result<Transform> {
             block.flag("do_center_crop").unwrap_or(is_clip) && size["height"].is_null();
         transform.resize =
             if is_cropped { Resize::ShortSide(filter) } else { Resize::Whole(filter) };
+        if [&size["height"], &size["width"]].iter().any(|it| !it.is_null() && **it != side) {
+            block.fault(
+                "size",
+                format!("must be the model's `image_size`, {side}, or a `shortest_edge`"),
+            );
+        }
+        let factor = block.number("rescale_factor", POSITIVE).map_or(1.0, |it| 255.0 * it);
+        if block.flag("do_rescale") == Some(false) || (factor - 1.0).abs() > 1e-4 {
+            block.fault("rescale_factor", "must be 1/255, with `do_rescale`");
+        }
         let usual = match is_clip {
             true => [
                 [0.481_454_66, 0.457_827_5, 0.408_210_73],
@@ -129,9 +143,51 @@ pub(super) fn transform(source: &str, model: &Config) -> Result<Transform> {
     })
 }
 
+/// Finds the processor's file. Where a model has both, `transformers` takes the newer kind.
 fn processor(source: &str) -> Result<PathBuf> {
     let nested = |absent| model_file(source, PROCESSOR).map_err(|_| absent);
-    Ok(model_file(source, PREPROCESSOR).or_else(nested)?)
+    let found = model_file(source, PREPROCESSOR).or_else(nested)?;
+    let newer = found.with_file_name(PROCESSOR);
+    Ok(if read_document(&newer).is_ok_and(|it| it[NESTED].is_object()) { newer } else { found })
+}
+
+/// Reads the model's tokenizer, with the steps that `transformers` takes in code for SigLIP's.
+pub fn tokenizer(source: &str) -> Result<TokenizerFile> {
+    let path = model_file(source, TOKENIZER).or_else(|absent| {
+        // `transformers` saves only SentencePiece's file of SigLIP's tokenizer.
+        let pieces = |model| std::fs::read(model_file(model, PIECES).ok()?).ok();
+        match pieces(source).is_some_and(|own| Some(own) == pieces(DEFAULT_MODEL)) {
+            true => Ok(model_file(DEFAULT_MODEL, TOKENIZER)?),
+            false => Err(anyhow!(
+                "{absent}. Copy it there from the model on the hub that this one was made from"
+            )),
+        }
+    })?;
+    let (mut file, settings) = (TokenizerFile::read(&path)?, tokenizer_settings(source)?);
+    let lower_case = json!({"type": "Lowercase"});
+    let steps = match settings["tokenizer_class"].as_str().unwrap_or_default() {
+        // The file itself drops all other punctuation.
+        "SiglipTokenizer" => {
+            json!([lower_case, {"type": "Replace", "pattern": {"Regex": "[/<>]"}, "content": ""}])
+        }
+        "Siglip2Tokenizer" | "GemmaTokenizer" | "GemmaTokenizerFast" => json!([lower_case]),
+        _ => return Ok(file),
+    };
+    let first = json!({"type": "Sequence", "normalizers": steps});
+    let mut document: Value =
+        serde_json::from_slice(&file.json).with_context(|| path.display().to_string())?;
+    if document.is_object() && document["normalizer"]["normalizers"][0] != first {
+        let own = Some(document["normalizer"].take()).filter(Value::is_object);
+        let all = Value::from_iter([first].into_iter().chain(own));
+        document["normalizer"] = json!({"type": "Sequence", "normalizers": all});
+        file.json = serde_json::to_vec(&document)?;
+    }
+    Ok(file)
+}
+
+/// Returns `null` for a model that has none.
+fn tokenizer_settings(source: &str) -> Result<Value> {
+    model_file(source, TOKENIZER_SETTINGS).map_or(Ok(Value::Null), |file| read_document(&file))
 }
 
 /// Returns the model's files that a run keeps besides its sizes and its tokenizer, by name.
@@ -144,7 +200,7 @@ pub fn further_files(source: &str, towers: Towers) -> Result<Vec<(&'static str, 
     };
     let mut files = vec![(PREPROCESSOR, preparation)];
     // `transformers` needs the second to tokenise for an export.
-    let optional = [Some(TOKENIZER_SETTINGS), (towers == Towers::Siglip).then_some("spiece.model")];
+    let optional = [Some(TOKENIZER_SETTINGS), (towers == Towers::Siglip).then_some(PIECES)];
     for name in optional.into_iter().flatten() {
         if let Ok(file) = model_file(source, name) {
             files.push((name, read(&file)?));

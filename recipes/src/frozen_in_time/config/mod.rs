@@ -104,7 +104,7 @@ pub struct FrozenInTimeConfig {
     /// config opens no other file, since a run may have its own copies.
     completed: OnceLock<Box<Self>>,
     /// These are the loss and the temperature, as far as the config names them.
-    named_loss: (Option<LossKind>, Option<f64>),
+    pub named_loss: (Option<LossKind>, Option<f64>),
     pub load_checkpoint: Option<PathBuf>,
     pub inflation: Inflation,
     pub freeze: Vec<String>,

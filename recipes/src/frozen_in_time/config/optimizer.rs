@@ -11,7 +11,7 @@ pub const GROUP_RATES: &str = "optimizer.args.group_lr";
 pub struct OptimizerConfig {
     pub schedule: RateSchedule,
     pub adamw: Optimizer,
-    /// Each entry names some layers, and has a factor on their learning rate. A later one wins.
+    /// Each entry names some layers, and has a factor on their learning rate.
     pub rate_factors: Vec<(String, f64)>,
     pub decays_norms_and_biases: bool,
 }

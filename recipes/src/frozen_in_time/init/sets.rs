@@ -174,11 +174,15 @@ impl Part {
         }
         let sample = (0..dataset.len()).step_by(dataset.len().div_ceil(SAMPLE_ITEMS));
         let sample = sample.map(|item| dataset.item(item)).collect::<Result<Vec<_>, _>>()?;
+        // In a set that is sorted by class, only neighbours share a label.
+        let first = dataset.items().take(SAMPLE_ITEMS).collect::<Result<Vec<_>, _>>()?;
         Ok(Self {
             len: dataset.len(),
             most_captions: dataset.most_captions(),
             has_only_pictures: dataset.has_only_images(),
-            has_labels: are_labels(sample.iter().flat_map(|item| &item.captions)),
+            has_labels: [&sample, &first]
+                .iter()
+                .any(|items| are_labels(items.iter().flat_map(|it| &it.captions))),
             sample,
             keys,
         })

@@ -45,6 +45,8 @@ pub fn document(
     if sets.parts[0].has_labels {
         info!("Many items have the same caption, as class labels do. They will count as matches");
         document["loss"]["args"]["same_captions_match"] = true.into();
+        // A class finds one of its many items long before each item finds its class.
+        document["trainer"]["monitor"] = "max v2t_metrics@R1".into();
     }
     Ok((document, training_key))
 }

@@ -120,9 +120,7 @@ fn loaded<'a>(
     if let Some(pipeline) = place {
         return Ok(pipeline);
     }
-    let mut model = architecture.tower(tower)?;
-    model.skip_initialisation();
-    let weights = weights::find_checkpoint(&model, file, architecture.settings.inflation)?;
+    let (model, weights) = architecture.tower(tower, file)?;
     let workload = architecture.inference(&None, usize::MAX, 1)?;
     Ok(place.insert(on_devices(architecture.job, model, vec![workload], weights)?))
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use baton_data::{Prefetcher, Resize, Skipped};
 use baton_runtime::{Pipeline, TensorFile};
-use baton_stages::frozen_in_time::{Tower, weights};
+use baton_stages::frozen_in_time::Tower;
 use baton_stages::weights::Weights;
 use baton_trainer::error::OrBadInput;
 use baton_trainer::text::{count, counted};
@@ -46,9 +46,10 @@ pub const COMMAND: OwnCommand = OwnCommand {
 pub struct Arguments {
     /// The folder, which is read with all folders in it
     pub folder: PathBuf,
-    /// A run's folder, a checkpoint, a weights file, a model's folder or a name on the hub
-    #[arg(long, value_name = "PATH", default_value = DEFAULT_MODEL)]
-    pub checkpoint: PathBuf,
+    /// A run's folder, a checkpoint, a weights file, a model's folder or a name on the hub [default: the
+    /// index's own, else google/siglip-base-patch16-224]
+    #[arg(long, value_name = "PATH")]
+    pub checkpoint: Option<PathBuf>,
     /// The model's config [default: that of the checkpoint's run or folder, else the published one]
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -66,13 +67,14 @@ pub fn run(arguments: &Arguments, jobs: &JobLoader) -> Result<Outcome> {
     files::refuse_remote(out, "an index")?;
     let mut listing = folder::list(folder)?;
     IndexLock::check_place(out)?;
+    let as_before = || Some(IndexFolder::open(out).ok()?.model.checkpoint.into());
+    let checkpoint = &checkpoint.clone().or_else(as_before).unwrap_or(DEFAULT_MODEL.into());
     let (job, file) = trained::for_files(jobs, checkpoint, config.as_deref())?;
     let architecture = Architecture::open(&job)?;
-    let mut model = architecture.tower(Tower::Video)?;
-    model.skip_initialisation();
-    let weights =
-        weights::checkpoint(&model, &file, architecture.settings.inflation).or_bad_input()?;
-    let (_lock, index, mut videos) = index_for(arguments, &architecture, &file, &weights)?;
+    let (model, weights) = architecture.tower(Tower::Video, &file)?;
+    let weights = weights.read().or_bad_input()?;
+    let (_lock, index, mut videos) =
+        index_for(arguments, checkpoint, &architecture, &file, &weights)?;
 
     let absolute = folder.canonicalize()?;
     if videos.folder != absolute && videos.folder.exists() {
@@ -179,15 +181,14 @@ fn add(
 
 /// Returns the existing index, repaired, or a new one. It fails if there is one of another model.
 fn index_for(
-    Arguments { checkpoint, out, segments, .. }: &Arguments,
+    Arguments { out, segments, .. }: &Arguments,
+    checkpoint: &Path,
     architecture: &Architecture,
     file: &TensorFile,
     video_weights: &Weights,
 ) -> Result<(IndexLock, IndexFolder, Videos)> {
     let loader = super::files::loader(architecture.settings);
-    let inflation = architecture.settings.inflation;
-    let text_weights =
-        weights::checkpoint(&architecture.tower(Tower::Text)?, file, inflation).or_bad_input()?;
+    let text_weights = architecture.tower(Tower::Text, file)?.1.read().or_bad_input()?;
     let (sizes, transform, tokenizer) =
         (&architecture.sizes, &loader.transform, architecture.tokenizer_file()?);
     let (_, pad_id) = architecture.tokenizer_and_padding()?;
@@ -204,7 +205,7 @@ fn index_for(
     let resize =
         (transform.resize != Resize::Published).then(|| ("resize", json!(transform.resize)));
     let checkpoint = match () {
-        () if model_folder::is_on_the_hub(checkpoint) => checkpoint.clone(),
+        () if model_folder::is_on_the_hub(checkpoint) => checkpoint.to_owned(),
         () if baton_data::storage::is_remote(file.path()) => file.path().to_owned(),
         () => std::path::absolute(file.path())?,
     };

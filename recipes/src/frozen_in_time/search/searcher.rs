@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use baton_data::{Dataset, Loader, Loading, Location, Tokenizer};
 use baton_runtime::{Batch, Options, Pipeline, Placement, Split};
-use baton_stages::frozen_in_time::weights::{self, Inflation};
+use baton_stages::frozen_in_time::weights::Inflation;
 use baton_stages::frozen_in_time::{self, Tower};
 use baton_trainer::bad_input;
 use baton_trainer::error::OrBadInput;
@@ -17,6 +17,7 @@ use tch::{Device, Tensor};
 use super::files::needs_one_frame;
 use super::index_folder::IndexFolder;
 use super::rows::Videos;
+use crate::frozen_in_time::architecture::with_weights;
 use crate::frozen_in_time::embedding::{unit_length, values};
 
 /// One query gains nothing from more threads.
@@ -142,10 +143,8 @@ impl Searcher {
 }
 
 fn load(index: &IndexFolder, tower: Tower) -> Result<Pipeline> {
-    let file = index.weights(tower)?;
-    let mut model = frozen_in_time::tower(&index.model.sizes()?, tower)?;
-    model.skip_initialisation();
-    let weights = weights::find_checkpoint(&model, &file, Inflation::Zeros).or_bad_input()?;
+    let model = frozen_in_time::tower(&index.model.sizes()?, tower)?;
+    let (model, weights) = with_weights(model, &index.weights(tower)?, Inflation::Zeros)?;
     let (placement, mut options) = (Placement::balanced(&model, 1)?, Options::default());
     options.threads = num_cpus::get().min(MOST_THREADS);
     let mut pipeline = Pipeline::new(model, Split::new(placement, vec![Device::Cpu]), &options)?;
