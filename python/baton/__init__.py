@@ -8,8 +8,23 @@ from . import _version
 _version.check(_torch.__version__)
 
 from ._errors import CaptureError
-from ._optimizers import LAMB, SGD, AdamW
+from ._fit import TrainerOptions
+from ._optimizers import LAMB, SGD, AdamW, Optimizer
+from ._options import Options
 from ._pipeline import Pipeline, plan
 from ._reports import Plan, Report, Run
 
-__all__ = ["LAMB", "SGD", "AdamW", "CaptureError", "Pipeline", "Plan", "Report", "Run", "plan"]
+__all__ = [
+    "LAMB",
+    "SGD",
+    "AdamW",
+    "CaptureError",
+    "Optimizer",
+    "Options",
+    "Pipeline",
+    "Plan",
+    "Report",
+    "Run",
+    "TrainerOptions",
+    "plan",
+]

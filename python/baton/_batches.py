@@ -1,6 +1,6 @@
 """Batches as the caller gives them, and as fields: named tensors with the same rows."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -46,6 +46,14 @@ def rows_of(fields: Fields) -> int:
     return len(next(iter(fields.values())))
 
 
+def elements_of(fields: Fields) -> int:
+    return sum(tensor.numel() for tensor in fields.values())
+
+
+def largest(micro_batches: Iterable[Fields]) -> Fields:
+    return max(micro_batches, key=elements_of)
+
+
 def split(fields: Fields, count: int) -> list[Fields]:
     """Cuts into `count` micro-batches, or one for each row. The first ones may have a row more."""
     if isinstance(count, bool) or not isinstance(count, int) or count < 1:
@@ -63,7 +71,20 @@ def micro_batches_of(batch: object, count: int) -> list[Fields]:
     return split(fields_of(batch), count)
 
 
-def largest_of(batch: object) -> Fields:
+def joined(micro_batches: Sequence[Fields]) -> Fields:
+    """Returns the batch of these parts, for a loss that needs it whole."""
+    forms = [
+        {name: (it.shape[1:], it.dtype) for name, it in part.items()} for part in micro_batches
+    ]
+    if any(form != forms[0] for form in forms):
+        raise ValueError(
+            "the loss mixes rows, so a batch is scored whole, and these micro-batches differ in more "
+            "than their rows. Pad them to one shape"
+        )
+    return {name: torch.cat([part[name] for part in micro_batches]) for name in forms[0]}
+
+
+def longest_part(batch: object) -> Fields:
     """Returns the batch, or of one that is cut the part with the most rows."""
     return max(micro_batches_of(batch, 1), key=rows_of)
 

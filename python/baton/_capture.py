@@ -13,13 +13,14 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
-from torch.utils import _pytree as pytree
+from torch.utils import checkpoint
 
 from ._batches import Fields, Varying, as_given, likely_varying, shortened, with_rows
 from ._convert import UnsupportedError, check_operators
 from ._errors import CaptureError, place
 from ._free_sizes import SoftTargets, symbolic_len
 from ._kept import CannotKeepError, Site, keep, learn_results
+from ._results import Results
 from ._shapes import Shapes, expression
 from ._stand_ins import StandIns
 from ._survey import Function, Survey, module_stack, survey
@@ -64,9 +65,7 @@ class Capture:
     # This is the copy that was captured. Its tensors have the names that the caller's model has.
     model: nn.Module
     shapes: Shapes
-    # The function's result has this structure, and tensors as the leaves of these numbers.
-    structure: pytree.TreeSpec
-    tensor_leaves: list[int]
+    results: Results
     # These modules stay in Python, each for its reason. The sites must outlive the programs.
     kept: dict[str, str]
     sites: list[Site]
@@ -89,9 +88,8 @@ class _Wrapper(nn.Module):
             torch._check(tensor.shape[0] == seen["rows"])
         batch = as_given(dict(zip(request.example, tensors, strict=True)))
         with SoftTargets():
-            leaves, seen["structure"] = pytree.tree_flatten(request.function(self.model, batch))
-        seen["tensors"] = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        return [leaves[index] for index in seen["tensors"]]
+            seen["results"], made = Results.of(request.function(self.model, batch))
+        return made
 
 
 class _FailureError(Exception):
@@ -115,14 +113,16 @@ def capture(request: Request, seen: Survey) -> Capture:
     ]
     kept = dict(seen.to_keep)
     try:
-        return _capture(request, kept, lengths)
+        return _capture(request, kept, lengths, seen.recomputing)
     except CaptureError:
         if _FIXES_A_LENGTH not in kept.values():
             raise
-    return _capture(request, dict(seen.to_keep), [])
+    return _capture(request, dict(seen.to_keep), [], seen.recomputing)
 
 
-def _capture(request: Request, kept: dict[str | None, str], lengths: _Lengths) -> Capture:
+def _capture(
+    request: Request, kept: dict[str | None, str], lengths: _Lengths, recomputing: set[str]
+) -> Capture:
     """A module that fails is added to `kept`, or else the one around it."""
     paths = [path for path, _ in request.stand_ins.model.named_modules()]
     dimensions = request.dimensions()
@@ -134,6 +134,11 @@ def _capture(request: Request, kept: dict[str | None, str], lengths: _Lengths) -
             )
         inner = [path for path in kept if any(f"{path}".startswith(f"{it}.") for it in kept)]
         outermost = {path: why for path, why in kept.items() if path and path not in inner}
+        for path in () if request.evaluates else recomputing & outermost.keys():
+            raise CaptureError(
+                f"{place(path)} stays in Python ({kept[path]}), and so cannot use activation "
+                "checkpointing. Take that out: Baton recomputes layers where memory is short"
+            )
         try:
             return _export(request, outermost, dimensions, lengths)
         except CannotKeepError as error:
@@ -182,7 +187,7 @@ def _export(
     dynamic = tuple(dict.fromkeys([0, *dimensions[name]], Dim.AUTO) for name in fields)
     with module_stack(model, watch_sizes) as stack, symbolic_len(model, request.function):
         try:
-            with autocast, _quiet():
+            with autocast, _quiet(), _without_checkpointing():
                 program = torch.export.export(
                     wrapper, tuple(fields.values()), dynamic_shapes=(dynamic,), strict=False
                 )
@@ -198,7 +203,7 @@ def _export(
     shapes = Shapes({name: node.meta["val"] for name, node in zip(fields, inputs, strict=True)})
     if not all(shapes.decide(size) for sizes in shapes.sizes.values() for size in sizes):
         raise _FailureError(None, "it ties the lengths of the fields to each other")
-    return Capture(request, program, model, shapes, seen["structure"], seen["tensors"], kept, sites)
+    return Capture(request, program, model, shapes, seen["results"], kept, sites)
 
 
 def _reason(error: Exception) -> str:
@@ -206,6 +211,18 @@ def _reason(error: Exception) -> str:
         return "it branches on a tensor's value"
     first_line = next(iter(str(error).strip().splitlines()), "")
     return f"tracing it raises {type(error).__name__} ({first_line[:200]})"
+
+
+@contextmanager
+def _without_checkpointing() -> Iterator[None]:
+    """Has `torch.utils.checkpoint` call its function plainly, as Baton decides what is recomputed."""
+    with (
+        patch.object(checkpoint.CheckpointFunction, "apply", lambda run, _, *args: run(*args)),
+        patch.object(
+            checkpoint, "_checkpoint_without_reentrant_generator", lambda *_, **__: iter([None])
+        ),
+    ):
+        yield
 
 
 @contextmanager

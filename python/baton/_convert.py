@@ -137,13 +137,29 @@ class _Converter:
                 replace(like, kind="size", arguments=[args[0], args[1] % args[0].value.dim()])
             )
         target = aten.detach.default if target is aten.detach_.default else target
-        made = call(native_operator(target, args), *args, **kwargs)
+        made = _fixed_squeeze(call(native_operator(target, args), *args, **kwargs))
         node = replace(like, kind="call", arguments=made.arguments, operator=made.operator)
         return args[0] if _is_idle(node) else self._add(node)
 
     def _add(self, node: Node) -> Node:
         self.nodes.append(node)
         return node
+
+
+def _fixed_squeeze(node: Node) -> Node:
+    """Has a squeeze drop what it did in the capture, and not also the rows where there is only one."""
+    if not node.is_a(aten.squeeze, aten.squeeze_):
+        return node
+    assert node.operator is not None
+    tensor, *given = node.arguments
+    sizes = [expression(size) for size in tensor.value.shape]
+    asked = given[0] if given else list(range(len(sizes)))
+    ones = [
+        it
+        for it in (asked if isinstance(asked, list | tuple) else [asked])
+        if sizes and sizes[it] == 1
+    ]
+    return call(node.operator.overloadpacket.dims, tensor, ones)
 
 
 def _is_idle(node: Node) -> bool:

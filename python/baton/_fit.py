@@ -12,12 +12,12 @@ from typing import Any, Literal, TypedDict
 from torch import Tensor
 
 from . import _handover, _native
-from ._batches import micro_batches_of
+from ._batches import Fields, elements_of, largest, micro_batches_of
 from ._devices import Devices
 from ._guest import same_threads
 from ._job import log
-from ._loading import check_loader, epoch_of, why_inexact
-from ._network import TRAIN
+from ._loading import Epochs, check_loader, epoch_of
+from ._network import EVALUATE, TRAIN
 from ._reports import Report, Run
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
@@ -44,52 +44,65 @@ class _Feed:
 
     def __init__(self, devices: Devices, loaders: Sequence[Any], count: int) -> None:
         self.devices, self.count = devices, count
-        self.loader, self.validation_loader = loaders
-        self.seed = devices.job.options.get("seed", 0)
+        self.routes, self.seed = devices.job.network.routes, devices.job.options.get("seed", 0)
+        self.epochs, self.validation_loader = Epochs(loaders[0], self.seed), loaders[1]
         self.callbacks: list[Callable[[Report], object]] = []
         self.log_live: Callable[[dict[str, Any]], object] = lambda figures: None
-        # These are kept until the run has taken a step, and so will leave a checkpoint.
+        # These are kept until the run has taken a step, and so will leave a checkpoint: the weights, and
+        # the whole state of a pipeline that had taken steps.
         self.weights: dict[str, Tensor] = {}
+        self.set_aside: Path | None = None
 
     def read(self, name: str) -> None:
         _handover.put([self.weights[name]])
 
     def epoch(self, arguments: str) -> Iterator[Any]:
-        route = self.devices.job.network.routes[TRAIN]
-        for batch in epoch_of(self.loader, self.seed, *json.loads(arguments)):
-            prepared, weight = route.prepared(micro_batches_of(batch, self.count))
-            yield route.put(prepared), weight
+        for parts in self.devices.agreed(self.epochs.read(*json.loads(arguments)), self._cut):
+            prepared, weight = self.routes[TRAIN].prepared(parts)
+            yield self.routes[TRAIN].put(prepared), weight
 
     def validation(self, _: str) -> Iterator[Any]:
-        for batch in epoch_of(self.validation_loader, self.seed, 0):
-            route, parts = self.devices.for_evaluation(batch, self.count)
-            prepared, weight = route.prepared(parts)
-            yield route.put(prepared), weight
+        batches = epoch_of(self.validation_loader, self.seed, 0)
+        for number, parts in enumerate(self.devices.agreed(batches, self._cut_for_evaluation)):
+            prepared, weight = self.routes[EVALUATE].prepared(parts, number)
+            yield self.routes[EVALUATE].put(prepared), weight
 
     def updated(self, arguments: str) -> None:
-        self.weights.clear()
+        self.drop_the_start()
         report = Report._of(arguments)
-        figures = {f"train/{key}": getattr(report, key) for key in ("loss", "lr", "grad_norm")}
-        self.log_live({"update": report.update, **figures})
         for callback in self.callbacks:
             callback(report)
 
-    def validated(self, arguments: str) -> None:
-        self.log_live(dict(zip(("update", "validation/loss"), json.loads(arguments), strict=True)))
+    def logged(self, arguments: str) -> None:
+        self.log_live(json.loads(arguments))
+
+    def drop_the_start(self) -> None:
+        self.weights.clear()
+        if self.set_aside:
+            self.devices.discard(self.set_aside)
+        self.set_aside = None
 
     def work(self) -> list[Any]:
         """Returns each route with a batch to plan for: the first, or the example if that is larger."""
-        job = self.devices.job
-        first = micro_batches_of(next(epoch_of(self.loader, self.seed, 0)), self.count)
-        sizes = [sum(it.numel() for it in parts[0].values()) for parts in (first, job.example)]
-        largest = first if sizes[0] >= sizes[1] else [job.example[0]] * len(first)
-        work = [(job.network.routes[TRAIN], largest)]
+        first = next(self.devices.agreed(self.epochs.peek(), self._cut), None)
+        if first is None:
+            raise ValueError("the loader has no batch")
+        example = largest(self.devices.job.example)
+        is_larger = elements_of(example) > elements_of(largest(first))
+        work = [(self.routes[TRAIN], [example] * len(first) if is_larger else first)]
         if self.validation_loader is not None:
-            batch = next(epoch_of(self.validation_loader, self.seed, 0), None)
-            if batch is None:
+            batches = Epochs(self.validation_loader, self.seed).peek()
+            first = next(self.devices.agreed(batches, self._cut_for_evaluation), None)
+            if first is None:
                 raise ValueError("the validation loader has no batch")
-            work.append(self.devices.for_evaluation(batch, self.count))
+            work.append((self.routes[EVALUATE], first))
         return work
+
+    def _cut(self, batch: object) -> list[Fields]:
+        return micro_batches_of(batch, self.count)
+
+    def _cut_for_evaluation(self, batch: object) -> list[Fields]:
+        return self.devices.for_evaluation(batch, self.count)[1]
 
 
 def fit(
@@ -105,41 +118,57 @@ def fit(
     for key in ("epochs", "max_updates"):
         if run[key] is not None and not (isinstance(run[key], int) and run[key] > 0):
             raise ValueError(f"`{key}` is a whole number from 1, not {run[key]!r}")
-    if reason := why_inexact(loaders[0]):
-        log.warning("a resume of this run may not be exact, since %s", reason)
-    updates = min(length * run["epochs"], run["max_updates"] or length * run["epochs"])
-    rates = [job.optimizer._rate(step) for step in range(updates)]
-    is_live = trainer.get("wandb") == "live"
-    block: dict[str, Any] = {**trainer}
-    if is_live:
-        block = {key: it for key, it in block.items() if key not in ("wandb", "project_name")}
-    if loaders[1] is not None:
-        block.setdefault("monitor", "min validation@loss")
     feed = _Feed(devices, loaders, count)
     feed.callbacks += callbacks
+    feed.epochs.keep_in(run["out"], resumes=run["resume"], writes=devices.engine.rank == 0)
+    if reason := feed.epochs.why_inexact():
+        log.warning("a resume of this run may not be exact, since %s", reason)
+    if run["resume"]:
+        devices.check_fixed_buffers(run["out"])
+    updates = min(length * run["epochs"], run["max_updates"] or length * run["epochs"])
+    rates = [job.optimizer._rate(step) for step in range(updates)]
+    block: dict[str, Any] = {**trainer}
+    if loaders[1] is not None:
+        block.setdefault("monitor", "min validation@loss")
     with devices.running() as engine, ExitStack() as stack:
         more = {"name": Path(run["out"]).name or "run", "trainer": block}
         setting = job.setting(feed.work(), more=more)
-        if is_live and engine.rank == 0:
+        if str(trainer.get("wandb")).lower() == "live" and engine.rank == 0:
             feed.log_live = stack.enter_context(_live_log(run["out"], trainer.get("project_name")))
         held = {name: devices.held_weight(name) for name in job.network.weights}
         feed.weights = {name: weight for name, weight in held.items() if weight is not None}
         del held
         stack.enter_context(_progress_on_screen(engine.rank))
         stack.enter_context(_stopping_on_signals(setting))
+        feed.set_aside = _set_aside(devices, run["out"])
         engine.close()
         try:
             with same_threads():
                 options = json.dumps({**run, "updates_per_epoch": length, "rates": rates})
                 text, figures = setting.fit(options, feed)
         except BaseException:
-            _start_again(devices, feed.weights, run["out"])
+            if feed.set_aside:
+                devices.take_up(feed.set_aside)
+            else:
+                _start_again(devices, feed.weights, run["out"])
             raise
+        feed.drop_the_start()
         ended = json.loads(figures)
         _start_again(devices, {}, ended["checkpoint"])
         log.info("%s", text)
     validation = (ended["metrics"] or {}).get("validation", {})
     return Run(ended["updates"], ended["loss"], validation.get("loss"), ended["checkpoint"])
+
+
+def _set_aside(devices: Devices, out: str) -> Path | None:
+    """Saves an optimizer that has taken steps, in case the trainer refuses the run. Ranks share no folder
+    but the run's, so they save near that one, unless it is in a bucket."""
+    engine = devices.engine
+    if engine.updates() == 0 or (not engine.is_alone and "://" in out):
+        return None
+    folder = Path(out).absolute()
+    nearest = next(it for it in (folder, *folder.parents) if it.is_dir())
+    return devices.set_aside(None if engine.is_alone else nearest)
 
 
 def _start_again(devices: Devices, weights: dict[str, Tensor], checkpoint: str) -> None:
@@ -204,5 +233,13 @@ def _live_log(out: str, project: str | None) -> Iterator[Callable[[dict[str, Any
         run = wandb.run or stack.enter_context(
             wandb.init(project=project or "baton", name=Path(out).name, group=Path(out).name)
         )
-        run.define_metric("*", step_metric="update")
-        yield run.log
+        # The program's own metrics keep their axes.
+        defined = {"update"}
+
+        def log_figures(figures: dict[str, Any]) -> None:
+            for name in figures.keys() - defined:
+                run.define_metric(name, step_metric="update")
+                defined.add(name)
+            run.log(figures)
+
+        yield log_figures

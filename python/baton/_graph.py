@@ -122,6 +122,14 @@ def is_random(node: Node) -> bool:
     return tagged or node.operator.namespace != "aten"
 
 
+def draws(node: Node) -> bool:
+    """Tells whether the node may draw random numbers with the arguments that it has."""
+    if not is_random(node):
+        return False
+    named = node.named()
+    return all(named.get(switch, True) for switch in ("dropout_p", "train", "training"))
+
+
 def is_number(node: Node) -> bool:
     numbers = int | float | bool | torch.SymInt | torch.SymFloat | torch.SymBool
     return node.kind in ("size", "arithmetic") or isinstance(node.value, numbers)

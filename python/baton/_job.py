@@ -9,10 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import _native
-from ._batches import Fields, fields_of, largest_of, micro_batches_of
+from ._batches import Fields, fields_of, largest, longest_part, micro_batches_of
 from ._capture import Capture, Request, capture, surveyed
 from ._check import Check
 from ._errors import CaptureError
+from ._marks import rough_mark
 from ._network import TRAIN, Network, Route
 from ._optimizers import AdamW
 from ._options import AUTOCASTS, Options, check_options, config, machine
@@ -54,11 +55,18 @@ class Job:
         self.rule = self.optimizer._description(model, scales_the_loss=precision == "f16")
         _check_names(model, self.example[0], options)
         stand_ins = StandIns(model, self.rule["groups"], buffers or {})
-        self.request = Request(stand_ins, loss, largest_of(example), options.get("varying", {}))
+        self.request = Request(stand_ins, loss, longest_part(example), options.get("varying", {}))
         try:
             self._capture(AUTOCASTS[precision], is_checked=buffers is not None)
         finally:
             stand_ins.release()
+        # No checkpoint has these buffers, though the model's state dict does.
+        saved = set(map(id, model.state_dict(keep_vars=True).values()))
+        self.fixed_buffers = {
+            name: rough_mark(stand_ins.buffers[name])
+            for name, buffer in model.named_buffers()
+            if id(buffer) in saved and name not in self.network.weights
+        }
         given = options.get("pipelined_layers")
         self.layers = None if given is None else resolved(self.network, given)
         self.logical_devices: int | None = None
@@ -78,27 +86,37 @@ class Job:
             captured = capture(self.request, seen)
             self.network = self._lowered(captured, is_wary)
         self.kept = captured.kept
+        constants = captured.program.constants.items()
+        self.constants = {
+            name.removeprefix("model."): it for name, it in constants if isinstance(it, Tensor)
+        }
 
-    def _lowered(self, captured: Capture, is_wary: bool) -> Network:
+    def _lowered(self, captured: Capture, is_wary: bool, *, is_rowwise: bool = False) -> Network:
         joins, blocks = self.options.get("whole_batch_loss", False), self.options.get("blocks")
-        return Network.for_training(captured, blocks, joins_statistics=joins, is_wary=is_wary)
+        return Network.for_training(
+            captured, blocks, joins_statistics=joins, is_wary=is_wary, is_rowwise=is_rowwise
+        )
 
     def _checked(self, captured: Capture) -> tuple[Network, bool]:
+        """A network that rightly depends on the cut is compared with eager PyTorch on the whole batch.
+        What is cut is its rowwise twin, which shows any other dependence."""
         network = self._lowered(captured, False)
         check, faults = Check(captured), []
         for is_wary in (False, True):
             network = self._lowered(captured, True) if is_wary else network
-            faults.append(check.difference(network, 1 if network.depends_on_the_cut() else 2))
-            if faults[-1] is None:
-                return network, is_wary
-            if (uncut := check.difference(network, 1)) is not None:
+            depends = network.depends_on_the_cut()
+            to_cut = self._lowered(captured, is_wary, is_rowwise=True) if depends else network
+            faults.append(check.difference_when_cut(to_cut))
+            if (depends or faults[-1]) and (uncut := check.difference(network)):
                 raise CaptureError(
                     f"the captured model differs from the eager one: {uncut}. Look near that module "
                     "for state that Python keeps between calls, or for code that acts otherwise when "
                     "it is traced"
                 )
+            if faults[-1] is None:
+                return network, is_wary
         raise CaptureError(
-            f"the model gives another result when its batch is cut in two: {faults[0]}. Some operator "
+            f"the model gives another result when its batch is cut: {faults[0]}. Some operator "
             "mixes the rows and keeps their shape, as a softmax, a roll or a shuffle over the first "
             "dimension does. Move that into the data loader, or write it as a product of rows with rows"
         )
@@ -127,15 +145,15 @@ class Job:
         if self.logical_devices is not None:
             document["pipeline"]["num_devices"] = self.logical_devices
         groups = sorted(set(self.rule["groups"].values()))
-        document |= {"pytorch": {**self.rule, "groups": groups}, **(more or {})}
+        block = {**self.rule, "groups": groups, "buffers": self.fixed_buffers}
+        document |= {"pytorch": block, **(more or {})}
         network, programs = self.network.description()
         chosen = {**self.machine, "is_alone": False, **(on or {})}
         texts = map(json.dumps, [document, chosen, self.rule])
         setting = _native.Setting(json.dumps(network), programs, *texts)
         for route, micro_batches in work:
             prepared, _ = route.prepared(micro_batches)
-            largest = max(prepared, key=lambda fields: sum(it.numel() for it in fields.values()))
-            layout = route.put(route.to_measure(largest))
+            layout = route.put(route.to_measure(largest(prepared)))
             setting.add_work(route.name, layout, len(prepared))
         return setting
 

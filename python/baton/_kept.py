@@ -18,13 +18,14 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 
+from . import _native
 from ._batches import Fields
+from ._results import PLAIN
 from ._survey import Function, eagerly, first_that_runs
 
 # A size is a number, or the product of dimensions of inputs. Each input is known by its place.
 Size: TypeAlias = int | tuple[tuple[str, int], ...]
 
-_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _SITES: weakref.WeakValueDictionary[int, Site] = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
 
@@ -109,7 +110,7 @@ def _result(path: str, seen: Collection[tuple[dict[str, Any], Any]]) -> Result:
         if isinstance(same[0], Tensor):
             sizes = enumerate(zip(*(tensor.shape for tensor in same), strict=True))
             result.tensors[index] = same[0].dtype, [size(at, list(found)) for at, found in sizes]
-        elif not isinstance(same[0], _PLAIN) or len(set(same)) > 1:
+        elif not isinstance(same[0], PLAIN) or len(set(same)) > 1:
             raise CannotKeepError(path, f"it returns a {type(same[0]).__name__}")
         result.leaves.append(None if index in result.tensors else same[0])
     return result
@@ -159,7 +160,7 @@ class Site:
         changing = {*self.tensors, *self.sizes}
         self.leaves = {place: None if place in changing else it for place, it in leaves.items()}
         for leaf in self.leaves.values():
-            if not isinstance(leaf, _PLAIN):
+            if not isinstance(leaf, PLAIN):
                 raise CannotKeepError(path, f"it takes a {type(leaf).__name__}")
         self.state = list(_state(template))
         # A call swaps the module's weights, so each thread has a module of its own.
@@ -200,10 +201,16 @@ class Site:
         return made
 
 
+def _call_module(site: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    try:
+        return _SITES[site].run(tensors, sizes)
+    except (KeyboardInterrupt, SystemExit) as interrupt:
+        # A program would report it as a failure of the layer. Under a capture, no program runs.
+        if not any(map(is_fake, tensors)):
+            _native.raise_later(interrupt)
+        raise
+
+
 _LIBRARY = torch.library.Library("baton", "FRAGMENT")
 _LIBRARY.define("call_module(int site, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
-_LIBRARY.impl(
-    "call_module",
-    lambda site, tensors, sizes: _SITES[site].run(tensors, sizes),
-    "CompositeImplicitAutograd",
-)
+_LIBRARY.impl("call_module", _call_module, "CompositeImplicitAutograd")

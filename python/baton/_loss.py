@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from ._cut import Block
-from ._errors import CaptureError
-from ._graph import Graph, Node, aten, call, gradient_inputs
+from ._errors import CaptureError, place
+from ._graph import Graph, Node, aten, call, draws, gradient_inputs, is_number
 from ._shapes import Shapes, expression
-from ._writes import uses_batch_statistics
 
 _MEAN, _SUM = 1, 2
 _BY_CLASS = (aten.cross_entropy_loss, aten.nll_loss, aten.nll_loss_nd)
@@ -80,11 +79,10 @@ class Rows:
     """Knows where each tensor has the batch's rows, and which tensors mix them."""
 
     def __init__(self, graph: Graph, shapes: Shapes, *, is_wary: bool) -> None:
-        """Without `is_wary`, it makes two guesses that the check against eager PyTorch must confirm: a
-        statistic without a gradient does not matter, and a flattened tensor has its rows in order."""
-        self.graph, self.shapes = graph, shapes
-        # With batch norm, the check cannot cut its batch.
-        self.joins_flattened = not is_wary and not any(map(uses_batch_statistics, graph.nodes))
+        """Without `is_wary`, it makes guesses that a check on a cut batch must confirm: neither a
+        statistic without a gradient nor a scaling by the number of rows matters, and a flattened tensor
+        has its rows in order."""
+        self.graph, self.shapes, self.joins_flattened = graph, shapes, not is_wary
         self.glue = graph.glue()
         self.of_values = graph.downstream(lambda it: it.kind == "field" and it.value is not None)
         self.of_batch = graph.downstream(lambda it: it.kind == "field")
@@ -94,7 +92,14 @@ class Rows:
             if trains or not with_gradient.isdisjoint(gradient_inputs(node)):
                 with_gradient.add(node)
         suspects = self.of_values if is_wary else self.of_values & with_gradient
-        self.mixed = graph.downstream(lambda it: it in suspects and self._mixes(it))
+        self.mixed = graph.downstream(
+            lambda it: (it in suspects and self._mixes(it)) or (is_wary and self._scales(it))
+        )
+
+    def _scales(self, node: Node) -> bool:
+        """Tells whether the node multiplies or divides by a number that depends on the rows."""
+        numbers = (it.value for it in node.inputs() if is_number(it) and it.value is not None)
+        return node.is_a(*_SCALINGS) and any(expression(it).has(self.shapes.rows) for it in numbers)
 
     def _mixes(self, node: Node) -> bool:
         if not isinstance(node.value, Tensor):
@@ -126,6 +131,19 @@ class Rows:
             if not misfits:
                 return inside
             inside |= misfits
+
+
+def refuse_sorted_noise(graph: Graph, shapes: Shapes) -> None:
+    """That shuffles the rows, and no check would see it, since a check's random numbers are all equal."""
+    for node in (it for it in graph.nodes if it.is_a(aten.sort, aten.argsort, aten.topk)):
+        noise = node.arguments[0]
+        sizes = noise.value.shape
+        is_noise = draws(noise) and noise.operator.namespace == "aten"
+        if is_noise and sizes and expression(sizes[node.named()["dim"]]) == shapes.rows:
+            raise CaptureError(
+                f"{place(node.module)} shuffles the rows, of which a micro-batch has only its own. "
+                "Move that into the data loader"
+            )
 
 
 def make_exact(

@@ -6,17 +6,18 @@ import json
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _handover, _native
+from ._buffers import is_packed
 from ._errors import CaptureError, place
 from ._graph import WEIGHTS, Node, aten, call, nodes_in
 from ._shapes import Shapes, expression
-from ._writes import base_of, written_by
+from ._writes import base_of, changes_a_buffer, uses_batch_statistics, written_by
 
 # These are their numbers in libtorch.
 _ENUMS: dict[object, int] = {
@@ -29,6 +30,7 @@ _ENUMS: dict[object, int] = {
 _PRODUCTS = (aten.linear, aten.matmul, aten.mm, aten.bmm, aten._grouped_mm)
 _CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d)
 _CONSTANT_NUMBERS = itertools.count()
+BATCH_NUMBER = "number:batch"
 
 
 @dataclass
@@ -38,6 +40,10 @@ class Lowering:
     shapes: Shapes
     # The pipeline's products are in this dtype, or else in f32.
     autocast: torch.dtype | None
+    # The runtime's own dropout acts only in training.
+    trains: bool = True
+    # For a check, batch norm normalises each row alone, and no buffer changes.
+    is_rowwise: bool = False
 
     def program(
         self,
@@ -58,7 +64,9 @@ class Lowering:
         _free_after_last_use(writer.instructions, results)
         # Names and constants' values do not change the cost.
         key = [{**it, "module": 0, "operation": it.pop("cost")} for it in writer.instructions]
+        numbers = (at for at, node in enumerate(inputs) if node.name == BATCH_NUMBER)
         description = {
+            "batch_number": next(numbers, None),
             "registers": writer.count,
             "instructions": writer.instructions,
             "outputs": results,
@@ -155,8 +163,8 @@ class _Writer:
         self.count = len(inputs)
         self.instructions: list[dict[str, Any]] = []
         self.constants: list[Tensor] = []
-        # The runtime keeps buffers in f32. Each of another dtype has the f32 one that it was made from.
-        self.converted: dict[Node, Node] = {}
+        # Each buffer that is not f32 has the runtime's tensor, and a node with what goes back into it.
+        self.converted: list[tuple[Node, Node]] = []
         self.when: list[int] | None = None
 
     def add(self, node: Node, flags: list[Node] | None) -> None:
@@ -174,7 +182,8 @@ class _Writer:
         elif node.kind == "arithmetic":
             self.registers[node] = self.emit({"arithmetic": node.name}, node.arguments, node)
         else:
-            tuned = self._tuned(node)
+            tuned = self._rowwise(node) if self.lowering.is_rowwise else None
+            tuned = self._tuned(node) if tuned is None else tuned
             self.registers[node] = self.emit_call(node) if tuned is None else tuned
         self.when = None
 
@@ -191,15 +200,26 @@ class _Writer:
         else:
             self.registers[node] = self.emit({node.kind: self.weights[node.name]}, [], node)
         if node.kind == "buffer" and node.value.dtype != torch.float32:
-            stored = self.converted[node] = Node("call")
-            self.registers[stored] = self.registers[node]
-            self.registers[node] = self.emit_call(call(aten.to.dtype, stored, node.value.dtype))
+            self._convert(node)
         self.when = when
         return self.registers[node]
 
+    def _convert(self, buffer: Node) -> None:
+        """Gives a buffer its own dtype, as `_buffers.unpacked` does."""
+        stored, value = Node("call"), buffer.value
+        self.registers[stored] = self.registers[buffer]
+        steps = [call(aten.to.dtype, stored, torch.int16 if is_packed(value) else value.dtype)]
+        if is_packed(value):
+            steps.append(call(aten.view.dtype, steps[-1], value.dtype))
+            steps.append(call(aten.view.default, steps[-1], [*value.shape]))
+        for step in steps:
+            step.is_written = True
+            self.registers[buffer] = self.registers[step] = self.emit_call(step)
+        self.converted.append((stored, steps[0]))
+
     def write_back_buffers(self) -> None:
-        for buffer, stored in self.converted.items():
-            self.emit_call(call(aten.copy_.default, stored, buffer))
+        for stored, changed in self.converted:
+            self.emit_call(call(aten.copy_.default, stored, changed))
 
     def emit_call(self, node: Node) -> int:
         operator = node.operator
@@ -249,6 +269,20 @@ class _Writer:
             "tensor or a plain number instead"
         )
 
+    def _rowwise(self, node: Node) -> int | None:
+        """Stands in for a call that rightly depends on the cut into micro-batches."""
+        if node.is_a(aten.batch_norm) and uses_batch_statistics(node):
+            named = node.named()
+            if not self.lowering.shapes.is_linear_in_rows(expression(node.value.shape[0])):
+                return self.register(named["input"])
+            operands = [named["input"], 1, named["weight"], named["bias"], named["eps"], False]
+            return self.emit_call(
+                replace(node, operator=aten.group_norm.default, arguments=operands)
+            )
+        if changes_a_buffer(node) and not isinstance(node.value, list | tuple):
+            return self.register(base_of(node) or node.inputs()[0])
+        return None
+
     def _tuned(self, node: Node) -> int | None:
         """Uses the runtime's own operation, if it has one. Its weight gradient can then be deferred."""
         if product := self.lowering.product(node):
@@ -264,7 +298,8 @@ class _Writer:
         named = node.named()
         if node.operator is aten.embedding.default:
             return self._embedding(node, named)
-        if node.operator is aten.dropout.default and isinstance(named["p"], float):
+        is_dropout = node.operator is aten.dropout.default and isinstance(named["p"], float)
+        if is_dropout and self.lowering.trains:
             return self.emit({"dropout": named["p"]}, [named["input"]], node)
         if node.autocast is not None:
             return None

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from . import _handover, _native
 from ._batches import Fields, rows_of
+from ._buffers import stored_shape
 from ._capture import Capture
 from ._convert import convert
 from ._cut import Homes, Layer, block_lists, block_of, cut, fit_to
 from ._errors import CaptureError
-from ._graph import WEIGHTS, Graph, Node, aten, call, gradient_inputs
+from ._graph import WEIGHTS, Graph, Node, aten, call, draws, gradient_inputs
 from ._kept import Site
-from ._loss import Loss, Rows, as_one_term, factor_field, make_exact
-from ._lower import Lowering
+from ._loss import Loss, Rows, as_one_term, factor_field, make_exact, refuse_sorted_noise
+from ._lower import BATCH_NUMBER, Lowering
 from ._masks import MASK_PREFIX, MaskKind, kind_of, make_optional, mask_field
 from ._shapes import Shapes, size_field
 from ._writes import order_writes, uses_batch_statistics
@@ -48,14 +49,17 @@ class Route:
     on_host: Step
     sites: list[Site]
 
-    def prepared(self, micro_batches: Sequence[Fields]) -> tuple[list[Fields], float]:
+    def prepared(
+        self, micro_batches: Sequence[Fields], number: int = 0
+    ) -> tuple[list[Fields], float]:
         """Adds to each micro-batch of one batch its sizes, its masks' kinds and its terms' factors.
-        Also returns the batch's weight among others: its first mean's count, or else its rows."""
+        Also returns the batch's weight among others: its first mean's count, or else its rows.
+        Outside training, batches with another `number` draw other random numbers."""
         means = sum(term.kind == "mean" for term in self.loss.terms)
         prepared, counts, rows = [], [], list(map(rows_of, micro_batches))
         for given in micro_batches:
             self.shapes.check(given)
-            fields = {**given, **self.shapes.size_fields(given)}
+            fields = {**given, **self.shapes.size_fields(given), BATCH_NUMBER: torch.tensor(number)}
             found = _handover.run(
                 self.on_host.program, [fields[it] for it in self.on_host.inputs], []
             )
@@ -93,11 +97,18 @@ class Network:
     has_batch_norm: bool
     # A statistic over rows counts as mixing them even if it has no gradient.
     is_wary: bool
+    # The programs are only for a check: see `Lowering.is_rowwise`.
+    is_rowwise: bool
     routes: dict[str, Route] = field(default_factory=dict)
 
     @staticmethod
     def for_training(
-        capture: Capture, blocks: Sequence[str] | None, *, joins_statistics: bool, is_wary: bool
+        capture: Capture,
+        blocks: Sequence[str] | None,
+        *,
+        joins_statistics: bool,
+        is_wary: bool,
+        is_rowwise: bool,
     ) -> "Network":
         graph = _graph_of(capture, [])
         lists = block_lists(capture.model) if blocks is None else list(blocks)
@@ -112,7 +123,7 @@ class Network:
             for path in lists
         }
         has_batch_norm = any(map(uses_batch_statistics, graph.nodes))
-        network = Network(members, layers, weights, has_batch_norm, is_wary)
+        network = Network(members, layers, weights, has_batch_norm, is_wary, is_rowwise)
         network.routes[TRAIN] = network._route(TRAIN, graph, homes, capture, loss, on_host)
         return network
 
@@ -147,12 +158,16 @@ class Network:
     def _route(
         self, name: str, graph: Graph, homes: Homes, capture: Capture, loss: Loss, on_host: Step
     ) -> Route:
-        lowering = Lowering(capture.shapes, capture.request.autocast)
-        order = {node: index for index, node in enumerate(graph.nodes)}
+        trains, number = name == TRAIN, Node("field", name=BATCH_NUMBER)
+        lowering = Lowering(capture.shapes, capture.request.autocast, trains, self.is_rowwise)
+        order = {node: index for index, node in enumerate([*graph.nodes, number])}
         members: dict[int, list[Node]] = {index: [] for index in sorted(set(homes.values()))}
         for node, index in homes.items():
             members[index].append(node)
         parts = {index: _part(own, homes, order) for index, own in members.items()}
+        for nodes, inputs in parts.values():
+            if not trains and any(map(draws, nodes)):
+                inputs.append(number)
         names = {node: f"value:{order[node]}" for _, inputs in parts.values() for node in inputs}
         fields = {node: node.name for node in names if node.kind == "field"}
         names |= fields | {node: key for key, node in graph.outputs.items()}
@@ -193,13 +208,14 @@ class Network:
 def _graph_of(capture: Capture, buffers: list[str]) -> Graph:
     graph = convert(capture.program, capture.model, capture.shapes, capture.request.autocast)
     order_writes(graph, buffers)
+    refuse_sorted_noise(graph, capture.shapes)
     return graph
 
 
 def _exact_loss(
     graph: Graph, capture: Capture, lists: Collection[str], joins_statistics: bool, is_wary: bool
 ) -> Loss:
-    if len(graph.outputs) != 1 or not capture.structure.is_leaf():
+    if not capture.results.is_one_tensor():
         raise CaptureError(
             "`loss` must return one tensor. A model of `transformers` gives a loss only if the batch "
             "has its `labels`"
@@ -256,7 +272,8 @@ def _roles(graph: Graph, layers: list[Layer], capture: Capture) -> dict[str, tup
         else:
             is_half = originals[node.name].dtype == torch.bfloat16 or node not in needs_f32
             role = "frozen_bf16" if is_half else "frozen"
-        roles[node.name] = list(node.value.shape), role
+        shape = stored_shape(node.value) if role == "buffer" else [*node.value.shape]
+        roles[node.name] = shape, role
     if all(role != "trained" for _, role in roles.values()):
         raise CaptureError(NOTHING_TRAINS)
     return roles

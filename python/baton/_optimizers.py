@@ -13,7 +13,7 @@ Params = Iterable[Tensor | str | Mapping[str, Any]]
 class Optimizer:
     """Holds what all optimizers share.
 
-    `params` is as in `torch.optim`: parameters, or groups with their own `lr` and `weight_decay`. A
+    `params` is as in `torch.optim`: parameters, and groups with their own `lr` and `weight_decay`. A
     pattern such as `"*.bias"` stands for the parameters of those names that no earlier group has. By
     default it has all, and one that it leaves out does not train.
 
@@ -33,9 +33,9 @@ class Optimizer:
         if isinstance(params, int | float | Tensor | str):
             raise TypeError("`params` is a list of parameters or of groups. Give a rate as `lr=`")
         entries = ["*"] if params is None else list(params)
-        groups = [it for it in entries if isinstance(it, Mapping)] or [{"params": entries}]
+        groups = [it if isinstance(it, Mapping) else {"params": [it]} for it in entries]
         self._groups = []
-        for group in groups:
+        for group in groups or [{"params": []}]:
             if "params" not in group or group.keys() - {"params", "lr", "weight_decay"}:
                 raise ValueError(
                     f"a group has `params`, and may have `lr` and `weight_decay`, not {list(group)}"

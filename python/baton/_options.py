@@ -61,7 +61,7 @@ def check_options(options: Options) -> None:
 
 
 def machine(options: Options) -> tuple[dict[str, Any], list[int]]:
-    """Returns what `src/recipe.rs` reads, and the GPUs that this process may use."""
+    """Returns what `src/setting.rs` reads, and the GPUs that this process may use."""
     devices = options.get("devices")
     if devices is None or isinstance(devices, int):
         text = None if devices is None else str(devices)

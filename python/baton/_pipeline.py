@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from . import _handover
 from ._batches import Batch, Fields, fields_of, micro_batches_of
@@ -22,15 +21,15 @@ from ._job import Job, check_arguments
 from ._network import TRAIN, Route
 from ._options import Options
 from ._reports import Plan, Report, Run
+from ._results import Results
 from ._saving import save_pretrained
+from ._survey import Function
 from ._weights import FirstWeights
 
 if TYPE_CHECKING:
     from typing import Self
 
     from typing_extensions import Unpack
-
-Function = Callable[[Any, Any], Any]
 
 
 def _output(model: nn.Module, batch: Any) -> Any:
@@ -47,7 +46,7 @@ class Pipeline:
 
     `example` is one batch as `step` will get them, and `loss(model, batch)` gives its loss. By default
     that is `model(**batch).loss`. A model on the meta device reads its `weights` from a safetensors
-    file, a folder or the Hugging Face hub.
+    file, a folder or the Hugging Face hub, where `name@revision` picks a revision.
 
     Construction captures the model, compares it with eager PyTorch and measures its layers. It raises
     `CaptureError` for a model that Baton cannot run faithfully. Under `torchrun`, every process makes
@@ -69,7 +68,8 @@ class Pipeline:
             self._job = Job(model, example, loss, options, first.stored_buffers())
             self._devices = Devices(self._job, first)
         self._model = model
-        self._outputs: dict[object, tuple[Route, Callable[[list[Tensor]], Any]]] = {}
+        self._outputs: dict[object, tuple[Route, Results]] = {}
+        self._inferences = itertools.count()
         open_pipelines.add(self)
 
     def plan(self) -> Plan:
@@ -89,9 +89,9 @@ class Pipeline:
         """Returns the loss over all batches in evaluation mode. A mean over tokens is over all of them."""
         with self._devices.running() as engine:
             sums = []
-            for batch in loader:
+            for number, batch in enumerate(loader):
                 route, parts = self._devices.for_evaluation(batch, self._count(micro_batches))
-                layout, weight = self._devices.put(route, parts)
+                layout, weight = self._devices.put(route, parts, number)
                 sums.append((weight, engine.evaluate(iter([(layout, 1.0)]))))
         if not any(weight for weight, _ in sums):
             raise ValueError("the loader gave nothing to evaluate")
@@ -111,10 +111,12 @@ class Pipeline:
         remaining = iter(batches)
         while some := [fields_of(it) for it in itertools.islice(remaining, batches_per_step)]:
             with self._devices.running() as engine:
-                route, assemble = self._route_for(output, some[0])
-                engine.forward(route.name, self._devices.put(route, some)[0], route.outputs)
+                route, results = self._route_for(output, some[0])
+                layout, _ = self._devices.put(route, some, next(self._inferences))
+                engine.forward(route.name, layout, route.outputs)
                 tensors, count = _handover.take(), len(route.outputs)
-            yield from (assemble(tensors[at : at + count]) for at in range(0, len(tensors), count))
+            for at in range(0, len(tensors), count):
+                yield results.assembled(tensors[at : at + count])
 
     def fit(
         self,
@@ -172,7 +174,7 @@ class Pipeline:
 
     def save_checkpoint(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights, the optimizer's state and the count of steps to a new folder."""
-        self._devices.engine.save(folder)
+        self._devices.save(folder)
 
     def load_checkpoint(self, folder: str | os.PathLike[str]) -> None:
         """Goes on from a checkpoint, or from the newest one of a run, under any split."""
@@ -181,6 +183,7 @@ class Pipeline:
                 raise ValueError(
                     "this pipeline has taken steps. Load the checkpoint into a new one"
                 )
+            self._devices.check_fixed_buffers(folder)
             engine.restore(folder)
 
     def close(self) -> None:
@@ -196,22 +199,13 @@ class Pipeline:
     def _count(self, micro_batches: int | None) -> int:
         return self._job.count if micro_batches is None else micro_batches
 
-    def _route_for(
-        self, output: Function, example: Fields
-    ) -> tuple[Route, Callable[[list[Tensor]], Any]]:
+    def _route_for(self, output: Function, example: Fields) -> tuple[Route, Results]:
         key = (output, *((name, it.dtype, it.dim()) for name, it in example.items()))
         if key not in self._outputs:
             capture = self._job.captured(output, example)
-            structure, places = capture.structure, capture.tensor_leaves
-            if not places:
-                raise ValueError("`output` returns no tensor")
-
-            def assemble(tensors: list[Tensor]) -> Any:
-                found = dict(zip(places, tensors, strict=True))
-                return pytree.tree_unflatten(map(found.get, range(structure.num_leaves)), structure)
-
+            capture.results.check()
             name = f"infer {len(self._outputs)}"
-            self._outputs[key] = self._devices.add_route(name, capture), assemble
+            self._outputs[key] = self._devices.add_route(name, capture), capture.results
         return self._outputs[key]
 
 

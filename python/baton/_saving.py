@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +30,10 @@ def save_pretrained(devices: Devices, model: nn.Module, folder: Path) -> None:
     draft = folder / "weights.partial"
 
     def value(name: str) -> Tensor:
-        found = devices.held_weight(name) if name in on_devices else devices.first_weight(name)
-        assert found is not None
+        stored = devices.held_weight(name) if name in on_devices else None
+        found = (
+            devices.first_weight(name) if stored is None else devices.as_in_the_model(name, stored)
+        )
         return found.to("cpu", first.tensors[name].dtype).contiguous()
 
     def write_shards() -> dict[str, list[str]]:
@@ -47,19 +48,11 @@ def save_pretrained(devices: Devices, model: nn.Module, folder: Path) -> None:
             (_publish_adapter if is_adapter else _publish_model)(model, draft, shards, folder)
             shutil.rmtree(draft)
 
-    shards = {file: it for own in _together(devices, write_shards) for file, it in own.items()}
-    _together(devices, publish)
-
-
-def _together(devices: Devices, work: Callable[[], Any]) -> list[Any]:
-    """Returns every rank's result. A failure on one is a failure on all."""
-    try:
-        result, failure = work(), None
-    except Exception as error:
-        if devices.engine.is_alone:
-            raise
-        result, failure = None, f"the model cannot be saved: {error}"
-    return [json.loads(text) for text in devices.engine.exchange(json.dumps(result), failure)]
+    failure = "the model cannot be saved"
+    shards = {
+        file: it for own in devices.together(write_shards, failure) for file, it in own.items()
+    }
+    devices.together(publish, failure)
 
 
 def _shards(names: list[str], tensors: dict[str, Tensor]) -> list[list[str]]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
+from traceback import FrameSummary
 from typing import Any
 
 import sympy
@@ -29,7 +31,15 @@ _OPERATORS = {
 
 
 def expression(size: Any) -> sympy.Expr:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.sympify(size)
+    return (
+        size.node.expr if isinstance(size, torch.SymInt | torch.SymFloat) else sympy.sympify(size)
+    )
+
+
+def _is_in_torch(place: FrameSummary | str | None) -> bool:
+    """A place in C++ is a text, and no frame."""
+    home = Path(torch.__file__).parent
+    return not isinstance(place, FrameSummary) or Path(place.filename).is_relative_to(home)
 
 
 def size_field(rows: int, size: int) -> Tensor:
@@ -61,8 +71,7 @@ class Shapes:
         for guard in environment.guards:
             condition = environment.replace(guard.expr)
             # An operator's own shortcuts for special sizes are chosen anew when it runs.
-            place = str(guard.sloc.framework_loc)
-            is_an_operators = "/torch/" in place or ".py" not in place
+            is_an_operators = _is_in_torch(guard.sloc.framework_loc)
             is_not_one = isinstance(condition, sympy.GreaterThan) and condition.rhs == 2
             is_shortcut = is_an_operators and (is_not_one or condition.has(sympy.Ne))
             if not is_shortcut and condition.free_symbols and self.decide(condition):

@@ -12,16 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.checkpoint import CheckpointFunction, _checkpoint_without_reentrant_generator
 
 from . import _native
 from ._batches import Fields, as_given
 from ._errors import CaptureError, place
+from ._state import refuse_unless_repeatable, tensors_of
 
 Function = Callable[[Any, Any], Any]
 
 _APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _HOOKS = (Tensor.register_hook.__code__,)
+# Other libraries' checkpointing is known by its saving of the generator.
+_RECOMPUTATIONS = (
+    CheckpointFunction.forward.__code__,
+    _checkpoint_without_reentrant_generator.__code__,
+    torch.get_rng_state.__code__,
+)
 
 
 @contextmanager
@@ -75,6 +82,8 @@ def first_that_runs(
 class Survey:
     # These modules must stay in Python, each for its reason. `None` is the function.
     to_keep: dict[str | None, str] = field(default_factory=dict)
+    # These modules use activation checkpointing, themselves or further in.
+    recomputing: set[str] = field(default_factory=set)
     # The model ran on a batch of these shapes.
     shapes: dict[str, torch.Size] = field(default_factory=dict)
 
@@ -82,6 +91,8 @@ class Survey:
 def survey(model: nn.Module, function: Function, batches: Iterable[Fields]) -> Survey:
     found: dict[str | None, str] = {}
     drawing: list[str | None] = []
+    recomputing: set[str] = set()
+    buffers: dict[str, Tensor] = {}
     for path, module in model.named_modules():
         if module._backward_hooks or module._backward_pre_hooks:
             raise CaptureError(
@@ -100,6 +111,8 @@ def survey(model: nn.Module, function: Function, batches: Iterable[Fields]) -> S
             found[here] = "it registers a gradient hook"
         elif event == "call" and frame.f_code is _APPLY:
             _note_function(frame.f_locals["cls"], here, found)
+        elif event == "call" and frame.f_code in _RECOMPUTATIONS and not _is_housekeeping(frame):
+            recomputing.update(stack)
 
     def watch_numpy(path: str | None) -> None:
         if _numpy_position() != numpy_before:
@@ -107,10 +120,11 @@ def survey(model: nn.Module, function: Function, batches: Iterable[Fields]) -> S
 
     def run(fields: Fields) -> Any:
         stack.clear()
+        buffers.update({name: it.detach().clone() for name, it in model.named_buffers()})
         outer = sys.getprofile()
         sys.setprofile(watch)
         try:
-            return eagerly(model, function, fields)
+            return tensors_of(eagerly(model, function, fields))
         finally:
             sys.setprofile(outer if callable(outer) else None)
             # cProfile's profiler is no function.
@@ -118,19 +132,20 @@ def survey(model: nn.Module, function: Function, batches: Iterable[Fields]) -> S
 
     numpy_before = _numpy_position()
     with module_stack(model, watch_numpy) as stack:
-        fields, _ = first_that_runs(batches, run)
+        fields, result = first_that_runs(batches, run)
     watch_numpy(None)
     if drawing:
         raise CaptureError(
             f"{place(drawing[0])} draws from Python's or NumPy's random numbers, which no "
             "recomputation or resume could repeat. Draw them with torch, as in `torch.rand(())`"
         )
-    return Survey(found, {name: tensor.shape for name, tensor in fields.items()})
+    refuse_unless_repeatable(model, lambda: eagerly(model, function, fields), result, buffers)
+    return Survey(found, recomputing, {name: tensor.shape for name, tensor in fields.items()})
 
 
 def _note_function(kind: type, module: str | None, found: dict[str | None, str]) -> None:
     """Checkpointing has the gradient of its forward pass, which is all that a capture keeps."""
-    if kind is not CheckpointFunction:
+    if kind.__module__ != CheckpointFunction.__module__:
         found[module] = f"it calls the autograd function {kind.__name__}"
 
 
@@ -138,6 +153,9 @@ def _is_housekeeping(frame: FrameType | None) -> bool:
     """An import, a temporary file or torch's compiler may draw numbers that no result depends on."""
     while frame is not None and frame.f_code is not eagerly.__code__:
         home = frame.f_globals.get("__name__", "")
+        # Checkpointing runs the model's own code, inside a wrapper of the compiler's.
+        if home == CheckpointFunction.__module__:
+            return False
         if frame.f_code.co_name == "<module>" or home.startswith(("tempfile", "torch._dynamo")):
             return True
         frame = frame.f_back

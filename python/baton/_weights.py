@@ -58,7 +58,11 @@ class FirstWeights:
                 f"`{next(iter(absent))}` is on the meta device. Give `weights`: a safetensors file, "
                 "a folder of them, or a name on the Hugging Face hub"
             )
-        stored = _contents(os.fspath(source))
+        # Some versions of transformers note the revision that a config came from.
+        config = getattr(pretrained, "config", None)
+        is_own = source == getattr(pretrained, "name_or_path", None)
+        revision = getattr(config, "_commit_hash", None) if is_own else None
+        stored = _contents(os.fspath(source), revision)
         prefix = f"{getattr(pretrained, 'base_model_prefix', '')}."
         for name, keys in absent.items():
             # peft wraps the model and its layers, and a checkpoint may be of a model without its head.
@@ -80,12 +84,12 @@ class FirstWeights:
             self._stored[name] = path, key
 
 
-def _contents(source: str) -> dict[str, tuple[Path, list[int]]]:
+def _contents(source: str, revision: str | None) -> dict[str, tuple[Path, list[int]]]:
     """Returns each stored tensor's file and shape."""
     from safetensors import SafetensorError, safe_open
 
     contents: dict[str, tuple[Path, list[int]]] = {}
-    for path in _files(source):
+    for path in _files(source, revision):
         try:
             with safe_open(path, "pt") as file:
                 keys = file.keys()
@@ -95,10 +99,10 @@ def _contents(source: str) -> dict[str, tuple[Path, list[int]]]:
     return contents
 
 
-def _files(source: str) -> list[Path]:
+def _files(source: str, revision: str | None) -> list[Path]:
     path = Path(source).expanduser()
     if not path.exists():
-        path = _downloaded(source)
+        path = _downloaded(source, revision)
     if path.is_dir():
         path = path / INDEX if (path / INDEX).exists() else path / WHOLE
     if path.suffix != ".json":
@@ -107,11 +111,14 @@ def _files(source: str) -> list[Path]:
     return [path.with_name(name) for name in sorted(names)]
 
 
-def _downloaded(name: str) -> Path:
+def _downloaded(name: str, revision: str | None) -> Path:
+    """A `name` may end with a revision of its own, after an `@`."""
     from huggingface_hub import snapshot_download
 
+    repository, _, given = name.partition("@")
+    files = ["model*.safetensors", INDEX]
     try:
-        return Path(snapshot_download(name, allow_patterns=["model*.safetensors", INDEX]))
+        return Path(snapshot_download(repository, revision=given or revision, allow_patterns=files))
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise ValueError(f"{name} is no file or folder, and the hub says: {cause}") from error

@@ -33,6 +33,14 @@ def written_by(node: Node) -> list[Node]:
     return list(nodes_in(written))
 
 
+def changes_a_buffer(node: Node) -> bool:
+    def storage(target: Node) -> Node:
+        base = base_of(target)
+        return target if base is None else storage(base)
+
+    return any(storage(target).kind == "buffer" for target in written_by(node))
+
+
 def uses_batch_statistics(node: Node) -> bool:
     return node.is_a(aten.batch_norm, aten.native_batch_norm) and node.named()["training"]
 

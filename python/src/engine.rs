@@ -1,6 +1,6 @@
 //! A running pipeline, as Python holds it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
@@ -12,11 +12,11 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use serde_json::{Value, json};
 
+use crate::exceptions::detached;
 use crate::feed;
 use crate::handover::{self, Layout};
-use crate::host::detached;
 use crate::network::TRAIN;
-use crate::recipe::{Setting, parts, take_examples};
+use crate::setting::{Setting, parts, take_examples};
 
 #[pyclass(frozen)]
 pub struct Engine {
@@ -134,22 +134,19 @@ impl Engine {
         })
     }
 
-    fn save(&self, py: Python, folder: PathBuf) -> PyResult<()> {
+    /// [`saved_notes`] gives the `notes` back.
+    fn save(&self, py: Python, folder: PathBuf, notes: &str) -> PyResult<()> {
         self.with(py, |Running { pipeline, .. }| match self.ranks.is_alone() {
-            true => Checkpoint::save(pipeline, &folder, &()).or_bad_input(),
-            false => ShardedSnapshot::take(pipeline, &())?.write(&folder).or_bad_input(),
+            true => Checkpoint::save(pipeline, &folder, &notes).or_bad_input(),
+            false => ShardedSnapshot::take(pipeline, &notes)?.write(&folder).or_bad_input(),
         })
     }
 
     /// Restores a checkpoint, or the newest one of a run.
     fn restore(&self, py: Python, folder: PathBuf) -> PyResult<()> {
         self.with(py, |running| {
-            let mut restore = || {
-                let newest = run_folder::newest(&folder).ok().flatten();
-                let checkpoint = run_folder::open_checkpoint(newest.as_ref().unwrap_or(&folder))?;
-                checkpoint.restore(&mut running.pipeline)
-            };
-            self.ranks.agree("the checkpoint", restore().or_bad_input())
+            let restored = open(&folder).and_then(|it| it.restore(&mut running.pipeline));
+            self.ranks.agree("the checkpoint", restored.or_bad_input())
         })
     }
 
@@ -198,6 +195,19 @@ impl Engine {
             work(running.as_mut().ok_or_else(|| bad_input!("the pipeline is closed"))?)
         })
     }
+}
+
+/// Returns as JSON what was saved beside the tensors of a checkpoint, or of the newest one of a run. That
+/// is null if it cannot be read, which a restore would report.
+#[pyfunction]
+pub fn saved_notes(py: Python, folder: PathBuf) -> PyResult<String> {
+    let notes = || open(&folder).and_then(|checkpoint| checkpoint.caller_state::<Value>());
+    detached(py, || Ok(notes().unwrap_or_default().to_string()))
+}
+
+fn open(folder: &Path) -> baton_runtime::Result<Checkpoint> {
+    let newest = run_folder::newest(folder).ok().flatten();
+    run_folder::open_checkpoint(newest.as_deref().unwrap_or(folder))
 }
 
 /// A device's thread may need the GIL to end.

@@ -1,4 +1,4 @@
-//! Calls back into Python, for weights and batches. All of this runs on the caller's thread.
+//! Calls back into Python, for weights, batches and the live log. All of this runs on the caller's thread.
 
 use std::sync::Arc;
 
@@ -7,7 +7,9 @@ use baton_runtime::{Batch, Error, Model, Pipeline, UpdateReport};
 use baton_stages::weights::Unread;
 use pyo3::prelude::*;
 use serde_json::{Value, json};
+use tracing::warn;
 
+use crate::exceptions::keep_interrupt;
 use crate::handover::{self, Layout};
 use crate::network::EVALUATE;
 
@@ -17,7 +19,9 @@ pub fn weights(model: &Model, read: &Arc<Py<PyAny>>) -> Unread {
     for (name, _) in model.parameter_shapes() {
         let (read, own_name) = (read.clone(), name.to_owned());
         weights.insert(name, move || {
-            let called = Python::attach(|py| read.call1(py, (&own_name,)).map(drop));
+            let called = Python::attach(|py| {
+                read.call1(py, (&own_name,)).map(drop).inspect_err(|it| keep_interrupt(py, it))
+            });
             let taken = called.map_err(Into::into).and_then(|()| handover::take());
             let weight = taken.and_then(|mut tensors| tensors.pop().context("it has no value"));
             weight.map_err(|error| Error::Invalid(format!("cannot read `{own_name}`: {error}")))
@@ -59,6 +63,18 @@ pub fn mean_loss(
         (weights, all_rows) = (weights + weight, all_rows + rows);
     }
     Ok((sum / weights, all_rows))
+}
+
+/// Returns what passes figures to the `logged` method of `feed`. A failure there does not end the run.
+pub fn live_log(feed: Py<PyAny>) -> impl Fn(String) + Send {
+    move |figures| {
+        Python::attach(|py| {
+            if let Err(error) = feed.call_method1(py, "logged", (figures,)) {
+                keep_interrupt(py, &error);
+                warn!("the client of Weights & Biases has failed: {error}");
+            }
+        })
+    }
 }
 
 /// Returns the arguments of a `baton.Report` as JSON, in which a number that is not finite is null.

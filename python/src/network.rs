@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use baton_runtime::{Context, Graph, Init, Layer, LayerCost, LayerError, Model, Parameter, Scope};
-use baton_torch_dispatch::Randomness;
+use baton_torch_dispatch::{Randomness, reseed_gpu};
 use serde::Deserialize;
 use tch::{Kind, Tensor};
 
@@ -121,7 +121,13 @@ impl Layer for Captured {
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
         let found = self.programs.iter().find(|(graph, _)| graph == context.graph());
         let (_, program) = found.ok_or("it has no program for this graph")?;
-        let randomness = Randomness::Seeded(context.draw_seed());
+        let mut seed = context.draw_seed();
+        // The runtime's seed changes with the update, and so is the same for all batches between two.
+        if let Some(input) = program.batch_number {
+            seed ^= inputs[input].f_int64_value(&[])? as u64;
+            reseed_gpu(context.device(), seed)?;
+        }
+        let randomness = Randomness::Seeded(seed);
         let mut weights = InPipeline { context, parameters: &self.parameters };
         Ok(randomness.during(|| program.run(&mut weights, inputs))??)
     }

@@ -21,6 +21,7 @@ from support import (
     trains_as_eager,
 )
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 
 class Reversed(torch.autograd.Function):
@@ -64,6 +65,34 @@ class Counting(Block):
         return super().forward(x) * Counting.calls
 
 
+class WarmsUp(Block):
+    """Its first results are all the same."""
+
+    calls = 0
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.calls += 1
+        return super().forward(x) * (1 if self.calls < 1000 else 2)
+
+
+class Gated(Block):
+    def __init__(self) -> None:
+        super().__init__()
+        self.rng = np.random.default_rng(0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) * float(self.rng.random() < 0.999)
+
+
+def with_batch_norm(*middle: Any) -> Net:
+    torch.manual_seed(0)
+    return Net(Block(), nn.BatchNorm1d(WIDTH), *map(Block, middle), Block())
+
+
+def shuffled(x: Tensor) -> Tensor:
+    return x + x[torch.randperm(len(x))]
+
+
 def with_parameter_hook() -> Net:
     model = net()
     model.head.weight.register_hook(lambda gradient: 2 * gradient)
@@ -85,9 +114,23 @@ OWN = random.Random(0)
         (lambda: net(lambda x: x * (random.random() < 0.999)), "`blocks.1` draws from Python's"),
         (lambda: net(lambda x: x * (OWN.random() < 0.999)), "`blocks.1` draws from Python's"),
         (lambda: net(lambda x: x * np.random.rand()), "`blocks.1` draws from Python's or NumPy's"),
-        (lambda: net(lambda x: x.softmax(0)), "when its batch is cut in two"),
-        (lambda: net(lambda x: x + x.roll(1, 0)), "when its batch is cut in two"),
-        (lambda: Net(Counting()), "differs from the eager one"),
+        (lambda: net(lambda x: x.softmax(0)), "when its batch is cut:"),
+        (lambda: net(lambda x: x + x.roll(1, 0)), "when its batch is cut:"),
+        (lambda: net(shuffled), "when its batch is cut:"),
+        (
+            lambda: net(lambda x: x[torch.rand(x.shape[0]).argsort()]),
+            "`blocks.1` shuffles the rows",
+        ),
+        (lambda: with_batch_norm(lambda x: x.softmax(0)), "when its batch is cut:"),
+        (lambda: with_batch_norm(lambda x: x + x.roll(1, 0)), "when its batch is cut:"),
+        (lambda: net(lambda x: x * torch.compiler.is_exporting()), "differs from the eager one"),
+        (lambda: Net(Counting()), "two passes over one batch give different results"),
+        (lambda: Net(WarmsUp()), "`blocks.0` changes its `calls` in every pass"),
+        (lambda: Net(Gated()), "`blocks.0` changes its `rng` in every pass"),
+        (
+            lambda: net(lambda x: checkpoint(hooked, x, use_reentrant=False)),
+            "`blocks.1` stays in Python .* cannot use activation checkpointing",
+        ),
         (with_parameter_hook, "`head.weight` has a gradient hook"),
         (with_backward_hook, "`head` has a backward hook"),
         (lambda: net().double(), "`stem.weight` is a Tensor of torch.float64"),
@@ -142,6 +185,48 @@ def test_changes_in_place_no_grad_and_a_module_called_twice_are_captured() -> No
     model = Net(twice, Block(rotated), *blocks[1:], blocks[0], nn.Identity(), twice)
     plan = trains_as_eager(model, pipelined_layers={"blocks": [0, 1, 0, 1, 0, 1, 1]})
     assert plan.python_modules == {}
+
+
+def test_a_squeeze_keeps_a_single_row() -> None:
+    plan = trains_as_eager(net(lambda x: x[:, :, None].squeeze().squeeze(0).softmax(1)))
+    assert (plan.loss, plan.python_modules) == ("summed", {})
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, is_reentrant: bool) -> None:
+        super().__init__()
+        self.is_reentrant = is_reentrant
+        self.inner = nn.Sequential(Block(), nn.Dropout(), nn.BatchNorm1d(WIDTH))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return checkpoint(self.inner, x, use_reentrant=self.is_reentrant)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_models_own_checkpointing_changes_nothing(is_reentrant: bool) -> None:
+    block = Checkpointed(is_reentrant)
+    model = Net(block)
+    pipe = pipeline(model, points(8), class_loss, micro_batches=2)
+    model.blocks[0] = block.inner
+    plain = pipeline(model, points(8), class_loss, micro_batches=2)
+    assert pipe.step(points(8)) == plain.step(points(8))
+    assert all(map(torch.equal, pipe.state_dict().values(), plain.state_dict().values()))
+
+
+def test_an_operator_that_is_defined_again_is_found_again() -> None:
+    def defined() -> torch.library.Library:
+        library = torch.library.Library("baton_tests", "FRAGMENT")
+        library.define("bent(Tensor x) -> Tensor")
+        library.impl("bent", torch.sin, "CompositeImplicitAutograd")
+        return library
+
+    library, model = defined(), net(lambda x: torch.ops.baton_tests.bent(x))
+    pipe = pipeline(model, points(8), class_loss)
+    library._destroy()
+    with pytest.raises(RuntimeError, match="baton_tests::bent is not defined"):
+        pipe.step(points(8))
+    library = defined()
+    assert_as_eager(pipe, model, [points(8)], class_loss(model, points(8)))
 
 
 def logits(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
@@ -200,6 +285,48 @@ LOSSES: dict[str, tuple[Any, str]] = {
 def test_the_loss_is_the_whole_batchs(name: str) -> None:
     loss, kind = LOSSES[name]
     assert trains_as_eager(net(), loss).loss == kind
+
+
+def each_row(scores: Tensor, batch: dict[str, Tensor]) -> Tensor:
+    return F.cross_entropy(scores, batch["y"], reduction="none")
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda scores, b: (
+            each_row(scores, b) * b["x"][:, 0].exp() / b["x"][:, 0].exp().sum()
+        ).sum(),
+        lambda scores, b: (each_row(scores, b) / len(b["y"])).sum(),
+    ],
+)
+def test_a_sum_of_shares_is_the_whole_batchs_under_batch_norm(total: Any) -> None:
+    model, batch = with_batch_norm(), points(9, seed=1)
+    pipe = pipeline(model, points(6), lambda m, b: total(logits(m, b), b), micro_batches=2)
+    parts = split(batch, [5, 4])
+    scores = torch.cat([logits(model, part) for part in parts])
+    assert_as_eager(pipe, model, parts, total(scores, batch))
+
+
+def test_a_mix_of_rows_is_refused_beside_a_statistic_of_each_micro_batch() -> None:
+    def balanced(model: Net, batch: dict[str, Tensor]) -> Tensor:
+        x, balances = model.stem(batch["x"]), []
+        for block in model.blocks:
+            x = block(x)
+            balances.append(x.mean(0).square().sum())
+        return F.cross_entropy(model.head(x), batch["y"]) + sum(balances)
+
+    assert pipeline(net(), points(6), balanced).plan().loss == "micro_batch"
+    with pytest.raises(baton.CaptureError, match="when its batch is cut:"):
+        pipeline(net(lambda x: x.softmax(0)), points(6), balanced)
+
+
+@pytest.mark.parametrize("file", ["/envs/torch/lib/model.py", "<cell>"])
+def test_a_branch_on_a_size_is_noted_wherever_its_code_is(file: str) -> None:
+    source = "lambda model, batch: loss(model, batch) * (2 if batch['x'].shape[0] == 9 else 1)"
+    pipe = pipeline(net(), points(6), eval(compile(source, file, "eval"), {"loss": class_loss}))
+    with pytest.raises(ValueError, match=r"holds only if Ne\(x.shape\[0\], 9\)"):
+        pipe.step(points(9), micro_batches=1)
 
 
 def test_a_micro_batch_without_targets_adds_nothing() -> None:

@@ -40,6 +40,7 @@ def launches(counts: Counter[str], kernel: str) -> int:
 def test_a_causal_model_gets_flash_attention_and_the_host_is_left_alone(tmp_path: Path) -> None:
     _, counts = on_dry_gpus(tmp_path, 4, "causal")
     assert launches(counts, "flash_fwd") > 0 < launches(counts, "flash_bwd")
+    assert counts["graph_launches"] > 0
 
 
 @pytest.mark.full
@@ -124,6 +125,10 @@ def causal() -> None:
     with pytest.raises(ValueError, match=r"blocks\[1\].* no deterministic CUDA kernel"):
         pipeline(net(pooled), points(8), class_loss, devices=2)
     pipeline(net(pooled), points(8), class_loss, devices=2, deterministic=False).step(points(8))
+
+    # Its layer reads the batch's number on the host, which no CUDA graph may do.
+    noisy = net(lambda x: x + torch.randn_like(x))
+    pipeline(noisy, points(8), class_loss, devices=2, cuda_graphs=True).evaluate([points(8)] * 4)
 
 
 def large(folder: str) -> None:

@@ -5,14 +5,27 @@ import logging
 import os
 import random
 import signal
+import subprocess
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import Mock
 
 import baton
 import pytest
 import torch
-from support import assert_same_bits, class_loss, net, pipeline, points, python, torchrun
-from torch.utils.data import DataLoader, Dataset
+from support import (
+    REPOSITORY,
+    assert_same_bits,
+    class_loss,
+    net,
+    pipeline,
+    points,
+    python,
+    torchrun,
+)
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 
@@ -26,6 +39,29 @@ class Augmented(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         x = self.points["x"][index] + torch.randn(4) * random.random()
         return {"x": x, "y": self.points["y"][index]}
+
+
+class Stream(IterableDataset[Any]):
+    """Its order goes on from epoch to epoch, and it rewinds only when it is read to its end."""
+
+    def __init__(self, seed: int) -> None:
+        self.samples, self.order, self.position = Augmented(24), random.Random(seed), 0
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __iter__(self) -> Iterator[Any]:
+        while self.position < len(self):
+            self.position += 1
+            yield self.samples[self.order.randrange(len(self))]
+        self.position = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"order": self.order.getstate(), "position": self.position}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.order.setstate(state["order"])
+        self.position = state["position"]
 
 
 def fresh(**options: Any) -> baton.Pipeline:
@@ -48,10 +84,37 @@ def test_fit_takes_the_steps_of_a_loop_and_leaves_a_run_folder(tmp_path: Path) -
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert [line["loss"] for line in lines if "loss" in line] == [it.loss for it in expected]
     assert list(tmp_path.rglob("events.out.tfevents.*"))
-    state = pipe.state_dict()
     with pytest.raises(ValueError, match="resume"):
         pipe.fit(batches, 2, tmp_path)
-    assert_same_bits(pipe.state_dict(), state)
+    assert pipe.step(batches[1]) == by_hand.step(batches[1])
+    assert_same_bits(pipe.state_dict(), by_hand.state_dict())
+
+
+def test_the_command_draws_the_run(tmp_path: Path) -> None:
+    commands = sorted(REPOSITORY.glob("target/*/baton"), key=os.path.getmtime)
+    commands = [path for path in commands if path.is_file()]
+    if not commands:
+        pytest.skip("the command has not been built")
+    fresh().fit([points(8)], 2, tmp_path, validation=[points(4)])
+    subprocess.run([commands[-1], "report", tmp_path], check=True)
+    page = (tmp_path / "report.html").read_text()
+    assert "blocks[1]" in page and "validation" in page.lower()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stateful_stream_resumes_exactly(
+    workers: int, tmp_path: Path, caplog: pytest.LogCaptureFixture
+) -> None:
+    def loader(seed: int) -> Any:
+        return StatefulDataLoader(Stream(seed), batch_size=8, num_workers=workers)
+
+    unbroken, resumed = fresh(), fresh()
+    unbroken.fit(loader(0), 3, tmp_path / "unbroken")
+    # The stops are in the first epoch, in the second, and between two.
+    for seed, updates in enumerate([1, 4, 6, None]):
+        run = resumed.fit(loader(seed), 3, tmp_path / "run", resume=True, max_updates=updates)
+    assert run.updates == 9 and "exact" not in caplog.text
+    assert_same_bits(resumed.state_dict(), unbroken.state_dict())
 
 
 @pytest.mark.parametrize(("kind", "workers"), [(DataLoader, 0), (StatefulDataLoader, 1)])
@@ -99,7 +162,19 @@ def test_live_logging_reaches_the_official_client_offline(tmp_path: Path) -> Non
     (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     last = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
     assert b"a-project" in file.read_bytes()
+    assert b"train/samples_per_second" in file.read_bytes()
     assert repr(last["metrics"]["validation"]["loss"]).encode() in file.read_bytes()
+
+
+def test_live_logging_leaves_the_axes_of_the_programs_own_run(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    wandb = Mock()
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    run = fresh().fit([points(8)], out=tmp_path, wandb="live")
+    (figures,) = wandb.run.log.call_args.args
+    assert (figures.pop("update"), figures["train/loss"]) == (1, run.loss)
+    assert {call.args[0] for call in wandb.run.define_metric.call_args_list} == figures.keys()
 
 
 def test_two_processes_give_the_bits_of_one(tmp_path: Path) -> None:
@@ -115,10 +190,18 @@ def main(case: str, out: str) -> None:
         options: Any = {"wandb": "live", "project_name": "a-project"}
         fresh().fit([points(8)], 2, out, validation=[points(4)], **options)
         return
+    rank, model = int(os.environ["RANK"]), net()
+    torch.nn.init.constant_(model.head.bias, rank)
+    with pytest.raises(ValueError, match="the ranks have different values for `head.bias`"):
+        pipeline(model, points(8), class_loss, devices=["cpu"])
     pipe = fresh(devices=["cpu"])
-    pipe.fit(DataLoader(Augmented(20), batch_size=8, shuffle=True), 2, out)
     with pytest.raises(ValueError, match="the ranks were given different batches"):
-        pipe.step(points(8, int(os.environ["RANK"])))
+        fresh(devices=["cpu"]).fit([points(8), points(8, rank)], out=f"{out}-unlike")
+    pipe.fit(DataLoader(Augmented(20), batch_size=8, shuffle=True), 2, out)
+    with pytest.raises(ValueError, match="resume"):
+        pipe.fit([points(8)], out=out)
+    with pytest.raises(ValueError, match="the ranks were given different batches"):
+        pipe.step(points(8, rank))
     print("refused")
     pipe.step(points(8))
     if state := pipe.state_dict():
@@ -126,6 +209,4 @@ def main(case: str, out: str) -> None:
 
 
 if __name__ == "__main__":
-    import sys
-
     main(*sys.argv[1:])

@@ -1,21 +1,28 @@
-"""Baton leaves the process's torch as it found it. Each check needs a process of its own."""
+"""Baton leaves the process's torch as it found it. Each check needs a process of its own.
+
+`support` imports Baton, so it is imported only where it is needed.
+"""
 
 import random
 import re
 import signal
+import sys
 import threading
 from pathlib import Path
 
 import pytest
 import torch
-from support import REPOSITORY, python
 
 
 def test_the_host_is_left_alone() -> None:
+    from support import python
+
     assert python(__file__).split() == ["unchanged"]
 
 
 def test_the_readmes_example_runs() -> None:
+    from support import REPOSITORY, python
+
     (example,) = re.findall(
         r"```python\n(.*?)```", (REPOSITORY / "README.md").read_text(), re.DOTALL
     )
@@ -40,13 +47,15 @@ def settings() -> list[object]:
 
 
 def main() -> None:
-    from support import class_loss, net, pipeline, points
-
-    model, batch = net(torch.nn.Dropout()), points(8)
     # oneDNN frees its blocks through whichever allocator is current by then.
     early = [torch.ones(64, 64).to_mkldnn() for _ in range(8)]
     torch.set_num_threads(3)
     before = settings()
+    assert "baton" not in sys.modules
+    from support import class_loss, net, pipeline, points
+
+    with torch.random.fork_rng([]):
+        model, batch = net(torch.nn.Dropout()), points(8)
     with torch.inference_mode():
         pipe = pipeline(model, batch, class_loss)
         pipe.step(batch)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import baton
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from support import (
     WIDTH,
     Block,
@@ -73,6 +75,16 @@ def test_lamb_moves_each_weight_by_the_rate_times_its_norm() -> None:
         assert moved.item() == pytest.approx(0.01 if name.endswith("weight") else 0, 1e-4)
 
 
+def test_parameters_and_groups_may_be_mixed() -> None:
+    model = net()
+    optimizer = baton.SGD([model.stem.bias, {"params": "head.bias", "lr": 0.5}], lr=0.1)
+    pipe = pipeline(model, points(8), class_loss, optimizer=optimizer)
+    pipe.step(points(8))
+    for name, rate in [("stem.bias", 0.1), ("head.bias", 0.5)]:
+        expected = model.get_parameter(name) - rate * pipe.gradients()[name]
+        torch.testing.assert_close(pipe.state_dict()[name], expected)
+
+
 class Smoothed(Block):
     """Its result depends on a buffer that each pass changes."""
 
@@ -109,6 +121,56 @@ def test_buffers_follow_eager_accumulation_and_survive_a_skipped_step(recompute:
     assert pipe.state_dict()["blocks.1.num_batches_tracked"].dtype == torch.int64
 
 
+class Tallies(Block):
+    count: Tensor
+    total: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.tensor(2**60 + 1))
+        self.register_buffer("total", torch.ones(2, 3, dtype=torch.float64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.count.add_(1)
+        self.total[1].add_(2**-40)
+        return super().forward(x)
+
+
+def test_buffers_keep_digits_that_f32_lacks(tmp_path: Path) -> None:
+    pipe = pipeline(Net(Tallies()), points(8), class_loss)
+    pipe.step(points(8), 4)
+    pipe.save_pretrained(tmp_path)
+    for state in (pipe.state_dict(), load_file(tmp_path / "model.safetensors")):
+        assert state["blocks.0.count"].item() == 2**60 + 5
+        assert state["blocks.0.total"].tolist() == [[1] * 3, [1 + 2**-38] * 3]
+
+
+class Projects(Block):
+    table: Tensor
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        generator = torch.Generator().manual_seed(seed)
+        self.register_buffer("table", torch.randn(WIDTH, WIDTH, generator=generator))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x @ self.table)
+
+
+def test_a_checkpoint_is_refused_if_a_buffer_that_it_lacks_is_another(tmp_path: Path) -> None:
+    pipe, same, other = (pipeline(Net(Projects(it)), points(8), class_loss) for it in (0, 0, 1))
+    pipe.fit([points(8)], out=tmp_path / "run")
+    pipe.save_checkpoint(tmp_path / "one")
+    message = "other values in the buffer `blocks.0.table`"
+    for folder in ("one", "run"):
+        with pytest.raises(ValueError, match=message):
+            other.load_checkpoint(tmp_path / folder)
+    with pytest.raises(ValueError, match=message):
+        other.fit([points(8)], 2, tmp_path / "run", resume=True)
+    same.load_checkpoint(tmp_path / "one")
+    assert same.step(points(8)) == pipe.step(points(8))
+
+
 def test_replicas_take_the_first_ones_buffers_and_resume_exactly(tmp_path: Path) -> None:
     model, batch = stateful(), points(16)
     options = {"micro_batches": 4, "replicas": 2}
@@ -141,7 +203,7 @@ def test_every_random_operator_draws_from_the_seed_alone() -> None:
     assert losses(recompute="always") == [first, second] != losses(seed=1)
 
 
-def test_frozen_products_are_stored_in_bf16_and_train_as_under_autocast() -> None:
+def test_frozen_products_are_stored_in_bf16_and_train_as_under_autocast(tmp_path: Path) -> None:
     model = net()
     model.blocks.requires_grad_(False)
     plain, half = (pipeline(model, points(8), class_loss, precision=it) for it in ("f32", "bf16"))
@@ -150,6 +212,9 @@ def test_frozen_products_are_stored_in_bf16_and_train_as_under_autocast() -> Non
     ]
     frozen, trained = 2 * (WIDTH + 1) * WIDTH, 5 * WIDTH + 3 * (WIDTH + 1)
     assert sizes == [4 * (frozen + trained), 2 * frozen + 6 * trained]
+    half.save_pretrained(tmp_path)
+    assert_same_bits(half.state_dict(), model.state_dict())
+    assert_same_bits(load_file(tmp_path / "model.safetensors"), model.state_dict())
     with torch.autocast("cpu", torch.bfloat16):
         loss = class_loss(model, points(8))
     assert half.step(points(8), 1).loss == pytest.approx(loss.item(), 1e-6)
@@ -182,6 +247,38 @@ def test_infer_and_evaluate_use_the_trained_weights_in_evaluation_mode() -> None
     loss = pipe.evaluate(split(whole, [4, 5]))
     assert loss == pytest.approx(class_loss(model, whole).item(), 1e-6)
     assert pipe.step(points(8)).update == 2
+
+
+def test_a_loss_that_mixes_rows_is_scored_on_all_micro_batches() -> None:
+    def loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+        scores = model(batch["x"]).mean(1)
+        return F.cross_entropy(scores @ scores.T, torch.arange(len(scores)))
+
+    model, batch = net(), {"x": torch.randn(7, 3, 4)}
+    pipe, parts = pipeline(model, batch, loss), split(batch, [3, 4])
+    assert pipe.evaluate([parts]) == pytest.approx(loss(model, batch).item(), 1e-6)  # type: ignore[list-item]
+    with pytest.raises(ValueError, match="Pad them to one shape"):
+        pipe.evaluate([[parts[0], {"x": torch.randn(2, 2, 4)}]])  # type: ignore[list-item]
+
+
+def test_dropout_that_stays_on_in_evaluation_draws_anew_for_each_batch() -> None:
+    pipe = pipeline(net(lambda x: F.dropout(x, training=True)), points(8), class_loss)
+    inputs = [{"x": points(8)["x"]}] * 2
+    outputs = [*pipe.infer(inputs, batches_per_step=1), *pipe.infer(inputs)]
+    assert len({output.sum().item() for output in outputs}) == 4
+    once = pipe.evaluate([points(8)])
+    assert pipe.evaluate([points(8)]) == once != pytest.approx(pipe.evaluate([points(8)] * 2))
+
+
+def test_infer_gives_back_what_is_no_tensor() -> None:
+    def output(model: nn.Module, batch: dict[str, Tensor]) -> Any:
+        return model(batch["x"]), {"rows": len(batch["x"]), "name": "scores", "scale": 0.5}
+
+    pipe = pipeline(net(), points(8), class_loss)
+    facts = [it for _, it in pipe.infer([points(3), points(1)], output=output)]
+    assert facts == [{"rows": rows, "name": "scores", "scale": 0.5} for rows in (3, 1)]
+    with pytest.raises(baton.CaptureError, match="`output` returns a range"):
+        next(pipe.infer([points(3)], output=lambda model, batch: (model(batch["x"]), range(2))))
 
 
 def test_layers_that_are_not_named_follow_their_neighbours_and_tune_changes_no_bit() -> None:
@@ -235,6 +332,23 @@ def test_a_failure_on_a_device_names_its_layer_and_training_goes_on() -> None:
     pipe.close()
     with pytest.raises(ValueError, match="closed"):
         pipe.step(points(8))
+
+
+def test_ctrl_c_in_a_call_back_into_python_is_raised(
+    monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture, tmp_path: Path
+) -> None:
+    def interrupt(*_: object) -> None:
+        raise KeyboardInterrupt
+
+    pipe = pipeline(net(), points(8), class_loss)
+    caplog.set_level(logging.INFO, "baton")
+    monkeypatch.setattr(logging.getLogger("baton"), "log", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        pipe.fit([points(8)], out=tmp_path)
+    monkeypatch.undo()
+    monkeypatch.setattr("baton._weights.FirstWeights.read", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        pipeline(net(), points(8), class_loss)
 
 
 def test_a_larger_batch_than_the_example_keeps_to_the_predicted_memory() -> None:

@@ -54,6 +54,19 @@ def test_files_that_do_not_fit_are_named(tmp_path: Path) -> None:
             stepped(on_meta(tmp_path / "llama"), weights=tmp_path / weights)
 
 
+def test_the_hub_is_asked_for_the_models_revision(monkeypatch: pytest.MonkeyPatch) -> None:
+    def download(name: str, revision: str, **_: object) -> None:
+        raise OSError(f"no {revision} of {name}")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    with torch.device("meta"):
+        model: Any = ZOO["llama"].construct()
+    model.name_or_path, model.config._commit_hash = "a/model", "abc"
+    for weights, message in [(None, "no abc of a/model"), ("a/model@v2", "no v2 of a/model")]:
+        with pytest.raises(ValueError, match=message):
+            stepped(model, weights=weights)
+
+
 def test_an_adapter_loads_back(tmp_path: Path) -> None:
     pipe = stepped(ZOO["lora"].build())
     pipe.save_pretrained(tmp_path)

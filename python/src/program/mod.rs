@@ -15,8 +15,8 @@ use tch::Tensor;
 pub use weights::InPipeline;
 use weights::Plain;
 
+use crate::exceptions::detached;
 use crate::handover;
-use crate::host::detached;
 
 /// The layer's inputs are in the first registers.
 #[derive(Deserialize)]
@@ -28,6 +28,8 @@ pub struct Program {
     pub cost_key: String,
     /// The program's matrix products take this many operations for each row of the batch.
     pub flops_per_row: f64,
+    /// Outside training, a program that draws random numbers has its batch's number as this input.
+    pub batch_number: Option<usize>,
     #[serde(skip)]
     constants: Vec<Mutex<Tensor>>,
 }

@@ -31,6 +31,27 @@ struct Cell {
   const void* pointer = nullptr;
 };
 
+// The dispatcher frees an operator when its library is dropped, as happens when a notebook defines it
+// again. So only those of `aten` keep their handles, and any other is found at each call.
+class Operator {
+ public:
+  explicit Operator(c10::OperatorName name) : name_(std::move(name)) {
+    c10::OperatorHandle found = handle();
+    if (name_.getNamespace() == "aten") lasting_ = found;
+  }
+
+  c10::OperatorHandle handle() const {
+    if (lasting_) return *lasting_;
+    auto found = c10::Dispatcher::singleton().findSchema(name_);
+    TORCH_CHECK(found, "the operator ", name_, " is not defined");
+    return *found;
+  }
+
+ private:
+  c10::OperatorName name_;
+  std::optional<c10::OperatorHandle> lasting_;
+};
+
 namespace {
 
 c10::IValue number(const Cell& cell, c10::TypeKind wanted) {
@@ -123,21 +144,20 @@ class Autocast {
 
 extern "C" {
 
-const char* baton_find_operator(const char* name, const char* overload, c10::OperatorHandle** out) {
-  return guarded([&] {
-    *out = new c10::OperatorHandle(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload));
-  });
+const char* baton_find_operator(const char* name, const char* overload, Operator** out) {
+  return guarded([&] { *out = new Operator(c10::OperatorName(name, overload)); });
 }
 
-void baton_free_operator(c10::OperatorHandle* handle) { delete handle; }
+void baton_free_operator(Operator* called) { delete called; }
 
 // An `autocast` of -1 is none. The results last until the thread's next call.
-const char* baton_call_operator(const c10::OperatorHandle* handle, const Cell* arguments,
+const char* baton_call_operator(const Operator* called, const Cell* arguments,
                                 size_t count, bool no_grad, int64_t autocast, bool on_gpu,
                                 const Cell** results, size_t* result_count) {
   return guarded([&] {
-    const auto& declared = handle->schema().arguments();
-    TORCH_CHECK(count == declared.size(), count, " arguments are given for ", handle->schema());
+    c10::OperatorHandle handle = called->handle();
+    const auto& declared = handle.schema().arguments();
+    TORCH_CHECK(count == declared.size(), count, " arguments are given for ", handle.schema());
     torch::jit::Stack stack;
     stack.reserve(count);
     for (const c10::Argument& argument : declared) {
@@ -148,7 +168,7 @@ const char* baton_call_operator(const c10::OperatorHandle* handle, const Cell* a
     if (autocast >= 0) {
       casting.emplace(on_gpu ? at::kCUDA : at::kCPU, static_cast<at::ScalarType>(autocast));
     }
-    handle->callBoxed(stack);
+    handle.callBoxed(stack);
     thread_local std::vector<Cell> cells;
     cells.clear();
     for (const c10::IValue& result : stack) give(result, cells);

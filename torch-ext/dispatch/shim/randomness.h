@@ -7,6 +7,7 @@
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/arange.h>
 #include <torch/library.h>
@@ -28,7 +29,8 @@ thread_local Source source = Source::Shared;
 // Seeding takes longer than most operators, so it waits for the first draw.
 thread_local std::optional<uint64_t> pending_seed;
 
-// Gives every element the same value, if this is a distribution that has an obvious one.
+// Gives every element the same value, if this is a distribution that has an obvious one. A
+// permutation is the reversal, since the identity would hide a shuffle of the rows.
 bool fill_steadily(const c10::OperatorName& name, c10::ArrayRef<c10::IValue> arguments,
                    at::Tensor& result) {
   if (name.name == "aten::bernoulli_") {
@@ -43,7 +45,7 @@ bool fill_steadily(const c10::OperatorName& name, c10::ArrayRef<c10::IValue> arg
     result = arguments[0].toTensor().fill_(name.overload_name == "from" ? arguments[1].toInt() : 0);
   } else if (name.name == "aten::randperm") {
     result = arguments.back().toTensor();
-    at::arange_out(result, arguments[0].toInt());
+    at::arange_out(result, arguments[0].toInt() - 1, -1, -1);
   }
   return result.defined();
 }
@@ -92,5 +94,13 @@ extern "C" const char* baton_set_randomness(Source next, uint64_t seed) {
     source = next;
     pending_seed = seed;
     c10::impl::tls_set_dispatch_key_included(kKey, next != Source::Shared);
+  });
+}
+
+extern "C" const char* baton_reseed_gpu(int64_t gpu, uint64_t seed) {
+  return guarded([&] {
+    at::Device device(at::kCUDA, static_cast<c10::DeviceIndex>(gpu));
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    generator.set_current_seed(seed);
   });
 }

@@ -11,7 +11,7 @@ mod value;
 use std::ffi::{CStr, c_char};
 
 pub use operator::{Mode, Operator};
-pub use randomness::Randomness;
+pub use randomness::{Randomness, reseed_gpu};
 use tch::TchError;
 pub use value::{Arguments, Value};
 

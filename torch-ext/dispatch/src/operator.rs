@@ -27,7 +27,7 @@ unsafe extern "C" {
     ) -> Status;
 }
 
-/// This names an operator, whose library must stay registered.
+/// This names an operator. A call finds its present definition, and fails if it has none.
 pub struct Operator(*mut c_void);
 
 // SAFETY: the dispatcher serves any number of threads, and the handle is never changed.

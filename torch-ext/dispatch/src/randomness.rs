@@ -1,12 +1,13 @@
 //! Says where the calling thread's CPU operators take their random numbers from.
 
-use tch::TchError;
+use tch::{Device, TchError};
 
 use crate::Status;
 
 unsafe extern "C" {
     /// A `source` of 0 is libtorch's own generator, 1 is seeded and 2 is steady.
     safe fn baton_set_randomness(source: i64, seed: u64) -> Status;
+    safe fn baton_reseed_gpu(gpu: i64, seed: u64) -> Status;
 }
 
 /// This is a source of random numbers that leaves libtorch's own generator alone.
@@ -15,7 +16,7 @@ pub enum Randomness {
     /// The numbers depend on this seed and on the order of the calls.
     Seeded(u64),
     /// The usual distributions give every element one value, so dropout keeps all. A result then does not
-    /// depend on how a batch is cut.
+    /// depend on how a batch is cut. A permutation is the reversal, so that a shuffle of rows does.
     Steady,
 }
 
@@ -36,4 +37,11 @@ impl Randomness {
         let _restore = Restore;
         Ok(body())
     }
+}
+
+/// Seeds libtorch's generator for `device`, if that is a GPU. It takes no lock, so it is for a caller
+/// that already has the generator to itself.
+pub fn reseed_gpu(device: Device, seed: u64) -> Result<(), TchError> {
+    let Device::Cuda(index) = device else { return Ok(()) };
+    baton_reseed_gpu(index as i64, seed).check()
 }

@@ -1,4 +1,4 @@
-"""Logs the lines of a run's `metrics.jsonl` on standard input to Weights & Biases.
+"""Logs to Weights & Biases the figures on standard input, which has a JSON object on each line.
 
 The arguments are the project and the run's name. It answers with one line: `ready`, or a failure.
 """
@@ -20,8 +20,5 @@ except Exception as error:  # noqa: BLE001 - Baton reports it
 print("ready", file=answer, flush=True)
 with run:
     run.define_metric("*", step_metric="update")
-    for line in map(json.loads, sys.stdin):
-        groups = line.get("metrics", {"train": line}).items()
-        figures = {f"{group}/{name}": it for group, own in groups for name, it in own.items()}
-        figures.pop("train/update", None)
-        run.log({"update": line["update"], **figures})
+    for figures in map(json.loads, sys.stdin):
+        run.log(figures)

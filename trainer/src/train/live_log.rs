@@ -1,6 +1,7 @@
 //! Logs to Weights & Biases while a run goes on. The official client is Python's, so it runs in a process
-//! of its own, which reads the lines of the run's log.
+//! of its own, unless this process is Python.
 
+use std::cell::RefCell;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -8,22 +9,66 @@ use std::sync::mpsc::{self, Sender};
 use std::thread;
 
 use anyhow::Result;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tracing::warn;
 
+use super::TrainOptions;
 use crate::bad_input;
 
 const CLIENT: &str = include_str!("live_log.py");
 
-pub struct LiveLog {
+type Sink = Box<dyn Fn(String) + Send>;
+
+thread_local! {
+    static OWN_CLIENT: RefCell<Option<Sink>> = const { RefCell::new(None) };
+}
+
+impl TrainOptions {
+    /// Runs `train`, whose live log then starts no client. `log` gets each JSON object of figures.
+    #[doc(hidden)]
+    pub fn with_live_log<T>(log: impl Fn(String) + Send + 'static, train: impl FnOnce() -> T) -> T {
+        let outer = OWN_CLIENT.replace(Some(Box::new(log)));
+        let result = train();
+        OWN_CLIENT.set(outer);
+        result
+    }
+}
+
+pub struct LiveLog(Sink);
+
+impl LiveLog {
+    /// Returns once the client has started a run.
+    pub fn start(project: &str, name: &str) -> Result<Self> {
+        if let Some(log) = OWN_CLIENT.take() {
+            return Ok(Self(log));
+        }
+        let process = Process::start(project, name)?;
+        Ok(Self(Box::new(move |figures| process.add(figures))))
+    }
+
+    /// Logs a line of the run's log, with its figures named as in `train/loss`.
+    pub fn add(&self, line: &Value) {
+        let groups = match line["metrics"].as_object() {
+            Some(groups) => Vec::from_iter(groups.iter().map(|(name, own)| (name.as_str(), own))),
+            None => vec![("train", line)],
+        };
+        let mut figures = Map::from_iter([("update".to_owned(), line["update"].clone())]);
+        for (group, own) in groups {
+            let named = own.as_object().into_iter().flatten().filter(|(name, _)| *name != "update");
+            figures.extend(named.map(|(name, it)| (format!("{group}/{name}"), it.clone())));
+        }
+        (self.0)(Value::Object(figures).to_string());
+    }
+}
+
+struct Process {
     client: Child,
     /// A thread writes these, so that a slow network never holds up the run.
     lines: Option<Sender<String>>,
 }
 
-impl LiveLog {
-    /// Returns once the client has started a run.
-    pub fn start(project: &str, name: &str) -> Result<Self> {
+impl Process {
+    fn start(project: &str, name: &str) -> Result<Self> {
         let python = std::env::var("BATON_PYTHON").unwrap_or_else(|_| "python3".to_owned());
         let refusal = |cause: &str| {
             bad_input!(
@@ -51,13 +96,13 @@ impl LiveLog {
         }
     }
 
-    pub fn add(&self, line: &Value) {
-        self.lines.iter().for_each(|lines| _ = lines.send(line.to_string()));
+    fn add(&self, figures: String) {
+        let _ = self.lines.as_ref().map(|lines| lines.send(figures));
     }
 }
 
 /// Waits until the client has sent all.
-impl Drop for LiveLog {
+impl Drop for Process {
     fn drop(&mut self) {
         self.lines = None;
         let _ = self.client.wait();
