@@ -8,9 +8,28 @@ from . import _version
 _version.check(_torch.__version__)
 
 from ._errors import CaptureError
-from ._optimizers import LAMB, SGD, AdamW
+from ._fit import TrainerOptions
+from ._optimizers import LAMB, SGD, AdamW, Optimizer
+from ._options import Options
 from ._pipeline import Pipeline, plan
 from ._reports import Plan, Report, Run
 from ._search import Encoder, Index, Match, load
 
-__all__ = ["LAMB", "SGD", "AdamW", "CaptureError", "Encoder", "Index", "Match", "Pipeline", "Plan", "Report", "Run", "load", "plan"]
+__all__ = [
+    "LAMB",
+    "SGD",
+    "AdamW",
+    "CaptureError",
+    "Encoder",
+    "Index",
+    "Match",
+    "Optimizer",
+    "Options",
+    "Pipeline",
+    "Plan",
+    "Report",
+    "Run",
+    "TrainerOptions",
+    "load",
+    "plan",
+]
