@@ -33,7 +33,8 @@ pub fn run(session: &Session) -> Result<Outcome> {
     let (cuda, gpus) = cuda();
     findings.push(("CUDA", cuda));
     findings.extend((0..gpus).map(|index| ("GPU", gpu(index))));
-    findings.extend([("NCCL", nccl(gpus)), ("FFmpeg", ffmpeg()), ("cache", cache())]);
+    findings.extend([("NCCL", nccl(gpus)), ("FFmpeg", ffmpeg())]);
+    findings.extend([("buckets", buckets()), ("hub", hub()), ("cache", cache())]);
 
     let (mut lines, mut checks) =
         (vec![format!("baton {}", env!("CARGO_PKG_VERSION"))], Vec::new());
@@ -159,6 +160,22 @@ fn ffmpeg() -> Finding {
             format!("{found}, but not {absent}"),
             "For such files, install a fuller build of FFmpeg",
         ),
+    }
+}
+
+fn buckets() -> Finding {
+    let advice = "For s3:// and gs:// paths, build with --features buckets";
+    match cfg!(feature = "buckets") {
+        true => Sound("built in".to_owned()),
+        false => Absent("this build has no `buckets` feature".to_owned(), advice),
+    }
+}
+
+fn hub() -> Finding {
+    let advice = "To download pretrained models, build with --features hub";
+    match cfg!(feature = "hub") {
+        true => Sound("built in".to_owned()),
+        false => Absent("this build has no `hub` feature".to_owned(), advice),
     }
 }
 

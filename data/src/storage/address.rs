@@ -6,8 +6,7 @@ use std::path::Path;
 use object_store::path::Path as Key;
 
 use super::Provider;
-
-const OTHER_SCHEME: &str = "a path is local, or begins with s3:// or gs://";
+use super::scheme::{checked_provider, is_plain_name};
 
 pub(super) struct Address {
     pub provider: Provider,
@@ -20,13 +19,7 @@ impl Address {
     /// Parses a path, or returns `None` for a local one. As in a folder, `a//b`, `a/./b` and
     /// `a/c/../b` are `a/b`.
     pub fn of(path: &Path) -> io::Result<Option<Self>> {
-        let Some(provider) = provider_of(path) else {
-            let is_scheme = |(start, _): (&str, _)| is_plain_name(start);
-            return match path.to_string_lossy().split_once("://").is_some_and(is_scheme) {
-                true => Err(io::Error::new(ErrorKind::InvalidInput, OTHER_SCHEME)),
-                false => Ok(None),
-            };
-        };
+        let Some(provider) = checked_provider(path)? else { return Ok(None) };
         let no_key = |why| io::Error::new(ErrorKind::InvalidFilename, why);
         let text = path.to_str().ok_or_else(|| no_key("a name in a bucket must be UTF-8"))?;
         let mut parts = text[provider.scheme().len()..].split('/');
@@ -48,20 +41,6 @@ impl Address {
             .map_err(|_| no_key("a name in a bucket cannot have control characters"))?;
         Ok(Some(Self { provider, bucket, key }))
     }
-}
-
-pub(super) fn provider_of(path: &Path) -> Option<Provider> {
-    let text = path.as_os_str().as_encoded_bytes();
-    [Provider::S3, Provider::Google].into_iter().find(|provider| {
-        let scheme = provider.scheme().as_bytes();
-        text.get(..scheme.len()).is_some_and(|start| start.eq_ignore_ascii_case(scheme))
-    })
-}
-
-/// Tells whether a name can stand in a URL without escaping.
-pub(super) fn is_plain_name(name: &str) -> bool {
-    name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
 }
 
 #[cfg(test)]

@@ -8,8 +8,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use super::bucket::Place;
-use super::{Reader, open_local};
+use super::{Place, Reader, open_local};
 
 /// A blob is an open file, or a stretch of one. Clones share the file, and each has its own position.
 #[derive(Clone)]

@@ -1,4 +1,4 @@
-//! Reaches one bucket with calls that block. The client retries transient faults by itself.
+//! Reaches one bucket with calls that block. Transient faults are retried.
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::{self, ErrorKind};
@@ -12,15 +12,15 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::list::PaginatedListOptions;
 use object_store::path::Path as Key;
-use object_store::{GetOptions, ObjectMeta, ObjectStoreExt};
+use object_store::{GetOptions, ObjectStoreExt};
 use tokio::runtime::{Builder, Runtime};
 
 use super::address::Address;
 use super::connect::{Connection, Store, connect};
-use super::{Kind, Provider, Settings, fault};
+use super::{Kind, PART_BYTES, Provider, Settings, fault};
 
-/// One request uploads or downloads this much. S3 takes 10,000 parts, so a file may have 78 GiB.
-pub(crate) const PART_BYTES: usize = 8 << 20;
+pub(super) type Version = object_store::ObjectMeta;
+
 pub(super) const PARTS_AT_ONCE: usize = 4;
 /// After this long a request is worth a warning, and after a warning there is none for as long.
 const SLOW: Duration = Duration::from_secs(30);
@@ -54,7 +54,7 @@ pub fn configure(provider: Provider, settings: Settings) {
 pub(super) struct Bucket {
     pub store: Box<dyn Store>,
     connection: Connection,
-    runtime: &'static Runtime,
+    pub runtime: &'static Runtime,
     warned: Mutex<Option<Instant>>,
 }
 
@@ -77,29 +77,29 @@ impl Bucket {
         done.map_err(|error| fault::explain(&error, &self.connection))
     }
 
-    /// Retries a request that is safe to repeat, but that the client gives up when its answer is cut
-    /// off.
+    /// Waits for a request that is safe to repeat.
     pub fn repeat<T, F>(&self, request: impl Fn() -> F) -> io::Result<T>
     where
         F: Future<Output = object_store::Result<T>>,
     {
-        let deadline = Instant::now() + self.connection.retry;
-        self.wait(async {
-            loop {
-                match request().await {
-                    Err(error) if fault::is_unanswered(&error) && Instant::now() < deadline => {
-                        tokio::time::sleep(PAUSE).await;
-                    }
-                    done => return done,
-                }
-            }
-        })
+        self.wait(self.retried(request))
     }
 
-    /// Runs `call` within the async runtime, so that it may spawn tasks.
-    pub fn within_runtime(&self, call: impl FnOnce()) {
-        let _entered = self.runtime.enter();
-        call();
+    /// Makes a request anew after a transient fault, until the time to retry is over. The client's own
+    /// retries keep the first signature, which expires, and end when an answer is cut off.
+    pub async fn retried<T, F>(&self, request: impl Fn() -> F) -> object_store::Result<T>
+    where
+        F: Future<Output = object_store::Result<T>>,
+    {
+        let deadline = Instant::now() + self.connection.retry;
+        loop {
+            match request().await {
+                Err(error) if fault::is_transient(&error) && Instant::now() < deadline => {
+                    tokio::time::sleep(PAUSE).await;
+                }
+                done => return done,
+            }
+        }
     }
 
     fn warn_of_waiting(&self) {
@@ -183,7 +183,7 @@ impl Place {
 
     /// Reads what the object has of `range`, with its current version. It gives `None` if that is
     /// nothing.
-    pub fn read_first(&self, range: Range<u64>) -> io::Result<Option<(Bytes, ObjectMeta)>> {
+    pub fn read_first(&self, range: Range<u64>) -> io::Result<Option<(Bytes, Version)>> {
         if self.key.as_ref().is_empty() {
             return Err(io::Error::other("it is a bucket, not a file"));
         }
@@ -198,7 +198,7 @@ impl Place {
     /// Gives `take` the bytes of `range` in order. It fails if the object is no longer that `version`.
     pub fn read_range(
         &self,
-        version: &ObjectMeta,
+        version: &Version,
         range: Range<u64>,
         mut take: impl FnMut(Bytes) -> io::Result<()>,
     ) -> io::Result<()> {
@@ -222,11 +222,14 @@ impl Place {
         }
     }
 
-    async fn get(&self, range: Range<u64>) -> object_store::Result<(Bytes, ObjectMeta)> {
+    async fn get(&self, range: Range<u64>) -> object_store::Result<(Bytes, Version)> {
         let options = GetOptions { range: Some(range.into()), ..Default::default() };
-        let answer = self.bucket.store.get_opts(&self.key, options).await?;
-        let version = answer.meta.clone();
-        Ok((answer.bytes().await?, version))
+        let get = || async {
+            let answer = self.bucket.store.get_opts(&self.key, options.clone()).await?;
+            let version = answer.meta.clone();
+            Ok((answer.bytes().await?, version))
+        };
+        self.bucket.retried(get).await
     }
 
     fn first_with(&self, prefix: &str) -> io::Result<Option<Key>> {

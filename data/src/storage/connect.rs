@@ -8,14 +8,20 @@ use std::time::Duration;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::list::PaginatedListStore;
+use object_store::multipart::MultipartStore;
 use object_store::{BackoffConfig, ClientOptions, ObjectStore, RetryConfig};
-use url::Url;
 
-use super::address::is_plain_name;
+use super::credentials::GoogleKey;
+use super::profile::Profile;
+use super::scheme::is_plain_name;
 use super::settings::variable;
-use super::{Credentials, Provider, Settings, credentials};
+use super::{Credentials, ENDPOINT, Provider, Settings, checked_endpoint, credentials};
 
 const DEFAULT_RETRY: Duration = Duration::from_secs(120);
+/// The client retries a request with its first signature and token, so its documentation asks for less
+/// than five minutes. It gets half of the time to retry, or this long if that is less. `Bucket::retried`
+/// then makes the request anew.
+const LONGEST_ROUND: Duration = Duration::from_secs(180);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// A server may be silent for half of the time to retry, or for this long if that is more.
 const LEAST_SILENCE: Duration = Duration::from_secs(20);
@@ -28,9 +34,9 @@ const ROLE_VARIABLES: [(&str, AmazonS3ConfigKey); 5] = [
     ("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE", AmazonS3ConfigKey::ContainerAuthorizationTokenFile),
 ];
 
-pub(super) trait Store: ObjectStore + PaginatedListStore {}
+pub(super) trait Store: ObjectStore + MultipartStore + PaginatedListStore {}
 
-impl<T: ObjectStore + PaginatedListStore> Store for T {}
+impl<T: ObjectStore + MultipartStore + PaginatedListStore> Store for T {}
 
 /// Holds what messages say of a client.
 pub(super) struct Connection {
@@ -47,18 +53,21 @@ pub(super) fn connect(
     bucket: &str,
     settings: &Settings,
 ) -> Result<(Box<dyn Store>, Connection), String> {
-    let (kind, endpoint) = (credentials::kind(provider, settings)?, endpoint(provider, settings)?);
+    let kind = credentials::kind(provider, settings)?;
+    let profile = (provider == Provider::S3).then(|| Profile::read(settings, variable));
+    let endpoint = endpoint(provider, settings, profile.as_ref())?;
     let time = settings.retry.unwrap_or(DEFAULT_RETRY);
     let backoff = BackoffConfig { max_backoff: LONGEST_PAUSE.min(time), ..Default::default() };
-    let retry = RetryConfig { backoff, max_retries: usize::MAX, retry_timeout: time };
+    let retry_timeout = LONGEST_ROUND.min(time / 2);
+    let retry = RetryConfig { backoff, max_retries: usize::MAX, retry_timeout };
     let options = ClientOptions::new()
         .with_allow_http(endpoint.as_ref().is_some_and(|url| url.starts_with("http:")))
         .with_timeout_disabled()
         .with_read_timeout(LEAST_SILENCE.max(time / 2));
     let client = Client { bucket, settings, kind, endpoint: endpoint.as_deref(), retry, options };
-    let ((store, keys), usual_server) = match provider {
-        Provider::S3 => (client.of_s3()?, "Amazon S3"),
-        Provider::Google => (client.of_google()?, "Google Cloud Storage"),
+    let ((store, keys), usual_server) = match &profile {
+        Some(profile) => (client.of_s3(profile)?, "Amazon S3"),
+        None => (client.of_google()?, "Google Cloud Storage"),
     };
     let credentials = match (keys, kind) {
         (Some(origin), _) => format!("the credentials in {origin}"),
@@ -83,13 +92,16 @@ struct Client<'a> {
 type Built = Result<(Box<dyn Store>, Option<String>), String>;
 
 impl Client<'_> {
-    fn of_s3(self) -> Built {
+    fn of_s3(self, profile: &Profile) -> Built {
         let region = self.settings.region.clone();
         let region =
             region.or_else(|| ["AWS_REGION", "AWS_DEFAULT_REGION"].into_iter().find_map(variable));
-        let region = region.unwrap_or_else(|| "us-east-1".to_owned());
+        let region = region.or_else(|| profile.region()).unwrap_or_else(|| "us-east-1".to_owned());
         if !is_plain_name(&region) {
-            return Err("`s3.region` or AWS_REGION must be a name such as eu-west-1".to_owned());
+            return Err(
+                "`s3.region`, AWS_REGION or the profile's region must be a name such as eu-west-1"
+                    .to_owned(),
+            );
         }
         let mut builder = AmazonS3Builder::new()
             .with_bucket_name(self.bucket)
@@ -104,7 +116,7 @@ impl Client<'_> {
         let mut origin = None;
         match self.kind {
             Credentials::Keys => {
-                let keys = credentials::aws_keys(self.settings, variable)?;
+                let keys = credentials::aws_keys(self.settings, profile, variable)?;
                 builder = builder.with_access_key_id(keys.id).with_secret_access_key(keys.secret);
                 builder = keys.token.into_iter().fold(builder, AmazonS3Builder::with_token);
                 origin = Some(keys.origin);
@@ -132,48 +144,50 @@ impl Client<'_> {
         if let Some(endpoint) = self.endpoint {
             builder = builder.with_base_url(endpoint);
         }
-        let builder = match self.kind {
-            Credentials::Instance => builder,
-            Credentials::Anonymous => builder.with_bearer_token("").with_skip_signature(true),
-            Credentials::Keys => {
-                let (file, text) = credentials::google_key_file(self.settings, variable)?;
-                let file = file.display().to_string();
-                let builder = match text.contains("\"authorized_user\"") {
-                    true => builder.with_application_credentials(&file),
-                    false => builder.with_service_account_key(text),
-                };
-                // The library's own message may quote the file.
-                let no_key =
-                    |_| format!("{file} is no whole JSON key of a service account or user");
-                return Ok((Box::new(builder.build().map_err(no_key)?), Some(file)));
+        let key = match self.kind {
+            Credentials::Keys => Some(credentials::google_key(self.settings, variable)?),
+            Credentials::Instance => credentials::google_token_for_instance(variable)?,
+            Credentials::Anonymous => {
+                builder = builder.with_bearer_token("").with_skip_signature(true);
+                None
             }
         };
-        Ok((Box::new(builder.build().map_err(|error| error.to_string())?), None))
+        let (builder, origin) = match key {
+            None => return Ok((Box::new(builder.build().map_err(|it| it.to_string())?), None)),
+            Some(GoogleKey::ServiceAccount { file, text }) => {
+                (builder.with_service_account_key(text), file)
+            }
+            Some(GoogleKey::User { file }) => (builder.with_application_credentials(&file), file),
+            Some(GoogleKey::Token(token)) => {
+                (builder.with_bearer_token(token), credentials::GOOGLE_TOKEN.to_owned())
+            }
+        };
+        // The library's own message may quote the file.
+        let no_key = |_| format!("{origin} is no whole JSON key of a service account or user");
+        Ok((Box::new(builder.build().map_err(no_key)?), Some(origin)))
     }
 }
 
-/// Returns the endpoint that the settings or the environment name. An error does not quote it, since
-/// it may hold a password.
-fn endpoint(provider: Provider, settings: &Settings) -> Result<Option<String>, String> {
+/// Returns the endpoint that the settings, the environment or the profile name. An error does not
+/// quote it, since it may hold a password.
+fn endpoint(
+    provider: Provider,
+    settings: &Settings,
+    profile: Option<&Profile>,
+) -> Result<Option<String>, String> {
     let names: &[_] = match provider {
         Provider::S3 => &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"],
         Provider::Google => &["GOOGLE_BASE_URL"],
     };
-    let Some(given) =
-        settings.endpoint.clone().or_else(|| names.iter().copied().find_map(variable))
-    else {
-        return Ok(None);
+    let given = settings.endpoint.clone().or_else(|| names.iter().copied().find_map(variable));
+    let of_profile = || {
+        let profile = profile?;
+        let origin = format!("endpoint_url in the AWS profile [{}]", profile.name);
+        Some((profile.endpoint(variable)?, origin))
     };
-    let fault = || format!("{} must be {ENDPOINT}", names.join(" or "));
-    checked_endpoint(&given).map(Some).ok_or_else(fault)
-}
-
-/// Says in error messages what an endpoint must be.
-pub const ENDPOINT: &str = "a URL such as https://host:9000, with no user, password or query";
-
-/// Returns the URL in its usual form, if it can be an endpoint.
-pub fn checked_endpoint(text: &str) -> Option<String> {
-    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))?;
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~:/[]".contains(&byte);
-    url.as_str().bytes().all(is_plain).then(|| url.as_str().trim_end_matches('/').to_owned())
+    let given = given.map(|url| (url, names.join(" or "))).or_else(of_profile);
+    let checked = |(url, origin): (String, String)| {
+        checked_endpoint(&url).ok_or_else(|| format!("{origin} must be {ENDPOINT}"))
+    };
+    given.map(checked).transpose()
 }

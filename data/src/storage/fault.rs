@@ -32,9 +32,16 @@ pub(super) fn code(error: &object_store::Error) -> Option<String> {
     code.bytes().all(|byte| byte.is_ascii_alphanumeric()).then(|| code.to_owned())
 }
 
-/// Tells whether the connection failed, so that there is no whole answer.
-pub(super) fn is_unanswered(error: &object_store::Error) -> bool {
+/// Tells whether the connection failed, or the server asks for patience. S3 may do that with the
+/// status 200.
+pub(super) fn is_transient(error: &object_store::Error) -> bool {
     causes(error).any(|cause| cause.is::<HttpError>())
+        || matches!(status(error), Some(408 | 429 | 500..))
+        || matches!(code(error).as_deref(), Some("InternalError" | "SlowDown"))
+}
+
+fn status(error: &object_store::Error) -> Option<u16> {
+    error.to_string().split_once(BEFORE_STATUS)?.1.get(..3)?.parse().ok()
 }
 
 fn causes(error: &object_store::Error) -> impl Iterator<Item = &(dyn Error + 'static)> {
@@ -47,9 +54,9 @@ fn causes(error: &object_store::Error) -> impl Iterator<Item = &(dyn Error + 'st
 pub(super) fn explain(error: &object_store::Error, connection: &Connection) -> io::Error {
     let Connection { provider, bucket, server, credentials, retry } = connection;
     let (text, code, block) = (error.to_string(), code(error), provider.block());
-    let status = text.split_once(BEFORE_STATUS).and_then(|(_, rest)| rest.get(..3)?.parse().ok());
+    let status = status(error);
     let answer = match (status, &code) {
-        (Some::<u16>(status), Some(code)) => format!("{status} {code}"),
+        (Some(status), Some(code)) => format!("{status} {code}"),
         (Some(status), None) => format!("status {status}"),
         (None, Some(code)) => code.clone(),
         (None, None) => causes(error).last().map(ToString::to_string).unwrap_or_default(),
@@ -74,7 +81,7 @@ pub(super) fn explain(error: &object_store::Error, connection: &Connection) -> i
                  have not expired, and allow this in the bucket `{bucket}`"
             ),
         ),
-        _ if is_unanswered(error) || matches!(status, Some(408 | 429 | 500..)) => {
+        _ if is_transient(error) => {
             let seconds = retry.as_secs();
             let message = format!(
                 "{server} is out of reach ({answer}). Check the server and the network; \

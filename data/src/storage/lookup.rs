@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::bucket::Place;
+use super::Place;
 use crate::{Error, Result};
 
 /// Lists each folder of a bucket once.

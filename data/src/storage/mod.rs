@@ -5,16 +5,29 @@
 //! them. No error holds a credential, or repeats the path. For a bucket, the kind `NotFound` means
 //! that its server has said so: an outage or a refusal never passes for a missing file.
 
+#[cfg(feature = "buckets")]
 mod address;
 mod blob;
+#[cfg(feature = "buckets")]
 mod bucket;
+#[cfg(feature = "buckets")]
 mod connect;
+#[cfg(feature = "buckets")]
 mod credentials;
 pub mod drafts;
+#[cfg(feature = "buckets")]
 mod fault;
+#[cfg(feature = "buckets")]
+mod key_file;
 mod lookup;
+#[cfg(not(feature = "buckets"))]
+mod no_buckets;
+#[cfg(feature = "buckets")]
+mod profile;
 mod reader;
+mod scheme;
 mod settings;
+#[cfg(feature = "buckets")]
 mod upload;
 
 use std::fs::{self, File};
@@ -24,17 +37,24 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 pub(crate) use blob::Blob;
-pub(crate) use bucket::PART_BYTES;
-use bucket::Place;
+#[cfg(feature = "buckets")]
 pub use bucket::configure;
-pub use connect::{ENDPOINT, checked_endpoint};
+#[cfg(feature = "buckets")]
+use bucket::{Place, Version};
+#[cfg(feature = "buckets")]
 pub use fault::has_given_up;
 pub(crate) use lookup::Lookup;
+#[cfg(not(feature = "buckets"))]
+use no_buckets::{Place, Version};
+#[cfg(not(feature = "buckets"))]
+pub use no_buckets::{configure, has_given_up};
 pub(crate) use reader::FIRST_WINDOW;
 pub use reader::Reader;
-pub use settings::{Credentials, Provider, Settings};
-use upload::Upload;
+pub use settings::{Credentials, ENDPOINT, Provider, Settings, checked_endpoint};
 use walkdir::{DirEntry, WalkDir};
+
+/// One request uploads or downloads this much. S3 takes 10,000 parts, so a file may have 78 GiB.
+pub(crate) const PART_BYTES: usize = 8 << 20;
 
 /// Says what is at a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,7 +89,7 @@ impl Deref for OnDisk {
 
 /// Tells whether the path is in a bucket.
 pub fn is_remote(path: &Path) -> bool {
-    address::provider_of(path).is_some()
+    scheme::provider_of(path).is_some()
 }
 
 /// Opens a regular file.
@@ -114,12 +134,7 @@ pub fn write_with(
         let draft = drafts::Draft::of(path)?;
         return fill(&mut File::create(draft.path())?).and_then(|()| draft.finish());
     };
-    if place.key.as_ref().is_empty() {
-        return Err(io::Error::other("it is a bucket, not a file"));
-    }
-    let mut upload = Upload::to(place);
-    fill(&mut upload)?;
-    upload.finish()
+    place.write_with(fill)
 }
 
 /// Removes a file.

@@ -5,9 +5,8 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::ops::Range;
 
 use bytes::Bytes;
-use object_store::ObjectMeta;
 
-use super::bucket::{PART_BYTES, Place};
+use super::{PART_BYTES, Place, Version};
 
 /// This much is fetched at first and after a seek. Reading straight on doubles it, up to a part.
 pub(crate) const FIRST_WINDOW: usize = 256 << 10;
@@ -23,7 +22,7 @@ enum Source {
 
 struct Object {
     place: Place,
-    version: ObjectMeta,
+    version: Version,
     position: u64,
     /// The window holds the bytes that were fetched last. They begin at `start`.
     window: Bytes,

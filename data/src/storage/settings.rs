@@ -1,8 +1,9 @@
 //! Says how a provider's buckets are reached. No setting is a secret, so all may be logged and saved.
 
-use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
+
+use url::Url;
 
 /// A provider is the service that keeps a bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,6 +32,7 @@ impl Provider {
     }
 
     /// Returns the environment variable that stands in for one key of the provider's config block.
+    #[cfg(feature = "buckets")]
     pub(super) fn variable_for(self, key: &str) -> String {
         format!("BATON_{}_{key}", self.block()).to_uppercase()
     }
@@ -66,13 +68,24 @@ pub struct Settings {
     pub credentials: Option<Credentials>,
     /// This is AWS's shared credentials file, or Google's key file.
     pub credentials_path: Option<PathBuf>,
-    /// For S3, the profile names a section of the credentials file.
+    /// For S3, the profile names a section of the credentials file and of `~/.aws/config`.
     pub profile: Option<String>,
     /// A request that fails for a transient reason is retried for this long.
     pub retry: Option<Duration>,
 }
 
+/// Says in error messages what an endpoint must be.
+pub const ENDPOINT: &str = "a URL such as https://host:9000, with no user, password or query";
+
+/// Returns the URL in its usual form, if it can be an endpoint.
+pub fn checked_endpoint(text: &str) -> Option<String> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))?;
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~:/[]".contains(&byte);
+    url.as_str().bytes().all(is_plain).then(|| url.as_str().trim_end_matches('/').to_owned())
+}
+
 /// Reads an environment variable. One that is blank counts as not set.
+#[cfg(feature = "buckets")]
 pub(super) fn variable(name: &str) -> Option<String> {
-    Some(env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
+    Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
 }
