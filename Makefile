@@ -8,6 +8,8 @@ SETUP := >/dev/null scripts/setup.sh
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/baton
 PYTHON_TOOLS := $(CACHE)/python-tools
 SLURM_PACKAGES := slurmctld slurmd slurm-client munge iproute2
+# The oldest and the newest that Baton builds on, from conda-forge, and the one that is installed.
+FFMPEG_VERSIONS := 4.4 system 9
 # Without cached bytecode, each of the many starts of Python would compile torch anew.
 WITH_SAMPLES := PYTHONDONTWRITEBYTECODE= BATON_SAMPLES="$(abspath $(BATON_SAMPLES))" BATON_ORACLE_PYTHON="$(PYTHON_TOOLS)/bin/python"
 
@@ -15,7 +17,7 @@ WITH_SAMPLES := PYTHONDONTWRITEBYTECODE= BATON_SAMPLES="$(abspath $(BATON_SAMPLE
 NCCL = $(shell test -d "$$(sed -n "s/^LIBTORCH = '\(.*\)'/\1/p" .cargo/config.toml)/../nvidia/cu13/include/crt" && echo --features nccl)
 WITH_NCCL_HEADERS = BATON_NVIDIA="$(shell echo "$(PYTHON_TOOLS)"/lib/python3*/site-packages/nvidia)"
 
-.PHONY: python test-python bench-python bench-search gpu-bundle test-gpu build demo dist test test-install test-samples test-storage test-dry-gpus test-slurm nccl-binary test-full bench bench-full bench-loader lint setup test-setup python-tools samples
+.PHONY: python test-python bench-python bench-search gpu-bundle test-gpu build demo dist test test-install test-samples test-storage test-dry-gpus test-slurm test-ffmpeg nccl-binary test-full bench bench-full bench-loader lint setup test-setup python-tools samples
 
 build: setup
 	cargo build $(CARGO_FLAGS) $(NCCL)
@@ -71,7 +73,24 @@ test-slurm: test-setup
 	@$(SETUP) $(SLURM_PACKAGES)
 	cargo test $(CARGO_FLAGS) --test integration -- --ignored --test-threads 1 slurm::
 
-test-full: test test-samples test-install
+# The data crate's tests on each FFmpeg. The system's ffmpeg program makes the files and the expected frames.
+test-ffmpeg:
+	$(foreach version,$(FFMPEG_VERSIONS),$(MAKE) test-ffmpeg-$(version) &&) true
+
+TEST_VIDEO = cargo test --profile ci --locked --no-fail-fast --target-dir target/ffmpeg -p baton-data --no-default-features --features video --tests
+
+test-ffmpeg-system: test-setup
+	env -u FFMPEG_DIR $(TEST_VIDEO)
+
+test-ffmpeg-%: test-setup $(CACHE)/ffmpeg-%/bin/ffmpeg
+	FFMPEG_DIR="$(CACHE)/ffmpeg-$*" $(TEST_VIDEO)
+
+.PRECIOUS: $(CACHE)/ffmpeg-%/bin/ffmpeg
+$(CACHE)/ffmpeg-%/bin/ffmpeg:
+	@command -v micromamba >/dev/null || { echo "FFmpeg $* is fetched with micromamba; see https://mamba.readthedocs.io" >&2; exit 1; }
+	micromamba create --quiet --yes --prefix "$(CACHE)/ffmpeg-$*" --override-channels --channel conda-forge ffmpeg=$*
+
+test-full: test test-samples test-ffmpeg test-install
 	@$(SETUP) $(SLURM_PACKAGES)
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1 --nocapture full_size
 	$(MAKE) test-python PYTEST="-m full"

@@ -74,6 +74,8 @@ fn a_segment_has_the_frames_of_its_times_and_a_long_video_is_not_read_whole() {
             load(location, 1).unwrap();
             let (read, size) = (bytes_read() - before, file.metadata().unwrap().len());
             let most = match name {
+                // FFmpeg 4 gets no index, and visits every fragment.
+                "fragments.mp4" | "short-fragments.mp4" if !cfg!(ffmpeg_5) => continue,
                 // MPEG's streams have no list of keyframes, and a search takes about 1 MB at any length.
                 "a.ts" | "a.vob" => 1_300_000,
                 // Only a first try at decoding shows that it is interlaced.
@@ -110,7 +112,7 @@ fn fragments_are_not_walked_for_each_sample_and_a_cut_still_shows() {
         let header = || cost(|| baton_data::frames::description(&file).unwrap().unwrap());
         let [first, second] = [header(), header()];
         match name {
-            "listed.mp4" => assert!(first < 200 << 10, "{first}"),
+            "listed.mp4" => assert!(first < 200 << 10 || !cfg!(ffmpeg_5), "{first}"),
             // FFmpeg itself reads 32 KiB of each fragment, and a walk 8 KiB.
             _ => {
                 assert!(second < 100 * (34 << 10) && first - second > 99 << 13, "{first}, {second}")
@@ -134,8 +136,10 @@ fn damage_at_the_chosen_frame_does_not_have_a_long_video_read_whole() {
     let h264 = format!("{H264} -qp 8 -bf 0 -g 20 -sc_threshold 0");
     // Each case has the frames that are lost, and the one that stands in for the middle one, 699. Where
     // a keyframe leads to no picture, reading starts 4 s earlier, at 659, and takes 16 more.
+    // Only since version 5 does FFmpeg see that a damaged packet of H.264 is no keyframe.
+    let before_damage = if cfg!(ffmpeg_5) { 679 } else { 675 };
     for (name, encoding, cases) in [
-        ("a.mp4", &*h264, [(699..700, 698), (680..740, 679)]),
+        ("a.mp4", &*h264, [(699..700, 698), (680..740, before_damage)]),
         ("a.mov", "-c:v mjpeg -q:v 1", [(699..700, 700), (680..740, 675)]),
     ] {
         let file = ffmpeg(folder.path(), &format!("{source} {encoding}"), name);

@@ -9,8 +9,8 @@ use ffmpeg_next::{Dictionary, Error, Packet, Stream, codec, media, packet};
 
 use super::picture::{Converter, Orientation};
 use super::source::Source;
+use super::unindexed::Unindexed;
 use super::{Fault, Result, check_size, decode, ffi};
-use crate::storage::Blob;
 
 /// These formats hold their own pictures. Playlists, which name other files or URLs, are left out.
 const FORMATS: &str = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mxf,dv,nut,ivf,yuv4mpegpipe,h264,\
@@ -50,7 +50,7 @@ impl<'a> VideoFile<'a> {
     /// Reads the container's header. FFmpeg gets the open file and never its name, which it might
     /// take for a URL or a pattern.
     pub fn of(source: Source, stop: &'a AtomicBool) -> Result<Self> {
-        let mut input = read_header(source.file.clone())?;
+        let mut input = read_header(&source)?;
         let is_mp4 = input.format().name().starts_with("mov");
         let is_image = input.format().name().ends_with("_pipe");
         // Probing decodes the first pictures, which an MP4 header makes needless.
@@ -192,11 +192,15 @@ pub(super) fn check_running(stop: &AtomicBool) -> Result<()> {
     if stop.load(Ordering::Relaxed) { Err(Fault::Stopped) } else { Ok(()) }
 }
 
-fn read_header(file: Blob) -> Result<Input> {
+fn read_header(source: &Source) -> Result<Input> {
+    let file = match source.is_fragmented && !cfg!(ffmpeg_5) {
+        true => StreamIo::from_read_seek(Unindexed::new(source.file.clone()))?,
+        false => StreamIo::from_read_seek(source.file.clone())?,
+    };
     let mut options = Dictionary::new();
     options.set("format_whitelist", FORMATS);
     options.set("protocol_whitelist", "none");
-    ffi::read_header(StreamIo::from_read_seek(file)?, options).map_err(|error| match error {
+    ffi::read_header(file, options).map_err(|error| match error {
         // FFmpeg gives this answer for a format that is not on the list.
         Error::Other { errno: EINVAL } => Fault::Unrecognised(Error::InvalidData),
         error => Fault::Unrecognised(error),

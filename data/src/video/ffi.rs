@@ -8,7 +8,7 @@ use ffmpeg_next::format::Pixel;
 use ffmpeg_next::format::context::{Input, StreamIo};
 use ffmpeg_next::packet::Ref;
 use ffmpeg_next::software::scaling;
-use ffmpeg_next::{Dictionary, Error, Packet, codec, color, ffi, frame, media};
+use ffmpeg_next::{Dictionary, Error, Packet, StreamMut, codec, color, ffi, frame, media};
 
 use super::hdr::Signal;
 
@@ -106,9 +106,7 @@ pub(super) fn parameters(id: codec::Id, configuration: &[u8]) -> Result<codec::P
 pub(super) fn sample_table(input: &mut Input, stream: usize) -> Vec<Sample> {
     let Some(mut stream) = input.stream_mut(stream) else { return Vec::new() };
     let samples = (0..).map_while(|place| {
-        // SAFETY: the stream is live. The entry is null past the end, and else is valid until the
-        // next call on the container, before which it is copied.
-        let entry = unsafe { ffi::avformat_index_get_entry(stream.as_mut_ptr(), place).as_ref() }?;
+        let entry = index_entry(&mut stream, place)?;
         Some(Sample {
             position: entry.pos,
             bytes: entry.size().max(0) as usize,
@@ -123,13 +121,29 @@ pub(super) fn sample_table(input: &mut Input, stream: usize) -> Vec<Sample> {
 /// Returns the time of the last keyframe up to `timestamp`, among those that the container knows so far.
 pub(super) fn keyframe_by(input: &mut Input, stream: usize, timestamp: i64) -> Option<i64> {
     let (mut stream, direction) = (input.stream_mut(stream)?, ffi::AVSEEK_FLAG_BACKWARD);
-    // SAFETY: the stream is live. The entry is null if there is none, and else is valid until the next
-    // call on the container, before which it is read.
-    let entry = unsafe {
-        ffi::avformat_index_get_entry_from_timestamp(stream.as_mut_ptr(), timestamp, direction)
-            .as_ref()
-    };
-    entry.map(|entry| entry.timestamp)
+    // SAFETY: the stream belongs to `input`, which is borrowed exclusively.
+    let place =
+        unsafe { ffi::av_index_search_timestamp(stream.as_mut_ptr(), timestamp, direction) };
+    index_entry(&mut stream, place).map(|entry| entry.timestamp)
+}
+
+/// Copies an entry of the stream's index, or returns `None` for a place outside it.
+#[cfg(ffmpeg_5)]
+fn index_entry(stream: &mut StreamMut, place: c_int) -> Option<ffi::AVIndexEntry> {
+    // SAFETY: the stream is live. The entry is null outside the index, and else is valid until the
+    // next call on the container, before which it is copied.
+    unsafe { ffi::avformat_index_get_entry(stream.as_mut_ptr(), place).as_ref().copied() }
+}
+
+/// FFmpeg 4 has no call for this, but has the index among the stream's fields.
+#[cfg(not(ffmpeg_5))]
+fn index_entry(stream: &mut StreamMut, place: c_int) -> Option<ffi::AVIndexEntry> {
+    // SAFETY: the stream is live, and `index_entries` has `nb_index_entries` entries.
+    unsafe {
+        let stream = stream.as_mut_ptr();
+        let is_inside = (0..(*stream).nb_index_entries).contains(&place);
+        is_inside.then(|| *(*stream).index_entries.add(place as usize))
+    }
 }
 
 /// Adds keyframes, each a byte offset and a time, to those by which the container seeks.

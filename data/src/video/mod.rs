@@ -30,6 +30,7 @@ mod picture;
 mod source;
 mod tiff;
 mod timeline;
+mod unindexed;
 mod webp;
 
 use std::sync::Once;

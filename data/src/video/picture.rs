@@ -40,6 +40,20 @@ impl Orientation {
         })
     }
 
+    /// Returns the orientation that a decoded picture states. FFmpeg 4 gives a JPEG file's only as a tag.
+    fn of_picture(picture: &frame::Video) -> Option<Self> {
+        match picture.side_data(frame::side_data::Type::DisplayMatrix) {
+            Some(matrix) => Self::of(matrix.data()),
+            None if cfg!(ffmpeg_5) => None,
+            None => {
+                let tags = picture.metadata();
+                // The library hands a file's bytes over as text without checking them.
+                let tag = String::from_utf8_lossy(tags.get("Orientation")?.as_bytes());
+                Self::of_exif(tag.trim().parse().ok()?)
+            }
+        }
+    }
+
     pub fn apply(self, stored: Image) -> Image {
         if self == Self::default() {
             return stored;
@@ -75,9 +89,7 @@ impl Converter {
 
     pub fn convert(&mut self, picture: &frame::Video) -> Result<Image> {
         let stored = self.unturned(picture, ffi::signal_of_picture(picture).or(self.signal))?;
-        let matrix = picture.side_data(frame::side_data::Type::DisplayMatrix);
-        let orientation = matrix.and_then(|matrix| Orientation::of(matrix.data()));
-        Ok(orientation.unwrap_or(self.orientation).apply(stored))
+        Ok(Orientation::of_picture(picture).unwrap_or(self.orientation).apply(stored))
     }
 
     /// Converts a picture without turning it, and by `signal`, whatever the picture itself states.

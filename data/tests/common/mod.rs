@@ -4,6 +4,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use baton_data::{
     Dataset, Item, Loader, LoaderOptions, Pixels, Result, Source, Split, Tokenizer, Transform,
@@ -119,9 +120,19 @@ pub fn output_of(command: &mut Command) -> Vec<u8> {
 pub fn ffmpeg(folder: &Path, arguments: &str, name: &str) -> PathBuf {
     let path = folder.join(name);
     let mut command = Command::new("ffmpeg");
-    command.current_dir(folder).args(["-v", "error", "-y"]).args(arguments.split_whitespace());
+    command.current_dir(folder).args(["-v", "error", "-y"]).args(words(arguments));
     output_of(command.arg(&path));
     path
+}
+
+/// Splits the `ffmpeg` program's arguments. Version 4.4 has only `-vsync`, and 9 only `-fps_mode`.
+fn words(arguments: &str) -> impl Iterator<Item = &str> {
+    static HAS_FPS_MODE: LazyLock<bool> = LazyLock::new(|| {
+        let help = output_of(Command::new("ffmpeg").args(["-h", "long"]));
+        String::from_utf8_lossy(&help).contains("\n-fps_mode")
+    });
+    let renamed = |word| if word == "-vsync" && *HAS_FPS_MODE { "-fps_mode" } else { word };
+    arguments.split_whitespace().map(renamed)
 }
 
 /// Holds every frame of a file, as the `ffmpeg` program decodes it.
@@ -136,7 +147,7 @@ pub struct FullDecode {
 
 impl FullDecode {
     pub fn of(file: &Path) -> Self {
-        let arguments = "-vsync passthrough -pix_fmt rgb24 -c:v ppm -f image2pipe -".split(' ');
+        let arguments = words("-vsync passthrough -pix_fmt rgb24 -c:v ppm -f image2pipe -");
         let pictures =
             output_of(Command::new("ffmpeg").args(["-v", "error", "-i"]).arg(file).args(arguments));
         let header = String::from_utf8_lossy(&pictures[..pictures.len().min(20)]).into_owned();
