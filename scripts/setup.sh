@@ -39,6 +39,31 @@ which needs driver 580 and capability 7.5. Set LIBTORCH to a libtorch $TORCH_VER
 set CUDA_VISIBLE_DEVICES= (empty) to use the CPU."
 }
 
+has_header() {
+  "${CXX:-c++}" -E -x c++ - <<<"#include <$1>" >/dev/null 2>&1
+}
+
+# Tells whether the build will find what a package gives elsewhere, as in a module or a conda environment.
+is_provided() {
+  case $1 in
+    g++) command -v "${CXX:-c++}" ;;
+    libclang-dev) compgen -G "${LIBCLANG_PATH:-/nowhere}/libclang*.so*" || [[ -f ${LIBCLANG_PATH:-} ]] ;;
+    libgloo-dev) has_header gloo/context.h ;;
+    libav*-dev | libswscale-dev) [[ -d ${FFMPEG_DIR:-/nowhere}/include/${1%-dev} ]] || pkg-config --exists "${1%-dev}" ;;
+    ca-certificates) [[ -f ${SSL_CERT_FILE:-} ]] ;;
+    python3-pip) [[ -n ${LIBTORCH:-} ]] ;;
+    python3-venv) python3 -c 'import ensurepip' ;;
+    *) type -P "$1" ;;
+  esac >/dev/null 2>&1
+}
+
+# On a terminal, sudo may ask for a password.
+may_sudo() {
+  command -v sudo >/dev/null || return 1
+  sudo -n true 2>/dev/null && return
+  [[ -t 0 && -t 2 ]] && echo "Installing $1 needs root" >&2 && sudo -v
+}
+
 install_system_packages() {
   local wanted=(g++ clang libclang-dev pkg-config ca-certificates libgloo-dev
     libavcodec-dev libavformat-dev libavutil-dev libswscale-dev "$@")
@@ -57,8 +82,15 @@ install_system_packages() {
 
   local as_root=()
   if ((EUID != 0)); then
-    sudo -n true 2>/dev/null || fail "system packages are missing. Run this, then try again:
-  sudo apt-get update && sudo apt-get install -y ${missing[*]}"
+    local needed=()
+    for package in "${missing[@]}"; do
+      is_provided "$package" || needed+=("$package")
+    done
+    ((${#needed[@]})) || return 0
+    missing=("${needed[@]}")
+    may_sudo "${missing[*]}" || fail "system packages are missing. Run this, or ask an administrator to, then try again:
+  sudo apt-get update && sudo apt-get install -y ${missing[*]}
+Copies of your own will also do; see \"Without root\" in docs/install.md."
     as_root=(sudo)
   fi
   echo "Installing ${missing[*]}" >&2
