@@ -1,17 +1,20 @@
 //! Finds a pretrained model's files: in a folder, in the Hugging Face cache, or on the hub.
 
+mod cache;
+#[cfg(feature = "hub")]
+mod download;
+
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::{env, fmt, fs};
 
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClientSync, HFError, HFResult};
-use indicatif::{ProgressBar, ProgressStyle};
+use cache::CachedModel;
+#[cfg(feature = "hub")]
+use download::download;
 use serde_json::Value;
 
 use crate::{Error, Result};
 
-const BAR: &str = "{msg} [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 /// A model's weights are in the first of these that it has. The second is an index of shards.
 pub const WEIGHTS_FILES: [&str; 3] =
     ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"];
@@ -23,8 +26,14 @@ const LEGACY_OWNERS: [(&str, &str); 2] = [("distilbert-", "distilbert"), ("bert-
 /// Returns the local path of `file` of `model`, which is a folder or a Hugging Face hub name.
 ///
 /// A hub file comes from the cache, or else is downloaded into it with a progress bar on standard
-/// error. `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT` and `HF_HUB_OFFLINE` are honoured.
+/// error. `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_HUB_OFFLINE`, `HF_TOKEN` and
+/// `HF_HUB_DOWNLOAD_TIMEOUT` are honoured.
 pub fn model_file(model: &str, file: &str) -> Result<PathBuf> {
+    find(model, file, &mut false)
+}
+
+/// Works as [`model_file`] does, and notes a failure of the network.
+fn find(model: &str, file: &str, is_cut_off: &mut bool) -> Result<PathBuf> {
     let folder = Path::new(model);
     if folder.is_dir() {
         let path = folder.join(file);
@@ -43,7 +52,6 @@ pub fn model_file(model: &str, file: &str) -> Result<PathBuf> {
         return Err(no_folder());
     }
 
-    let (name, cache) = (with_owner(model), hf_hub::resolve_cache_dir());
     if let Some(path) = in_cache(model, file) {
         return Ok(path);
     }
@@ -54,11 +62,12 @@ pub fn model_file(model: &str, file: &str) -> Result<PathBuf> {
         return Err(Error::new(format!(
             "{file} of `{model}` is not in {}, and HF_HUB_OFFLINE forbids downloading it; unset \
              that, or name a folder that holds the model",
-            cache.display()
+            cache::root().display()
         )));
     }
-    download(&name, file).map_err(|error| {
-        Error::new(format!("cannot download {file} of `{model}`: {}", explain(&error)))
+    download(&with_owner(model), file).map_err(|fault| {
+        *is_cut_off = matches!(fault, Fault::Network(_));
+        Error::new(format!("cannot download {file} of `{model}`: {fault}"))
     })
 }
 
@@ -69,9 +78,19 @@ pub fn model_weights(model: &str) -> Result<PathBuf> {
     let is_cached = |file| !Path::new(model).is_dir() && in_cache(model, file).is_some();
     let mut names = WEIGHTS_FILES;
     names.sort_by_key(|name| !is_cached(*name));
-    let index = model_file(model, names[0]).or_else(|absent| {
-        names[1..].iter().find_map(|name| model_file(model, name).ok()).ok_or(absent)
-    })?;
+    let mut is_cut_off = false;
+    let mut found = find(model, names[0], &mut is_cut_off);
+    for name in &names[1..] {
+        // The next form would only wait for the same network.
+        if found.is_ok() || is_cut_off {
+            break;
+        }
+        let next = find(model, name, &mut is_cut_off);
+        if next.is_ok() || is_cut_off {
+            found = next;
+        }
+    }
+    let index = found?;
     if !index.ends_with(WEIGHTS_FILES[1]) {
         return Ok(index);
     }
@@ -87,8 +106,8 @@ pub fn model_weights(model: &str) -> Result<PathBuf> {
 }
 
 fn in_cache(model: &str, file: &str) -> Option<PathBuf> {
-    let cache = hf_hub::resolve_cache_dir();
-    cached(&cache, &with_owner(model), file).or_else(|| cached(&cache, model, file))
+    let root = cache::root();
+    [&with_owner(model), model].iter().find_map(|name| CachedModel::new(&root, name).find(file))
 }
 
 /// Tells whether a name has the form of one on the hub.
@@ -112,59 +131,37 @@ fn is_offline() -> bool {
         .is_ok_and(|value| matches!(value.to_lowercase().as_str(), "1" | "on" | "yes" | "true"))
 }
 
-/// Looks in the cache without a client, which would need certificates and threads even for that.
-fn cached(cache: &Path, name: &str, file: &str) -> Option<PathBuf> {
-    let model = cache.join(format!("models--{}", name.replace('/', "--")));
-    let commit = fs::read_to_string(model.join("refs/main")).ok()?;
-    Some(model.join("snapshots").join(commit.trim()).join(file)).filter(|path| path.is_file())
+#[cfg(not(feature = "hub"))]
+fn download(_: &str, _: &str) -> std::result::Result<PathBuf, Fault> {
+    Err(Fault::Other(format!(
+        "it is not in {}, and this build has no `hub` feature; build with `--features hub`, or name \
+         a folder that holds the model",
+        cache::root().display()
+    )))
 }
 
-fn download(name: &str, file: &str) -> HFResult<PathBuf> {
-    let (owner, model) = hf_hub::split_id(name);
-    let repository = HFClientSync::new()?.model(owner, model);
-    let style = ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
-    let bar = ProgressBar::new(0).with_style(style).with_message(format!("{name}/{file}"));
-    let result = loop {
-        match repository.download_file().filename(file).progress(Bar(bar.clone())).send() {
-            // Another process is fetching the same file. Its lock ends with it.
-            Err(HFError::CacheLockTimeout { .. }) => {}
-            result => break result,
-        }
-    };
-    bar.finish_and_clear();
-    result
+/// Says why a download failed.
+#[cfg_attr(not(feature = "hub"), expect(dead_code))]
+enum Fault {
+    Absent,
+    /// No whole answer came.
+    Network(String),
+    Other(String),
 }
 
-struct Bar(ProgressBar);
-
-impl ProgressHandler for Bar {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let ProgressEvent::Download(event) = event else { return };
-        match event {
-            DownloadEvent::Start { total_bytes, .. } => self.0.set_length(*total_bytes),
-            DownloadEvent::Progress { files } => {
-                files.iter().for_each(|file| self.0.set_position(file.bytes_completed));
-            }
-            DownloadEvent::AggregateProgress { bytes_completed, .. } => {
-                self.0.set_position(*bytes_completed);
-            }
-            DownloadEvent::Complete => {}
+impl fmt::Display for Fault {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Absent => out.write_str(
+                "the hub has no such public model or file, and no folder has that name; check the \
+                 spelling",
+            ),
+            Self::Network(cause) => write!(
+                out,
+                "HTTP request error: {cause}; check the network, or name a folder that holds the model"
+            ),
+            Self::Other(cause) => out.write_str(cause),
         }
-    }
-}
-
-fn explain(error: &HFError) -> String {
-    match error {
-        HFError::RepoNotFound { .. }
-        | HFError::EntryNotFound { .. }
-        | HFError::AuthRequired { .. }
-        | HFError::Forbidden { .. } => "the hub has no such public model or file, and no folder \
-            has that name; check the spelling"
-            .to_owned(),
-        HFError::Request { .. } => {
-            format!("{error}; check the network, or name a folder that holds the model")
-        }
-        _ => error.to_string(),
     }
 }
 
@@ -197,7 +194,7 @@ mod tests {
             fs::create_dir_all(model.join(name).parent().unwrap()).unwrap();
             fs::write(model.join(name), contents).unwrap();
         }
-        let find = |file| cached(cache.path(), "owner/name", file);
+        let find = |file| CachedModel::new(cache.path(), "owner/name").find(file);
         assert_eq!(find("config.json"), Some(model.join("snapshots/abc/config.json")));
         assert_eq!(find("tokenizer.json"), None);
     }
