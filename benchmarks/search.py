@@ -64,7 +64,7 @@ def batches(files: list[Path], size: int) -> Iterator[Tensor]:
         yield processor(rgb, return_tensors="pt")["pixel_values"]
 
 
-def video_features(model: Any, pixels: Tensor) -> Tensor:
+def video_features(model: transformers.PreTrainedModel, pixels: Tensor) -> Tensor:
     frames = normalize(model.get_image_features(pixels).pooler_output)
     return normalize(frames.unflatten(0, (-1, FRAMES)).mean(1))
 

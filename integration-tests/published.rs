@@ -143,6 +143,6 @@ fn in_the_original_dialect_all_devices_share_one_batch_and_validation_has_a_loss
         assert_eq!(export.contains("vid_proj.0.weight"), run == "projected");
     }
     assert!(scratch.run("eval plain").stdout.contains("4.1589"));
-    let parts = ["`data_loader` is a list of 2"];
+    let parts = ["`data_loader.1.args.dataset_name` is missing"];
     scratch.fails("train original.json --set data_loader=[{},{}]", 2, &parts);
 }

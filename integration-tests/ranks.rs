@@ -297,7 +297,7 @@ fn a_file_that_one_rank_cannot_read_stops_all_with_one_error_and_a_checkpoint() 
     scratch.write(&format!("clips/{path}"), "no video");
     let loader =
         "--set data_loader.training.data_dir=clips --set data_loader.training.shuffle=false";
-    scratch.fails(&format!("{TRAIN} {loader} --processes 4 --out run"), 2, &["rank 2", path]);
+    scratch.fails(&format!("{TRAIN} {loader} --processes 4 --out run"), 2, &["rank 1", path]);
     assert!(scratch.path("run/checkpoints/update-00000002-epoch-0").is_dir());
 }
 

@@ -145,7 +145,7 @@ pub enum Command {
         #[command(flatten)]
         budget: BudgetArguments,
     },
-    /// Check libtorch, CUDA, NCCL, FFmpeg, the devices and their memory
+    /// Check libtorch, CUDA, NCCL, FFmpeg, buckets, the hub, the devices and their memory
     Doctor,
     /// Print the JSON Schema of a config, for an editor
     Schema,

@@ -25,7 +25,7 @@ FRAMES = 4
 TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
 
 
-def clip_tokenizer(captions: list[str]) -> Any:
+def clip_tokenizer(captions: list[str]) -> transformers.PreTrainedTokenizerBase:
     """Like the real one, it has a token for every byte that it meets, and so no unknown ones."""
     pieces = pre_tokenizers.ByteLevel().pre_tokenize_str(" ".join(captions))
     letters = sorted({letter for piece, _ in pieces for letter in piece})
@@ -35,7 +35,7 @@ def clip_tokenizer(captions: list[str]) -> Any:
     return transformers.CLIPTokenizer(vocab=vocabulary, merges=merges)
 
 
-def word_tokenizer(captions: list[str]) -> Any:
+def word_tokenizer(captions: list[str]) -> transformers.PreTrainedTokenizerBase:
     words = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", *sorted(set(" ".join(captions).split()))]
     tokenizer = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, "[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -82,13 +82,13 @@ def middle_frames(file: Path) -> list[Image.Image]:
     return [frames[(edges[part] + edges[part + 1] - 1) // 2] for part in range(FRAMES)]
 
 
-def text_features(model: Any, ids: list[Tensor]) -> Tensor:
+def text_features(model: transformers.PreTrainedModel, ids: list[Tensor]) -> Tensor:
     if model.config.model_type == "bert":
         return torch.cat([model(row[None]).pooler_output for row in ids])
     return torch.cat([model.get_text_features(row[None]).pooler_output for row in ids])
 
 
-def video_features(model: Any, clips: Tensor) -> Tensor:
+def video_features(model: transformers.PreTrainedModel, clips: Tensor) -> Tensor:
     frames = model.get_image_features(clips.flatten(0, 1)).pooler_output
     return F.normalize(F.normalize(frames).unflatten(0, (len(clips), -1)).mean(1))
 
@@ -131,7 +131,7 @@ class TimeAttention(nn.Module):
         return tokens + added
 
 
-def add_time_attention(model: Any, frames: int) -> None:
+def add_time_attention(model: transformers.PreTrainedModel, frames: int) -> None:
     sizes = model.config.vision_config
     width, all_heads = sizes.hidden_size, sizes.num_attention_heads
     heads = max(all_heads // 4, min(all_heads, 2))
@@ -159,7 +159,10 @@ def train(name: str, out: str) -> None:
     model.double()
     for loss in ["CrossEntropy", "Sigmoid"]:
         for same, matches in [("false", torch.eye(6).bool()), ("true", labels[:, None] == labels)]:
-            text, video = F.normalize(text_features(model, ids)), video_features(model, clips.double())
+            text, video = (
+                F.normalize(text_features(model, ids)),
+                video_features(model, clips.double()),
+            )
             logits = text @ video.T * model.logit_scale.exp()
             if loss == "Sigmoid":
                 signs = 2 * matches.double() - 1
@@ -170,7 +173,9 @@ def train(name: str, out: str) -> None:
             model.zero_grad()
             value.backward()
             found[f"{loss}/{same}/loss"] = value.detach()
-            gradients = {key: it.grad for key, it in model.named_parameters() if it.grad is not None}
+            gradients = {
+                key: it.grad for key, it in model.named_parameters() if it.grad is not None
+            }
             found |= {f"{loss}/{same}/{key}": it.contiguous() for key, it in gradients.items()}
     save_file(found, f"{out}/expected.safetensors")
 
@@ -180,4 +185,5 @@ if __name__ == "__main__":
     # Several commands may be joined by +, since starting takes long.
     for is_joint, words in itertools.groupby(sys.argv[1:], "+".__eq__):
         if not is_joint:
-            commands[next(words)](*words)
+            name, *arguments = words
+            commands[name](*arguments)

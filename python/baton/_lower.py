@@ -15,6 +15,7 @@ from torch import Tensor
 from . import _handover, _native
 from ._buffers import is_packed
 from ._errors import CaptureError, place
+from ._fuse import Fusion, fusions
 from ._graph import WEIGHTS, Node, aten, call, nodes_in
 from ._shapes import Shapes, expression
 from ._writes import base_of, changes_a_buffer, uses_batch_statistics, written_by
@@ -57,8 +58,11 @@ class Lowering:
         for changed in _changed_inputs(nodes, inputs):
             writer.registers[changed] = writer.emit_call(call(aten.clone.default, changed))
         conditions = _conditions(nodes, outputs)
+        fused = fusions(nodes, outputs)
+        absorbed = {node for fusion in fused.values() for node in fusion.absorbed}
         for node in nodes:
-            writer.add(node, conditions[node])
+            if node not in absorbed:
+                writer.add(node, conditions[node], fused.get(node))
         results = [writer.register(node) for node in outputs]
         writer.write_back_buffers()
         _free_after_last_use(writer.instructions, results)
@@ -167,11 +171,13 @@ class _Writer:
         self.converted: list[tuple[Node, Node]] = []
         self.when: list[int] | None = None
 
-    def add(self, node: Node, flags: list[Node] | None) -> None:
+    def add(self, node: Node, flags: list[Node] | None, fusion: Fusion | None) -> None:
         if node.kind in ("constant", *WEIGHTS):
             return
         self.when = flags and [self.registers[flag] for flag in flags]  # type: ignore[assignment]
-        if node.kind == "same" and node.when is None:
+        if fusion:
+            self.registers[node] = self.emit(fusion.operation, [*fusion.operands], node)
+        elif node.kind == "same" and node.when is None:
             self.registers[node] = self.register(node.arguments[0])
         elif node.kind == "same":
             self.registers[node] = self.emit_call(call(aten.alias.default, node.arguments[0]))
@@ -303,8 +309,11 @@ class _Writer:
             return self.emit({"dropout": named["p"]}, [named["input"]], node)
         if node.autocast is not None:
             return None
-        if node.operator is aten.gelu.default and named["approximate"] == "none":
-            return self.emit("gelu", [named["self"]], node)
+        if node.operator is aten.gelu.default:
+            is_exact = named["approximate"] == "none"
+            return self.emit("gelu" if is_exact else "tanh_gelu", [named["self"]], node)
+        if node.operator is aten.silu.default:
+            return self.emit("silu", [named["self"]], node)
         if node.operator is aten.layer_norm.default and len(named["normalized_shape"]) == 1:
             operands = [named["input"], named["weight"], named["bias"]]
             if None not in operands:

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use baton_runtime::{Batch, Gpu, Optimizer};
 use baton_trainer::config::parse_bytes;
-use baton_trainer::run_folder::Claim;
 use baton_trainer::{
     Accelerator, Example, Job, Outcome, Session, TrainOptions, TuneOptions, Workload, bad_input,
 };
@@ -124,9 +123,6 @@ impl Setting {
         let live_log = feed::live_log(feed.clone_ref(py));
         detached(py, || {
             let options: FitOptions = serde_json::from_str(options)?;
-            // The trainer tells no other rank that the leader refuses the folder, and here they go on.
-            let claim = || Claim::new(&options.out, options.resume).map(drop);
-            self.session.ranks.on_leader("the run's folder", claim)?;
             let mut train = TrainOptions::default();
             (train.out, train.resume) = (Some(options.out.clone()), options.resume);
             train.max_updates = options.max_updates;

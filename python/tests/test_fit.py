@@ -16,7 +16,6 @@ import baton
 import pytest
 import torch
 from support import (
-    REPOSITORY,
     assert_same_bits,
     class_loss,
     net,
@@ -91,12 +90,8 @@ def test_fit_takes_the_steps_of_a_loop_and_leaves_a_run_folder(tmp_path: Path) -
 
 
 def test_the_command_draws_the_run(tmp_path: Path) -> None:
-    commands = sorted(REPOSITORY.glob("target/*/baton"), key=os.path.getmtime)
-    commands = [path for path in commands if path.is_file()]
-    if not commands:
-        pytest.skip("the command has not been built")
     fresh().fit([points(8)], 2, tmp_path, validation=[points(4)])
-    subprocess.run([commands[-1], "report", tmp_path], check=True)
+    subprocess.run([Path(baton.__file__).with_name("baton"), "report", tmp_path], check=True)
     page = (tmp_path / "report.html").read_text()
     assert "blocks[1]" in page and "validation" in page.lower()
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from pathlib import Path
+from typing import Any
 
 import baton
 import pytest
@@ -16,7 +17,7 @@ CLIPS = FIXTURES / "released/inputs/clips"
 CAPTIONS = ["a dog", "the cat", "a man", "a dog and a cat"]
 
 
-def command(*arguments):
+def command(*arguments: str | Path) -> Any:
     program = Path(baton.__file__).with_name("baton")
     variables = os.environ | {"FIXTURES": str(FIXTURES), "CLIPS": ".", "XDG_CACHE_HOME": "cache"}
     done = subprocess.run(
@@ -25,7 +26,9 @@ def command(*arguments):
     return json.loads(done.stdout)
 
 
-def test_a_moved_export_and_an_index_give_the_commands_numbers(tmp_path, monkeypatch):
+def test_a_moved_export_and_an_index_give_the_commands_numbers(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
     monkeypatch.chdir(tmp_path)
     files = sorted(CLIPS.iterdir())
     rows = "".join(f"{file},{text}\n" for file, text in zip(files, CAPTIONS, strict=True))

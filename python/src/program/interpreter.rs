@@ -58,6 +58,10 @@ impl Program {
             Operation::Embedding(table) => weights.embedding(table, input(0)?)?,
             Operation::Dropout(probability) => weights.dropout(input(0)?, probability)?,
             Operation::Gelu => kernels::gelu(input(0)?),
+            Operation::TanhGelu => kernels::tanh_gelu(input(0)?),
+            Operation::Silu => kernels::silu(input(0)?),
+            Operation::RmsNorm(epsilon) => kernels::rms_norm(input(0)?, epsilon),
+            Operation::Rotate => kernels::rotate(input(0)?, input(1)?, input(2)?),
             Operation::LayerNorm(epsilon) => {
                 kernels::layer_norm(input(0)?, input(1)?, input(2)?, epsilon)
             }

@@ -69,6 +69,10 @@ enum Operation {
     Embedding(usize),
     Dropout(f64),
     Gelu,
+    TanhGelu,
+    Silu,
+    RmsNorm(f64),
+    Rotate,
     LayerNorm(f64),
     /// This picks an item of a list.
     Item(usize),

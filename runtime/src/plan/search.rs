@@ -52,8 +52,9 @@ pub fn search(
     let fits =
         |best: &Option<Candidate>| best.as_ref().is_some_and(|best| search.shortfall(best).1 == 0);
     let (last, others) = search.strategies(recompute).split_last().expect("there is always one");
-    let strategies =
-        &Vec::from_iter(others.iter().filter(|&&it| search.may_fit(it)).chain([last]).copied())[..];
+    // With time for them, those that cannot fit still tell how little a refusal may ask for.
+    let others = others.iter().filter(|&&it| !hasty || search.may_fit(it));
+    let strategies = &Vec::from_iter(others.chain([last]).copied())[..];
     for policy in if hasty { vec![schedule.likeliest_policy()] } else { schedule.policies() } {
         let first = search.attempt(policy, strategies[0], &unlimited)?;
         // The first strategy does the least work: if it fits unhindered, no other is faster.

@@ -105,6 +105,25 @@ pub fn quick_gelu(input: &Tensor) -> Tensor {
     (input * SLOPE).silu() / SLOPE
 }
 
+/// Multiplies each element by its sigmoid.
+pub fn silu(input: &Tensor) -> Tensor {
+    try_kernel!(sigmoid_gated(input, [1.0, 0.0]));
+    input.silu()
+}
+
+/// Divides each row by the root of its mean square plus `epsilon`.
+pub fn rms_norm(input: &Tensor, epsilon: f64) -> Tensor {
+    try_kernel!(rms_norm(input, epsilon));
+    input * (input.pow_tensor_scalar(2).mean_dim(-1, true, None) + epsilon).rsqrt()
+}
+
+/// Applies a rotary position embedding that pairs the halves of the last dimension, which is even.
+pub fn rotate(input: &Tensor, cosines: &Tensor, sines: &Tensor) -> Tensor {
+    try_kernel!(rotate(input, cosines, sines));
+    let halves = input.chunk(2, -1);
+    input * cosines + Tensor::cat(&[&-&halves[1], &halves[0]], -1) * sines
+}
+
 /// Applies LayerNorm over the last dimension.
 pub fn layer_norm(input: &Tensor, weight: &Tensor, bias: &Tensor, epsilon: f64) -> Tensor {
     try_kernel!(layer_norm(input, weight, bias, epsilon));

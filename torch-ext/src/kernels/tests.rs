@@ -77,13 +77,26 @@ fn gelu_and_layer_norm_have_libtorchs_values_and_gradients() {
         let row = &shape[shape.len() - 1..];
         for scale in [0.01, 2.0, 1e4] {
             let inputs = [(noise(shape) + 1.0) * scale, noise(row), noise(row)];
-            for activate in [gelu, tanh_gelu, quick_gelu] {
+            for activate in
+                [gelu, tanh_gelu, quick_gelu, silu, |input: &Tensor| rms_norm(input, 1e-6)]
+            {
                 assert_paths_agree(&inputs[..1], |inputs| activate(&inputs[0]));
             }
             assert_paths_agree(&inputs, |inputs| {
                 layer_norm(&inputs[0], &inputs[1], &inputs[2], 1e-6)
             });
         }
+    }
+}
+
+#[test]
+fn a_rotation_of_a_view_has_libtorchs_values_and_gradients() {
+    for width in [6, 16, 64] {
+        let angles = noise(&[2, 1, 5, width]);
+        assert_paths_agree(&[noise(&[2, 5, 3, width])], |inputs| {
+            let angles = angles.to_kind(inputs[0].kind());
+            rotate(&inputs[0].transpose(1, 2), &angles.cos(), &angles.sin())
+        });
     }
 }
 

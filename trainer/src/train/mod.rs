@@ -69,7 +69,8 @@ pub fn train(mut job: Job, options: &TrainOptions) -> Result<Outcome> {
         rank => file.with_extension(format!("rank-{rank}.json")),
     });
     trace.iter().try_for_each(|file| trace::TraceFile::check_target(file, &path))?;
-    let mut claim = ranks.is_leader().then(|| Claim::new(&path, resume)).transpose()?;
+    let claim = ranks.is_leader().then(|| Claim::new(&path, resume)).transpose();
+    let mut claim = ranks.agree("the run's folder", claim)?;
     let (checkpoint, mut state) = starting_point::find(ranks, claim.as_mut(), &path)?;
     if checkpoint.is_some() {
         state.forget_best_unless_of(job.trainer().monitor.as_ref());

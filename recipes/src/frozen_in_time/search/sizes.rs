@@ -144,10 +144,9 @@ impl IndexModel {
             (video.layers, video.max_frames) = (stored.layers, stored.max_frames);
             video.attends_over_time = stored.attends_over_time;
         }
-        ensure!(
-            text.layers.max(video.layers) <= MAX_LAYERS,
-            "a tower has over {MAX_LAYERS} layers"
-        );
+        for (tower, layers) in [("text", text.layers), ("video", video.layers)] {
+            ensure!(layers <= MAX_LAYERS, "`{tower}.layers` is over {MAX_LAYERS}");
+        }
         (sizes.projects, sizes.projection_dim) = (stored.projects, stored.embedding_width as i64);
         sizes.towers = named(&TOWERS, &stored.towers)?;
         Ok(sizes)

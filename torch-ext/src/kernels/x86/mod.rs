@@ -12,12 +12,16 @@ mod lanes;
 mod layer_norm;
 mod linear;
 mod parts;
+mod rms_norm;
+mod rotary;
 
 pub use attention::attention;
 pub use gelu::{gelu, sigmoid_gated};
 use lanes::Lanes;
 pub use layer_norm::layer_norm;
 pub use linear::{bias_gradient, linear, weight_gradient};
+pub use rms_norm::rms_norm;
+pub use rotary::rotate;
 use tch::Tensor;
 
 use super::backward;
