@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import resource
+import socket
 import statistics
 import subprocess
 import sys
@@ -119,51 +120,68 @@ def with_deepspeed(width: int, ids: Tensor) -> Update:
     return lambda: engine.train_batch(iter([(row, row) for row in ids.split(1)])).item()
 
 
-def measure(width: int, mode: str, updates: int) -> None:
-    """Prints this process's figures, after two updates that warm up."""
+def serve(width: int, mode: str) -> None:
+    """Runs an update for each line of standard input, and prints this process's figures."""
     torch.set_num_threads(1)
     ids = torch.randint(VOCABULARY, (MICRO_BATCHES, TOKENS), generator=torch.manual_seed(1))
     makers = {"baton": with_baton, "DeepSpeed": with_deepspeed}
     update = makers[mode](width, ids) if mode in makers else with_pipelining(width, ids, mode)
-    loss, seconds = [update(), update()][1], []
-    for _ in range(updates):
+    for _ in sys.stdin:
         start = time.perf_counter()
-        update()
-        seconds.append(time.perf_counter() - start)
-    mebibytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    figures = {"seconds": statistics.median(seconds), "mebibytes": mebibytes, "loss": loss}
-    os.write(1, f"\n{json.dumps(figures)}\n".encode())
+        loss, seconds = update(), time.perf_counter() - start
+        mebibytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        figures = {"seconds": seconds, "mebibytes": mebibytes, "loss": loss or 0}
+        os.write(1, f"\n{json.dumps(figures)}\n".encode())
+
+
+def start(width: int, mode: str) -> list[Any]:
+    command = [sys.executable, __file__, "--widths", str(width), "--only", mode]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    ranks = [meeting | {"WORLD_SIZE": "2", "RANK": it, "LOCAL_RANK": it} for it in "01"]
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    each = [{}] if mode == "baton" else ranks
+    return [subprocess.Popen(command, env=os.environ | own, **pipes) for own in each]
+
+
+def take_turn(processes: list[Any]) -> list[dict[str, float]]:
+    for process in processes:
+        print(file=process.stdin, flush=True)
+    lines = [next(it for it in own.stdout if it.startswith('{"seconds"')) for own in processes]
+    return list(map(json.loads, lines))
 
 
 def compare(width: int, modes: list[str], updates: int) -> None:
-    print(
-        f"Width {width}: tokens a second, peak MiB of all processes, and the second update's loss"
-    )
+    """The modes take turns, an update at a time, so that a change in the machine's speed hits all."""
+    started, losses = {}, {}
     for mode in modes:
-        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        launcher = [] if mode == "baton" else [*torchrun, "--nproc-per-node=2"]
-        own = [__file__, "--widths", str(width), "--updates", str(updates), "--only", mode]
-        ended = subprocess.run(
-            [sys.executable, *launcher, *own], capture_output=True, text=True, check=False
+        started[mode] = start(width, mode)
+        warm_up = [take_turn(started[mode]) for _ in range(2)]
+        losses[mode] = max(rank["loss"] for rank in warm_up[1])
+    rounds = [{mode: take_turn(started[mode]) for mode in modes} for _ in range(updates)]
+    print(f"Width {width}: tokens a second, peak MiB of all processes, the second update's loss")
+    for mode in modes:
+        seconds = statistics.median(max(rank["seconds"] for rank in it[mode]) for it in rounds)
+        speed, memory = (
+            MICRO_BATCHES * TOKENS / seconds,
+            sum(it["mebibytes"] for it in rounds[-1][mode]),
         )
-        if ended.returncode != 0:
-            sys.exit(f"{mode} failed:\n{ended.stderr}")
-        ranks = [json.loads(it) for it in ended.stdout.splitlines() if it.startswith('{"seconds"')]
-        speed = MICRO_BATCHES * TOKENS / max(rank["seconds"] for rank in ranks)
-        memory, loss = sum(it["mebibytes"] for it in ranks), max(it["loss"] or 0 for it in ranks)
-        print(f"  {mode:24}{speed:8.0f}{memory:8.0f}{loss:10.5f}", flush=True)
+        print(f"  {mode:24}{speed:8.0f}{memory:8.0f}{losses[mode]:10.5f}", flush=True)
+    for process in (process for own in started.values() for process in own):
+        process.kill()
+        process.wait()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--widths", type=int, nargs="+", choices=CUTS, default=list(CUTS))
     parser.add_argument("--modes", nargs="+", default=["baton", *SCHEDULES])
-    parser.add_argument("--updates", type=int, default=5)
+    parser.add_argument("--updates", type=int, default=7)
     parser.add_argument("--only", help=argparse.SUPPRESS)
     args = parser.parse_args()
     for width in args.widths:
         if args.only:
-            measure(width, args.only, args.updates)
+            serve(width, args.only)
         else:
             compare(width, args.modes, args.updates)
 
