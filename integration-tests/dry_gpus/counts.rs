@@ -67,8 +67,9 @@ fn the_published_batch_is_sent_from_video_files_as_bytes() {
     }
     machine.scratch.write("clips/train.csv", table);
     let counts = machine.per_update(|updates| {
+        _ = fs::remove_dir_all(machine.scratch.path("run"));
         format!(
-            "train TINY {PUBLISHED_BATCH} --max-updates {updates} --out {updates} \
+            "train TINY {PUBLISHED_BATCH} --max-updates {updates} --out run \
              --set arch.args.video_params.img_size=224 --set arch.args.video_params.patch_size=32 \
              --set data_loader.training.data_dir=clips --set data_loader.inference=null \
              --set trainer.max_samples_per_epoch=null --set trainer.monitor=off"

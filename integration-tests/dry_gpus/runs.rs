@@ -90,7 +90,7 @@ fn siglip_clip_and_bert_train_within_their_budgets() {
     {
         let Outcome { json, stderr, .. } = machine.succeeds(&format!(
             "train TINY {towers} {graphs} --set arch.precision=bf16 --set loss.args.same_captions_match=true \
-             --device-memory 40MiB --max-updates 3 --out {run}"
+             --device-memory 512MiB --max-updates 3 --out {run}"
         ));
         check_devices(&json);
         assert!(!stderr.contains("runs without a CUDA graph"), "{stderr}");

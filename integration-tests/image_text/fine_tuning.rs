@@ -142,7 +142,10 @@ fn init_fits_the_run_to_pictures_with_class_labels_and_keeps_a_start_that_nothin
     scratch.json(&format!("init pets --from exps/pets --out worse.json {fast} --set optimizer.args.lr=3 --set trainer.epochs=3"));
     let summary = scratch.succeeds("train worse.json --set lr_scheduler=null").stdout;
     assert!(summary.contains("No validation has beaten the start"), "{summary}");
-    assert!(scratch.export("exps/worse --best") == scratch.export("exps/pets --best"));
+    let best = scratch.export("exps/pets --best");
+    assert!(scratch.export("exps/worse --best") == best && scratch.export("exps/worse") != best);
+    scratch.json("export exps/worse --folder shared");
+    assert!(scratch.export("shared") == best);
 
     scratch.link("clips/test", &CLIPS.join("test"));
     scratch.write("clips/all.csv", clip_table("test.csv"));

@@ -21,7 +21,7 @@ fn a_folder_that_was_moved_gives_the_numbers_of_its_run_and_names_no_path() {
                 .json(&format!("index clips --checkpoint {checkpoint} --out {checkpoint}.index"));
             scratch.json(&format!("search {checkpoint}.index a dog"))["results"].clone()
         };
-        let (found, weights) = (search("run"), scratch.export("run --best"));
+        let (found, weights) = (search("run"), scratch.export("run"));
         scratch.write("model/README.md", "Mine");
         for _ in 0..2 {
             scratch.json("export run --folder model");

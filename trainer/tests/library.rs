@@ -24,7 +24,11 @@ fn session(ranks: Ranks) -> Session {
 }
 
 fn trained(session: &Session, run: &Path) -> Value {
-    let config = json!({"sine": {"epochs": 1}, "pipeline": {"gradientAccumulation": 4, "executable_cache_dir": ""}});
+    let config = json!({
+        "sine": {"epochs": 1},
+        "pipeline": {"gradientAccumulation": 4, "executable_cache_dir": ""},
+        "trainer": {"sharded_checkpoints": false},
+    });
     let job =
         JobLoader::new(session, &[example::RECIPE]).load_document(config, Path::new("sine.json"));
     let mut options = TrainOptions::default();

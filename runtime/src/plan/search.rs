@@ -83,7 +83,11 @@ pub fn search(
             best = best.into_iter().chain([lean]).min_by_key(|candidate| search.rank(candidate));
         }
     }
-    let best = best.expect("every schedule has a policy");
+    let mut best = best.expect("every schedule has a policy");
+    if search.shortfall(&best).1 > 0 {
+        let lean = search.recomputing_all(schedule, recompute)?;
+        best = lean.filter(|lean| search.rank(lean) < search.rank(&best)).unwrap_or(best);
+    }
     match search.shortfall(&best) {
         (_, 0) => Ok(best),
         (device, _) => {
@@ -99,7 +103,11 @@ pub fn leanest(costs: &Costs, schedule: Schedule, recompute: Recompute) -> Resul
     let no_room = vec![0; costs.layout.logical_count];
     let search = Search { costs, stages: stages(costs), budgets: &no_room, hasty: false };
     let strategy = *search.strategies(recompute).last().expect("there is always one");
-    search.attempt(schedule.policies()[0], strategy, &no_room)
+    let last = search.attempt(schedule.policies()[0], strategy, &no_room)?;
+    let within_it = Search { budgets: &last.simulation.peak_bytes, ..search };
+    let bytes = |it: &Candidate| it.simulation.peak_bytes.iter().sum::<u64>();
+    let other = within_it.recomputing_all(schedule, recompute)?;
+    Ok(other.filter(|other| bytes(other) < bytes(&last)).unwrap_or(last))
 }
 
 struct Search<'a> {
@@ -133,6 +141,23 @@ impl Search<'_> {
             (Recompute::Always, Some(_)) => &[RecomputeAll, ReplayAll],
             (Recompute::Replay, Some(_)) => &[ReplayAll],
         }
+    }
+
+    /// Returns the other lean plan for a whole-batch loss, if it may fit. A replay holds one micro-batch's
+    /// activations in every layer, which is more than the layers' inputs of a few micro-batches.
+    fn recomputing_all(
+        &self,
+        schedule: Schedule,
+        recompute: Recompute,
+    ) -> Result<Option<Candidate>> {
+        let graph = &self.costs.layout.graph;
+        let is_a_choice = graph.loss.is_some()
+            && graph.barrier().is_some()
+            && matches!(recompute, Recompute::Auto | Recompute::Always);
+        let no_room = vec![0; self.budgets.len()];
+        (is_a_choice && self.may_fit(Strategy::RecomputeAll))
+            .then(|| self.attempt(schedule.policies()[0], Strategy::RecomputeAll, &no_room))
+            .transpose()
     }
 
     /// Returns false if what the strategy must hold at a whole-batch loss is over a budget by itself.
