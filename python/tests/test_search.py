@@ -57,6 +57,7 @@ def test_a_moved_export_and_an_index_give_the_commands_numbers(
     # Nothing is read again.
     Path("index").rename("gone")
     assert len(index) == 4 and index.search("a dog", top=3) == by_text
-    for open_it in [baton.Index, baton.load]:
-        with pytest.raises(ValueError, match="index"):
-            open_it("index")
+    with pytest.raises(ValueError, match="index"):
+        baton.Index("index")
+    with pytest.raises(ValueError, match="index"):
+        baton.load("index")
