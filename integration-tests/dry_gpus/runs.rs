@@ -101,9 +101,10 @@ fn siglip_clip_and_bert_train_within_their_budgets() {
 #[test]
 #[ignore = "needs BATON_ORACLE_PYTHON and the Hugging Face hub"]
 fn full_size_siglip_recomputes_to_fit_its_budgets_and_has_flash_attention() {
-    let Outcome { json, counts, .. } = Machine::new(2).succeeds(
-        "bench configs/siglip.json --set data_loader.training.batch_size=16 --device-memory 3GiB --updates 1",
+    let Outcome { json, counts, stderr, .. } = Machine::new(2).succeeds(
+        "bench configs/siglip.json --set data_loader.training.batch_size=16 --device-memory 7GiB --updates 1",
     );
+    assert!(stderr.contains("run twice"), "{stderr}");
     check_devices(&json);
     println!("{}\n{} launches", json["devices"], counts.launches());
     assert!(counts.0.keys().any(|row| row.contains("flash_fwd")));

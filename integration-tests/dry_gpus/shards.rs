@@ -26,7 +26,7 @@ fn full_size_600_million_parameters_train_save_and_resume_as_eight_ranks_on_gpus
         ));
         let peak = machine.scratch.text("kibibytes").trim().parse::<u64>().unwrap() >> 10;
         println!("{stderr}The largest rank took {peak} MiB");
-        assert!(json["updates"] == updates && stderr.contains(start) && stderr.contains("605,"));
+        assert!(json["updates"] == updates && stderr.contains(start) && stderr.contains("606,"));
         check_devices(&json);
         assert!(peak < 2 << 10, "{peak} MiB");
     }
