@@ -141,7 +141,7 @@ fn the_default_placement_fits_cards_of_unequal_size_in_any_order() {
 #[test]
 fn the_default_placement_fits_whenever_tuning_finds_one_that_does() {
     let (scratch, mut outcomes) = (Scratch::new(), Vec::new());
-    for kibibytes in (660..900).step_by(40) {
+    for kibibytes in (460..700).step_by(40) {
         let options = format!("TINY {OPEN} --devices 2 --device-memory {kibibytes}KiB");
         let fits =
             scratch.run(&format!("tune {options} --same-bits --out tuned.json")).status == Some(0);
