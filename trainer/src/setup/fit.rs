@@ -9,6 +9,9 @@ use super::memory::Need;
 use super::{Setup, machine, predicted_bytes, refusal};
 use crate::task::Workload;
 
+/// Past this many micro-batches a search takes seconds, so equal parts that fit are not improved on.
+const MOST_MICRO_BATCHES_TO_COMPARE: usize = 4096;
+
 impl Setup {
     /// Fits the split and returns its plans, one for each workload, or a refusal that says what would fit.
     pub fn checked_plans(&mut self) -> Result<Vec<Plan>> {
@@ -155,14 +158,21 @@ impl Setup {
             devices.all(|(peak, budget)| peak <= budget / 2)
                 && plans.iter().all(|plan| plan.recomputed_share() == 0.0)
         });
-        if is_roomy || !self.memory.is_shared(&self.model, &self.split)? {
+        let will_do = equal.is_some()
+            && self.workloads.iter().any(|it| it.micro_batches > MOST_MICRO_BATCHES_TO_COMPARE);
+        if is_roomy || will_do || !self.memory.is_shared(&self.model, &self.split)? {
             return Ok(equal);
         }
+        let equal_budgets = self.split.budgets.clone();
         let by_need = self.plans_by(Some(self.needs()?))?;
         let seconds = |plans: &Option<Vec<Plan>>| {
             plans.as_ref().map_or(f64::INFINITY, |plans| plans[0].seconds())
         };
-        if seconds(&equal) < seconds(&by_need) { self.plans_by(None) } else { Ok(by_need) }
+        if seconds(&equal) >= seconds(&by_need) {
+            return Ok(by_need);
+        }
+        (self.memory.needs, self.split.budgets) = (None, equal_budgets);
+        Ok(equal)
     }
 
     fn plans_by(&mut self, needs: Option<Vec<Need>>) -> Result<Option<Vec<Plan>>> {
