@@ -76,16 +76,40 @@ fn full_size_siglip_finds_each_scene_of_a_long_video_with_no_training() {
 #[ignore = "needs the Hugging Face hub"]
 fn full_size_siglip_beats_its_start_after_a_short_run_on_shapes() {
     let scratch = Scratch::new();
-    shapes::write(&scratch.path("shapes"), &shapes::Options::new(224, 1)).unwrap();
-    let short = "--set trainer.epochs=1 --set pipeline.training.gradientAccumulation=3 \
-        --set data_loader.training.video_params.num_frames=2 --set data_loader.inference.video_params.num_frames=2";
+    scratch.write("shapes/.keep", "");
+    let places = [
+        ("on the left", 20, 88),
+        ("on the right", 156, 88),
+        ("at the top", 88, 20),
+        ("at the bottom", 88, 156),
+    ];
+    // The held-out squares have a size and an offset that training never sees.
+    for (set, forms) in [("train", &[(-12, 40), (12, 56)][..]), ("test", &[(0, 48)])] {
+        let mut table = "path,caption\n".to_owned();
+        for colour in ["red", "green", "blue", "yellow"] {
+            for (place, x, y) in places {
+                for (offset, side) in forms {
+                    let (x, y) = (x + offset, y - offset);
+                    let file = format!("{colour}-{x}-{y}.png");
+                    let picture =
+                        format!("color=gray:224x224,drawbox={x}:{y}:{side}:{side}:{colour}:fill");
+                    ffmpeg(&scratch, &format!("-f lavfi -i {picture} -frames:v 1 shapes/{file}"));
+                    table += &format!("{file},a {colour} square {place}\n");
+                }
+            }
+        }
+        scratch.write(&format!("shapes/{set}.csv"), table);
+    }
+    let short = "--set trainer.epochs=5 --set pipeline.training.gradientAccumulation=2 \
+        --set optimizer.args.lr=2e-5 --set trainer.early_stop=null --set trainer.save_period=5";
     scratch.json(&format!("init shapes {short}"));
     scratch.json("train baton.json");
     let lines = scratch.validations("exps/baton");
-    let [r5, means] = ["R5", "geometric_mean_R1-R5-R10"]
-        .map(|it| column(&lines, &format!("/metrics/t2v_metrics/{it}")));
-    println!("R5 is {r5:?}, and the mean of the recalls {means:?}");
-    assert!(means[1] > means[0]);
+    for direction in ["t2v", "v2t"] {
+        let r1 = column(&lines, &format!("/metrics/{direction}_metrics/R1"));
+        println!("{direction} R1 is {r1:?}");
+        assert!(r1[r1.len() - 1] > r1[0]);
+    }
 }
 
 #[test]
