@@ -3,6 +3,7 @@
 Usage: gpu_bundle.py BUILD FOLDER, where BUILD has `baton`, `examples/gpu-check` and `libbaton_python.so`
 """
 
+import lzma
 import re
 import shutil
 import subprocess
@@ -56,6 +57,9 @@ def lay_out(folder: Path, build: Path) -> None:
         output_of("strip", "-o", folder / "bin" / program.name, program)
         # The build's own libtorch must not stand in for that of the Python that runs the bundle.
         output_of("patchelf", "--set-rpath", "$ORIGIN/../lib", folder / "bin" / program.name)
+    check = folder / "bin/gpu-check"
+    check.with_suffix(".xz").write_bytes(lzma.compress(check.read_bytes()))
+    check.unlink()
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from gpu_runs import Workload
 
 from .machine import BUNDLE, Machine
-from .scratch import GPU_CHECK, Scratch
+from .scratch import Scratch, gpu_check
 
 
 def settings(prefix: str = "", **values: object) -> str:
@@ -75,7 +75,7 @@ def write_clips(scratch: Scratch, side: int = 32) -> Path:
     """144 mp4 files with their manifests, for `FROZEN`. No two have the same pixels, and captions
     differ in length, so a pass that is given stale inputs changes the result."""
     folder = scratch.folder / "clips"
-    scratch.succeed(scratch.start([GPU_CHECK, "clips", folder, str(side)]))
+    scratch.succeed(scratch.start([gpu_check(), "clips", folder, str(side)]))
     draw = random.Random(0)
     for manifest in folder.glob("*.csv"):
         header, *rows = manifest.read_text().splitlines()

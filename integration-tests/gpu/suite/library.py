@@ -5,7 +5,7 @@ from functools import partial
 
 from .machine import BUNDLE, Machine
 from .runner import Section, Step
-from .scratch import GPU_CHECK, Process, Scratch, require
+from .scratch import Process, Scratch, gpu_check, require
 
 # The exit status of `gpu-check` on a device that computes nothing.
 WITHOUT_NUMBERS = 3
@@ -21,7 +21,7 @@ def require_passed(scratch: Scratch, check: Process) -> None:
 
 
 def programs_start(scratch: Scratch) -> str:
-    scratch.succeed(scratch.start([GPU_CHECK, "list"]))
+    scratch.succeed(scratch.start([gpu_check(), "list"]))
     checks = {check["name"]: check["found"] for check in scratch.baton("doctor")["checks"]}
     loaded = scratch.finish(scratch.start_baton("doctor", LD_DEBUG="libs")).printed("err")
     for library in (BUNDLE / "lib").iterdir():
@@ -30,23 +30,27 @@ def programs_start(scratch: Scratch) -> str:
 
 
 def named(scratch: Scratch, name: str) -> None:
-    require_passed(scratch, scratch.start([GPU_CHECK, "check", name, device(scratch.machine)]))
+    require_passed(scratch, scratch.start([gpu_check(), "check", name, device(scratch.machine)]))
 
 
 def operations(scratch: Scratch) -> None:
     scratch.need_gpus(1)
-    require_passed(scratch, scratch.start([GPU_CHECK, "operations", "0"]))
+    require_passed(scratch, scratch.start([gpu_check(), "operations", "0"]))
 
 
 def two_gpus(scratch: Scratch) -> None:
     scratch.need_gpus(2)
-    require_passed(scratch, scratch.start([GPU_CHECK, "pair", "0", "1"]))
+    require_passed(scratch, scratch.start([gpu_check(), "pair", "0", "1"]))
 
 
 def steps(machine: Machine) -> dict[str, Step]:
     # If it cannot start, the first step fails and says why.
     listing = subprocess.run(
-        [GPU_CHECK, "list"], env=machine.environment(), capture_output=True, text=True, check=False
+        [gpu_check(), "list"],
+        env=machine.environment(),
+        capture_output=True,
+        text=True,
+        check=False,
     )
     return {
         "the programs start, with the bundle's FFmpeg": programs_start,

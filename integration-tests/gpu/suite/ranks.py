@@ -10,7 +10,7 @@ from .launch import rank_environments, require_all_fail, require_nccl, run_ranks
 from .library import device, require_passed
 from .machine import Machine
 from .runner import Section, Step
-from .scratch import GPU_CHECK, Scratch, require
+from .scratch import Scratch, gpu_check, require
 
 UPDATES = 12
 
@@ -23,7 +23,7 @@ def golden_numbers(scratch: Scratch, own_gpus: bool = False) -> None:
     if own_gpus:
         scratch.need_gpus(2)
     command = [
-        str(GPU_CHECK),
+        str(gpu_check()),
         "rank",
         *(device(scratch.machine, gpu) for gpu in (0, int(own_gpus))),
     ]

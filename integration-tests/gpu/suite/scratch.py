@@ -1,13 +1,18 @@
 """One step's folder and processes, and the faults that any of its commands can show."""
 
+import atexit
 import json
+import lzma
 import re
+import shutil
 import subprocess
+import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +20,21 @@ from .machine import BUNDLE, Kind, Machine
 from .results import Outcome
 
 BATON = BUNDLE / "bin/baton"
-GPU_CHECK = BUNDLE / "bin/gpu-check"
 POLL_SECONDS = 0.02
 LOGGED_CHARACTERS = 12_000
+
+
+@cache
+def gpu_check() -> Path:
+    """Unpacks that program, which is compressed to keep the bundle small. It looks for `../lib`."""
+    folder = Path(tempfile.mkdtemp(prefix="baton-gpu-check-"))
+    atexit.register(shutil.rmtree, folder)
+    (folder / "lib").symlink_to(BUNDLE / "lib")
+    program = folder / "bin/gpu-check"
+    program.parent.mkdir()
+    program.write_bytes(lzma.decompress((BUNDLE / "bin/gpu-check.xz").read_bytes()))
+    program.chmod(0o755)
+    return program
 
 
 class Failure(Exception):
