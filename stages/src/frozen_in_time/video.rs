@@ -50,13 +50,18 @@ impl Layer for Embeddings {
     }
 
     fn estimate(&self, rows: usize) -> LayerCost {
-        let VideoConfig { width, patch_size, .. } = self.config;
-        let tokens = rows as u64 * self.config.planned_tokens();
-        let mut cost = linear_cost(tokens, [width, 3 * patch_size * patch_size]);
-        // Pixels need no gradient.
-        cost.input_backward = 0.0;
-        cost
+        patch_embed_cost(&self.config, rows)
     }
+}
+
+/// Estimates the projection of the patches of that many clips.
+pub(super) fn patch_embed_cost(config: &VideoConfig, rows: usize) -> LayerCost {
+    let VideoConfig { width, patch_size, .. } = *config;
+    let tokens = rows as u64 * config.planned_tokens();
+    let mut cost = linear_cost(tokens, [width, 3 * patch_size * patch_size]);
+    // Pixels need no gradient.
+    cost.input_backward = 0.0;
+    cost
 }
 
 /// A block maps `[clips, tokens, width]` to the same shape. Only the class token is read after the last

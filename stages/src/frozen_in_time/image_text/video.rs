@@ -7,8 +7,9 @@ use super::frames::Frames;
 use super::time::TimeAttention;
 use super::{NAMES, Product, SMALL};
 use crate::encoder::{self, Design};
+use crate::frozen_in_time::video::patch_embed_cost;
 use crate::frozen_in_time::{Config, Towers, VideoConfig, patches};
-use crate::nn::{LayerNorm, linear_cost};
+use crate::nn::LayerNorm;
 use crate::tokens::Queries;
 
 /// Returns the tokens of one frame. CLIP has a class token before the patches.
@@ -62,12 +63,7 @@ impl Layer for Embeddings {
     }
 
     fn estimate(&self, rows: usize) -> LayerCost {
-        let VideoConfig { width, patch_size, .. } = self.config;
-        let tokens = rows as u64 * self.config.planned_tokens();
-        let mut cost = linear_cost(tokens, [width, 3 * patch_size * patch_size]);
-        // Pixels need no gradient.
-        cost.input_backward = 0.0;
-        cost
+        patch_embed_cost(&self.config, rows)
     }
 }
 
