@@ -54,8 +54,9 @@ pub fn read_json(path: &Path) -> Value {
 pub fn oracle(script: &str, arguments: &[&dyn AsRef<OsStr>]) -> String {
     let python = std::env::var_os("BATON_ORACLE_PYTHON").expect("BATON_ORACLE_PYTHON is not set");
     let script = repository("integration-tests/oracle").join(script);
-    let Finished { status, stdout, stderr } =
-        Command::new(python).arg(&script).args(arguments).output().unwrap().into();
+    let mut program = Command::new(python);
+    program.arg(&script).args(arguments).env("PYTHONPATH", repository("benchmarks"));
+    let Finished { status, stdout, stderr } = program.output().unwrap().into();
     assert_eq!(status, Some(0), "{script:?}\n{stderr}");
     stdout
 }

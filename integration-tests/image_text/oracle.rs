@@ -77,13 +77,14 @@ fn small(towers: Towers) -> Config {
     let Config { text, video, .. } = &mut config;
     let (activation, epsilon, projection) = match towers {
         Towers::Clip => (Activation::QuickGelu, 1e-5, 16),
+        Towers::Bert => (Activation::Gelu, 1e-12, 16),
         _ => (Activation::TanhGelu, 1e-6, 32),
     };
     (text.vocabulary, text.positions, text.max_tokens, text.layers) = (256, 24, 24, 2);
     (text.width, text.hidden, text.heads, text.dropout, text.attention_dropout) =
         (32, 48, 4, 0.0, 0.0);
     (video.width, video.hidden, video.heads, video.layers) = (32, 48, 4, 2);
-    (video.image_size, video.patch_size) = (50, 16);
+    (video.image_size, video.patch_size) = (if towers == Towers::Bert { 48 } else { 50 }, 16);
     (text.activation, video.activation, text.epsilon, video.epsilon) =
         (activation, activation, epsilon, epsilon);
     (config.towers, config.projection_dim, config.negatives) =
@@ -134,8 +135,8 @@ fn small_models_that_transformers_saved_give_its_embeddings_losses_and_gradients
     let scratch = Scratch::new();
     real_media(&scratch);
     let commands = ["siglip", "clip", "bert"].map(|it| {
-        let train = if it == "bert" { String::new() } else { format!("+ train @{it} @{it}") };
-        format!("save {it} @captions.txt @{it} + embed @{it} @real.csv @{it}.safetensors {train}")
+        let embed = format!("embed @{it} @real.csv @{it}.safetensors");
+        format!("save {it} @captions.txt @{it} + {embed} + train @{it} @{it}")
     });
     transformers(&scratch, &commands.join(" + "));
     for (name, towers) in [("siglip", Towers::Siglip), ("clip", Towers::Clip)] {
@@ -151,6 +152,7 @@ fn small_models_that_transformers_saved_give_its_embeddings_losses_and_gradients
         --set arch.args.video_params={\"pretrained\":false,\"embed_dim\":32,\"num_heads\":4,\"num_layers\":1}";
     let [text, _] = embed(&scratch, bert);
     assert_close(&text, &scratch.tensors("bert.safetensors").read("text").unwrap(), "BERT");
+    check_gradients(&scratch, "bert", small(Towers::Bert));
 
     // An export is still a model of `transformers`, whose embeddings of pictures are the run's.
     scratch.json("init real.csv --from clip --out clip.json --set arch.args.video_params.time_attention=false --set optimizer.args.lr=0.01 --set arch.precision=32.32");

@@ -4,11 +4,14 @@ Usage:
   image_text.py save KIND CAPTIONS_FILE FOLDER     saves a small random model with its processor
   image_text.py embed MODEL TABLE OUT              embeds a table's captions and files
   image_text.py train MODEL OUT                    gives each loss with its gradients
+
+It needs benchmarks/ on the module path.
 """
 
 import csv
 import itertools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ import av
 import torch
 import torch.nn.functional as F
 import transformers
+from frozen import FrozenInTime, Sizes
 from PIL import Image
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -23,6 +27,8 @@ from torch import Tensor, nn
 
 FRAMES = 4
 TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+# Gives the unit embeddings of captions and of clips.
+Towers = Callable[[list[Tensor], Tensor], tuple[Tensor, Tensor]]
 
 
 def clip_tokenizer(captions: list[str]) -> transformers.PreTrainedTokenizerBase:
@@ -141,32 +147,50 @@ def add_time_attention(model: transformers.PreTrainedModel, frames: int) -> None
         block.register_forward_pre_hook(lambda it, given: (it.time_attn(given[0]), *given[1:]))
 
 
+def with_bert(bert: transformers.PreTrainedModel) -> tuple[nn.Module, Towers]:
+    """Makes a FrozenInTime whose text features are BERT's pooled output, as the original's are."""
+    sizes = Sizes(32, 4, video_blocks=2, image=48, patch=16, max_frames=3, projection=16)
+    model = FrozenInTime(sizes)
+    model.text_model = bert
+    return model, lambda ids, clips: (
+        F.normalize(model.txt_proj(text_features(bert, ids))),
+        F.normalize(model.encode_video(clips)),
+    )
+
+
+def with_time(model: transformers.PreTrainedModel) -> tuple[nn.Module, Towers]:
+    add_time_attention(model, 3)
+    return model, lambda ids, clips: (
+        F.normalize(text_features(model, ids)),
+        video_features(model, clips),
+    )
+
+
 def train(name: str, out: str) -> None:
     torch.manual_seed(0)
-    model = transformers.AutoModel.from_pretrained(name).eval()
-    add_time_attention(model, 3)
-    is_clip = model.config.model_type == "clip"
-    if is_clip:
+    saved = transformers.AutoModel.from_pretrained(name).eval()
+    kind = saved.config.model_type
+    model, towers = with_bert(saved) if kind == "bert" else with_time(saved)
+    if kind != "siglip":
         model.logit_bias = nn.Parameter(torch.tensor(-2.0))
     save_file(dict(model.state_dict()), f"{out}/weights.safetensors")
-    clips, ids = torch.randn(6, 3, 3, 50, 50), []
-    for length in [5, 9, 3, 24] if is_clip else [24] * 4:
+    side = 48 if kind == "bert" else 50
+    clips, ids = torch.randn(6, 3, 3, side, side), []
+    for length in [24] * 4 if kind == "siglip" else [5, 9, 3, 24]:
         ids.append(torch.randint(4, 256, (length,)))
-        ids[-1][-1] = model.config.text_config.eos_token_id if is_clip else 3
+        ids[-1][-1] = saved.config.text_config.eos_token_id if kind == "clip" else 3
     labels = torch.tensor([0, 1, 2, 0, 3, 0])
     ids = [ids[label].clone() for label in labels]
     found = {"clips": clips} | {f"ids/{row}": it for row, it in enumerate(ids)}
     model.double()
     for loss in ["CrossEntropy", "Sigmoid"]:
         for same, matches in [("false", torch.eye(6).bool()), ("true", labels[:, None] == labels)]:
-            text, video = (
-                F.normalize(text_features(model, ids)),
-                video_features(model, clips.double()),
-            )
-            logits = text @ video.T * model.logit_scale.exp()
+            text, video = towers(ids, clips.double())
+            logits = text @ video.T * model.get_parameter("logit_scale").exp()
             if loss == "Sigmoid":
                 signs = 2 * matches.double() - 1
-                value = -F.logsigmoid(signs * (logits + model.logit_bias)).sum(1).mean()
+                bias = model.get_parameter("logit_bias")
+                value = -F.logsigmoid(signs * (logits + bias)).sum(1).mean()
             else:
                 shares = [(logits.softmax(axis) * matches).sum(axis) for axis in (0, 1)]
                 value = -torch.cat(shares).log().mean()
