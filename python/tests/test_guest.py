@@ -66,7 +66,7 @@ def main() -> None:
 
     threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
-        while True:
+        for _ in range(10_000):
             pipe.step(batch)
     assert not pipe.step(batch).skipped
     print("unchanged")
