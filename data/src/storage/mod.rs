@@ -5,30 +5,14 @@
 //! them. No error holds a credential, or repeats the path. For a bucket, the kind `NotFound` means
 //! that its server has said so: an outage or a refusal never passes for a missing file.
 
-#[cfg(feature = "buckets")]
-mod address;
 mod blob;
-#[cfg(feature = "buckets")]
-mod bucket;
-#[cfg(feature = "buckets")]
-mod connect;
-#[cfg(feature = "buckets")]
-mod credentials;
+#[cfg_attr(not(feature = "buckets"), path = "no_buckets.rs")]
+mod buckets;
 pub mod drafts;
-#[cfg(feature = "buckets")]
-mod fault;
-#[cfg(feature = "buckets")]
-mod key_file;
 mod lookup;
-#[cfg(not(feature = "buckets"))]
-mod no_buckets;
-#[cfg(feature = "buckets")]
-mod profile;
 mod reader;
 mod scheme;
 mod settings;
-#[cfg(feature = "buckets")]
-mod upload;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, Write};
@@ -37,17 +21,9 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 pub(crate) use blob::Blob;
-#[cfg(feature = "buckets")]
-pub use bucket::configure;
-#[cfg(feature = "buckets")]
-use bucket::{Place, Version};
-#[cfg(feature = "buckets")]
-pub use fault::has_given_up;
+use buckets::{Place, Version};
+pub use buckets::{configure, has_given_up};
 pub(crate) use lookup::Lookup;
-#[cfg(not(feature = "buckets"))]
-use no_buckets::{Place, Version};
-#[cfg(not(feature = "buckets"))]
-pub use no_buckets::{configure, has_given_up};
 pub(crate) use reader::FIRST_WINDOW;
 pub use reader::Reader;
 pub use settings::{Credentials, ENDPOINT, Provider, Settings, checked_endpoint};

@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use object_store::client::HttpError;
 
-use super::Provider;
 use super::connect::Connection;
+use crate::storage::Provider;
 
 /// The status follows this in an error's text. It is read from there, since the library's type is
 /// private.

@@ -11,8 +11,8 @@ use object_store::multipart::PartId;
 use object_store::{MultipartId, ObjectStoreExt, PutPayload};
 use tokio::task::JoinSet;
 
-use super::PART_BYTES;
 use super::bucket::{PARTS_AT_ONCE, Place};
+use crate::storage::PART_BYTES;
 
 impl Place {
     pub fn write_with(self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use object_store::path::Path as Key;
 
-use super::Provider;
-use super::scheme::{checked_provider, is_plain_name};
+use crate::storage::Provider;
+use crate::storage::scheme::{checked_provider, is_plain_name};
 
 pub(super) struct Address {
     pub provider: Provider,

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use super::Settings;
 use super::key_file::{self, Environment};
+use crate::storage::Settings;
 
 /// These are a section's values by their keys in upper case. A nested one has the key `OUTER.INNER`.
 type Values = HashMap<String, String>;

@@ -17,9 +17,10 @@ use tokio::runtime::{Builder, Runtime};
 
 use super::address::Address;
 use super::connect::{Connection, Store, connect};
-use super::{Kind, PART_BYTES, Provider, Settings, fault};
+use super::fault;
+use crate::storage::{Kind, PART_BYTES, Provider, Settings};
 
-pub(super) type Version = object_store::ObjectMeta;
+pub(in crate::storage) type Version = object_store::ObjectMeta;
 
 pub(super) const PARTS_AT_ONCE: usize = 4;
 /// After this long a request is worth a warning, and after a warning there is none for as long.
@@ -59,9 +60,9 @@ pub(super) struct Bucket {
 }
 
 /// A place is a file or folder in a bucket, which need not exist.
-pub(super) struct Place {
-    pub bucket: Arc<Bucket>,
-    pub key: Key,
+pub(in crate::storage) struct Place {
+    pub(super) bucket: Arc<Bucket>,
+    pub(super) key: Key,
 }
 
 impl Bucket {

@@ -6,9 +6,9 @@ use serde_json::Value;
 
 use super::key_file::{self, Environment};
 use super::profile::{Profile, Section};
-use super::scheme::is_plain_name;
-use super::settings::variable;
-use super::{Credentials, Provider, Settings};
+use crate::storage::scheme::is_plain_name;
+use crate::storage::settings::variable;
+use crate::storage::{Credentials, Provider, Settings};
 
 const AWS_KEYS: [&str; 3] = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
 /// With one of these, a profile has AWS's tools fetch its keys.

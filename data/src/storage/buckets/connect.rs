@@ -11,11 +11,12 @@ use object_store::list::PaginatedListStore;
 use object_store::multipart::MultipartStore;
 use object_store::{BackoffConfig, ClientOptions, ObjectStore, RetryConfig};
 
+use super::credentials;
 use super::credentials::GoogleKey;
 use super::profile::Profile;
-use super::scheme::is_plain_name;
-use super::settings::variable;
-use super::{Credentials, ENDPOINT, Provider, Settings, checked_endpoint, credentials};
+use crate::storage::scheme::is_plain_name;
+use crate::storage::settings::variable;
+use crate::storage::{Credentials, ENDPOINT, Provider, Settings, checked_endpoint};
 
 const DEFAULT_RETRY: Duration = Duration::from_secs(120);
 /// The client retries a request with its first signature and token, so its documentation asks for less
