@@ -6,7 +6,8 @@ CARGO_FLAGS := --release --workspace --locked
 test test-samples test-storage test-dry-gpus test-slurm nccl-binary lint python: CARGO_FLAGS := --profile $(CHECK_PROFILE) --workspace --locked
 SETUP := >/dev/null scripts/setup.sh
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/baton
-PYTHON_TOOLS := $(CACHE)/python-tools
+TORCH := $(shell scripts/torch-version.sh)
+PYTHON_TOOLS := $(CACHE)/python-tools-$(TORCH)
 SLURM_PACKAGES := slurmctld slurmd slurm-client munge iproute2
 # The oldest and the newest that Baton builds on, from conda-forge, and the one that is installed.
 FFMPEG_VERSIONS := 4.4 system 9
@@ -33,14 +34,20 @@ python: setup
 	cp target/$(CHECK_PROFILE)/baton target/python/baton
 
 # A wheel in target/dist. It depends on torch with CUDA, so it always has NCCL.
+DIST := target/dist
 dist: setup python-tools
-	@$(SETUP) patchelf
-	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --features nccl,baton-python/extension --lib --bin baton
-	"$(PYTHON_TOOLS)/bin/python" packaging/pack.py target/release/baton target/dist
+	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --features nccl --bin baton
+	$(WITH_NCCL_HEADERS) PATH="$(PYTHON_TOOLS)/bin:$$PATH" packaging/wheel.sh target/release/baton "$(DIST)"
 
-# Both ways of installing, from a clone of the last commit that is then deleted.
-test-install:
-	packaging/try-installs.sh
+# Any target against the newest torch, as in `make newest-dist` or `make newest-test`.
+newest-%:
+	scripts/newest-torch.sh $(MAKE) $* DIST="$(abspath $(DIST))" BATON_SAMPLES="$(abspath $(BATON_SAMPLES))"
+
+# Each wheel in a fresh Debian root, which needs root, and `cargo install` from a clone that is then deleted.
+test-install: dist newest-dist
+	@$(SETUP) debootstrap
+	packaging/try-wheels.sh $(DIST)/*.whl
+	packaging/try-cargo-install.sh
 
 test: test-setup
 	cargo test $(CARGO_FLAGS)
@@ -90,9 +97,10 @@ $(CACHE)/ffmpeg-%/bin/ffmpeg:
 	@command -v micromamba >/dev/null || { echo "FFmpeg $* is fetched with micromamba; see https://mamba.readthedocs.io" >&2; exit 1; }
 	micromamba create --quiet --yes --prefix "$(CACHE)/ffmpeg-$*" --override-channels --channel conda-forge ffmpeg=$*
 
-test-full: test test-samples test-ffmpeg test-install
+test-full: test test-samples test-ffmpeg test-install newest-test newest-test-samples newest-test-python newest-build
 	@$(SETUP) $(SLURM_PACKAGES)
-	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1 --nocapture full_size
+	$(WITH_SAMPLES) BATON_NEWEST="$(abspath target/newest/target/release/baton)" \
+		cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1 --nocapture full_size
 	$(MAKE) test-python PYTEST="-m full"
 
 # Baton beside PyTorch. BENCH has options for the script, as in `make bench BENCH=--compile`.
@@ -128,6 +136,7 @@ gpu-bundle: setup python-tools
 	"$(PYTHON_TOOLS)/bin/python" packaging/gpu_bundle.py target/release target/gpu-bundle
 
 lint: setup python-tools
+	scripts/newest-torch.sh cargo update --quiet --workspace --locked
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 examples/*/src/main.rs
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
@@ -147,7 +156,7 @@ test-setup:
 python-tools:
 	@$(SETUP) python3-venv
 	@test -x "$(PYTHON_TOOLS)/bin/pip" || python3 -m venv "$(PYTHON_TOOLS)"
-	@"$(PYTHON_TOOLS)/bin/pip" install --quiet --no-compile -r scripts/python-tools.txt
+	@"$(PYTHON_TOOLS)/bin/pip" install --quiet --no-compile -r scripts/python-tools.txt -c scripts/torch-$(TORCH).txt
 
 samples:
 	@test -d "$(BATON_SAMPLES)/clips" || { echo "Set BATON_SAMPLES to the folder of samples; see docs/testing.md" >&2; exit 1; }

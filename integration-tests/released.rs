@@ -151,3 +151,40 @@ fn an_index_without_checksums_is_still_refused_for_what_no_index_can_hold() {
     let found = scratch.json("search index a red ball rolls");
     assert_agrees(&found, &answers("search.json")[0], "search");
 }
+
+mod full_size {
+    use std::process::Command;
+
+    use super::*;
+    use crate::support::BATON;
+
+    #[test]
+    #[ignore = "needs BATON_NEWEST, a build for the newest torch"]
+    fn each_run_moves_back_and_forth_between_the_builds_for_two_versions_of_torch() {
+        let newest = std::env::var("BATON_NEWEST").expect("BATON_NEWEST is not set");
+        let (scratch, builds) = (copy_of_the_release(), [BATON, &newest]);
+        let json = |build: &str, command: &str| {
+            let command = format!("{command} --json");
+            scratch.run_with(Command::new(build), &command).succeeded(&command).json()
+        };
+        let [old, new] = builds.map(|build| json(build, "doctor")["checks"][0]["found"].clone());
+        assert!(old != new, "both builds load libtorch {old}");
+        for (run, arguments) in RUNS {
+            for (updates, build) in (4..=6).zip(builds.iter().cycle()) {
+                let train = format!("train {arguments} --out {run} --resume");
+                assert_eq!(
+                    json(build, &format!("{train} --max-updates {updates}"))["updates"],
+                    updates
+                );
+                let [old, new] = builds.map(|build| {
+                    json(build, &format!("export {run} --out {run}.safetensors"));
+                    scratch.read(&format!("{run}.safetensors"))
+                });
+                assert!(old == new, "{run} exports other bytes after {updates} updates");
+            }
+            let mut then = answers(&format!("{run}-resumed.jsonl"));
+            then.retain(|line| line.get("loss").is_some());
+            assert_agrees(&scratch.updates(run).into(), &then.into(), run);
+        }
+    }
+}

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::process::Command;
 
+use baton_torch_ext::device::libtorch_version;
 use serde_json::Value;
 
 use crate::support::{BATON, Scratch, fixture, oracle, repository, sample};
@@ -17,7 +18,7 @@ fn doctor_reports_each_part_and_advises_on_those_that_are_absent() {
         found["checks"].as_array().unwrap().iter().find(|it| it["name"] == name).unwrap()
     };
     let says = |name, key: &str, part: &str| check(name)[key].as_str().unwrap().contains(part);
-    assert!(says("libtorch", "found", "2.11.0, loaded in /"));
+    assert!(says("libtorch", "found", &format!("{}, loaded in /", libtorch_version())));
     assert!(says("FFmpeg", "found", "decodes H.264"));
     assert!(says("CUDA", "status", "absent") && says("CUDA", "advice", "driver"));
     assert!(says("cache", "advice", "XDG_CACHE_HOME") && says("memory", "found", "free"));

@@ -45,8 +45,11 @@ fetch_source() {
   dpkg-source --no-check -x ffmpeg_*.dsc source >/dev/null
 }
 
+# With glibc 2.36's arc4random, the libraries would not load on Ubuntu 22.04. No option leaves it out.
+WITHOUT_ARC4RANDOM='s/HAVE_ARC4RANDOM\(_BUF\)\? 1/HAVE_ARC4RANDOM\1 0/'
+
 compile() {
-  (cd source && ./configure "${OPTIONS[@]}" && make -j "$(nproc)") >build.log 2>&1 ||
+  (cd source && ./configure "${OPTIONS[@]}" && sed -i "$WITHOUT_ARC4RANDOM" config.h && make -j "$(nproc)") >build.log 2>&1 ||
     fail "FFmpeg did not build: $(tail -n 20 build.log)"
   grep -q '^License: LGPL version 2.1' build.log || fail "these options are not all under the LGPL"
 }
@@ -73,6 +76,7 @@ Their source is the package ffmpeg $version of $(. /etc/os-release && echo "$PRE
 unchanged, which \`apt-get source ffmpeg=$version\` fetches. They were built with:
 
 ./configure ${OPTIONS[*]}
+sed -i '$WITHOUT_ARC4RANDOM' config.h
 
 libdav1d is that system's build of dav1d $(source_version libdav1d-dev), under the BSD licence.
 END

@@ -11,8 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pack import REPOSITORY, lay_out_package, output_of
-
+REPOSITORY = Path(__file__).resolve().parent.parent
 MOST_MIB = 55
 # These keep their places, so that the scripts find them as they do in a checkout.
 FILES = [
@@ -25,6 +24,10 @@ FILES = [
 ]
 # These go to the top, which makes the folder a program for Python.
 SUITE = REPOSITORY / "integration-tests/gpu"
+
+
+def output_of(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def copy(source: Path, target: Path) -> None:
@@ -50,7 +53,9 @@ def lay_out(folder: Path, build: Path) -> None:
     for file in SUITE.rglob("*.py"):
         copy(file, folder / file.relative_to(SUITE))
     with tempfile.TemporaryDirectory() as root:
-        lay_out_package(Path(root), build)
+        ignored = shutil.ignore_patterns("__pycache__")
+        package = shutil.copytree(REPOSITORY / "python/baton", Path(root, "baton"), ignore=ignored)
+        output_of("strip", "-o", package / "_native.abi3.so", build / "libbaton_python.so")
         shutil.make_archive(str(folder / "python"), "xztar", root, "baton")
     (folder / "bin").mkdir()
     for program in (build / "baton", build / "examples/gpu-check"):

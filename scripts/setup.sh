@@ -3,13 +3,15 @@
 # libtorch is in .cargo/config.toml, so that plain cargo commands work, and prints that path.
 set -euo pipefail
 
-TORCH_VERSION=2.11.0
 # What the `nccl` feature needs beyond the dependencies of torch.
-NCCL_HEADERS=(nvidia-cuda-crt==13.0.88 nvidia-cuda-cccl==13.0.85)
+NCCL_HEADERS=(nvidia-cuda-crt nvidia-cuda-cccl)
 # Each of these packages has a service of its own name.
 DAEMONS=(munge slurmctld slurmd)
 root=$(cd "$(dirname "$0")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/baton
+torch=$("$root/scripts/torch-version.sh")
+constraints=$root/scripts/torch-$torch.txt
+TORCH_VERSION=$(sed -n 's/^torch==//p' "$constraints")
 
 fail() {
   printf 'error: %s\n' "$1" >&2
@@ -111,11 +113,10 @@ Copies of your own will also do; see \"Without root\" in docs/install.md."
 # a CPU it needs only two of its dependencies; with all of them it serves CUDA.
 install_libtorch() {
   local flavour=cpu size="1.2 GB"
-  local wheels=(--no-deps "torch==$TORCH_VERSION"
-    nvidia-cuda-cupti==13.0.85 nvidia-cuda-runtime==13.0.96)
+  local wheels=(--no-deps torch nvidia-cuda-cupti nvidia-cuda-runtime)
   if [[ -n ${CUDA_VISIBLE_DEVICES-all} ]] && nvidia-smi -L >/dev/null 2>&1; then
     check_gpu
-    flavour=cuda size="5 GB" wheels=("torch==$TORCH_VERSION" "${NCCL_HEADERS[@]}")
+    flavour=cuda size="5 GB" wheels=(torch "${NCCL_HEADERS[@]}")
   fi
   local folder=$cache/libtorch-$TORCH_VERSION-$flavour
   if [[ ! -d $folder ]]; then
@@ -127,7 +128,7 @@ install_libtorch() {
     trap 'rm -rf "$partial"' EXIT
     # /tmp may be too small to unpack into.
     TMPDIR=$partial python3 -m pip install --quiet --no-compile --no-cache-dir \
-      --target "$partial/wheels" "${wheels[@]}" ||
+      --constraint "$constraints" --target "$partial/wheels" "${wheels[@]}" ||
       fail "pip could not install libtorch. Try again, or set LIBTORCH to a libtorch $TORCH_VERSION."
     mv -T "$partial/wheels" "$folder"
   fi
@@ -138,8 +139,8 @@ check_libtorch() {
   [[ $LIBTORCH == /* ]] || fail "LIBTORCH must be an absolute path, not $LIBTORCH"
   [[ -f $LIBTORCH/lib/libtorch_cpu.so ]] ||
     fail "LIBTORCH is $LIBTORCH, which has no lib/libtorch_cpu.so. Correct it or unset it."
-  grep -qsF "\"$TORCH_VERSION\"" "$LIBTORCH"/include/torch/{headeronly,csrc/api/include/torch}/version.h ||
-    fail "LIBTORCH is $LIBTORCH, which is not libtorch $TORCH_VERSION. Correct it or unset it."
+  grep -qsF "\"$torch." "$LIBTORCH"/include/torch/{headeronly,csrc/api/include/torch}/version.h ||
+    fail "LIBTORCH is $LIBTORCH, which is not libtorch $torch. Correct it or unset it."
 }
 
 # The file is replaced in one step, since a cargo may be reading it.

@@ -20,12 +20,20 @@ fn main() {
     let libraries = std::env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names its libtorch");
     let include = Path::new(&libraries).with_file_name("include");
     let header = std::fs::read_to_string(include.join("torch/headeronly/version.h"));
-    let header = header.expect("this is not libtorch 2.11: it has no torch/headeronly/version.h");
+    let header = header.expect("this libtorch is too old: it has no torch/headeronly/version.h");
     let version = header.rsplit('"').nth(1).expect("the header ends with the version in quotes");
+    // The shim depends on the layout of some of libtorch's classes, so no other version will do.
+    let standard = match version.rsplit_once('.') {
+        Some(("2.11", _)) => "c++17",
+        Some(("2.16", _)) => "c++20",
+        _ => {
+            panic!("Baton needs libtorch 2.11 with tch 0.24, or 2.16 with 0.28. This is {version}")
+        }
+    };
     println!("cargo::rustc-env=BATON_LIBTORCH_VERSION={version}");
     let mut shim = cc::Build::new();
     shim.cpp(true)
-        .std("c++17")
+        .std(standard)
         // It only passes calls on, and libtorch's headers take long to optimise.
         .opt_level(1)
         // GCC 12 sees one in libtorch's `IValue`, where there is none.
@@ -56,6 +64,7 @@ fn main() {
         println!("cargo::rustc-link-lib=c10_cuda");
     }
     println!("cargo::rerun-if-changed=shim");
+    println!("cargo::metadata=cpp_standard={standard}");
     println!("cargo::metadata=libtorch_lib={libraries}");
     println!("cargo::rustc-link-arg=-Wl,-rpath,{libraries}");
 }

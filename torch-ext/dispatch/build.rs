@@ -8,9 +8,11 @@ fn main() {
         let libraries =
             std::env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names its libtorch");
         let include = std::path::Path::new(&libraries).with_file_name("include");
+        let standard =
+            std::env::var("DEP_BATON_TORCH_EXT_CPP_STANDARD").expect("baton-torch-ext names it");
         cc::Build::new()
             .cpp(true)
-            .std("c++17")
+            .std(&standard)
             .opt_level(1)
             // GCC 12 sees one in libtorch's `IValue`, where there is none.
             .flag_if_supported("-Wno-stringop-overflow")

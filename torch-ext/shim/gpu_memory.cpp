@@ -5,6 +5,7 @@
 
 #include <ATen/Context.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <torch/headeronly/version.h>
 
 #include <array>
 #include <limits>
@@ -17,7 +18,7 @@
 using c10::CachingDeviceAllocator::AllocatorTraceTracker;
 using c10::CachingDeviceAllocator::TraceEntry;
 
-// The table of virtual functions of libtorch 2.11's `CUDAAllocator`, as far as the one that is
+// The table of virtual functions of libtorch's `CUDAAllocator`, as far as the one that is
 // needed. Its own header needs CUDA's, which a build for CPUs lacks.
 template <int kCount>
 struct UnusedFunctions : UnusedFunctions<kCount - 1> {
@@ -25,7 +26,7 @@ struct UnusedFunctions : UnusedFunctions<kCount - 1> {
 };
 template <>
 struct UnusedFunctions<0> : c10::DeviceAllocator {};
-struct CudaAllocator : UnusedFunctions<31> {
+struct CudaAllocator : UnusedFunctions<TORCH_VERSION_MINOR == 11 ? 31 : 38> {
   virtual void attachAllocatorTraceTracker(AllocatorTraceTracker tracker) = 0;
 };
 

@@ -1,7 +1,7 @@
 // CUDA graphs, and a stand-in for them on the CPU that replays a list of operations.
 //
 // The program links only libtorch's CPU half, so `at::cuda::CUDAGraph` is reached by the names
-// that its functions have in libtorch 2.11.
+// that its functions have in libtorch 2.11 and 2.16.
 
 #include "graph.h"
 
@@ -68,7 +68,7 @@ class CudaGraph {
 
  private:
   // `nccl.cpp`, which has CUDA's headers, asserts that this is enough.
-  alignas(std::max_align_t) char object_[512];
+  alignas(std::max_align_t) char object_[1024];
 };
 
 }  // namespace

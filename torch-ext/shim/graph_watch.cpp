@@ -1,9 +1,13 @@
-// Sees each operation of a capture, through a dispatch key below autograd that libtorch leaves unused.
+// Sees each operation of a capture, through a dispatch key below autograd that libtorch leaves to others.
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/headeronly/version.h>
 #include <torch/library.h>
+#if TORCH_VERSION_MINOR > 11
+#include <ATen/FakeTensor.h>
+#endif
 
 #include "account.h"
 #include "graph.h"
@@ -65,7 +69,13 @@ void put(const c10::IValue& place, const c10::IValue& result) {
 }  // namespace
 
 TORCH_LIBRARY_IMPL(_, Fake, library) {
+#if TORCH_VERSION_MINOR > 11
+  // libtorch has the key's fallback, and passes on what none of its own fake modes claims.
+  (void)library;
+  at::impl::setModelessFakeFallback(&watch);
+#else
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&watch>());
+#endif
 }
 
 void Call::repeat() const {

@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
+#include <torch/headeronly/version.h>
 
 #include "guarded.h"
 
@@ -55,7 +56,11 @@ const char* baton_set_backward(const at::Tensor* output, const at::Tensor* const
                                size_t count, void* rule, RunRule run, FreeRule free) {
   return guarded([&] {
     std::shared_ptr<void> owned(rule, free);
+#if TORCH_VERSION_MINOR > 11
+    auto node = c10::make_intrusive<KernelBackward>();
+#else
     auto node = std::make_shared<KernelBackward>();
+#endif
     node->rule = std::move(owned);
     node->run = run;
     for (size_t i = 0; i < count; ++i) {

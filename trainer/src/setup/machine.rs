@@ -130,7 +130,8 @@ pub fn gpu_is_present() -> bool {
 
 pub fn usable_gpus() -> Result<usize, String> {
     device::load_cuda().map_err(|reason| {
-        format!("this libtorch has no working CUDA ({reason}); install torch 2.11.0 with its dependencies, as `make build` does where `nvidia-smi` shows a GPU")
+        let version = device::libtorch_version();
+        format!("this libtorch has no working CUDA ({reason}); install torch {version} with its dependencies, as `make build` does where `nvidia-smi` shows a GPU")
     })?;
     match tch::Cuda::device_count() {
         count @ 1.. => Ok(count as usize),
