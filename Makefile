@@ -20,6 +20,9 @@ WITH_NCCL_HEADERS = BATON_NVIDIA="$(shell echo "$(PYTHON_TOOLS)"/lib/python3*/si
 
 .PHONY: python test-python bench-python bench-search gpu-bundle test-gpu build demo dist test test-install test-samples test-storage test-dry-gpus test-slurm test-ffmpeg nccl-binary test-full bench bench-full bench-loader lint setup test-setup python-tools samples
 
+# The targets share one build folder, and cargo uses all cores.
+.NOTPARALLEL:
+
 build: setup
 	cargo build $(CARGO_FLAGS) $(NCCL)
 
@@ -39,14 +42,14 @@ dist: setup python-tools
 	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --features nccl --bin baton
 	$(WITH_NCCL_HEADERS) PATH="$(PYTHON_TOOLS)/bin:$$PATH" packaging/wheel.sh target/release/baton "$(DIST)"
 
-# Any target against the newest torch, as in `make newest-dist` or `make newest-test`.
+# A build, test or benchmark against the newest torch, as in `make newest-dist` or `make newest-test`.
 newest-%:
 	scripts/newest-torch.sh $(MAKE) $* DIST="$(abspath $(DIST))" BATON_SAMPLES="$(abspath $(BATON_SAMPLES))"
 
 # Each wheel in a fresh Debian root, which needs root, and `cargo install` from a clone that is then deleted.
 test-install: dist newest-dist
 	@$(SETUP) debootstrap
-	packaging/try-wheels.sh $(DIST)/*.whl
+	packaging/try-wheels.sh $(DIST)/baton-*+torch*.whl
 	packaging/try-cargo-install.sh
 
 test: test-setup

@@ -11,25 +11,27 @@ trap 'rm -rf --one-file-system "$work"' EXIT
 # Runs a script in the root, with a clean environment. The mounts end with it.
 inside() {
   unshare --mount sh -ec 'for it in proc sys dev; do mount --rbind /$it "$0/$it"; done
-    exec chroot "$0" env -i HOME=/root PATH=/trial/venv/bin:/usr/bin bash -euc "$1"' "$debian" "$1"
+    exec chroot "$0" env -i HOME=/root PATH=/trial/venv/bin:/usr/bin bash -o pipefail -euc "$1"' "$debian" "$1"
 }
 
 for release in "${releases[@]}"; do
   debian=$work/$release
   debootstrap --variant=minbase --include=python3-venv,ca-certificates "$release" "$debian" >"$work/log" ||
     { tail "$work/log"; exit 1; }
-  # pip there reaches its index as it does here.
+  # pip there gets this system's certificates and settings.
   cp --parents /etc/ssl/certs/ca-certificates.crt "$debian"
   [[ ! -f /etc/pip.conf ]] || cp /etc/pip.conf "$debian/etc"
-  inside '! type cc gcc c++ ffmpeg 2>/dev/null | grep . && ! /sbin/ldconfig -p | grep libavcodec || exit 1'
+  unwanted=$(find "$debian/usr" -name cc -o -name gcc -type l -o -name 'libavcodec*')
+  [[ -z $unwanted ]] || { echo "error: this root has $unwanted" >&2; exit 1; }
 
   for wheel in "$@"; do
     mkdir "$debian/trial"
     cp "$wheel" "$root/packaging/try-command.sh" "$debian/trial"
+    grep '^transformers' "$root/scripts/python-tools.txt" >"$debian/trial/requirements.txt"
     sed -n '/^```python/,/^```$/{/^```/!p}' "$root/README.md" >"$debian/trial/example.py"
     inside 'cd /trial
       python3 -m venv venv
-      venv/bin/pip install --quiet --no-compile ./*.whl transformers
+      venv/bin/pip install --quiet --no-compile ./*.whl -r requirements.txt
       ./try-command.sh
       venv/bin/python example.py | tee losses
       python3 -c "first, *_, last = map(float, open(\"losses\")); assert last < first"'

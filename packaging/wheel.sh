@@ -20,5 +20,5 @@ patchelf --remove-rpath "$built/baton"
 maturin build --manifest-path "$root/python/Cargo.toml" --release --locked \
   --auditwheel skip --compatibility linux --out "$plain"
 # This copies FFmpeg in, and fails if any file needs a newer system than Ubuntu 22.04.
-LD_LIBRARY_PATH=$ffmpeg/lib auditwheel repair --strip --plat manylinux_2_35_x86_64 --only-plat \
+LD_LIBRARY_PATH=$ffmpeg/lib auditwheel repair --strip --plat "${WHEEL_PLATFORM:-manylinux_2_35_x86_64}" --only-plat \
   --exclude 'libtorch*' --exclude 'libc10*' --wheel-dir "$2" "$plain"/*.whl

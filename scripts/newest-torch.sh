@@ -8,11 +8,18 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 copy=$root/target/newest
 
 mkdir -p "$copy"
-find "$copy" -mindepth 1 -maxdepth 1 ! -name target -exec rm -rf {} +
-# The files keep their times, so cargo compiles only what has changed.
-git -C "$root" ls-files -z --cached --others --exclude-standard |
-  tar -C "$root" -c --format=posix --null --files-from=- --ignore-failed-read | tar -C "$copy" -x
+exec 9>"$copy.lock"
+flock 9
+# What git ignores there stays: builds, runs and the path of libtorch.
+tracked() { git -C "$root" ls-files -z --cached --others --exclude-standard; }
+tracked | cut -z -d / -f 1 | sort -zu | (cd "$copy" && xargs -0 rm -rf --)
+# Files and folders keep their times, so cargo compiles only what has changed.
+tracked | tar -C "$root" -c --format=posix --null --files-from=- --ignore-failed-read | tar -C "$copy" -x
 cd "$copy"
+find . -path ./target -prune -o -type d -exec touch -c -r "$root/{}" {} ';' 2>/dev/null
 mv Cargo.newest.lock Cargo.lock
 sed -i -E "s/(torch|torch==|^TORCH = \")2\.[0-9]+/\1$NEWEST/" python/pyproject.toml python/baton/_version.py
-exec "$@"
+export LIBTORCH=${LIBTORCH_NEWEST:-}
+[[ -n $LIBTORCH ]] || unset LIBTORCH
+# The lock is this shell's alone, so a daemon that the command leaves does not hold it.
+"$@" 9>&-

@@ -5,7 +5,7 @@ import torch as _torch
 
 from . import _version
 
-_version.check(_torch.__version__)
+_version.check(_torch.__version__, _torch.__path__[0])
 
 from ._errors import CaptureError
 from ._fit import TrainerOptions

@@ -19,7 +19,7 @@ def main() -> None:
         sys.exit(f"error: Baton needs torch. Run `pip install 'torch=={version['TORCH']}.*'`")
     torch = Path(spec.origin).parent
     try:
-        version["check"](runpy.run_path(str(torch / "version.py"))["__version__"])
+        version["check"](runpy.run_path(str(torch / "version.py"))["__version__"], str(torch))
     except ImportError as error:
         sys.exit(f"error: {error}")
     folders = [str(torch / "lib"), os.environ.get("LD_LIBRARY_PATH", "")]

@@ -95,6 +95,14 @@ pub(crate) fn first_line(error: &impl ToString) -> String {
 /// Returns in one line why a transfer failed.
 pub(crate) fn cause(error: &impl ToString) -> String {
     let (text, first) = (error.to_string(), first_line(error));
+    // libtorch 2.16 has what failed in the first line, and NCCL's own words after this.
+    if let Some((what, why)) = text.split_once("NCCL Last Error:") {
+        return format!(
+            "{}. Last error: {}",
+            first_line(&what).trim_end(),
+            first_line(&why.trim())
+        );
+    }
     if first.starts_with("NCCL error") {
         // The first line has the place in libtorch's source, and the cause comes after it.
         let lines =

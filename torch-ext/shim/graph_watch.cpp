@@ -70,12 +70,12 @@ void put(const c10::IValue& place, const c10::IValue& result) {
 
 TORCH_LIBRARY_IMPL(_, Fake, library) {
 #if TORCH_VERSION_MINOR > 11
-  // libtorch has the key's fallback, and passes on what none of its own fake modes claims.
-  (void)library;
-  at::impl::setModelessFakeFallback(&watch);
-#else
-  library.fallback(torch::CppFunction::makeFromBoxedFunction<&watch>());
+  // Python's half of libtorch takes the key, and passes on what none of its own fake modes claims.
+  if (c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kKey)) {
+    return at::impl::setModelessFakeFallback(&watch);
+  }
 #endif
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&watch>());
 }
 
 void Call::repeat() const {
