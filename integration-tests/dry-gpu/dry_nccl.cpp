@@ -7,9 +7,9 @@
 
 #include <atomic>
 #include <cstdio>
-#include <cstring>
 #include <mutex>
 #include <string>
+#include <thread>
 
 #include "dry_gpu.h"
 
@@ -19,6 +19,7 @@ struct ncclComm {
   std::string name;
   int rank, size, device;
   void* buffers = nullptr;
+  std::atomic<std::thread::id> launcher;
   std::atomic<bool> is_stuck = false, is_broken = false, is_aborted = false;
 };
 
@@ -51,6 +52,7 @@ ncclResult_t launch(ncclComm_t comm, const char* operation, int peer, const void
                     cudaStream_t stream) {
   if (comm->is_aborted) return fail(ncclInvalidArgument, "the communicator was aborted");
   if (!is_on_the_gpu_of(data, stream)) count("fault: NCCL uses another GPU's memory");
+  comm->launcher = std::this_thread::get_id();
   if (++operations == setting("DRY_GPU_STUCK_TRANSFER", 0)) {
     if (is_this_rank("DRY_GPU_DYING_RANK")) raise(SIGKILL);
     if (is_this_rank("DRY_GPU_REFUSING_RANK")) return fail(ncclSystemError, "the dry link is down");
@@ -110,9 +112,8 @@ ncclResult_t ncclCommCount(const ncclComm_t comm, int* out) { return *out = comm
 ncclResult_t ncclCommUserRank(const ncclComm_t comm, int* out) { return *out = comm->rank, ncclSuccess; }
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* out) {
   // Not to the thread that launches: a link breaks after the call has returned.
-  char thread[16] = "";
-  pthread_getname_np(pthread_self(), thread, sizeof thread);
-  return *out = comm->is_broken && strstr(thread, "nccl") ? ncclRemoteError : ncclSuccess, ncclSuccess;
+  bool is_seen = comm->is_broken && comm->launcher != std::this_thread::get_id();
+  return *out = is_seen ? ncclRemoteError : ncclSuccess, ncclSuccess;
 }
 const char* ncclGetLastError(ncclComm_t) { return last_error; }
 

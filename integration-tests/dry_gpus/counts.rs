@@ -1,9 +1,9 @@
-//! Counts what an update asks of a GPU. `counts.txt` has the exact figures of the tiny configs.
+//! Counts what an update asks of a GPU. The `counts` files have the exact figures of the tiny configs.
 
 use std::fs;
 use std::path::Path;
 
-use super::{GRAPHS, MODELS, Machine, NO_GRAPHS};
+use super::{GRAPHS, MODELS, Machine, NO_GRAPHS, by_torch};
 use crate::memory::check_devices;
 use crate::support::{CLIPS, clip_table, repository};
 
@@ -30,7 +30,8 @@ fn an_update_of_each_tiny_config_takes_what_the_table_says() {
             table += &line(&format!("{model}{kind}"), cells);
         }
     }
-    let known = repository("integration-tests/dry_gpus/counts.txt");
+    let known =
+        repository("integration-tests/dry_gpus").join(by_torch("counts.txt", "counts-newest.txt"));
     let counted = Path::new(env!("CARGO_TARGET_TMPDIR")).join("counts.txt");
     fs::write(&counted, &table).unwrap();
     assert!(
@@ -43,7 +44,8 @@ fn an_update_of_each_tiny_config_takes_what_the_table_says() {
 #[ignore = "needs BATON_ORACLE_PYTHON"]
 fn the_published_batch_takes_few_launches_and_fewer_with_graphs() {
     let machine = Machine::new(1);
-    for (graphs, most) in [(NO_GRAPHS, 16_000), (GRAPHS, 4_000)] {
+    // For the same operations, libtorch 2.16 makes about 1,000 more memsets.
+    for (graphs, most) in [(NO_GRAPHS, by_torch(16_000, 16_500)), (GRAPHS, 4_000)] {
         let arguments =
             format!("configs/bench-base.json {PUBLISHED_BATCH} --tokens 8..32 {graphs}");
         let launches = machine.per_update_of_bench(&arguments).launches();

@@ -1,6 +1,6 @@
 //! Tests a GPU that runs out of memory, and a graph that replays wrongly or is refused.
 
-use super::{GRAPHS, Machine};
+use super::{GRAPHS, Machine, by_torch};
 use crate::support::Finished;
 
 /// A video block is estimated to need about 200 MiB, and takes more than 250.
@@ -28,7 +28,8 @@ fn a_gpu_that_is_too_small_is_refused_or_runs_out_of_memory_with_one_error() {
 #[test]
 #[ignore = "needs BATON_ORACLE_PYTHON"]
 fn running_out_of_memory_at_the_start_is_one_line_and_blames_no_operation() {
-    for mebibytes in [50, 80, 100] {
+    // On 2.16 cuBLAS keeps no workspace, so the larger cards get as far as a plan.
+    for mebibytes in by_torch([50, 80, 100], [10, 20, 30]) {
         let machine = Machine::new(2).with("DRY_GPU_MIB", mebibytes);
         let (Finished { status, stderr, .. }, _) =
             machine.run(&format!("train TINY {GRAPHS} --out run"));

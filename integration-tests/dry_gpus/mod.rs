@@ -14,6 +14,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use baton_torch_ext::device::libtorch_version;
 use order::Logs;
 use serde_json::Value;
 
@@ -49,6 +50,11 @@ struct Outcome {
     stderr: String,
     counts: Counts,
     logs: Logs,
+}
+
+/// Picks the value for the torch of this build, of those for 2.11 and 2.16.
+fn by_torch<T>(oldest: T, newest: T) -> T {
+    if libtorch_version().starts_with("2.11.") { oldest } else { newest }
 }
 
 fn python() -> std::ffi::OsString {

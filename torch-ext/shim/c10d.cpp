@@ -4,6 +4,7 @@
 
 #include <c10/util/Logging.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/headeronly/version.h>
 
 #include <cstdlib>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
@@ -20,6 +21,10 @@ void run(Backend* backend, const at::Tensor* tensor, Start&& start) {
   std::vector<at::Tensor> tensors{*tensor};
   std::unique_lock lock(backend->mutex);
   TORCH_CHECK(!backend->aborted, "the transfer was aborted");
+#if TORCH_VERSION_MINOR > 11
+  // This NCCL backend does not take its GPU from the first tensor by itself.
+  if (tensor->is_cuda() && !backend->inner->getBoundDeviceId()) backend->inner->setBoundDeviceId(tensor->device());
+#endif
   c10::intrusive_ptr<c10d::Work> work = start(tensors);
   backend->running.insert(work.get());
   auto forget = c10::make_scope_exit([&] {

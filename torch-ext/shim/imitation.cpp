@@ -4,6 +4,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/headeronly/version.h>
 
 #include <optional>
 
@@ -21,6 +22,8 @@ namespace {
 constexpr int64_t kLarge = 1 << 16;
 // FlashAttention's deterministic gradient has a buffer for each multiprocessor. An H100 has these.
 constexpr int64_t kMultiprocessors = 132;
+// libtorch 2.11 keeps cuBLAS's workspace, and 2.16 takes one for each product. An H100's is the largest.
+constexpr int64_t kProductWorkspace = TORCH_VERSION_MINOR > 11 ? 32 << 20 : 0;
 
 thread_local Report report = nullptr;
 thread_local std::optional<c10::impl::IncludeDispatchKeyGuard> key;
@@ -210,7 +213,9 @@ void imitate(const c10::OperatorHandle& operation, c10::DispatchKeySet keys, Sta
     if (std::none_of(tensors.begin(), tensors.end(), is_given)) baton_recharge(&result, payer);
     tensors.push_back(result);
   }
-  if (payer) payer->add(work.scratch_bytes), payer->add(-work.scratch_bytes);
+  bool is_product = work.flops > 0 && name.find("attention") == name.npos;
+  int64_t transient = work.scratch_bytes + (is_product ? kProductWorkspace : 0);
+  if (payer) payer->add(transient), payer->add(-transient);
   // The second tensor of a product or of attention is always a factor.
   at::ScalarType dtype = work.flops > 0 ? tensors[1].scalar_type() : at::kFloat;
   report(work.flops, bytes_moved(name, tensors) + 2.0 * work.scratch_bytes, static_cast<int>(dtype));
