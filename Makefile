@@ -100,7 +100,7 @@ $(CACHE)/ffmpeg-%/bin/ffmpeg:
 	@command -v micromamba >/dev/null || { echo "FFmpeg $* is fetched with micromamba; see https://mamba.readthedocs.io" >&2; exit 1; }
 	micromamba create --quiet --yes --prefix "$(CACHE)/ffmpeg-$*" --override-channels --channel conda-forge ffmpeg=$*
 
-test-full: test test-samples test-ffmpeg test-install newest-test newest-test-samples newest-test-python newest-build
+test-full: test test-samples test-python test-ffmpeg test-install newest-test newest-test-samples newest-test-python newest-build
 	@$(SETUP) $(SLURM_PACKAGES)
 	$(WITH_SAMPLES) BATON_NEWEST="$(abspath target/newest/target/release/baton)" \
 		cargo test $(CARGO_FLAGS) --tests -- --ignored --test-threads 1 --nocapture full_size
