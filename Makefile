@@ -60,7 +60,7 @@ test-samples: samples test-setup nccl-binary
 	@$(SETUP) chromium
 	$(WITH_SAMPLES) cargo test $(CARGO_FLAGS) --tests -- --ignored --skip full_size
 
-# The Python package, on a few models. PYTEST has options, as in `make test-python PYTEST="-m full"`.
+# The Python package, on a few models. PYTEST has options: `-m full` runs the rest, and needs BATON_SAMPLES.
 test-python: python python-tools
 	$(WITH_SAMPLES) PYTHONPATH=target/python "$(PYTHON_TOOLS)/bin/pytest" $(PYTEST)
 
