@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointFunction, _checkpoint_without_reentrant_generator
 
@@ -21,7 +22,6 @@ from ._state import refuse_unless_repeatable, tensors_of
 
 Function = Callable[[Any, Any], Any]
 
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
 _HOOKS = (Tensor.register_hook.__code__,)
 # Other libraries' checkpointing is known by its saving of the generator.
 _RECOMPUTATIONS = (
@@ -109,10 +109,10 @@ def survey(model: nn.Module, function: Function, batches: Iterable[Fields]) -> S
                 drawing.append(here)
         elif event == "call" and frame.f_code in _HOOKS:
             found[here] = "it registers a gradient hook"
-        elif event == "call" and frame.f_code is _APPLY:
-            _note_function(frame.f_locals["cls"], here, found)
         elif event == "call" and frame.f_code in _RECOMPUTATIONS and not _is_housekeeping(frame):
             recomputing.update(stack)
+        elif event == "call" and (kind := _autograd_function(frame)):
+            found[here] = f"it calls the autograd function {kind.__name__}"
 
     def watch_numpy(path: str | None) -> None:
         if _numpy_position() != numpy_before:
@@ -143,10 +143,14 @@ def survey(model: nn.Module, function: Function, batches: Iterable[Fields]) -> S
     return Survey(found, recomputing, {name: tensor.shape for name, tensor in fields.items()})
 
 
-def _note_function(kind: type, module: str | None, found: dict[str | None, str]) -> None:
-    """Checkpointing has the gradient of its forward pass, which is all that a capture keeps."""
-    if kind.__module__ != CheckpointFunction.__module__:
-        found[module] = f"it calls the autograd function {kind.__name__}"
+def _autograd_function(frame: FrameType) -> type | None:
+    """The function whose context this call gets. `apply` itself need not have a Python frame.
+    Checkpointing does not count: it has the gradient of its forward pass, which a capture keeps."""
+    for argument in frame.f_locals.values():
+        if issubclass(type(argument), BackwardCFunction):
+            kind: type = argument._forward_cls
+            return None if kind.__module__ == CheckpointFunction.__module__ else kind
+    return None
 
 
 def _is_housekeeping(frame: FrameType | None) -> bool:

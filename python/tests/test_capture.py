@@ -1,6 +1,7 @@
 """What a capture could get wrong without a word is right, or refused."""
 
 import random
+from functools import partial
 from typing import Any
 
 import baton
@@ -34,6 +35,16 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
+class ReversedWithSetup(Reversed):
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:  # type: ignore[override]
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        pass
+
+
 def hooked(x: Tensor) -> Tensor:
     x.register_hook(lambda gradient: 3 * gradient)
     return x.tanh()
@@ -47,6 +58,7 @@ def branching(x: Tensor) -> Tensor:
     ("function", "reason"),
     [
         (Reversed.apply, "autograd function Reversed"),
+        (partial(ReversedWithSetup.apply), "autograd function ReversedWithSetup"),
         (hooked, "gradient hook"),
         (branching, "branches on a tensor's value"),
         (lambda x: x.reshape(int(x.shape[0]), -1), "number of rows"),
