@@ -9,6 +9,9 @@ use crate::support::{Scratch, column, repository};
 /// These leave the placement to Baton.
 pub const OPEN: &str = "--set pipeline.pipelined_layers=null --set pipeline.num_devices=null";
 
+/// Its activations outweigh the 32 MiB that torch 2.16 takes on each device for a matrix product.
+const LARGE_BATCH: &str = "TINY --set data_loader.training.batch_size=1024";
+
 pub fn scratch_with_configs() -> Scratch {
     let scratch = Scratch::new();
     for folder in ["configs", "benchmarks"] {
@@ -102,7 +105,7 @@ fn an_estimate_follows_the_card_and_the_precision_and_nothing_else() {
 #[test]
 fn logical_devices_share_a_card_by_need() {
     let scratch = Scratch::new();
-    let roomy = scratch.json("plan TINY --gpu l4");
+    let roomy = scratch.json(&format!("plan {LARGE_BATCH} --gpu l4"));
     let (needs, total) = (
         column(roomy["devices"].as_array().unwrap(), "/predicted_bytes"),
         of_cards(&roomy, "/total_bytes")[0],
@@ -110,7 +113,7 @@ fn logical_devices_share_a_card_by_need() {
     // With equal parts, the neediest would have too little.
     assert!(needs.iter().any(|need| 4.0 * need > 1.25 * needs.iter().sum::<f64>()), "{needs:?}");
     let size = (768 << 20) + (1.01 * total / 0.8) as u64;
-    let tight = scratch.json(&format!("plan TINY --gpu l4 --gpu-memory {size}"));
+    let tight = scratch.json(&format!("plan {LARGE_BATCH} --gpu l4 --gpu-memory {size}"));
     assert_fits(&tight);
     assert_eq!(
         (&tight["update_seconds"], &tight["recomputed_share"]),
@@ -119,7 +122,8 @@ fn logical_devices_share_a_card_by_need() {
     // A device that may use a tenth of its memory needs ten times as much.
     let (tenth, size) =
         ("--set pipeline.available_memory_proportion.1=0.1", size + (12.5 * needs[1]) as u64);
-    let held_back = scratch.json(&format!("plan TINY --gpu l4 --gpu-memory {size} {tenth}"));
+    let held_back =
+        scratch.json(&format!("plan {LARGE_BATCH} --gpu l4 --gpu-memory {size} {tenth}"));
     assert_eq!(held_back["recomputed_share"], 0.0);
 }
 
@@ -221,7 +225,9 @@ fn timings_on_a_busy_machine_are_noticed_and_not_kept() {
 #[test]
 fn each_point_of_the_curve_is_the_plan_at_its_memory_and_the_page_draws_it() {
     let scratch = Scratch::new();
-    let plan = "plan TINY --gpu h100 --devices 4 --set pipeline.training.gradientAccumulation=8";
+    let plan = format!(
+        "plan {LARGE_BATCH} --gpu h100 --devices 4 --set pipeline.training.gradientAccumulation=8"
+    );
     let whole = scratch.json(&format!("{plan} --html plan.html"));
     let points = whole["memory_curve"].as_array().unwrap();
     let (seconds, totals) = (column(points, "/update_seconds"), column(points, "/total_bytes"));

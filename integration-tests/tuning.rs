@@ -176,7 +176,7 @@ fn every_model_is_tuned_for_the_same_batch() {
 #[test]
 fn the_largest_batch_fits_and_a_tenth_more_does_not() {
     let scratch = Scratch::new();
-    let card = "--gpu l4 --gpu-memory 800MiB";
+    let card = "--gpu l4 --gpu-memory 850MiB";
     let tune = scratch
         .succeeds(&format!("tune TINY {OPEN} {card} --largest-batch --out large.json --json"));
     tune.assert_says("in place of 12, which changes the loss");
