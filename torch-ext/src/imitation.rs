@@ -70,6 +70,7 @@ mod tests {
     use tch::{Device, Tensor};
 
     use super::*;
+    use crate::device::libtorch_version;
     use crate::memory::Account;
 
     #[test]
@@ -83,7 +84,9 @@ mod tests {
         });
         let (flops, bytes) = (2.0 * SIDE.pow(3) as f64, 6.0 * SIDE.pow(2) as f64);
         assert_eq!(kernels, [Kernel { flops, kind: Kind::BFloat16, bytes }]);
-        assert_eq!((account.take_peak(), product.double_value(&[7, 7])), (2 << 28, 0.0));
+        let workspace = if libtorch_version().starts_with("2.11.") { 0 } else { 32 << 20 };
+        assert_eq!(account.take_peak(), (2 << 28) + workspace);
+        assert_eq!(product.double_value(&[7, 7]), 0.0);
         assert!(!is_on());
     }
 
