@@ -42,3 +42,5 @@ def test_another_torch_is_refused(
     command = [sys.executable, "-c", program]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 1 and found in done.stderr and advice in done.stderr
+    if library == "cuda":
+        assert f"needs torch {TORCH}, and {found} is installed" in done.stderr
