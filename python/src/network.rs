@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use baton_runtime::{Context, Graph, Init, Layer, LayerCost, LayerError, Model, Parameter, Scope};
 use baton_torch_dispatch::{Randomness, reseed_gpu};
+use baton_torch_ext::device::rehearses_gpu;
 use serde::Deserialize;
 use tch::{Kind, Tensor};
 
@@ -127,9 +128,14 @@ impl Layer for Captured {
             seed ^= inputs[input].f_int64_value(&[])? as u64;
             reseed_gpu(context.device(), seed)?;
         }
-        let randomness = Randomness::Seeded(seed);
         let mut weights = InPipeline { context, parameters: &self.parameters };
-        Ok(randomness.during(|| program.run(&mut weights, inputs))??)
+        let mut run = || program.run(&mut weights, inputs);
+        // A GPU draws from its one generator, which the runtime seeds for a pass and for a replay
+        // alike. A CPU that stands in for a GPU must too, or no graph could repeat its dropout.
+        if rehearses_gpu() && program.batch_number.is_none() {
+            return Ok(run()?);
+        }
+        Ok(Randomness::Seeded(seed).during(run)??)
     }
 
     fn estimate(&self, rows: usize) -> LayerCost {

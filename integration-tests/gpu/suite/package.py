@@ -13,7 +13,11 @@ def trains(scratch: Scratch, model: str) -> str:
     shutil.unpack_archive(BUNDLE / "python.tar.xz", scratch.folder)
     device = "cuda:0" if scratch.machine.card else "cpu"
     command = [sys.executable, str(BUNDLE / "pytorch_model.py"), model, device]
-    found = scratch.succeed(scratch.start(command, PYTHONPATH=str(scratch.folder))).json()
+    ended = scratch.succeed(scratch.start(command, PYTHONPATH=str(scratch.folder)))
+    # Batch norm alone has a reason to do without graphs.
+    for line in ended.printed("err").splitlines():
+        require("without a CUDA graph" not in line or "changes a buffer" in line, line)
+    found = ended.json()
     require(found["within_predictions"], "a peak of memory is above its prediction")
     errors = f"the loss is off by {found['loss_error']:.0e}, and the gradients by {found['gradient_error']:.0e}"
     # Eager PyTorch runs on the CPU, whose kernels add in another order.
