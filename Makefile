@@ -158,6 +158,7 @@ test-setup:
 
 python-tools:
 	@$(SETUP) python3-venv
+	@python3 -c 'import sys; sys.exit("This target needs Python 3.11 or newer as python3" if sys.version_info < (3, 11) else 0)'
 	@test -x "$(PYTHON_TOOLS)/bin/pip" || python3 -m venv "$(PYTHON_TOOLS)"
 	@"$(PYTHON_TOOLS)/bin/pip" install --quiet --no-compile -r scripts/python-tools.txt -c scripts/torch-$(TORCH).txt
 

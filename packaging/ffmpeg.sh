@@ -17,7 +17,7 @@ PARSERS=(h264 hevc vp8 vp9 av1 mpegvideo mpeg4video h263 vp3 vc1 dnxhd mjpeg png
   aac aac_latm ac3 mpegaudio opus vorbis)
 joined() { local IFS=,; echo "$*"; }
 OPTIONS=(--enable-shared --disable-static --disable-debug --disable-autodetect --disable-network
-  --disable-programs --disable-doc --disable-{avdevice,avfilter,swresample,postproc}
+  --disable-programs --disable-doc --disable-{avdevice,avfilter,swresample}
   --disable-everything --enable-zlib --enable-libdav1d --enable-bsf=extract_extradata
   "--enable-demuxer=$(joined "${DEMUXERS[@]}")" "--enable-decoder=$(joined "${DECODERS[@]}")"
   "--enable-parser=$(joined "${PARSERS[@]}")" --enable-encoder=mjpeg,mpeg4,png --enable-muxer=mp4)

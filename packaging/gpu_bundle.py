@@ -44,6 +44,8 @@ def version() -> str:
 def lay_out(folder: Path, build: Path) -> None:
     shutil.copytree(output_of(REPOSITORY / "packaging/ffmpeg.sh").strip(), folder)
     copy(REPOSITORY / "LICENSE", folder / "licenses/Baton.txt")
+    crates = output_of(sys.executable, REPOSITORY / "packaging/crate_licenses.py")
+    (folder / "licenses/Rust-crates.txt").write_text(crates)
     # Without its links to the other pages, which stay behind.
     manual = (REPOSITORY / "docs/gpu-bundle.md").read_text()
     (folder / "README.md").write_text(re.sub(r"\[([^]]+)\]\([^)]+\)", r"\1", manual))

@@ -31,8 +31,10 @@ for release in "${releases[@]}"; do
     sed -n '/^```python/,/^```$/{/^```/!p}' "$root/README.md" >"$debian/trial/example.py"
     inside 'cd /trial
       python3 -m venv venv
-      venv/bin/pip install --quiet --no-compile ./*.whl -r requirements.txt
+      venv/bin/pip install --quiet --no-compile ./*.whl
       ./try-command.sh
+      venv/bin/python -c "import baton, huggingface_hub, safetensors.torch"
+      venv/bin/pip install --quiet --no-compile -r requirements.txt
       venv/bin/python example.py | tee losses
       python3 -c "first, *_, last = map(float, open(\"losses\")); assert last < first"'
     rm -rf "$debian/trial"

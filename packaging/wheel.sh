@@ -9,9 +9,17 @@ built=$root/python/baton_cli/built
 plain=$(mktemp -d)
 trap 'rm -rf "$built" "$plain"' EXIT
 
+# auditwheel would take any other FFmpeg that it finds, which may be under the GPL.
+for library in $(patchelf --print-needed "$1" | grep -E '^lib(av|sw)'); do
+  [[ -f $ffmpeg/lib/$library ]] && continue
+  echo "error: $1 needs $library, which is not the system's FFmpeg. Build it without FFMPEG_DIR and PKG_CONFIG_PATH" >&2
+  exit 1
+done
+
 rm -rf "$built" && mkdir "$built"
 cp -r "$ffmpeg/licenses" "$built"
 cp "$root/LICENSE" "$built/licenses/Baton.txt"
+python3 "$root/packaging/crate_licenses.py" >"$built/licenses/Rust-crates.txt"
 strip -o "$built/baton" "$1"
 # The build's own libtorch must not stand in for the one that pip installs.
 patchelf --remove-rpath "$built/baton"

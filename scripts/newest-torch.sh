@@ -4,6 +4,8 @@
 set -euo pipefail
 
 NEWEST=2.16
+# The oldest Python that it runs on.
+PYTHON=3.11
 root=$(cd "$(dirname "$0")/.." && pwd)
 copy=$root/target/newest
 
@@ -19,6 +21,7 @@ cd "$copy"
 find . -path ./target -prune -o -type d -exec touch -c -r "$root/{}" {} ';' 2>/dev/null
 mv Cargo.newest.lock Cargo.lock
 sed -i -E "s/(torch|torch==|^TORCH = \")2\.[0-9]+/\1$NEWEST/" python/pyproject.toml python/baton/_version.py
+sed -i "s/^requires-python = .*/requires-python = \">=$PYTHON\"/" python/pyproject.toml
 export LIBTORCH=${LIBTORCH_NEWEST:-}
 [[ -n $LIBTORCH ]] || unset LIBTORCH
 # The lock is this shell's alone, so a daemon that the command leaves does not hold it.

@@ -120,8 +120,10 @@ install_libtorch() {
   fi
   local folder=$cache/libtorch-$TORCH_VERSION-$flavour
   if [[ ! -d $folder ]]; then
-    python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
-      fail "fetching libtorch needs Python 3.10 or newer. Or set LIBTORCH to a libtorch $TORCH_VERSION."
+    local python
+    python=$(sed -n 's/^requires-python = ">=\(.*\)"/\1/p' "$root/python/pyproject.toml")
+    at_least "$python" "$(python3 -V | cut -d ' ' -f 2)" ||
+      fail "fetching libtorch $TORCH_VERSION needs Python $python or newer. Or set LIBTORCH to a copy of it."
     echo "Installing libtorch $TORCH_VERSION ($flavour, $size) into $folder" >&2
     mkdir -p "$cache"
     partial=$(mktemp -d "$folder.XXXXXX")

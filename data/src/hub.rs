@@ -29,18 +29,19 @@ const LEGACY_OWNERS: [(&str, &str); 2] = [("distilbert-", "distilbert"), ("bert-
 /// error. `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_HUB_OFFLINE`, `HF_TOKEN` and
 /// `HF_HUB_DOWNLOAD_TIMEOUT` are honoured.
 pub fn model_file(model: &str, file: &str) -> Result<PathBuf> {
-    find(model, file, &mut false)
+    find(model, file)?
 }
 
-/// Works as [`model_file`] does, and notes a failure of the network.
-fn find(model: &str, file: &str, is_cut_off: &mut bool) -> Result<PathBuf> {
+/// Works as [`model_file`] does. The inner error says that the model lacks the file, so that another
+/// file may be tried, and the outer one that something else is wrong.
+fn find(model: &str, file: &str) -> Result<Result<PathBuf>> {
     let folder = Path::new(model);
     if folder.is_dir() {
         let path = folder.join(file);
-        return match path.is_file() {
+        return Ok(match path.is_file() {
             true => Ok(path),
             false => Err(Error::in_file(folder, format!("this model folder has no {file}"))),
-        };
+        });
     }
     let no_folder = || {
         Error::new(format!(
@@ -53,22 +54,23 @@ fn find(model: &str, file: &str, is_cut_off: &mut bool) -> Result<PathBuf> {
     }
 
     if let Some(path) = in_cache(model, file) {
-        return Ok(path);
+        return Ok(Ok(path));
     }
     if folder.exists() || folder.parent().is_some_and(Path::is_dir) {
         return Err(no_folder());
     }
-    if is_offline() {
+    if is_on("HF_HUB_OFFLINE") {
         return Err(Error::new(format!(
             "{file} of `{model}` is not in {}, and HF_HUB_OFFLINE forbids downloading it; unset \
              that, or name a folder that holds the model",
             cache::root().display()
         )));
     }
-    download(&with_owner(model), file).map_err(|fault| {
-        *is_cut_off = matches!(fault, Fault::Network(_));
-        Error::new(format!("cannot download {file} of `{model}`: {fault}"))
-    })
+    let failed = |fault| Error::new(format!("cannot download {file} of `{model}`: {fault}"));
+    match download(&with_owner(model), file) {
+        found @ (Ok(_) | Err(Fault::Absent)) => Ok(found.map_err(failed)),
+        Err(fault) => Err(failed(fault)),
+    }
 }
 
 /// Returns the local path of one of a model's [`WEIGHTS_FILES`], as [`model_file`] does. An index has all
@@ -78,16 +80,10 @@ pub fn model_weights(model: &str) -> Result<PathBuf> {
     let is_cached = |file| !Path::new(model).is_dir() && in_cache(model, file).is_some();
     let mut names = WEIGHTS_FILES;
     names.sort_by_key(|name| !is_cached(*name));
-    let mut is_cut_off = false;
-    let mut found = find(model, names[0], &mut is_cut_off);
+    let mut found = find(model, names[0])?;
     for name in &names[1..] {
-        // The next form would only wait for the same network.
-        if found.is_ok() || is_cut_off {
-            break;
-        }
-        let next = find(model, name, &mut is_cut_off);
-        if next.is_ok() || is_cut_off {
-            found = next;
+        if found.is_err() {
+            found = find(model, name)?.or(found);
         }
     }
     let index = found?;
@@ -126,8 +122,9 @@ fn with_owner(model: &str) -> String {
     }
 }
 
-fn is_offline() -> bool {
-    env::var("HF_HUB_OFFLINE")
+/// Reads a switch as Python's `huggingface_hub` does.
+fn is_on(variable: &str) -> bool {
+    env::var(variable)
         .is_ok_and(|value| matches!(value.to_lowercase().as_str(), "1" | "on" | "yes" | "true"))
 }
 
@@ -154,7 +151,7 @@ impl fmt::Display for Fault {
         match self {
             Self::Absent => out.write_str(
                 "the hub has no such public model or file, and no folder has that name; check the \
-                 spelling",
+                 spelling, and HF_TOKEN if the model is gated or private",
             ),
             Self::Network(cause) => write!(
                 out,

@@ -146,7 +146,9 @@ def survey(model: nn.Module, function: Function, batches: Iterable[Fields]) -> S
 def _autograd_function(frame: FrameType) -> type | None:
     """The function whose context this call gets. `apply` itself need not have a Python frame.
     Checkpointing does not count: it has the gradient of its forward pass, which a capture keeps."""
-    for argument in frame.f_locals.values():
+    for value in frame.f_locals.values():
+        # As in `def forward(*arguments)`.
+        argument = value[0] if type(value) is tuple and value else value
         if issubclass(type(argument), BackwardCFunction):
             kind: type = argument._forward_cls
             return None if kind.__module__ == CheckpointFunction.__module__ else kind

@@ -45,6 +45,12 @@ class ReversedWithSetup(Reversed):
         pass
 
 
+class ReversedWithoutNames(Reversed):
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return arguments[1].clone()
+
+
 def hooked(x: Tensor) -> Tensor:
     x.register_hook(lambda gradient: 3 * gradient)
     return x.tanh()
@@ -59,6 +65,7 @@ def branching(x: Tensor) -> Tensor:
     [
         (Reversed.apply, "autograd function Reversed"),
         (partial(ReversedWithSetup.apply), "autograd function ReversedWithSetup"),
+        (partial(ReversedWithoutNames.apply), "autograd function ReversedWithoutNames"),
         (hooked, "gradient hook"),
         (branching, "branches on a tensor's value"),
         (lambda x: x.reshape(int(x.shape[0]), -1), "number of rows"),

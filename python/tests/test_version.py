@@ -25,6 +25,7 @@ def test_the_wheel_has_the_crates_version() -> None:
     "found, library, advice",
     [
         (f"{OTHER}.1+cu130", "cuda", f"Install the wheel `baton-*+torch{OTHER}-*.whl`"),
+        (f"{OTHER}.0+cpu", "cpu", f"Install the wheel `baton-*+torch{OTHER}-*.whl`"),
         ("2.1.2", "cuda", "There are wheels for torch 2.11 and 2.16"),
         (f"{TORCH}.0+cpu", "cpu", "needs a torch with CUDA"),
     ],
@@ -42,5 +43,5 @@ def test_another_torch_is_refused(
     command = [sys.executable, "-c", program]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 1 and found in done.stderr and advice in done.stderr
-    if library == "cuda":
+    if not found.startswith(f"{TORCH}."):
         assert f"needs torch {TORCH}, and {found} is installed" in done.stderr

@@ -31,7 +31,7 @@ pub(super) fn root() -> PathBuf {
 }
 
 pub(super) fn path_in(variable: &str) -> Option<PathBuf> {
-    env::var_os(variable).map(PathBuf::from)
+    env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
 /// This is one model's part of the cache, which need not exist.

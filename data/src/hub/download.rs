@@ -15,8 +15,8 @@ use reqwest::blocking::{Client, Response};
 use reqwest::header::{self, HeaderMap, HeaderValue};
 use reqwest::{Method, StatusCode, Url, redirect};
 
-use super::Fault;
 use super::cache::{self, CachedModel};
+use super::{Fault, is_on};
 use crate::storage::drafts::Draft;
 
 const BAR: &str = "{msg} [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} {eta}";
@@ -203,7 +203,7 @@ fn file_url(endpoint: &str, name: &str, file: &str) -> Option<Url> {
 }
 
 fn token() -> Option<String> {
-    if env::var_os("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(|value| !value.is_empty()) {
+    if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
         return None;
     }
     let files = cache::path_in("HF_TOKEN_PATH").into_iter().chain([cache::home().join("token")]);

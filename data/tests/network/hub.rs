@@ -74,6 +74,8 @@ fn the_token_goes_only_to_the_endpoint() {
         ("HF_TOKEN", "given", "Bearer given"),
         ("HF_TOKEN_PATH", "other", "Bearer named"),
         ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1", ""),
+        ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "0", "Bearer saved"),
+        ("HF_HUB_CACHE", "", "Bearer saved"),
     ] {
         let mut user = user_of(&hub);
         user.write("moved/token", "saved\n");
@@ -82,7 +84,7 @@ fn the_token_goes_only_to_the_endpoint() {
         assert!(user.path("moved/hub/models--lab--tiny/blobs/large").is_file());
         assert!(hub.seen("").iter().rev().take(4).all(|it| it.header("authorization") == expected));
     }
-    assert_eq!(store.seen("GET").len(), 8);
+    assert_eq!(store.seen("GET").len(), 12);
     assert!(store.seen("").iter().all(|request| request.header("authorization").is_empty()));
 }
 
@@ -105,7 +107,7 @@ fn a_download_that_is_cut_off_or_refused_leaves_nothing() {
 fn an_answer_that_cannot_be_filed_is_refused() {
     let cases: [(u16, &[&str], _); 6] = [
         (404, &[], "of `lab/tiny`: the hub has no such public model or file"),
-        (401, &[], "check the spelling"),
+        (401, &[], "check the spelling, and HF_TOKEN"),
         (200, &[COMMIT, SIZE], "no usable ETag"),
         (200, &[COMMIT, "ETag: \"../up\"", SIZE], "no usable ETag"),
         (200, &["X-Repo-Commit: ..", "ETag: a", SIZE], "no usable X-Repo-Commit"),
@@ -159,6 +161,18 @@ fn weights_are_taken_in_the_form_that_the_hub_has() {
         false => reply.whole(404, &[], ""),
     });
     assert_eq!(user_of(&server).call("weights lab/tiny").unwrap(), CONTENTS);
+}
+
+#[test]
+fn a_fault_in_one_form_of_weights_is_not_taken_for_its_absence() {
+    for (faulty, requests) in [("model.safetensors", 1), ("pytorch_model.bin", 3)] {
+        let server = Server::start(move |request, reply| {
+            reply.whole(if request.line.ends_with(faulty) { 400 } else { 404 }, &[], "");
+        });
+        let message = format!("{faulty} of `lab/tiny`: HTTP error: 400");
+        user_of(&server).fails("weights lab/tiny", &message);
+        assert_eq!(server.seen("").len(), requests);
+    }
 }
 
 #[test]
