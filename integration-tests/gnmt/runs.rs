@@ -120,3 +120,18 @@ fn the_shared_commands_work_without_data() {
     let budget = scratch.json("budget gnmt.json --throughput 100 --device-share 4");
     assert_eq!(budget["samples"], 340_000.0 * 128.0);
 }
+
+#[test]
+fn decoding_keeps_to_the_budgets_however_far_the_encoder_could_run_ahead() {
+    let scratch = Scratch::new();
+    scratch.link("tiny.json", &repository("configs/gnmt-tiny.json"));
+    let layers =
+        r#"{"src_embed":0,"encoder":[0,1],"tgt_embed":1,"attention":2,"decoder":3,"projection":3}"#;
+    let command = format!(
+        "train tiny.json --max-updates 1 --devices 4 --device-memory 1000KiB \
+         --set pipeline.pipelined_layers={layers} --set pipeline.batches_per_step=8 \
+         --set batch_size_per_gpu=8 --set eval_params.batch_size_per_gpu=32 \
+         --set eval_params.data_layer_params.shortest=12"
+    );
+    check_devices(&scratch.json(&command));
+}

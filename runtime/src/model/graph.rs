@@ -12,6 +12,7 @@ pub struct Graph {
     fields: Vec<String>,
     host_fields: Vec<String>,
     pad: Option<fn(Batch) -> Batch>,
+    planned_as: Option<String>,
     steps: Vec<Step>,
     outputs: Vec<String>,
     loss: Option<(usize, Loss)>,
@@ -35,8 +36,8 @@ impl Graph {
     /// Creates an empty graph whose layers may read these fields of the batch.
     pub fn new(name: &str, fields: &[&str]) -> Self {
         let (name, fields) = (name.to_owned(), owned(fields));
-        let (host_fields, steps, outputs) = Default::default();
-        Self { name, fields, host_fields, pad: None, steps, outputs, loss: None }
+        let (host_fields, planned_as, steps, outputs) = Default::default();
+        Self { name, fields, host_fields, pad: None, planned_as, steps, outputs, loss: None }
     }
 
     /// Leaves these fields in the CPU's memory, so that a layer can read their values, such as
@@ -53,6 +54,16 @@ impl Graph {
     #[must_use]
     pub fn padded_by(mut self, pad: fn(Batch) -> Batch) -> Self {
         self.pad = Some(pad);
+        self
+    }
+
+    /// Plans this graph with the measured costs of another, whose work is at least as large. That is
+    /// for a graph that cannot be measured, such as a step of decoding. A layer that the other graph
+    /// lacks takes the cost of its last.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn planned_as(mut self, graph: &str) -> Self {
+        self.planned_as = Some(graph.to_owned());
         self
     }
 
@@ -143,9 +154,20 @@ impl Graph {
         };
         let outputs = self.outputs.iter().map(output).collect::<Result<_>>()?;
         let loss = self.loss.map(|(_, loss)| loss);
-        let Self { name, fields, host_fields, pad, .. } = self;
+        let Self { name, fields, host_fields, pad, planned_as, .. } = self;
         let number = model.graphs.len();
-        Ok(Wiring { name, number, fields, host_fields, pad, nodes, edges, outputs, loss })
+        Ok(Wiring {
+            name,
+            number,
+            fields,
+            host_fields,
+            pad,
+            planned_as,
+            nodes,
+            edges,
+            outputs,
+            loss,
+        })
     }
 }
 
@@ -161,6 +183,7 @@ pub(crate) struct Wiring {
     pub fields: Vec<String>,
     pub host_fields: Vec<String>,
     pad: Option<fn(Batch) -> Batch>,
+    pub planned_as: Option<String>,
     pub nodes: Vec<Node>,
     pub edges: Vec<Edge>,
     pub outputs: Vec<(String, Value)>,

@@ -47,7 +47,8 @@ impl MeasuredCosts {
         self.is_spoiled
     }
 
-    /// Returns the cost of each node, from the layers' estimates if the graph was not measured.
+    /// Returns the cost of each node. It comes from the layers' estimates if neither the graph nor the
+    /// one that it is planned as was measured.
     pub(crate) fn of_nodes(
         &self,
         model: &Model,
@@ -59,11 +60,17 @@ impl MeasuredCosts {
             let rows = if graph.barrier() == Some(node) { rows * micro_batches } else { rows };
             model.layers[graph.nodes[node].layer.0].layer.estimate(rows)
         };
-        match self.graphs.get(&graph.name) {
-            None => Ok((0..graph.nodes.len()).map(estimate).collect()),
-            Some(costs) if costs.len() == graph.nodes.len() => Ok(costs.clone()),
-            Some(_) => Err(Error::Invalid("the costs were measured on another model".to_owned())),
+        let mut names = [&graph.name].into_iter().chain(&graph.planned_as);
+        let Some((name, costs)) = names.find_map(|name| self.graphs.get_key_value(name)) else {
+            return Ok((0..graph.nodes.len()).map(estimate).collect());
+        };
+        let measured = &model.wiring(name)?.nodes;
+        if costs.len() != measured.len() {
+            return Err(Error::Invalid("the costs were measured on another model".to_owned()));
         }
+        let place = |layer| measured.iter().position(|it| it.layer == layer);
+        let places = graph.nodes.iter().map(|node| place(node.layer).unwrap_or(costs.len() - 1));
+        Ok(places.map(|place| costs[place]).collect())
     }
 
     /// Returns each layer's share of the work on a micro-batch, in any unit. A measured graph decides,

@@ -116,8 +116,9 @@ impl Decoding {
         self.batch(&tokens, &parents).with(SURVIVORS, Tensor::from_slice(&survivors))
     }
 
-    /// Builds a step's batch. A step is planned from the layers' estimates, which take a row for a
-    /// whole sentence in training. So it counts as one row, and all steps share a plan.
+    /// Builds a step's batch. A step is planned with the measured costs of scoring, or else from the
+    /// layers' estimates, which take a row for a whole sentence. So it counts as one row, and all steps
+    /// share a plan.
     fn batch(&self, tokens: &[i64], parents: &[i64]) -> Batch {
         let grid = [self.present.len() as i64, self.hypotheses as i64];
         Batch::new(1)

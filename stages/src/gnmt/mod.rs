@@ -82,7 +82,7 @@ pub fn model(config: &Config) -> Result<Model> {
     for (graph, attends) in [(first, &memory[..]), (next, &[SURVIVORS])] {
         let graph = layers.decode(graph, attends, &[PARENTS]);
         let graph = graph.then(candidates, &["logits", CANDIDATE_COUNT], &CANDIDATES);
-        model.graph(graph.outputs(&CANDIDATES))?;
+        model.graph(graph.outputs(&CANDIDATES).planned_as(SCORE))?;
     }
     Ok(model)
 }
