@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{AUTO_ENCODER, MODELS, TRANSFORMER, scratch, set};
-use crate::support::{column, fixture, sample};
+use crate::support::{Scratch, column, fixture, repository, sample};
 
 #[test]
 fn both_models_give_the_same_bits_under_every_split_and_across_resumes() {
@@ -167,4 +167,18 @@ fn tune_says_when_it_cuts_the_batch_anew_and_can_be_told_not_to() {
     scratch.fails(&format!("tune {config} {tight} --same-bits --out kept.json"), 2, &["fits"]);
     let kept = scratch.json(&format!("tune {config} --same-bits --out kept.json"));
     assert_eq!(kept["same_bits"], true);
+}
+
+#[test]
+fn sampling_runs_within_the_memory_that_its_refusal_advises() {
+    let scratch = Scratch::new();
+    scratch.link("tiny.json", &repository("configs/diffusion-tiny.json"));
+    let few = set(TRANSFORMER, "data_loader.held_out_examples=8");
+    scratch.json(&format!("train tiny.json --model {TRANSFORMER} --max-updates 1 --out run {few}"));
+    let sample = "sample run --out a.safetensors --steps 2 --device-memory";
+    let refusal = scratch.run(&format!("{sample} 100KiB")).stderr;
+    let advice = refusal.split_once("It fits with --device-memory ").unwrap().1;
+    let advice = advice.split(|it: char| !it.is_ascii_alphanumeric()).next().unwrap();
+    let said = scratch.succeeds(&format!("{sample} {advice}")).stderr;
+    assert!(!said.contains("budget"), "{said}");
 }

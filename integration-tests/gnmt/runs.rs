@@ -122,16 +122,20 @@ fn the_shared_commands_work_without_data() {
 }
 
 #[test]
-fn decoding_keeps_to_the_budgets_however_far_the_encoder_could_run_ahead() {
+fn decoding_keeps_to_its_predicted_memory_with_any_beam() {
     let scratch = Scratch::new();
     scratch.link("tiny.json", &repository("configs/gnmt-tiny.json"));
     let layers =
         r#"{"src_embed":0,"encoder":[0,1],"tgt_embed":1,"attention":2,"decoder":3,"projection":3}"#;
-    let command = format!(
-        "train tiny.json --max-updates 1 --devices 4 --device-memory 1000KiB \
-         --set pipeline.pipelined_layers={layers} --set pipeline.batches_per_step=8 \
-         --set batch_size_per_gpu=8 --set eval_params.batch_size_per_gpu=32 \
+    let train = format!(
+        "train tiny.json --max-updates 1 --devices 4 --set pipeline.pipelined_layers={layers} \
+         --set pipeline.batches_per_step=8 --set batch_size_per_gpu=8 \
+         --set eval_params.batch_size_per_gpu=32 --set eval_params.data_layer_params.pairs=256 \
          --set eval_params.data_layer_params.shortest=12"
     );
-    check_devices(&scratch.json(&command));
+    // The encoder would run ahead of the decoder, if the budget let it.
+    check_devices(&scratch.json(&format!("{train} --device-memory 1000KiB --out greedy")));
+    // With the penalty, an untrained model's searches go on with a full beam.
+    let wide = r#"--set eval_params.decoder_params={"beam_width":32,"length_penalty":1}"#;
+    check_devices(&scratch.json(&format!("{train} {wide} --out wide")));
 }

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use baton_runtime::Model;
-use baton_stages::gnmt;
+use baton_stages::gnmt::{self, Beam, Pair};
 use baton_trainer::setup::scatter;
 use baton_trainer::{Example, Job, Workload};
 
@@ -50,27 +50,45 @@ impl Architecture {
         Ok(gnmt::model(&self.sizes)?)
     }
 
-    /// Describes the work of [`gnmt::TRAIN`] or [`gnmt::SCORE`]. The second also stands for decoding,
-    /// whose steps cannot be measured apart from the state that they keep.
+    /// Describes the work of [`gnmt::TRAIN`] or [`gnmt::SCORE`].
     pub fn workload(&self, graph: &str, shapes: Shapes) -> Workload {
-        let Shapes { micro_batches, rows, longest, usual } = shapes;
-        let ids = [&self.sizes.encoder, &self.sizes.decoder].map(|stack| stack.vocabulary as usize);
-        let generate = move |example: Example| {
-            let sentence = |row: usize, side: usize| {
-                let (index, length) = match example {
-                    Example::Largest => (row, longest[side]),
-                    Example::Typical(number) => {
-                        let (index, usual) = (number * rows + row, usual[side].clone());
-                        (index, usual.start() + scatter(index, usual.clone().count()))
-                    }
-                };
-                (0..length).map(|at| scatter(index * length + at, ids[side]) as u32).collect()
-            };
-            let pairs: Vec<_> = (0..rows).map(|row| [sentence(row, 0), sentence(row, 1)]).collect();
-            Ok(gnmt::batch(&pairs)?)
+        let (size, bytes) = ([shapes.micro_batches, shapes.rows], shapes.input_bytes());
+        let sizes = self.sizes.clone();
+        let generate = move |example| Ok(gnmt::batch(&shapes.pairs(&sizes, example))?);
+        Workload::new(graph, size, bytes, generate)
+    }
+
+    /// Describes the largest step of a search over such sources.
+    pub fn decoding(&self, shapes: Shapes, beam: Beam) -> Workload {
+        let (size, bytes) = ([shapes.micro_batches, shapes.rows], shapes.input_bytes());
+        let sizes = self.sizes.clone();
+        let generate = move |example| {
+            let sources = shapes.pairs(&sizes, example).into_iter().map(|[source, _]| source);
+            Ok(gnmt::widest_step(&sizes, &Vec::from_iter(sources), beam))
         };
-        // Each token takes a few indices.
-        let input_bytes = (32 * rows * (longest[0] + longest[1])) as u64;
-        Workload::new(graph, [micro_batches, rows], input_bytes, generate)
+        Workload::new(gnmt::FIRST_STEP, size, bytes, generate)
+    }
+}
+
+impl Shapes {
+    /// Makes up a micro-batch's sentences.
+    fn pairs(&self, sizes: &gnmt::Config, example: Example) -> Vec<Pair> {
+        let ids = [&sizes.encoder, &sizes.decoder].map(|stack| stack.vocabulary as usize);
+        let sentence = |row: usize, side: usize| {
+            let (index, length) = match example {
+                Example::Largest => (row, self.longest[side]),
+                Example::Typical(number) => {
+                    let (index, usual) = (number * self.rows + row, self.usual[side].clone());
+                    (index, usual.start() + scatter(index, usual.clone().count()))
+                }
+            };
+            (0..length).map(|at| scatter(index * length + at, ids[side]) as u32).collect()
+        };
+        (0..self.rows).map(|row| [sentence(row, 0), sentence(row, 1)]).collect()
+    }
+
+    /// Each token takes a few indices.
+    fn input_bytes(&self) -> u64 {
+        (32 * self.rows * (self.longest[0] + self.longest[1])) as u64
     }
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use baton_data::{Split, storage};
 use baton_runtime::Pipeline;
 use baton_stages::bleu::{Bleu, merge_pieces};
-use baton_stages::gnmt::{self, Pair};
+use baton_stages::gnmt::{self, Beam, Pair};
 use baton_trainer::config::remove_key;
 use baton_trainer::fingerprints::TRAINING_SET;
 use baton_trainer::text::{count, counted, printable};
@@ -37,8 +37,8 @@ pub struct GnmtTask<'a> {
     pub vocabularies: Vec<Vocabulary>,
     training: Option<Corpus>,
     validation: Option<(Corpus, &'a Mode)>,
-    /// These are the shapes that `baton translate` is about to run.
-    pub translation: Option<Shapes>,
+    /// These are the shapes and the beam that `baton translate` is about to run.
+    pub translation: Option<(Shapes, Beam)>,
 }
 
 pub fn open(job: &Job, purpose: Use) -> Result<Box<dyn Task + '_>> {
@@ -174,13 +174,14 @@ impl Task for GnmtTask<'_> {
             [gnmt.max_steps, gnmt.epochs].map(|most| most.unwrap_or(u64::MAX));
         (phase.counts_skipped, phase.epoch_samples) =
             (false, self.training.as_ref().map(Corpus::len));
-        let scoring = self.translation.clone().unwrap_or_else(|| {
+        let (scoring, beam) = self.translation.clone().unwrap_or_else(|| {
             let corpus = self.validation.as_ref().map(|set| &set.0);
             let mode = gnmt.validation.as_ref().unwrap_or(&gnmt.training);
-            self.shapes(corpus, mode, pipeline.inference_micro_batches_per_call)
+            (self.shapes(corpus, mode, pipeline.inference_micro_batches_per_call), mode.beam)
         });
         let mut spec = TaskSpec::new(architecture.model()?, vec![phase]);
-        spec.inference.push(architecture.workload(gnmt::SCORE, scoring));
+        spec.inference.push(architecture.workload(gnmt::SCORE, scoring.clone()));
+        spec.inference.push(architecture.decoding(scoring, beam));
         spec.validates = gnmt.validation.is_some();
         Ok(spec)
     }

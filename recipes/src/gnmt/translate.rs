@@ -90,7 +90,7 @@ fn run(arguments: &Arguments, loader: &JobLoader, source: &ModelSource) -> Resul
     let micro_batches = job.pipeline.inference_micro_batches_per_call;
     let call =
         [parts.div_ceil(*rows).clamp(1, micro_batches), parts.next_power_of_two().min(*rows)];
-    task.translation = Some(shapes(beam, call, longest));
+    task.translation = Some((shapes(beam, call, longest), beam));
     let mut pipeline = trained.pipeline(&task)?;
     let sizes = &task.architecture.sizes;
     let translator = Translator { session: &job.session, sizes, beam, rows: *rows, micro_batches };
@@ -173,8 +173,8 @@ fn read(input: Option<&Path>, vocabulary: &Vocabulary, gnmt: &GnmtConfig) -> Res
     Ok(sentences)
 }
 
-/// Describes a pass over targets with as many tokens as one step of the search has. Sizes are rounded
-/// up, so that one input's measured costs serve the next.
+/// Describes the sources, and targets whose scoring weighs the decoder as a search does, for placing the
+/// layers. Sizes are rounded up, so that one input's measured costs serve the next.
 fn shapes(beam: Beam, [micro_batches, rows]: [usize; 2], longest: usize) -> Shapes {
     const SHORT: usize = 4;
     // For each source token the decoder takes a step, in which a few rows cost little more than one.

@@ -57,9 +57,8 @@ impl Graph {
         self
     }
 
-    /// Plans this graph with the measured costs of another, whose work is at least as large. That is
-    /// for a graph that cannot be measured, such as a step of decoding. A layer that the other graph
-    /// lacks takes the cost of its last.
+    /// Plans this graph with the measured costs of another, which has all of its layers and gives them
+    /// no less work. That is for a graph that reads what layers have kept, and so cannot be measured.
     #[doc(hidden)]
     #[must_use]
     pub fn planned_as(mut self, graph: &str) -> Self {

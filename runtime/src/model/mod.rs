@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub use context::Context;
 pub(crate) use context::{Call, DeviceTensors, Use};
 pub use graph::Graph;
-pub(crate) use graph::{Input, Loss, Wiring};
+pub(crate) use graph::{Input, Loss, Node, Wiring};
 pub(crate) use kept::Kept;
 pub use layer::{Layer, LayerCost};
 use tch::Kind;

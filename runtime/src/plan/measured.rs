@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::Wiring;
+use crate::model::{Node, Wiring};
 use crate::process_group::wire;
 use crate::{Error, LayerCost, LayerId, Model, Result};
 
@@ -68,9 +68,11 @@ impl MeasuredCosts {
         if costs.len() != measured.len() {
             return Err(Error::Invalid("the costs were measured on another model".to_owned()));
         }
-        let place = |layer| measured.iter().position(|it| it.layer == layer);
-        let places = graph.nodes.iter().map(|node| place(node.layer).unwrap_or(costs.len() - 1));
-        Ok(places.map(|place| costs[place]).collect())
+        let cost = |(index, node): (usize, &Node)| {
+            let place = measured.iter().position(|it| it.layer == node.layer);
+            place.map_or_else(|| estimate(index), |place| costs[place])
+        };
+        Ok(graph.nodes.iter().enumerate().map(cost).collect())
     }
 
     /// Returns each layer's share of the work on a micro-batch, in any unit. A measured graph decides,

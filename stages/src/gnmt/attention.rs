@@ -116,7 +116,7 @@ impl Layer for Attention {
     fn forward(&self, context: &mut Context, inputs: &[Tensor]) -> Result<Vec<Tensor>, LayerError> {
         let steps = Vec::try_from(&inputs[1])?;
         let target = (&inputs[0], steps.as_slice());
-        let (memory, parents, carried) = match &inputs[2..] {
+        let (memory, parents) = match &inputs[2..] {
             [encoded, cells, mask] => {
                 let memory = self.memory(context, [encoded, cells, mask]);
                 return Ok(self.run(context, target, (memory, 1), None).0);
@@ -124,14 +124,17 @@ impl Layer for Attention {
             [encoded, cells, mask, parents] => {
                 let memory = self.memory(context, [encoded, cells, mask]);
                 memory.keep(context);
-                (memory, parents, None)
+                (memory, parents)
             }
             [survivors, parents] => {
-                let memory = Memory::resumed(context, survivors).ok_or("no decoding has begun")?;
-                (memory, parents, Carried::resumed(context, parents))
+                (Memory::resumed(context, survivors).ok_or("no decoding has begun")?, parents)
             }
             _ => return Err("these are not the inputs of any of its graphs".into()),
         };
+        let carried = Some(Carried {
+            state: self.cell.resumed(context, parents),
+            attended: inherited(context, "attended", parents, self.config.encoder.width),
+        });
         let (outputs, carried) = self.run(context, target, (memory, parents.size()[1]), carried);
         carried.keep(context);
         Ok(outputs)
@@ -190,11 +193,6 @@ impl Memory {
 }
 
 impl Carried {
-    fn resumed(context: &Context, parents: &Tensor) -> Option<Self> {
-        let state = State::resumed(context, parents)?;
-        Some(Self { state, attended: inherited(context, "attended", parents)? })
-    }
-
     fn keep(&self, context: &mut Context) {
         self.state.keep(context);
         context.keep("attended", &self.attended);

@@ -9,6 +9,7 @@ use super::packing::{TARGET_IDS, TARGET_STEPS, with_sources};
 use super::{Config, START, values_and_ids};
 
 /// This names the graph that encodes the sources, and decodes from `<S>`.
+#[doc(hidden)]
 pub const FIRST_STEP: &str = "first_step";
 pub const NEXT_STEP: &str = "next_step";
 
@@ -16,6 +17,7 @@ pub const NEXT_STEP: &str = "next_step";
 pub const PARENTS: &str = "parents";
 /// This field `[sentences]` has the sentences' places among those of the step before.
 pub const SURVIVORS: &str = "survivors";
+/// Only this field's length counts. Measured costs are told apart by shapes, and not by values.
 pub const CANDIDATE_COUNT: &str = "candidate_count";
 /// Both outputs are `[rows, candidate count]`, from the likeliest.
 pub const CANDIDATES: [&str; 2] = ["log_probabilities", "tokens"];
@@ -63,6 +65,13 @@ pub fn translate<E: From<Error>>(
         .collect())
 }
 
+/// Builds a micro-batch for [`FIRST_STEP`] in which every sentence has a full beam. No step of a
+/// translation of these sources takes more memory.
+#[doc(hidden)]
+pub fn widest_step(config: &Config, sources: &[Vec<u32>], beam: Beam) -> Batch {
+    Decoding { hypotheses: beam.width, ..Decoding::new(config, sources, beam) }.first_batch(sources)
+}
+
 /// This holds one micro-batch's searches, and how they lie in the rows of the current step.
 struct Decoding {
     searches: Vec<Search>,
@@ -90,8 +99,8 @@ impl Decoding {
 
     fn first_batch(&self, sources: &[Vec<u32>]) -> Batch {
         let sources: Vec<_> = sources.iter().map(Vec::as_slice).collect();
-        let (starts, parents) = (vec![START.into(); sources.len()], vec![0; sources.len()]);
-        with_sources(self.batch(&starts, &parents), &sources)
+        let rows = sources.len() * self.hypotheses;
+        with_sources(self.batch(&vec![START.into(); rows], &vec![0; rows]), &sources)
     }
 
     /// Builds the next step's batch. It leaves out the searches that are done, and as many rows as none
@@ -116,16 +125,16 @@ impl Decoding {
         self.batch(&tokens, &parents).with(SURVIVORS, Tensor::from_slice(&survivors))
     }
 
-    /// Builds a step's batch. A step is planned with the measured costs of scoring, or else from the
-    /// layers' estimates, which take a row for a whole sentence. So it counts as one row, and all steps
-    /// share a plan.
+    /// Builds a step's batch. A step is planned with the measured costs of the [`widest_step`], or else
+    /// from the layers' estimates, which take a row for a whole sentence. So it counts as one row, and
+    /// all steps share a plan.
     fn batch(&self, tokens: &[i64], parents: &[i64]) -> Batch {
         let grid = [self.present.len() as i64, self.hypotheses as i64];
         Batch::new(1)
             .with(TARGET_IDS, Tensor::from_slice(tokens))
             .with(TARGET_STEPS, Tensor::from_slice(&[tokens.len() as i64]))
             .with(PARENTS, Tensor::from_slice(parents).view(grid))
-            .with(CANDIDATE_COUNT, Tensor::from(self.candidates as i64))
+            .with(CANDIDATE_COUNT, Tensor::from_slice(&vec![0_u8; self.candidates]))
     }
 
     fn advance(&mut self, output: &Batch) -> Result<(), Error> {

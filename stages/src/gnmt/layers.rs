@@ -3,7 +3,7 @@
 use baton_runtime::{Context, Layer, LayerCost, LayerError, Parameter, Scope};
 use tch::Tensor;
 
-use super::lstm::{Lstm, State};
+use super::lstm::Lstm;
 use super::{Config, Stack};
 use crate::nn::FLOAT;
 
@@ -110,7 +110,7 @@ impl Layer for Recurrent {
             None => below.shallow_clone(),
         };
         let joined = context.dropout(&joined, self.stack.input_dropout);
-        let before = parents.and_then(|parents| State::resumed(context, parents));
+        let before = parents.map(|parents| self.lstm.resumed(context, parents));
         let (output, after) = self.lstm.run(context, &joined, &steps, before);
         if parents.is_some() {
             after.keep(context);

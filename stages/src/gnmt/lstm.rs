@@ -84,6 +84,13 @@ impl Lstm {
         State { hidden, cell }
     }
 
+    /// Returns what the last decoding step kept, in the rows of this one.
+    pub fn resumed(&self, context: &Context, parents: &Tensor) -> State {
+        let [hidden, cell] =
+            ["hidden", "cell"].map(|name| inherited(context, name, parents, self.width));
+        State { hidden, cell }
+    }
+
     /// Estimates the cost, with `more_inputs` that reach the gates through another weight.
     pub fn estimate(&self, tokens: u64, more_inputs: i64) -> LayerCost {
         let (inputs, width) = ((self.inputs + more_inputs) as u64, self.width as u64);
@@ -97,21 +104,19 @@ impl Lstm {
 }
 
 impl State {
-    /// Returns what the last decoding step kept, in the rows of this one, or `None` at the first step.
-    pub fn resumed(context: &Context, parents: &Tensor) -> Option<Self> {
-        let [hidden, cell] = ["hidden", "cell"].map(|name| inherited(context, name, parents));
-        Some(Self { hidden: hidden?, cell: cell? })
-    }
-
     pub fn keep(&self, context: &mut Context) {
         context.keep("hidden", &self.hidden);
         context.keep("cell", &self.cell);
     }
 }
 
-/// Returns the rows of a kept tensor that `parents` `[sentences, hypotheses]` name.
-pub fn inherited(context: &Context, name: &str, parents: &Tensor) -> Option<Tensor> {
-    Some(context.kept(name)?.index_select(0, &parents.flatten(0, 1)))
+/// Returns the rows of a kept tensor that `parents` `[sentences, hypotheses]` name. The first step
+/// gets zeros of that `width`, so that it takes the memory of a later one, and can be measured for both.
+pub fn inherited(context: &Context, name: &str, parents: &Tensor, width: i64) -> Tensor {
+    match context.kept(name) {
+        Some(kept) => kept.index_select(0, &parents.flatten(0, 1)),
+        None => Tensor::zeros([parents.numel() as i64, width], (Kind::Float, context.device())),
+    }
 }
 
 /// Returns a tensor's first rows. No view is made of a tensor that has just these rows, since a view's

@@ -17,8 +17,8 @@ use attention::Attention;
 use baton_runtime::{Batch, Error, Graph, LayerId, Model, Pipeline, Result};
 pub use beam::{Beam, Translation};
 pub use config::{AttentionType, Config, Stack};
-pub use decoding::translate;
-use decoding::{CANDIDATE_COUNT, CANDIDATES, FIRST_STEP, NEXT_STEP, PARENTS, SURVIVORS};
+use decoding::{CANDIDATE_COUNT, CANDIDATES, NEXT_STEP, PARENTS, SURVIVORS};
+pub use decoding::{FIRST_STEP, translate, widest_step};
 use layers::{Bidirectional, Embedding, Recurrent};
 use output::{Projection, Reading, Readout};
 use packing::{
@@ -78,11 +78,11 @@ pub fn model(config: &Config) -> Result<Model> {
     let first = Graph::new(FIRST_STEP, &[&source[..], &step].concat());
     let first = layers.encode(first.on_host(&[SOURCE_STEPS, TARGET_STEPS, CANDIDATE_COUNT]));
     let next = Graph::new(NEXT_STEP, &[&step[..], &[SURVIVORS]].concat());
-    let next = next.on_host(&[TARGET_STEPS, CANDIDATE_COUNT]);
+    let next = next.on_host(&[TARGET_STEPS, CANDIDATE_COUNT]).planned_as(FIRST_STEP);
     for (graph, attends) in [(first, &memory[..]), (next, &[SURVIVORS])] {
         let graph = layers.decode(graph, attends, &[PARENTS]);
         let graph = graph.then(candidates, &["logits", CANDIDATE_COUNT], &CANDIDATES);
-        model.graph(graph.outputs(&CANDIDATES).planned_as(SCORE))?;
+        model.graph(graph.outputs(&CANDIDATES))?;
     }
     Ok(model)
 }

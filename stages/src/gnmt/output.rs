@@ -42,8 +42,8 @@ pub enum Reading {
     Loss,
     /// The readout takes the labels too, and gives each token's loss and the likeliest id in its place.
     Scores,
-    /// The readout takes a count on the host too, and gives the log-probabilities and ids of that many
-    /// likeliest tokens.
+    /// The readout takes a `[count]` tensor on the host too, and gives the log-probabilities and ids of
+    /// that many likeliest tokens.
     Candidates,
 }
 
@@ -64,8 +64,7 @@ impl Layer for Readout {
             Reading::Loss => vec![losses(Reduction::Sum)],
             Reading::Scores => vec![losses(Reduction::None), log_probabilities.argmax(1, false)],
             Reading::Candidates => {
-                <[_; 2]>::from(log_probabilities.topk(inputs[1].int64_value(&[]), 1, true, true))
-                    .into()
+                <[_; 2]>::from(log_probabilities.topk(inputs[1].size()[0], 1, true, true)).into()
             }
         })
     }

@@ -97,8 +97,9 @@ pub fn model(config: &Config) -> Result<Model> {
     let training = wire(TRAIN, &CLEAN_FIELDS, &[POSITIONS], &[NOISE, COUNTED]);
     model.graph(NoiseError::end(training, loss))?;
     model.graph(wire(PREDICT, &CLEAN_FIELDS, &[POSITIONS], &[]).outputs(&[PREDICTION]))?;
-    model.graph(wire(EXTEND, &CLEAN_FIELDS, &[], &[]).outputs(&[PREDICTION]))?;
-    model.graph(wire(DENOISE, &[], &[], &[]).outputs(&[PREDICTION]))?;
+    for step in [wire(EXTEND, &CLEAN_FIELDS, &[], &[]), wire(DENOISE, &[], &[], &[])] {
+        model.graph(step.outputs(&[PREDICTION]).planned_as(PREDICT))?;
+    }
     Ok(model)
 }
 
