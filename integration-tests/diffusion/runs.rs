@@ -162,7 +162,10 @@ fn tune_says_when_it_cuts_the_batch_anew_and_can_be_told_not_to() {
     let enough = refusal.split("--device-memory ").nth(1).unwrap().split("KiB").next().unwrap();
     let tight = format!("--device-memory {}KiB", enough.parse::<u64>().unwrap() * 3 / 4);
     let tuned = scratch.run(&format!("tune {config} {tight} --out recut.json --json"));
-    tuned.assert_says("micro-batches of 32 in place of 64");
+    // Which of those is the fastest depends on the timings.
+    let rows = scratch.json("plan recut.json --devices 1")["micro_batch"].as_u64().unwrap();
+    assert!(rows < 64);
+    tuned.assert_says(&format!("micro-batches of {rows} in place of 64"));
     assert!(tuned.stdout.contains(r#""same_bits":false"#), "{}", tuned.stdout);
     scratch.fails(&format!("tune {config} {tight} --same-bits --out kept.json"), 2, &["fits"]);
     let kept = scratch.json(&format!("tune {config} --same-bits --out kept.json"));
