@@ -1,19 +1,35 @@
 //! Every model trains, validates and saves, in one process and as ranks.
 
+use std::collections::BTreeMap;
+
+use serde_json::json;
+
 use super::{GRAPHS, MODELS, Machine, NO_GRAPHS, Outcome};
 use crate::image_text::{BERT, CLIP, SIGLIP};
 use crate::memory::check_devices;
 
-/// Returns the options that give each of that many GPUs some of a model's layers.
+/// Returns the options that give each of that many GPUs some of a model's layers. A placement by measured
+/// times might leave one without.
 fn spread(model: &str, gpus: u64) -> String {
-    let most_stages = match model {
-        "frozen" => 8,
-        "auto-encoder" => 2,
-        _ => 4,
+    let (most_stages, layers) = match model {
+        "frozen" => (
+            8,
+            "txt_embeddings txt_transformer txt_transformer txt_proj \
+             vid_patch_embed vid_blocks vid_blocks vid_blocks vid_proj",
+        ),
+        "bert" => (4, "embeddings layers layers layers heads"),
+        "gnmt" => (4, "src_embed encoder encoder tgt_embed attention decoder projection"),
+        "auto-encoder" => (2, "enc_in enc_block enc_out dec_in dec_block dec_block dec_out"),
+        _ => (4, "embed block block block head"),
     };
-    let stages = gpus.clamp(2, most_stages);
+    let (stages, layers) = (gpus.clamp(2, most_stages), Vec::from_iter(layers.split_whitespace()));
+    let mut devices = BTreeMap::<_, Vec<_>>::new();
+    for (index, group) in layers.iter().enumerate() {
+        devices.entry(group).or_default().push(index * stages as usize / layers.len());
+    }
     format!(
-        "--set pipeline.pipelined_layers=null --set pipeline.num_devices={stages} --replicas {}",
+        "--set pipeline.pipelined_layers={} --set pipeline.num_devices={stages} --replicas {}",
+        json!(devices),
         gpus.div_ceil(stages)
     )
 }
