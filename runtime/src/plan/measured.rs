@@ -68,9 +68,9 @@ impl MeasuredCosts {
         if costs.len() != measured.len() {
             return Err(Error::Invalid("the costs were measured on another model".to_owned()));
         }
+        let by_layer: BTreeMap<_, _> = measured.iter().map(|node| node.layer).zip(costs).collect();
         let cost = |(index, node): (usize, &Node)| {
-            let place = measured.iter().position(|it| it.layer == node.layer);
-            place.map_or_else(|| estimate(index), |place| costs[place])
+            by_layer.get(&node.layer).map_or_else(|| estimate(index), |&&cost| cost)
         };
         Ok(graph.nodes.iter().enumerate().map(cost).collect())
     }
