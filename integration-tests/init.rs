@@ -64,8 +64,8 @@ fn a_folders_own_split_is_kept_and_the_micro_batch_shrinks_until_it_fits() {
     scratch.json(&format!("{init} --out pruned.json"));
     assert_eq!(paths(&scratch, "pruned.held-out.jsonl").len(), 3);
 
-    let refusal = scratch.run("plan ample.json --devices 1 --device-memory 1KiB").stderr;
-    let enough = refusal.split("--device-memory ").nth(1).unwrap().split("KiB").next().unwrap();
+    let refusal = scratch.run("plan ample.json --devices 1 --device-memory 1KiB");
+    let enough = refusal.advised("--device-memory").strip_suffix("KiB").unwrap();
     let tight = format!("--device-memory {}KiB", enough.parse::<u64>().unwrap() - 8);
     scratch.json(&format!("{init} {tight} --out tight.json"));
     assert!(scratch.text("tight.json").contains("\"batch_size\": 2"));

@@ -80,9 +80,7 @@ fn a_refusal_names_the_device_and_the_missing_bytes_and_its_advice_fits() {
     let scratch = Scratch::new();
     let advice = |arguments: &str, flag: &str| {
         scratch.fails(&format!("train TINY {arguments}"), 2, &["logical device 3 lacks", "bytes)"]);
-        let stderr = scratch.run(&format!("train TINY {arguments}")).stderr;
-        let advice = stderr.split_once("It fits with").unwrap().1.split_once(flag).unwrap().1;
-        format!("{flag} {}", advice.split_whitespace().next().unwrap().trim_end_matches([',', '.']))
+        format!("{flag} {}", scratch.run(&format!("train TINY {arguments}")).advised(flag))
     };
     let fits = |arguments: String| {
         check_devices(&scratch.json(&format!("bench TINY --updates 1 {arguments}")))

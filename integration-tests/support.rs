@@ -92,6 +92,13 @@ impl Finished {
         assert!(self.stderr.contains(words), "it lacks `{words}`:\n{}", self.stderr);
     }
 
+    /// Returns the value for `flag` with which a refused run would fit, by the refusal's advice.
+    pub fn advised(&self, flag: &str) -> &str {
+        let advice = self.stderr.split_once("It fits with").expect(&self.stderr).1;
+        let mut words = advice.split_whitespace().skip_while(|word| *word != flag);
+        words.nth(1).expect(&self.stderr).trim_end_matches([',', '.'])
+    }
+
     /// Parses the standard output.
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.stdout).expect(&self.stderr)

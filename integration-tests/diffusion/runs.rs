@@ -158,8 +158,8 @@ fn tune_says_when_it_cuts_the_batch_anew_and_can_be_told_not_to() {
         set(TRANSFORMER, "dist_manager.mesh_shape=[1,1,1] data_loader.batch_size=64")
     );
     // Only a smaller micro-batch fits in this.
-    let refusal = scratch.run(&format!("plan {config} --device-memory 1KiB")).stderr;
-    let enough = refusal.split("--device-memory ").nth(1).unwrap().split("KiB").next().unwrap();
+    let refusal = scratch.run(&format!("plan {config} --device-memory 1KiB"));
+    let enough = refusal.advised("--device-memory").strip_suffix("KiB").unwrap();
     let tight = format!("--device-memory {}KiB", enough.parse::<u64>().unwrap() * 3 / 4);
     let tuned = scratch.run(&format!("tune {config} {tight} --out recut.json --json"));
     // Which of those is the fastest depends on the timings.
@@ -179,9 +179,8 @@ fn sampling_runs_within_the_memory_that_its_refusal_advises() {
     let few = set(TRANSFORMER, "data_loader.held_out_examples=8");
     scratch.json(&format!("train tiny.json --model {TRANSFORMER} --max-updates 1 --out run {few}"));
     let sample = "sample run --out a.safetensors --steps 2 --device-memory";
-    let refusal = scratch.run(&format!("{sample} 100KiB")).stderr;
-    let advice = refusal.split_once("It fits with --device-memory ").unwrap().1;
-    let advice = advice.split(|it: char| !it.is_ascii_alphanumeric()).next().unwrap();
+    let refusal = scratch.run(&format!("{sample} 100KiB"));
+    let advice = refusal.advised("--device-memory");
     let said = scratch.succeeds(&format!("{sample} {advice}")).stderr;
     assert!(!said.contains("budget"), "{said}");
 }
