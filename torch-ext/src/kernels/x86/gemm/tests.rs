@@ -70,4 +70,9 @@ fn the_first_use_admits_a_sound_kernel_and_not_a_faulty_one() {
     assert!(serves([]), "this test needs a CPU with AVX2 and FMA");
     // SAFETY: the CPU has the instructions.
     assert!(unsafe { agrees_with_avx2::<Wide>() && !agrees_with_avx2::<Faulty>() });
+    // Without this, the fallback to AVX2 would hide a fault from every other test.
+    if is_x86_feature_detected!("avx512f") {
+        // SAFETY: the CPU has the instructions.
+        assert!(unsafe { agrees_with_avx2::<Avx512>() });
+    }
 }
