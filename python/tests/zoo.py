@@ -243,7 +243,13 @@ def xclip() -> nn.Module:
     config = hf.XCLIPConfig(
         text_config=TEXT, vision_config=vision, projection_dim=WIDTH, prompt_layers=1
     )
-    return hf.XCLIPModel(config)
+    model = hf.XCLIPModel(config)
+    # These start with a deviation of 1, which saturates the softmax. Eager PyTorch's own
+    # gradients are then up to 3.5e-5 from those in f64, and so are no reference.
+    for module in model.prompts_generator.modules():
+        if isinstance(module, nn.Linear):
+            nn.init.normal_(module.weight, std=module.in_features**-0.5)
+    return model
 
 
 def torchvision_resnet() -> nn.Module:
