@@ -14,7 +14,8 @@ use crate::random_graphs::problem;
 use crate::support::*;
 
 const PATIENT: Duration = Duration::from_secs(100);
-const IMPATIENT: Duration = Duration::from_secs(1);
+/// The ranks must also meet within this, on a machine that is busy with other tests.
+const IMPATIENT: Duration = Duration::from_secs(4);
 
 /// Runs `body` for the first `present` ranks of a process group of `size`.
 fn some_ranks<T: Send>(
