@@ -319,29 +319,25 @@ fn the_original_trainers_loaders_of_images_and_videos_take_turns() {
     );
 }
 
-/// Prints the scores. Those of one seed differ by several points for any change, so their means are compared.
+/// Prints the scores. R1 rises by up to 30 points in an epoch, at a moment that any change of rounding
+/// moves. So one epoch of a few seeds says little, and the mean over ten epochs and eight seeds is compared.
 #[test]
-#[ignore = "full size: trains the demo's model six times"]
+#[ignore = "full size: trains the demo's model sixteen times"]
 fn full_size_the_demos_model_learns_as_fast_from_shards_as_from_files() {
     let scratch = Scratch::new();
     scratch.json("demo --max-updates 0 --out demo");
     scratch.json("prepare demo/config.json --out ready");
+    let mean = |scores: &[f64]| scores.iter().sum::<f64>() / scores.len() as f64;
     let [files, shards] = ["demo", "ready"].map(|data| {
-        [0, 1, 2].map(|seed| {
+        let by_seed = Vec::from_iter((0..8).map(|seed| {
             let run = format!("{data}-{seed}");
             scratch.json(&format!("train {data}/config.json --set seed={seed} --max-updates 450 --devices 1 --out {run}"));
             let scores = column(&scratch.validations(&run), "/metrics/t2v_metrics/R1");
             println!("{run}: R1 by epoch {scores:.1?}");
-            scores
-        })
+            mean(&scores[1..=10])
+        }));
+        println!("{data}: a mean R1 of {:.1}, and by seed {by_seed:.1?}", mean(&by_seed));
+        mean(&by_seed)
     });
-    let is_open =
-        |epoch: &usize| files.iter().all(|scores| scores[..=*epoch].iter().all(|&it| it < 100.0));
-    let epoch = (1..=10).rfind(is_open).unwrap();
-    let [files, shards] =
-        [&files, &shards].map(|runs| runs.iter().map(|it| it[epoch]).sum::<f64>() / 3.0);
-    println!(
-        "After epoch {epoch}, the last before any run on files has 100: {files:.1} and {shards:.1}"
-    );
-    assert!(shards > files - 5.0, "R1 is {files} from files, and {shards} from shards");
+    assert!(shards > files - 5.0, "the mean R1 is {files} from files, and {shards} from shards");
 }
