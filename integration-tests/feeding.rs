@@ -319,8 +319,9 @@ fn the_original_trainers_loaders_of_images_and_videos_take_turns() {
     );
 }
 
-/// Prints the scores. R1 rises by up to 30 points in an epoch, at a moment that any change of rounding
-/// moves. So one epoch of a few seeds says little, and the mean over ten epochs and eight seeds is compared.
+/// Prints the scores. R1 can rise by over 30 points in one epoch, and any change of rounding moves that
+/// epoch. So the means over ten epochs and eight seeds are compared. The bound is a lag of half an
+/// epoch, and about 2.2 standard errors: on a few CPUs in a hundred, chance alone will exceed it.
 #[test]
 #[ignore = "full size: trains the demo's model sixteen times"]
 fn full_size_the_demos_model_learns_as_fast_from_shards_as_from_files() {

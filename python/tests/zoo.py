@@ -244,8 +244,8 @@ def xclip() -> nn.Module:
         text_config=TEXT, vision_config=vision, projection_dim=WIDTH, prompt_layers=1
     )
     model = hf.XCLIPModel(config)
-    # These start with a deviation of 1, which saturates the softmax. Eager PyTorch's own
-    # gradients are then up to 3.5e-5 from those in f64, and so are no reference.
+    # The prompt generator's weights start with a standard deviation of 1. Eager PyTorch's own
+    # gradients are then up to 3.5e-5 from those in f64, which is too inexact to compare with.
     for module in model.prompts_generator.modules():
         if isinstance(module, nn.Linear):
             nn.init.normal_(module.weight, std=module.in_features**-0.5)
