@@ -320,8 +320,8 @@ fn the_original_trainers_loaders_of_images_and_videos_take_turns() {
 }
 
 /// Prints the scores. R1 can rise by over 30 points in one epoch, and any change of rounding moves that
-/// epoch. So the means over ten epochs and eight seeds are compared. The bound is a lag of half an
-/// epoch, and about 2.2 standard errors: on a few CPUs in a hundred, chance alone will exceed it.
+/// epoch. So the means over ten epochs and eight seeds are compared. The bound is a lag of a
+/// quarter of an epoch. That is about one standard error, so on a new CPU try more seeds if it fails.
 #[test]
 #[ignore = "full size: trains the demo's model sixteen times"]
 fn full_size_the_demos_model_learns_as_fast_from_shards_as_from_files() {
@@ -340,5 +340,5 @@ fn full_size_the_demos_model_learns_as_fast_from_shards_as_from_files() {
         println!("{data}: a mean R1 of {:.1}, and by seed {by_seed:.1?}", mean(&by_seed));
         mean(&by_seed)
     });
-    assert!(shards > files - 5.0, "the mean R1 is {files} from files, and {shards} from shards");
+    assert!(shards > files - 2.5, "the mean R1 is {files} from files, and {shards} from shards");
 }
