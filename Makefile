@@ -17,6 +17,9 @@ WITH_SAMPLES := PYTHONDONTWRITEBYTECODE= BATON_SAMPLES="$(abspath $(BATON_SAMPLE
 # Both are looked up when a recipe runs, which is after what they name has been installed.
 NCCL = $(shell test -d "$$(sed -n "s/^LIBTORCH = '\(.*\)'/\1/p" .cargo/config.toml)/../nvidia/cu13/include/crt" && echo --features nccl)
 WITH_NCCL_HEADERS = BATON_NVIDIA="$(shell echo "$(PYTHON_TOOLS)"/lib/python3*/site-packages/nvidia)"
+# A program with NCCL starts only beside CUDA's libraries, so it must not replace the one of `make build`.
+# These builds leave theirs in target/nccl, and still share all that is compiled.
+BUILD_WITH_NCCL = $(WITH_NCCL_HEADERS) CARGO_BUILD_BUILD_DIR=target cargo build $(CARGO_FLAGS) --target-dir target/nccl
 
 .PHONY: python test-python bench-python bench-search gpu-bundle test-gpu build demo dist test test-install test-samples test-storage test-dry-gpus test-slurm test-ffmpeg nccl-binary test-full bench bench-full bench-loader lint setup test-setup python-tools samples
 
@@ -39,8 +42,8 @@ python: setup
 # A wheel in target/dist. It depends on torch with CUDA, so it always has NCCL.
 DIST := target/dist
 dist: setup python-tools
-	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --features nccl --bin baton
-	$(WITH_NCCL_HEADERS) PATH="$(PYTHON_TOOLS)/bin:$$PATH" packaging/wheel.sh target/release/baton "$(DIST)"
+	$(BUILD_WITH_NCCL) --features nccl --bin baton
+	$(WITH_NCCL_HEADERS) PATH="$(PYTHON_TOOLS)/bin:$$PATH" packaging/wheel.sh target/nccl/release/baton "$(DIST)"
 
 # A build, test or benchmark against the newest torch, as in `make newest-dist` or `make newest-test`.
 newest-%:
@@ -74,9 +77,9 @@ test-dry-gpus: test-setup nccl-binary
 
 # For ranks on dry GPUs. Only Baton's own crates are compiled again, and without optimisation.
 nccl-binary: setup python-tools
-	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --features nccl --bin baton \
+	$(BUILD_WITH_NCCL) --features nccl --bin baton \
 		$(foreach crate,torch-ext runtime stages trainer cli,--config profile.$(CHECK_PROFILE).package.baton-$(crate).opt-level=0)
-	cp target/$(CHECK_PROFILE)/baton target/$(CHECK_PROFILE)/baton-nccl
+	cp target/nccl/$(CHECK_PROFILE)/baton target/$(CHECK_PROFILE)/baton-nccl
 
 # The script for Slurm, under a Slurm that the tests start. It needs root, and is part of test-full.
 test-slurm: test-setup
@@ -135,8 +138,8 @@ test-gpu:
 # A folder that needs only Python and torch with CUDA, so it can be built here and run elsewhere.
 gpu-bundle: setup python-tools
 	@$(SETUP) patchelf
-	$(WITH_NCCL_HEADERS) cargo build $(CARGO_FLAGS) --features nccl,baton-python/extension --lib --bin baton --example gpu-check
-	"$(PYTHON_TOOLS)/bin/python" packaging/gpu_bundle.py target/release target/gpu-bundle
+	$(BUILD_WITH_NCCL) --features nccl,baton-python/extension --lib --bin baton --example gpu-check
+	"$(PYTHON_TOOLS)/bin/python" packaging/gpu_bundle.py target/nccl/release target/gpu-bundle
 
 lint: setup python-tools
 	scripts/newest-torch.sh cargo update --quiet --workspace --locked
