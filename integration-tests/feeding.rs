@@ -320,17 +320,18 @@ fn the_original_trainers_loaders_of_images_and_videos_take_turns() {
 }
 
 /// Prints the scores. R1 can rise by over 30 points in one epoch, and any change of rounding moves that
-/// epoch. So the means over ten epochs and eight seeds are compared. The bound is a lag of a
-/// quarter of an epoch. That is about one standard error, so on a new CPU try more seeds if it fails.
+/// epoch. So the means over ten epochs and 32 seeds are compared. The bound of 2.5 points is a
+/// lag of about a quarter of an epoch. Paired by seed, the gap has a standard error of 0.8, and the
+/// measured gap is two of those below the bound, so chance may still fail it on a rare kind of CPU.
 #[test]
-#[ignore = "full size: trains the demo's model sixteen times"]
+#[ignore = "full size: trains the demo's model 64 times"]
 fn full_size_the_demos_model_learns_as_fast_from_shards_as_from_files() {
     let scratch = Scratch::new();
     scratch.json("demo --max-updates 0 --out demo");
     scratch.json("prepare demo/config.json --out ready");
     let mean = |scores: &[f64]| scores.iter().sum::<f64>() / scores.len() as f64;
     let [files, shards] = ["demo", "ready"].map(|data| {
-        let by_seed = Vec::from_iter((0..8).map(|seed| {
+        let by_seed = Vec::from_iter((0..32).map(|seed| {
             let run = format!("{data}-{seed}");
             scratch.json(&format!("train {data}/config.json --set seed={seed} --max-updates 450 --devices 1 --out {run}"));
             let scores = column(&scratch.validations(&run), "/metrics/t2v_metrics/R1");
